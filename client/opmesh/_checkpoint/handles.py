@@ -16,10 +16,10 @@ from opmesh._checkpoint import loading, snapshots, trees
 from opmesh._checkpoint.protocol import Participant, Snapshot
 from opmesh._core.inside import current_replica
 from opmesh._replica import entries
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.crew import Crew
 from opmesh._strategies.handles import Replicated
 from opmesh._strategies.roster import Roster
-from opmesh._strategies.run import Arguments
 from opmesh._strategies.variable import MirroredVariable
 from opmesh._tensor import remote
 from opmesh_runtime.errors import InvalidArgumentError

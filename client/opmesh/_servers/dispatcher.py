@@ -16,10 +16,10 @@ from opmesh._servers.bundle import Bundle, living
 from opmesh._servers.jobs import Job
 from opmesh._servers.resources import PerWorker
 from opmesh._servers.worker import Outcome, Worker
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.crew import Crew
 from opmesh._strategies.driver import STRIKES
 from opmesh._strategies.roster import JobRoster
-from opmesh._strategies.run import Arguments
 from opmesh_runtime import status, threads
 from opmesh_runtime.device_spec import short_task
 from opmesh_runtime.errors import CancelledError, OpmeshError, UnavailableError

@@ -10,7 +10,7 @@ from opmesh._calls.future import Future
 from opmesh._calls.pickling import Packer
 from opmesh._core import raising
 from opmesh._replica import results
-from opmesh._strategies.run import Arguments
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.values import Deal, Part, PerReplica, Places
 from opmesh_runtime import status
 from opmesh_runtime.cancellation import CancelToken

@@ -10,7 +10,7 @@ from opmesh._calls.shipping import Shipment
 from opmesh._core.peer import Device
 from opmesh._input.pipeline import InputContext
 from opmesh._servers import desk
-from opmesh._strategies.run import Arguments
+from opmesh._strategies.arguments import Arguments
 from opmesh_runtime.device_spec import DeviceSpec
 from opmesh_runtime.ids import random_id
 

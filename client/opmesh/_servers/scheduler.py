@@ -13,7 +13,7 @@ from opmesh._servers.dispatcher import Dispatcher
 from opmesh._servers.jobs import ScheduledFuture
 from opmesh._servers.resources import PerWorker
 from opmesh._servers.strategy import ParameterServerStrategy
-from opmesh._strategies.run import Arguments
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.shipments import Shipments, managers_of
 from opmesh._tensor import scope
 

@@ -12,9 +12,9 @@ from opmesh._calls.reference import Ref
 from opmesh._core.peer import Device
 from opmesh._servers import desk, serving
 from opmesh._servers.jobs import Job
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.calls import shipment_of
 from opmesh._strategies.crew import Crew
-from opmesh._strategies.run import Arguments
 from opmesh._strategies.values import Places
 from opmesh_runtime import status
 from opmesh_runtime.cancellation import current_token

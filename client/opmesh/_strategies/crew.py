@@ -14,12 +14,13 @@ from typing import Any
 from opmesh._core import raising
 from opmesh._core.ambient import current_client, current_executor
 from opmesh._core.peer import Device
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.dispatch import Pending
 from opmesh._strategies.driver import LOOK_SECONDS, Driver
 from opmesh._strategies.failures import Halt
 from opmesh._strategies.log import Log
 from opmesh._strategies.roster import Roster
-from opmesh._strategies.run import Arguments, Run
+from opmesh._strategies.run import Run
 from opmesh._strategies.squad import Squad
 from opmesh._strategies.values import Places
 from opmesh_protos.v1 import common_pb2

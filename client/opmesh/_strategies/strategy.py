@@ -19,10 +19,11 @@ from opmesh._replica import entries, variable
 from opmesh._replica.inventory import Inventory
 from opmesh._strategies import reducing
 from opmesh._strategies.advice import Adviser
+from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.crew import Crew
 from opmesh._strategies.handles import Replicated
 from opmesh._strategies.roster import Roster
-from opmesh._strategies.run import Arguments, Result
+from opmesh._strategies.run import Result
 from opmesh._strategies.shipments import Shipments, managers_of
 from opmesh._strategies.values import Part, PerReplica
 from opmesh._strategies.variable import MirroredVariable
