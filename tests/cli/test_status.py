@@ -46,6 +46,41 @@ def test_status_shows_who_is_waiting_for_whom(cluster, shell):
     assert reduce_on(W1, 2).tolist() == second.tolist() == [2, 2]
 
 
+def test_status_shows_the_stacks_of_long_calls(cluster, shell):
+    def spin():
+        while True:
+            pass
+
+    def looping():
+        spin()
+
+    def waiting():
+        queue.dequeue()
+
+    with om.device(W2):
+        queue = om.FIFOQueue(1)
+    with om.device(W0):
+        futures = [om.function(looping).submit()]
+    with om.device(W1):
+        futures.append(om.function(waiting).submit())
+    try:
+        calls = eventually(lambda: len(calls := shell.json("status")["calls"]) == 3 and calls)
+        page = shell.run("status")
+    finally:
+        for future in futures:
+            future.cancel()
+    by_device = {call["device"]: call for call in calls}
+    first, second = by_device[full(W0)], by_device[full(W1)]
+    assert "looping" in first["name"] and first["running"] >= 5
+    frames = [line.split()[-1] for line in first["stack"] if line.startswith("  File")]
+    assert frames == ["looping", "spin"] and "opmesh:" not in first["stack"][-1]
+    assert second["stack"][1].strip() == "queue.dequeue()"
+    assert second["stack"][2].startswith("  Inside opmesh: FIFOQueue.dequeue")
+    assert f"waiting on {full(W1)} in context {second['context']} has been running for" in page
+    assert "\n".join(second["stack"]) in page
+    eventually(lambda: not shell.json("status")["calls"])
+
+
 def test_evicting_a_client_frees_its_memory_and_tells_it_why(cluster, shell):
     with om.device(W2):
         held = torch.ones(2**20)

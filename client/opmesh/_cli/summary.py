@@ -46,6 +46,18 @@ class ContextSummary:
 
 
 @dataclass(frozen=True)
+class CallSummary:
+    """A call that has been running for a while."""
+
+    name: str
+    device: str
+    #: None for a call through the stubs' `RemoteCall`.
+    context: str | None
+    running: float
+    stack: list[str]
+
+
+@dataclass(frozen=True)
 class Summary:
     address: str
     version: int
@@ -55,6 +67,7 @@ class Summary:
     contexts: list[ContextSummary]
     groups: list[Group]
     waits: list[Wait]
+    calls: list[CallSummary]
 
 
 def summarise(address: str, status: GetStatusResponse) -> Summary:
@@ -68,7 +81,23 @@ def summarise(address: str, status: GetStatusResponse) -> Summary:
         _contexts(status),
         merge_groups(status),
         merge_waits(status),
+        _calls(status),
     )
+
+
+def _calls(status: GetStatusResponse) -> list[CallSummary]:
+    calls = [
+        CallSummary(
+            name=call.name,
+            device=call.device,
+            context=f"{call.context:x}" if call.context else None,
+            running=call.running.ToMilliseconds() / 1e3,
+            stack=call.stack.splitlines(),
+        )
+        for report in status.reports
+        for call in report.calls
+    ]
+    return sorted(calls, key=lambda call: -call.running)
 
 
 def _task(task: Task, report: EngineReport | None) -> TaskSummary:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from opmesh._cli.summary import ContextSummary, Summary, TaskSummary
+from opmesh._cli.summary import CallSummary, ContextSummary, Summary, TaskSummary
 from opmesh._cli.waits import Group, Wait
 from opmesh_runtime.device_spec import DeviceSpec
 from opmesh_runtime.groups.naming import listing
@@ -31,6 +31,7 @@ def render(summary: Summary) -> str:
         [f"{more} more groups are left out. --json lists them all."] if more else [],
         [_why_broken(group) for group in summary.groups[:_MAX_GROUPS] if group.reason],
         *(map(_wait_lines, summary.waits) if summary.waits else [["No collective is waiting."]]),
+        *map(_call_lines, summary.calls),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
@@ -112,3 +113,9 @@ def _wait_lines(wait: Wait) -> list[str]:
         f"  waiting: {listing(wait.waiting)}",
         *(f"  absent:  {absent.device}, which {absent.reason}" for absent in wait.absent),
     ]
+
+
+def _call_lines(call: CallSummary) -> list[str]:
+    owner = f" in context {call.context}" if call.context else ""
+    heading = f"{call.name} on {call.device}{owner} has been running for {_seconds(call.running)}"
+    return [heading, *call.stack]

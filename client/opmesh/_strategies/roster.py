@@ -31,6 +31,7 @@ class Roster:
         loss: What to say of a loss that ends the strategy, if not the usual.
         steps_per_run: How many runs go to a replica in one call.
         stateless: Whether the state is kept elsewhere, so that new replicas can replace them all.
+        timeout: How many seconds a run or a scheduled function may take.
     """
 
     shared = False
@@ -38,6 +39,7 @@ class Roster:
     process = 0
     steps_per_run = 1
     loss = ""
+    timeout = 1800.0
 
     def __init__(self, devices: Sequence[Device], elastic: bool = False, minimum: int = 1) -> None:
         self._devices = list(devices)

@@ -31,6 +31,7 @@ class EngineReport(google.protobuf.message.Message):
     CONTEXTS_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
     process_bytes: builtins.int
     """The resident memory of its process."""
     @property
@@ -47,6 +48,10 @@ class EngineReport(google.protobuf.message.Message):
     def waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitReport]:
         """One for each of its devices' parts in a collective that has begun and not ended."""
 
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallReport]:
+        """The calls that have run for 5 s or more: 32 at most, the longest first."""
+
     def __init__(
         self,
         *,
@@ -55,11 +60,45 @@ class EngineReport(google.protobuf.message.Message):
         contexts: collections.abc.Iterable[global___ContextReport] | None = ...,
         groups: collections.abc.Iterable[global___GroupReport] | None = ...,
         waits: collections.abc.Iterable[global___WaitReport] | None = ...,
+        calls: collections.abc.Iterable[global___CallReport] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "endpoint", b"endpoint", "groups", b"groups", "process_bytes", b"process_bytes", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "contexts", b"contexts", "endpoint", b"endpoint", "groups", b"groups", "process_bytes", b"process_bytes", "waits", b"waits"]) -> None: ...
 
 global___EngineReport = EngineReport
+
+@typing.final
+class CallReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The function's."""
+    device: builtins.str
+    """A full name."""
+    context: builtins.int
+    """0 for a RemoteCall."""
+    stack: builtins.str
+    """For people: the user's Python frames, and where inside opmesh they wait, if they do."""
+    @property
+    def running(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        device: builtins.str = ...,
+        context: builtins.int = ...,
+        running: google.protobuf.duration_pb2.Duration | None = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["running", b"running"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "device", b"device", "name", b"name", "running", b"running", "stack", b"stack"]) -> None: ...
+
+global___CallReport = CallReport
 
 @typing.final
 class ContextReport(google.protobuf.message.Message):

@@ -63,6 +63,9 @@ class Engine:
         self._end: FailedPreconditionError | UnavailableError | None = None
         #: Functions that any client may call, by device and name.
         self.published: dict[tuple[str, str], Callable[..., Any]] = {}
+        #: Each running call's name, device, context, request, thread and `perf_counter` at its
+        #: start, oldest first. No lock: each thread adds and removes its own.
+        self.running: dict[object, tuple[str, str, int, int, int, float]] = {}
         if directory is not None:
             directory.reporter = self.report
 

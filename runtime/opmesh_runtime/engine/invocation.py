@@ -100,7 +100,9 @@ class Invocation:
             self._leave_lane()
             return
         outer = current_token.set(self.token)
-        started = time.perf_counter()
+        started, running = time.perf_counter(), self.context.engine.running
+        thread, where = threading.get_ident(), self.device.name
+        running[self] = self.call.name, where, self.context.id, self.request, thread, started
         try:
             for condition in self.conditions:
                 condition.wait()
@@ -115,6 +117,7 @@ class Invocation:
             error = exception if isinstance(exception, OpmeshError) else None
             error = error or InternalError(f"{self.call.name} could not be run: {exception!r}")
             reply = worker_pb2.Reply(error=status.to_proto(error))
+        del running[self]
         if not self.commit():
             raise threads.Retire
         current_token.reset(outer)

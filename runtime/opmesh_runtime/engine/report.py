@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opmesh_protos.v1 import report_pb2
+from opmesh_runtime.engine.running import long_calls
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.engine import Engine
+
+LONG_CALL_SECONDS = 5.0
+_MAX_CALLS = 32
 
 
 def describe(engine: Engine) -> report_pb2.EngineReport:
@@ -22,6 +26,11 @@ def describe(engine: Engine) -> report_pb2.EngineReport:
             bytes=context.table.nbytes(),
             queued=sum(lane.depth() for lane in context.lanes()),
         )
+    for call in long_calls(engine, LONG_CALL_SECONDS, _MAX_CALLS):
+        entry = report.calls.add(
+            name=call.name, device=call.device, context=call.context, stack=call.stack
+        )
+        entry.running.FromNanoseconds(int(call.seconds * 1e9))
     engine.collectives.report(report)
     return report
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -98,6 +99,8 @@ def _run_published(
 
     args = [values.decode(value, argument) for value in request.args]
     kwargs = {name: values.decode(value, argument) for name, value in request.kwargs.items()}
+    thread = threading.get_ident()
+    engine.running[thread] = request.function, device.name, 0, 0, thread, time.perf_counter()
     try:
         with engine.metrics.call_seconds.time():
             return function(*args, **kwargs)
@@ -106,6 +109,8 @@ def _run_published(
     except Exception as exception:
         summary = "".join(traceback.format_exception_only(exception)).strip()
         raise OpmeshError(f"{request.function} on {device.name} raised {summary}") from None
+    finally:
+        del engine.running[thread]
 
 
 def _read(context: Context | None, id: int) -> torch.Tensor:

@@ -1,0 +1,84 @@
+"""The calls that are running now, and where in their code each one is."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import traceback
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+
+from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.frames import frame_of
+
+if TYPE_CHECKING:
+    from opmesh_runtime.engine.context import Context
+    from opmesh_runtime.engine.engine import Engine
+
+_MAX_FRAMES = 40
+_MAX_CHARACTERS = 8_000
+_OWN_PACKAGES = ("opmesh", "opmesh_runtime", "opmesh_worker")
+# Every wait ends in these, so they say nothing of what is waited for.
+_WAITING_MODULES = ("opmesh_runtime.promise", "opmesh_runtime.threads", "threading")
+
+_Frame = tuple[FrameType, int]
+
+
+class RunningCall(NamedTuple):
+    name: str
+    device: str
+    #: Its context's id, and its request's on its link. Both are 0 for a `RemoteCall`.
+    context: int
+    request: int
+    seconds: float
+    #: Indented lines, the innermost last.
+    stack: str
+
+
+def running_calls(context: Context) -> list[RunningCall]:
+    """Those of one context on this task, the longest first. It waits for no lane."""
+    return [call for call in long_calls(context.engine, 0.0) if call.context == context.id]
+
+
+def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list[RunningCall]:
+    """Those that have run for at least that long, the longest first."""
+    now = time.perf_counter()
+    begun = list(engine.running.copy().values())[:limit]
+    return [
+        RunningCall(name, device, context, request, now - started, format_stack(frame_of(thread)))
+        for name, device, context, request, thread, started in begun
+        if now - started >= seconds
+    ]
+
+
+def format_stack(innermost: FrameType | None) -> str:
+    """The user's frames, as in a traceback, and then where inside opmesh they wait, if they do."""
+    frames = list(traceback.walk_stack(innermost))[::-1] if innermost else []
+    body = list(itertools.dropwhile(lambda f: f[0].f_code is not users_code.__code__, frames))
+    frames = body or frames
+    while frames and _module(frames[-1]) in _WAITING_MODULES:
+        frames.pop()
+    users = [frame for frame in frames if not _is_own(frame)] if body else []
+    hidden = len(users) - _MAX_FRAMES
+    if hidden > 0:
+        del users[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
+    lines = traceback.StackSummary.extract(iter(users)).format()
+    if hidden > 0:
+        lines.append(f"  ({hidden} frames in the middle are left out)\n")
+    if inside := list(itertools.takewhile(_is_own, reversed(frames))):
+        called = bool(users) and inside[-1][0].f_back is users[-1][0]
+        places = dict.fromkeys(map(_name, (inside[-1], inside[0]) if called else inside[:1]))
+        lines.append(f"  Inside opmesh: {', which waits in '.join(places)}\n")
+    return "".join(lines)[-_MAX_CHARACTERS:].rstrip()
+
+
+def _module(frame: _Frame) -> str:
+    return str(frame[0].f_globals.get("__name__"))
+
+
+def _is_own(frame: _Frame) -> bool:
+    return _module(frame).partition(".")[0] in _OWN_PACKAGES
+
+
+def _name(frame: _Frame) -> str:
+    return frame[0].f_code.co_qualname
