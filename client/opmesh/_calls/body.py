@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opmesh._core.ambient import ambient, current_body
 from opmesh._core.client import Client
@@ -22,6 +22,9 @@ from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.errors import CancelledError
 from opmesh_runtime.link.link import Link, Request
 from opmesh_runtime.ops.schema import schema_of
+
+if TYPE_CHECKING:
+    from opmesh._calls.inputs import Inputs
 
 NOTHING = contextlib.nullcontext()
 
@@ -50,6 +53,8 @@ class Body:
         self.link, self.request = link, request
         #: What it runs for, unless it is a published function.
         self.call: Invocation | None = None
+        #: That call's, while its function runs.
+        self.inputs: Inputs | None = None
         #: What it has printed since the last newline: stdout's, then stderr's.
         self.unfinished_lines = ["", ""]
         #: The era of its collectives, and whether the last one that it waited for has failed.
@@ -72,6 +77,16 @@ class Body:
         ambient.scope, ambient.executor, token = self._outer
         del self._outer
         current_body.reset(token)
+
+    def fresh_function(self) -> Any:
+        """A copy of its call's function as that was sent, which shares nothing with any other."""
+        assert self.inputs is not None
+        return self.inputs.fresh_function()
+
+    def unchanged_function(self) -> Any:
+        """Its call's function as that was sent: the copy in use, unless running has changed it."""
+        assert self.inputs is not None
+        return self.inputs.unchanged_function()
 
     def randomness(self) -> contextlib.AbstractContextManager[Any]:
         """Slows every op a little, so it is used only where a seed asks for it."""

@@ -98,6 +98,9 @@ class Future(Generic[T]):
             return _same, (self.result(),)
         return ask, (Here, "awaited", packer.slot(self._call))
 
+    def _opmesh_state(self) -> Any:
+        return None if self._value is _UNREAD else [self._value]
+
     def _opmesh_fetch(self) -> Any:
         return fetch(self.result())
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import pickle
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opmesh._calls.body import Body
 from opmesh._calls.pickling import Unpacker, is_plain
+from opmesh._calls.streams import Streams
+from opmesh._calls.watching import Watch
+from opmesh._core.client import Client
 from opmesh._core.handle import Handle
 from opmesh._tensor import remote
 from opmesh_protos.v1 import common_pb2, tensor_pb2
@@ -21,7 +25,24 @@ from opmesh_runtime.errors import NotFoundError, UnimplementedError
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.parcel import Parcel, Slot
 
-_COPIES_KEPT = 16
+_COPIES_KEPT = 4
+
+_streams: weakref.WeakKeyDictionary[Client, Streams] = weakref.WeakKeyDictionary()
+
+
+class _Copy(NamedTuple):
+    """An unpickled function. One call at a time has it."""
+
+    function: Callable[..., Any]
+    leaves: Sequence[torch.Tensor]
+    #: Tells whether a call has changed it. None if it is not to be used again.
+    watch: Watch | None
+
+    def make_ready(self) -> bool:
+        if self.watch is None or not self.watch.unchanged():
+            return False
+        self.watch.restore_classes()
+        return True
 
 
 class Inputs:
@@ -40,33 +61,65 @@ class Inputs:
         self._remote: dict[int, tuple[torch.Tensor, int, tensor_pb2.Handle]] = {}
         #: The storage ids of the memory that arrived as plain tensors. Each keeps its key taken.
         self.storages: dict[int, tuple[int, torch.Tensor]] = {}
+        self._copy: _Copy | None = None
 
     def function(self) -> Callable[..., Any]:
-        known, captures, copy = self.call.function, self.call.captures, self.call.call.copy
+        call = self.call
         # Even CPUs do not share a copy: replicas that train one module at once can crash PyTorch.
-        home = self.call.device
-        if (copies := known.loaded.get(home)) and (loaded := copies.get(copy)) is not None:
-            self.leaves = list(loaded[1])
-            return loaded[0]  # type: ignore[no-any-return]
+        copies = call.function.loaded.get(call.device)
+        copy: _Copy | None = copies.pop(call.call.copy, None) if copies else None
+        if copy is not None and copy.make_ready():
+            self.leaves = list(copy.leaves)
+        else:
+            copy = self._new_copy()
+        self._copy = copy
+        return copy.function
+
+    def fresh_function(self) -> Callable[..., Any]:
+        assert self._copy is not None
+        if self._copy.watch is not None and self._copy.watch.constant:
+            return self._copy.function
+        return Inputs(self.call, self.body)._load(apart=True)
+
+    def unchanged_function(self) -> Callable[..., Any]:
+        assert self._copy is not None
+        if not self._copy.make_ready():
+            self._copy = Inputs(self.call, self.body)._new_copy()
+        return self._copy.function
+
+    def give_back(self) -> None:
+        """Leaves the function for the next call, once this one has finished with it."""
+        if self._copy is not None and self._is_kept():
+            known = self.call.function
+            with known.lock:
+                copies = known.loaded.setdefault(self.call.device, {})
+                copies[self.call.call.copy] = self._copy
+                if len(copies) > _COPIES_KEPT:
+                    copies.pop(min(copies.copy(), default=0), None)
+
+    def _new_copy(self) -> _Copy:
+        function = self._load()
+        watch = Watch(function, received=True) if self._is_kept() else None
+        return _Copy(function, tuple(self.leaves), watch)
+
+    def _is_kept(self) -> bool:
+        """What holds handles is unpickled for each call, so that it holds them no longer."""
+        return bool(self.call.call.copy) and not self.call.captures
+
+    def _load(self, apart: bool = False) -> Callable[..., Any]:
+        known, captures = self.call.function, self.call.captures
         with known.lock:
             own = [Slot(_private(slot.content), slot.requires_grad) for slot in known.parcel.slots]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
-        function = self._unpack(known.parcel.pickle, own + captures[::-1], False, order, 0)
-        # What holds handles is unpickled for each call, so that it holds them no longer.
-        if copy and not captures:
-            with known.lock:
-                copies = known.loaded.setdefault(home, {})
-                copies[copy] = (function, tuple(self.leaves))
-                if len(copies) > _COPIES_KEPT:
-                    del copies[next(iter(copies))]
-        return function  # type: ignore[no-any-return]
+        unpacker = _InputUnpacker(self, known.parcel.pickle, own + captures[::-1], False, apart)
+        return self._unpack(unpacker, order, 0)  # type: ignore[no-any-return]
 
     def arguments(self) -> Any:
         data, slots = self.call.arguments
         if is_plain(data):
             return pickle.loads(data)
         before = len(self.call.function.parcel.slots) + len(self.call.captures)
-        return self._unpack(data, slots, True, list(range(len(slots))), before)
+        return self._unpack(_InputUnpacker(self, data, slots, True), range(len(slots)), before)
 
     def changes(self) -> tuple[dict[int, torch.Tensor | None], list[int]]:
         """What the caller's autograd must hear of: new gradients, and the slots that were written.
@@ -102,11 +155,8 @@ class Inputs:
         own = self.call.context.engine.endpoint.incarnation
         return message.device == self.call.device.name and message.owner.incarnation == own
 
-    def _unpack(
-        self, data: Any, slots: Sequence[Slot], open_references: bool, order: list[int], before: int
-    ) -> Any:
-        unpacker = _InputUnpacker(self, data, slots, open_references)
-        value = unpacker.unpack()
+    def _unpack(self, unpacker: _InputUnpacker, order: Sequence[int], before: int) -> Any:
+        value, slots = unpacker.unpack(), unpacker.slots
         for number, index in enumerate(order, before):
             tensor, content = unpacker.tensors.get(index), slots[index].content
             if tensor is not None and isinstance(content, tensor_pb2.Handle):
@@ -125,7 +175,7 @@ class Inputs:
                 raise Skipped(self.call.context.ledger.record(content, 0))
             raise status.from_proto(content)
         assert isinstance(content, Parcel)
-        return self._unpack(content.pickle, content.slots, open_references, [], 0)[0]
+        return _InputUnpacker(self, content.pickle, content.slots, open_references).unpack()[0]
 
 
 def _private(tensor: Any) -> Any:
@@ -135,10 +185,20 @@ def _private(tensor: Any) -> Any:
 
 class _InputUnpacker(Unpacker):
     def __init__(
-        self, inputs: Inputs, data: Any, slots: Sequence[Slot], open_references: bool
+        self,
+        inputs: Inputs,
+        data: Any,
+        slots: Sequence[Slot],
+        open_references: bool,
+        apart: bool = False,
     ) -> None:
         super().__init__(data, [slot.content for slot in slots])
-        self._inputs, self._slots, self._open_references = inputs, slots, open_references
+        self._inputs, self.slots, self._open_references = inputs, slots, open_references
+        self._apart = apart
+
+    def stream(self, name: int, state: bytes) -> Any:
+        body = self._inputs.body
+        return _streams.setdefault(body.client, Streams()).find(body.home, name, state, self._apart)
 
     def handle(self, index: int) -> Handle:
         return self._inputs.body.borrow(self.contents[index])
@@ -168,4 +228,4 @@ class _InputUnpacker(Unpacker):
         return tensor.detach()
 
     def needs_grad(self, index: int) -> bool:
-        return self._slots[index].requires_grad
+        return self.slots[index].requires_grad

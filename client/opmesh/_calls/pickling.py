@@ -29,10 +29,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     A class takes part by defining `_opmesh_reduce(packer)`, which works like `__reduce__`.
     """
 
-    def __init__(self, for_a_call: bool = False) -> None:
+    def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
         self.for_a_call = for_a_call
-        self._file = io.BytesIO()
+        self._file = io.BytesIO() if file is None else file
         super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
         self.items: list[Any] = []
         #: The handles of the references met, whose objects the receiver is to get.

@@ -43,6 +43,7 @@ def run(call: Invocation) -> worker_pb2.Reply:
         try:
             reply = _run(call, body, retained)
         finally:
+            body.inputs = None
             output.finish(body)
             # By now only what the body has stored somewhere still holds a borrowed handle.
             if call.commit():
@@ -55,7 +56,8 @@ def run(call: Invocation) -> worker_pb2.Reply:
 
 def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Reply:
     body.client.catch_up(call.call.server_def_version)
-    inputs, tracing = Inputs(call, body), call.device.tracing()
+    inputs = body.inputs = Inputs(call, body)
+    tracing = call.device.tracing()
     try:
         with tracing:
             function, (args, kwargs) = inputs.function(), inputs.arguments()
@@ -84,6 +86,7 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
                 exception.add_note(f"Work that it had queued failed too: {also}")
         return worker_pb2.Reply(error=exceptions.describe(exception, call))
     body.commit()
+    inputs.give_back()
     slots = _keep(call, inputs, packer, kept, retained) if packer.items else []
     reply = worker_pb2.Reply()
     Parcel(data, slots).encode_into(reply.parcel, call.link.ship)

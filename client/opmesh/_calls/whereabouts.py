@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+from cloudpickle.cloudpickle import _extract_code_globals as code_globals
 
 from opmesh._core import classes
 
@@ -26,12 +28,6 @@ def path_to(target: object, root: object) -> str:
             seen.add(id(value))
             pending += _members(value, path)
     return ""
-
-
-def global_names(code: CodeType) -> set[str]:
-    """Every name that the code, or code nested in it, may look up among its globals."""
-    inner = (global_names(item) for item in code.co_consts if isinstance(item, CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _members(value: Any, path: str) -> Iterator[tuple[Any, str]]:
@@ -55,7 +51,7 @@ def _captures(function: FunctionType) -> Iterator[tuple[Any, str]]:
     if not classes.travels_by_value(function.__module__):
         return
     code, variables = function.__code__, function.__globals__
-    yield from ((variables[name], name) for name in sorted(global_names(code) & variables.keys()))
+    yield from ((variables[name], name) for name in sorted(variables.keys() & code_globals(code)))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield cell.cell_contents, name

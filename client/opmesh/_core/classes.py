@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
 import os
 import pickle
@@ -10,12 +12,13 @@ import sys
 import sysconfig
 import weakref
 from collections import Counter
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 _OWN_PACKAGES = ("opmesh", "opmesh_protos", "opmesh_runtime", "opmesh_worker")
+_HEAP_TYPE = 1 << 9
 
 #: Classes that were defined in this process and sent away by value.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
@@ -29,6 +32,35 @@ def travels_by_value(module_name: str | None) -> bool:
     """Whether that module's code is the user's own, which a worker cannot be expected to have."""
     module = sys.modules.get(module_name or "")
     return module is None or module_name == "__main__" or _register(module)
+
+
+def is_pickled_whole(code: Any) -> bool:
+    """Whether a function, a class or a module travels by value. An installed lambda does too."""
+    travels_by_value(code.__name__ if isinstance(code, ModuleType) else code.__module__)
+    built_in = isinstance(code, type) and not code.__flags__ & _HEAP_TYPE
+    return not (built_in or cloudpickle.cloudpickle._should_pickle_by_reference(code))
+
+
+def is_native(cls: type) -> bool:
+    return cls in _native
+
+
+def set_members(cls: type, members: dict[str, Any]) -> None:
+    """Gives a guest the members that it once had."""
+    present = vars(cls)
+    if len(present) != len(members):
+        _drop_others(cls, members)
+    for name, member in members.items():
+        if present.get(name, cls) is not member:
+            setattr(cls, name, member)
+
+
+def _drop_others(cls: type, members: dict[str, Any]) -> None:
+    for name in () if issubclass(cls, enum.Enum) else vars(cls).keys() - members.keys():
+        own = name.startswith(("__", "_abc_"))
+        if not own and not isinstance(vars(cls).get(name), MemberDescriptorType):
+            with contextlib.suppress(AttributeError):  # Another thread may be doing the same.
+                delattr(cls, name)
 
 
 def note_sent(cls: type) -> None:
@@ -108,6 +140,8 @@ class ClassKeepingUnpickler(pickle.Unpickler):
         def set_state(cls: type, state: Any) -> Any:
             if cls in _native:
                 return cls
+            if cls in _guests:
+                _drop_others(cls, state[0])
             _guests.add(cls)
             return found(cls, state)
 

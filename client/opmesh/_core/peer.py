@@ -41,8 +41,8 @@ class Peer:
         self.next_id = random_id()
         self.signatures: dict[Hashable, int] = {}
         self._last_signature = 0
-        #: The sizes of the functions that it has been given, least recently called first.
-        self.functions: OrderedDict[bytes, int] = OrderedDict()
+        #: The names and sizes of the functions that it has, least recently called first.
+        self.functions: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
         # Finalizers append to these two without the lock.
         self.dropped: deque[tuple[int, Storage]] = deque()
         self.dropped_lanes: deque[Lane] = deque()

@@ -79,6 +79,7 @@ class Replica:
             torch.set_grad_enabled(grad_enabled)
             torch.clear_autocast_cache()
             try:
+                function = body.unchanged_function().args[0] if answers else function
                 answers.append(self.execute(function, order, len(answers)))
             except BaseException as exception:
                 if body.call.token.error is not None:
