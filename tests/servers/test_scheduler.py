@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+import signal
 import sys
 import threading
 from types import SimpleNamespace
@@ -232,3 +234,66 @@ def test_handles_that_are_fetched_together_keep_their_links(strategy):
     model, opt, value = om.fetch([*handles, count])
     assert opt.param_groups[0]["params"][0] is model.weight
     assert value == count == count.sum() == 2
+
+
+def loop_for_ever(model, started=None):
+    if started is not None:
+        started.enqueue(0)
+    while True:
+        model(torch.ones(1))
+
+
+def test_a_stall_is_logged_and_then_fails_with_its_stack(strategy, scheduler, monkeypatch, caplog):
+    def logged():
+        return [r.getMessage() for r in caplog.records if "has been running" in r.getMessage()]
+
+    local = torch.nn.Linear(1, 1)
+    model = strategy.replicate(local)
+    with om.device(PS0):
+        started = om.FIFOQueue(1)
+    stuck = scheduler.schedule(loop_for_ever, model, started)
+    started.dequeue()
+    monkeypatch.setattr("opmesh._strategies.stalls.STALL_SECONDS", 0.0)
+    (line,) = eventually(logged)
+    assert "/job:worker/" in line and "in loop_for_ever" in line and not stuck.done()
+
+    monkeypatch.setattr(strategy._crew.roster, "timeout", 0.01)
+    for wait in (scheduler.join, stuck.result):
+        with pytest.raises(om.errors.DeadlineExceededError, match=r"(?s)timeout.*in loop_for_ever"):
+            wait()
+    assert len(logged()) == 1
+    assert torch.equal(om.fetch(model).weight, local.weight)
+
+
+@pytest.mark.parametrize("wait", ["join", "result"])
+def test_ctrl_c_ends_what_is_stuck(strategy, scheduler, wait):
+    def interrupt():
+        for _ in WORKERS:
+            started.dequeue()
+        waiting.wait()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def wait_and_tell(promise, *args):
+        if threading.current_thread() is threading.main_thread():
+            waiting.set()
+        return block(promise, *args)
+
+    local, waiting = torch.nn.Linear(1, 1), threading.Event()
+    model = strategy.replicate(local)
+    with om.device(PS0):
+        started = om.FIFOQueue(9)
+    futures = [scheduler.schedule(loop_for_ever, model, started) for _ in range(5)]
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    promise = type(futures[0]._call.settled)
+    block = promise._block
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(promise, "_block", wait_and_tell)
+        scheduler.join() if wait == "join" else futures[-1].result()
+    thread.join()
+    for future in futures:
+        with pytest.raises(om.errors.CancelledError, match="Ctrl-C"):
+            future.result()
+    scheduler.join()
+    assert torch.equal(om.fetch(model).weight, local.weight)
+    assert scheduler.schedule(lambda m: m.weight.item(), model).result() == local.weight.item()

@@ -17,6 +17,7 @@ from opmesh._servers.blueprint import Assembly, Blueprint, Drawing, Slot
 from opmesh._servers.messages import Address, Update
 from opmesh._servers.serving import Request
 from opmesh._servers.shard import Shard
+from opmesh._servers.spreading import spread
 from opmesh_runtime.ids import random_id
 
 
@@ -34,7 +35,7 @@ class Bundle:
         self.id = random_id()
         self._on_drop = partial(on_drop, self.id)
         drawing = Drawing(objects)
-        contents = _spread(drawing.contents, loads)
+        contents = spread(drawing, loads)
         homes = {content.server for content in contents if isinstance(content, Slot)}
         servers = tuple(s for s in loads if s in homes) or (min(loads, key=loads.__getitem__),)
         self.blueprint = Blueprint(Address(self.id, servers), drawing.data, contents, variable)
@@ -124,14 +125,3 @@ class Bundle:
 def living(bundles: weakref.WeakValueDictionary[int, Bundle]) -> list[Bundle]:
     """Unlike iterating over them, this is safe while another thread adds one."""
     return [bundle for reference in bundles.valuerefs() if (bundle := reference()) is not None]
-
-
-def _spread(contents: list[Any], loads: dict[str, int]) -> list[Any]:
-    """Gives each slot a server: the largest first, each to the one that has the least."""
-    contents, loads = list(contents), dict(loads)
-    slots = [index for index, content in enumerate(contents) if isinstance(content, Slot)]
-    for index in sorted(slots, key=lambda index: -contents[index].nbytes):
-        server = min(loads, key=loads.__getitem__)
-        loads[server] += contents[index].nbytes
-        contents[index] = contents[index]._replace(server=server)
-    return contents

@@ -20,6 +20,7 @@ from opmesh._core.classes import ClassKeepingUnpickler
 from opmesh._replica.inventory import _ATOMS, Inventory
 from opmesh._replica.undo import _set_state, _state_of
 from opmesh._servers.messages import Cell, Key, News
+from opmesh._servers.traced import plain as plain_number
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import current_device
 from opmesh_protos.v1 import tensor_pb2
@@ -42,6 +43,7 @@ class Cells:
         states = {id(optimizer.state) for optimizer in optimizers}
         containers = [each for each in inventory.containers if id(each) not in states]
         self._holders = [*containers, *inventory.others, *tensors]
+        self._holder_numbers = {id(holder): n for n, holder in enumerate(self._holders)}
         self._containers = len(containers)
         self._optimizers = {id(vars(optimizer)) for optimizer in optimizers}
         self._originals = [*self._holders]
@@ -96,21 +98,40 @@ class Cells:
 
     def number_of(self, container: Any) -> int | None:
         """The first half of its cells. None if it was not in the blueprint."""
-        return next((n for n, holder in enumerate(self._holders) if holder is container), None)
+        return self._holder_numbers.get(id(container))
 
-    def holds_a_list(self, cell: Cell) -> bool:
-        return isinstance(self._holders[cell[0]], list)
-
-    def write(self, cell: Cell, value: Any) -> None:
+    def place(self, cell: Cell) -> tuple[Any, Any]:
+        """Its holder and its key there, which is ABSENT if it is all of the holder."""
         number, name = cell
         holder = self._holders[number]
+        if not isinstance(holder, dict):
+            return holder, ABSENT
+        return holder, name if isinstance(name, str) else self.decode(name)
+
+    def has_been_written(self, container: Any, key: Any) -> bool:
+        """Whether a function has set that entry, or made the container."""
+        if (number := self.number_of(container)) is None:
+            return True
+        return (number, self._name(key) if isinstance(container, dict) else _WHOLE) in self.stamps
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            # Their pickles name their addresses.
+            return first is second or (first.device == second.device and first.equal(second))
+        return first is second or self._encode(first) == self._encode(second)
+
+    def read(self, cell: Cell) -> Any:
+        holder, key = self.place(cell)
+        return self._whole(cell[0]) if key is ABSENT else holder.get(key, ABSENT)
+
+    def write(self, cell: Cell, value: Any) -> None:
+        number, (holder, key) = cell[0], self.place(cell)
         if isinstance(holder, torch.Tensor):
             if holder.requires_grad != value:
                 holder.requires_grad_(value)
         elif number >= self._containers:
             _set_state(holder, value)
         elif isinstance(holder, dict):
-            key = name if isinstance(name, str) else self.decode(name)
             if value is ABSENT:
                 holder.pop(key, None)
             else:
@@ -146,13 +167,18 @@ class Cells:
                 served = id(holder) in self._optimizers
                 for key, value in holder.items():
                     if not (served and key in ("state", "state_dict", "step")):
-                        yield (number, key if type(key) is str else self._encode(key)), value
-            elif number < self._containers:
-                yield (number, _WHOLE), _Items(holder)
-            elif isinstance(holder, torch.Tensor):
-                yield (number, _WHOLE), holder.requires_grad
+                        yield (number, self._name(key)), value
             else:
-                yield (number, _WHOLE), _state_of(holder)
+                yield (number, _WHOLE), self._whole(number)
+
+    def _name(self, key: Any) -> str | bytes:
+        return key if type(key) is str else self._encode(plain_number(key))
+
+    def _whole(self, number: int) -> Any:
+        holder = self._holders[number]
+        if number < self._containers:
+            return _Items(holder)
+        return holder.requires_grad if isinstance(holder, torch.Tensor) else _state_of(holder)
 
 
 class _Items(tuple[Any, ...]):

@@ -12,7 +12,9 @@ from opmesh._replica import results
 from opmesh._replica.messages import Order
 from opmesh._replica.replica import _arguments
 from opmesh._servers import visit
-from opmesh._servers.turns import Turns
+from opmesh._servers.assignments import applied_once
+from opmesh._servers.receipts import Ticket
+from opmesh._servers.turns import ScheduledTurns
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.metrics import RecoveryCause
 from opmesh_runtime.errors import FailedPreconditionError
@@ -49,6 +51,7 @@ def execute(
     name: DeskName,
     function: Callable[..., Any],
     order: Order,
+    ticket: Ticket,
     alive: Collection[int],
     resource: int | None,
     again: RecoveryCause | None,
@@ -63,7 +66,7 @@ def execute(
     try:
         args, kwargs = _arguments(order)
         desk.update(current.used)
-        with current.working(Turns()):
+        with current.working(ScheduledTurns(ticket)), applied_once(ticket):
             result = users_code(function, args, kwargs)
             if resource is not None:
                 desk[resource], result = result, None

@@ -10,19 +10,27 @@ import weakref
 from collections import deque
 from typing import Any
 
+from opmesh._calls.calling import Call
 from opmesh._core.ambient import current_executor
 from opmesh._core.peer import Device
 from opmesh._servers.bundle import Bundle, living
 from opmesh._servers.jobs import Job
+from opmesh._servers.receipts import issuer_of
 from opmesh._servers.resources import PerWorker
 from opmesh._servers.worker import Outcome, Worker
 from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.crew import Crew
 from opmesh._strategies.driver import STRIKES
 from opmesh._strategies.roster import JobRoster
+from opmesh._strategies.stalls import StallPolicy, stack_of
 from opmesh_runtime import status, threads
 from opmesh_runtime.device_spec import short_task
-from opmesh_runtime.errors import CancelledError, OpmeshError, UnavailableError
+from opmesh_runtime.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    OpmeshError,
+    UnavailableError,
+)
 from opmesh_runtime.ids import random_id
 from opmesh_runtime.promise import Promise
 
@@ -30,16 +38,19 @@ _log = logging.getLogger("opmesh")
 
 # How soon a new worker is noticed, in seconds.
 _LOOK_SECONDS = 0.1
+_NOT_BEGUN = "  It has not begun, because its worker does not answer."
 
 
 class Dispatcher:
-    """Each job in flight has a thread. One more watches for workers, while any could be of use."""
+    """Each job in flight has a thread. One more watches for new workers, and for stalls."""
 
     def __init__(self, crew: Crew, bundles: weakref.WeakValueDictionary[int, Bundle]) -> None:
         self.id = random_id()
         self._crew, self._client, self._bundles = crew, crew.client, bundles
         self._roster = JobRoster(crew.client, "worker", True, 1, crew.roster.patience)
+        self._issuer = issuer_of(crew.client.context)
         self._lock = threading.RLock()  # Guards the fields below, the jobs and the workers.
+        self._stalls = StallPolicy()
         self._queue: deque[Job] = deque()
         self._workers: dict[Device, Worker] = {}  # The one that has been free longest is first.
         self._resources: weakref.WeakValueDictionary[int, PerWorker[Any]] = (
@@ -73,8 +84,21 @@ class Dispatcher:
             self._advance()
 
     def drain(self) -> None:
-        while (idle := self._idle) is not None:
-            idle.wait()
+        try:
+            while (idle := self._idle) is not None:
+                idle.wait()
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+
+    def interrupt(self) -> None:
+        """Ctrl-C has ended a wait, so nothing is left to hold up the next."""
+        with self._lock:
+            jobs = [*self._queue, *(w.job for w in self._workers.values() if w.job)]
+            self._queue.clear()
+            for job in jobs:
+                job.cancel(CancelledError(f"{job.name} was cancelled by Ctrl-C."))
+            self._advance()
 
     def settle(self) -> BaseException | None:
         self.drain()
@@ -101,7 +125,7 @@ class Dispatcher:
                 self._queue.remove(job)
             self._advance()
 
-    # The rest is called under the lock, but for the two threads' own functions.
+    # The rest is called under the lock, but for the threads' own functions.
 
     def _advance(self) -> None:
         if (closed := self._client._closing.error) is not None:
@@ -111,13 +135,19 @@ class Dispatcher:
             for worker in [w for w in self._workers.values() if w.job is None and w.available]:
                 self._employ(worker)
             self._wait_for_workers()
-            if not self._watching and (self._queue or self._resources):
+            if not self._watching and self._needs_watching():
                 self._watching = True
                 threads.spawn(self._watch, "opmesh-scheduler")
         self._note_state()
 
+    def _busy(self) -> bool:
+        return bool(self._queue) or any(worker.job for worker in self._workers.values())
+
+    def _needs_watching(self) -> bool:
+        return self._busy() or bool(self._resources)
+
     def _note_state(self) -> None:
-        busy = bool(self._queue) or any(worker.job for worker in self._workers.values())
+        busy = self._busy()
         if busy or self._failure is not None:
             self._client.backlogs.add(self)
         else:
@@ -151,6 +181,10 @@ class Dispatcher:
             return
         if (arguments := job.arguments) is not None:
             worker.job, job.era = job, self._era
+            first, job.ticket = job.ticket is None, self._issuer.issue(worker, job.ticket)
+            if first:
+                retire = functools.partial(self._issuer.retire, job.ticket)
+                job.settled.on_done(lambda _: retire())
             alive = {*(bundle.id for bundle in living(self._bundles)), *resources}
             hold = worker.device.peer.link.departure.hold()
             work = functools.partial(self._work, worker, job, arguments, alive, hold)
@@ -168,9 +202,14 @@ class Dispatcher:
             self._advance()
 
     def _conclude(self, worker: Worker, job: Job, outcome: Outcome) -> None:
+        running, job.running, job.stall = job.running, None, None
         if not isinstance(outcome, OpmeshError):
+            assert running is not None
+            self._stalls.finished(job.name, time.monotonic() - running[1])
             job.arguments = None
             job.settled.resolve(outcome)
+        elif job.token.error is not None:
+            self._fail(job, job.token.error)
         elif not worker.lost or self._client.closed:
             self._fail(job, outcome)
         elif job.resource is None and not job.settled.done:
@@ -219,9 +258,42 @@ class Dispatcher:
             self._client._closing.wait(_LOOK_SECONDS)
             with self._lock:
                 self._advance()
-                if self._client.closed or not (self._queue or self._resources):
+                if self._client.closed or not self._needs_watching():
                     self._watching = False
                     return
+                for worker in self._workers.values():
+                    if worker.job is not None:
+                        self._look_for_stall(worker.job, worker.device)
+
+    def _look_for_stall(self, job: Job, device: Device) -> None:
+        if job.running is None or job.stall == "ended":
+            return
+        (call, since), timeout = job.running, self._crew.roster.timeout
+        seconds = time.monotonic() - since
+        if seconds >= timeout:
+            job.stall, work = "ended", functools.partial(_time_out, job, device, call, timeout)
+        elif job.stall is None and seconds >= self._stalls.threshold(job.name):
+            job.stall, work = "reported", functools.partial(_report, job, device, call, seconds)
+        else:
+            return
+        threads.spawn(work, "opmesh-scheduled-stall")
+
+
+def _report(job: Job, device: Device, call: Call | None, seconds: float) -> None:
+    stack = _NOT_BEGUN if call is None else stack_of(call)
+    if not job.settled.done:
+        text = "%s has been running on %s for %.0f s. It is at:\n%s"
+        _log.warning(text, job.name, device.name, seconds, stack)
+
+
+def _time_out(job: Job, device: Device, call: Call | None, timeout: float) -> None:
+    job.token.cancel(
+        DeadlineExceededError(
+            f"{job.name} on {device.name} did not finish in {timeout:g} s, and was cancelled. If "
+            "it only needs longer, raise the strategy's `timeout`. It was at:\n"
+            f"{_NOT_BEGUN if call is None else stack_of(call)}"
+        )
+    )
 
 
 def _cancelled(job: Job) -> CancelledError:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from opmesh._calls.calling import Call
 from opmesh._calls.future import Future
 from opmesh._calls.pickling import Packer
 from opmesh._core import raising
 from opmesh._replica import results
+from opmesh._servers.receipts import Ticket
 from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.values import Deal, Part, PerReplica, Places
 from opmesh_runtime import status
@@ -44,6 +45,13 @@ class Job:
         self.strikes = 0
         #: Why it is being run again, if it is.
         self.again: RecoveryCause | None = None
+        #: That of its latest attempt.
+        self.ticket: Ticket | None = None
+        #: While an attempt is on its worker: its call, once it has one, and since when. The
+        #: attempt's thread sets it.
+        self.running: tuple[Call | None, float] | None = None
+        #: How far the attempt's stall has been dealt with.
+        self.stall: Literal["reported", "ended"] | None = None
         #: Whether its future has given its outcome to the user.
         self.read_out = False
         self.token = CancelToken()
@@ -86,8 +94,17 @@ class Job:
 class ScheduledFuture(Future[T]):
     """The result of `scheduler.schedule`. Its tensors are local, so it outlives its worker."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, on_interrupt: Callable[[], object]) -> None:
         super().__init__(cast(Call, job))
+        self._on_interrupt = on_interrupt
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            if not self.done():
+                self._on_interrupt()
+            raise
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         if getattr(packer, "for_a_run", False) and not self.done():

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opmesh._servers.receipts import Ticket
+
 #: A holder's number, and a key in it. See `cells.py`.
 Cell = tuple[int, str | bytes]
 #: A tensor's slot, or a cell.
@@ -31,6 +33,8 @@ class Turn(NamedTuple):
 
     run: int
     write: int
+    #: Then `run` is the `job` of a ticket, and `write` counts that function's writes to one bundle.
+    scheduled: bool = False
 
 
 class Step(NamedTuple):
@@ -55,23 +59,25 @@ class Write(NamedTuple):
 class Update(NamedTuple):
     """A shard applies all of it at once, in the order of these fields."""
 
-    #: None outside `strategy.run`.
+    #: None for the client's own writes.
     turn: Turn | None = None
     #: No replica will go back to a run before this one.
     oldest: int = 0
     writes: dict[int, Write] | None = None
-    #: Outside a run, they are refused if any has been written since the caller read it.
+    #: Outside a run, the update is refused if any has been written since the caller read it.
     cells: dict[Cell, bytes] | None = None
     #: A slot, an in-place method, and its operand.
     assignment: tuple[int, str, torch.Tensor] | None = None
     #: For some optimizers, a new state of their parameters, by slot.
     states: dict[int, dict[int, Any]] | None = None
     step: Step | None = None
+    #: Set by a scheduled function.
+    ticket: Ticket | None = None
 
 
 class Outcome(NamedTuple):
     news: News
-    #: The cells were refused, and the news has those that the caller lacks.
+    #: The update was refused, and the news has the cells that the caller lacks.
     conflict: bool = False
     #: What the step has set in each of the optimizer's groups, and lastly among its attributes.
     settings: list[dict[str, Any]] | None = None

@@ -24,7 +24,9 @@ class Scheduler:
     """Runs functions on whichever worker is free, against the state on the parameter servers.
 
     A function's failure is raised once, by the next `schedule`, `join` or `done`, and cancels the
-    functions that are still queued. If a worker is lost, its function runs again on another.
+    functions that are still queued. If a worker is lost, its function runs again on another, and
+    each of its updates and assignments is still applied once. Ctrl-C in a wait for functions
+    cancels all that have not ended.
 
     Example:
         >>> scheduler = om.Scheduler(om.ParameterServerStrategy())
@@ -64,7 +66,7 @@ class Scheduler:
             job = self._dispatcher.submit(arguments)
         for manager in managers:
             job.obey(manager)
-        return ScheduledFuture(job)
+        return ScheduledFuture(job, self._dispatcher.interrupt)
 
     def join(self) -> None:
         """Waits for every scheduled function, and raises a failure that has not been reported."""

@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_leaves
 from opmesh._servers.journal import Entry, Journal
 from opmesh._servers.ledger import Ledger
 from opmesh._servers.messages import Key, News, Outcome, Step, Turn, Update, Write
+from opmesh._servers.receipts import receipt_for
 from opmesh_runtime.cancellation import check_cancelled
+from opmesh_runtime.ids import random_id
 from opmesh_runtime.promise import WAIT_SLICE
 
 
@@ -31,7 +33,7 @@ class Shard:
         states: list[dict[int, Any]],
         blueprint: Any,
     ) -> None:
-        self._lock = threading.Lock()
+        self._id, self._lock = random_id(), threading.Lock()
         self.tensors, self.blueprint = tensors, blueprint
         #: For each optimizer, the state of each parameter that is here.
         self.states = states
@@ -82,6 +84,8 @@ class Shard:
         if turn is None:
             self._journal.clear()
             return self._apply(update, known, wanted, Entry(None))
+        if turn.scheduled:
+            return self._update_once(update, known, wanted)
         self._journal.forget(update.oldest)
         if not self._journal.has_passed(turn):
             entry = Entry(turn)
@@ -96,14 +100,31 @@ class Shard:
         for slot in self.tensors.keys() - self._tables:
             self._stamps[slot] = next(self._clock)
 
+    def _update_once(self, update: Update, known: dict[Key, int], wanted: list[int]) -> Outcome:
+        """A scheduled function's, which an earlier attempt may have made."""
+        turn, step = update.turn, update.step
+        assert turn is not None and update.ticket is not None
+        receipt = receipt_for(update.ticket, self._id)
+        if turn.write >= receipt.applied:
+            self._journal.make_room(turn)
+            outcome = self._apply(update, known, [], entry := Entry(turn))
+            if outcome.conflict:
+                return outcome
+            self._journal.add(entry)
+            receipt.applied = turn.write + 1
+            if step is not None:
+                receipt.settings[step.optimizer] = outcome.settings
+        news = self.read(known, turn._replace(write=turn.write + 1), wanted)
+        return Outcome(news, settings=step and receipt.settings.get(step.optimizer))
+
     def _apply(
         self, update: Update, known: dict[Key, int], wanted: list[int], entry: Entry
     ) -> Outcome:
+        cells, racing = update.cells or {}, entry.turn is None or entry.turn.scheduled
+        if racing and any(self._stamps.get(cell) != known.get(cell) for cell in cells):
+            return Outcome(self.read(known, None, self._cells), conflict=True)
         for slot, write in (update.writes or {}).items():
             self._write(slot, write, entry)
-        cells = update.cells or {}
-        if entry.turn is None and any(self._stamps.get(c) != known.get(c) for c in cells):
-            return Outcome(self.read(known, None, self._cells), conflict=True)
         for cell, data in cells.items():
             self._stamp(cell, entry)
             self._cells[cell] = data

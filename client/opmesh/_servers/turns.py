@@ -6,13 +6,16 @@ import torch
 
 from opmesh._replica.context import ReplicaContext, RunContext
 from opmesh._servers.messages import Turn, Update
+from opmesh._servers.receipts import Ticket
 
 
 class Turns:
-    """A scheduled function's have no order: it reads the present, and each write is applied."""
+    """A scheduled function's have no order among others': it reads the present."""
 
     #: Changes when a working copy may have been rolled back behind its own back.
     generation = 0
+    #: A scheduled function's, under which its working copies number their writes.
+    ticket: Ticket | None = None
 
     def now(self) -> Turn | None:
         return None
@@ -20,6 +23,11 @@ class Turns:
     def take(self) -> Update:
         """An empty update, for the next write."""
         return Update()
+
+
+class ScheduledTurns(Turns):
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
 
 
 class RunTurns(Turns):

@@ -69,6 +69,8 @@ class Visit:
             answers = serving.ask([request for _, request in pulls])
             for (copy, _), news in zip(pulls, answers, strict=True):
                 copy.take(news)
+            for copy in copies if turns.ticket else ():
+                copy.watch()
             yield
             blank = turns.take()
             for copy in copies:

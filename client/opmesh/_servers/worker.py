@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -19,6 +20,7 @@ from opmesh._strategies.values import Places
 from opmesh_runtime import status
 from opmesh_runtime.cancellation import current_token
 from opmesh_runtime.errors import OpmeshError
+from opmesh_runtime.ids import random_id
 
 #: A packed result, whose tensors have all been brought here, or an error.
 Outcome = tuple[bytes, list[Any]] | OpmeshError
@@ -28,7 +30,7 @@ class Worker:
     """One start of a process. The dispatcher's lock guards it, but for `attempt`."""
 
     def __init__(self, device: Device, scheduler: int, crew: Crew) -> None:
-        self.device = device
+        self.id, self.device = random_id(), device
         self.job: Job | None = None
         #: The resources that it has been asked to make.
         self.resources: set[int] = set()
@@ -52,6 +54,7 @@ class Worker:
             for argument in arguments.per_replica:
                 argument._await()
             current_token.set(job.token)
+            job.running = None, time.monotonic()
             return self._run(job, arguments, alive)
         except BaseException as exception:
             return _carried(exception, job)
@@ -62,9 +65,9 @@ class Worker:
             self._desk = create.run_outside_lanes(math.inf)
         (order,) = arguments.orders(self._crew.id, 0, Places((self.device.name,), 0, 1), ())
         with arguments.modes():
-            call = Call(
-                arguments.shipment, (order, alive, job.resource, job.again), {}, self.device
-            )
+            args = (order, job.ticket, alive, job.resource, job.again)
+            call = Call(arguments.shipment, args, {}, self.device)
+            job.running = call, time.monotonic()
             try:
                 packed = call.run_outside_lanes(math.inf)
             except BaseException:

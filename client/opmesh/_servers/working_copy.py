@@ -10,7 +10,7 @@ import torch
 
 from opmesh._servers import merging, serving
 from opmesh._servers.blueprint import Assembly, Blueprint, Slot, settings_of
-from opmesh._servers.messages import Address, Cell, Key, News, Outcome, Step, Update, Write
+from opmesh._servers.messages import Address, Cell, Key, News, Outcome, Step, Turn, Update, Write
 from opmesh._servers.serving import Request
 from opmesh._servers.shard import Shard
 from opmesh._servers.stand_ins import Owner, ServedStateDict, ServedStep, WorkingVariable
@@ -20,6 +20,9 @@ from opmesh._tensor.transfer import current_device
 from opmesh_runtime.cancellation import check_cancelled, current_token
 from opmesh_runtime.errors import InvalidArgumentError
 from opmesh_runtime.tensors.raw import as_bytes
+
+#: The number of a scheduled function's last write, however many steps an attempt has taken.
+_LAST_WRITE = 1 << 62
 
 
 class WorkingCopy:
@@ -39,15 +42,22 @@ class WorkingCopy:
         #: The cells that the last call pushed. None if it failed, and may have changed any.
         self._pushed: Collection[Cell] | None = ()
         self._generation: int | None = None
+        #: How many writes a scheduled function has made to it.
+        self._count = 0
+        self._merger: merging.Merger | None = None
 
     def begin(self, turns: Turns) -> list[Request]:
         """Returns its pulls, whose answers are for `take`."""
+        if (unfinished := self._merger) is not None:
+            self._merger = None
+            unfinished.end()
         if self._pushed is None or self._generation not in (None, turns.generation):
             self.assembly.cells.forget_all()
             self._pulled.clear()
         else:
             self.assembly.cells.forget(self._pushed)
         self.turns, self._generation, self._pushed = turns, turns.generation, None
+        self._count = 0
         return self._pulls()
 
     def take(self, news: News) -> None:
@@ -61,17 +71,21 @@ class WorkingCopy:
                 else:
                     tensor.data = value.clone()
 
+    def watch(self) -> None:
+        """After a scheduled function's first pull: notes how it changes the Python state."""
+        self._merger = merging.Merger(self.assembly.cells, self.assembly.objects)
+
     def refresh(self) -> None:
         if self._turns.now() is None and not self._writes(self._slots):
             for news in serving.ask(self._pulls()):
                 self.take(news)
 
     def assign(self, value: torch.Tensor, method: str) -> None:
-        update = self._turns.take()._replace(assignment=(0, method, value))
+        update = self._numbered(self._turns.take())._replace(assignment=(0, method, value))
         self._push({self._slots[0].server: update}, [0])
 
     def step(self, index: int) -> None:
-        optimizer, blank = self.assembly.optimizers[index], self._turns.take()
+        optimizer, blank = self.assembly.optimizers[index], self._numbered(self._turns.take())
         groups = [{**g, "params": self._slots_of(g["params"])} for g in optimizer.param_groups]
         slots = [slot for group in groups for slot in group["params"]]
         updates = {}
@@ -94,23 +108,39 @@ class WorkingCopy:
 
     def finish(self, blank: Update) -> None:
         """Pushes whatever else the call has changed."""
-        cells, servers = self.assembly.cells, self.blueprint.address.servers
+        cells, first = self.assembly.cells, self.blueprint.address.servers[0]
+        self._count = _LAST_WRITE
+        blank, merger, self._merger = self._numbered(blank), self._merger, None
+        if merger is not None:
+            merger.end()
         changes, writes = cells.changes(), self._writes(self._slots)
         updates = {self._slots[slot].server: blank for slot in writes}
         if changes:
-            updates[servers[0]] = blank._replace(cells=changes)
+            updates[first] = blank._replace(cells=changes)
         self._add_loaded_states(updates, blank)
         outcomes = self._send(updates, writes, [])
         while conflict := next((outcome for outcome in outcomes if outcome.conflict), None):
-            merging.rebase(cells, self.assembly.objects, changes, conflict.news)
+            assert merger is not None
+            merger.rebase(changes, conflict.news)
             changes = cells.changes()
-            outcomes = self._send({servers[0]: blank._replace(cells=changes)}, {}, [])
+            outcomes = self._send({first: updates[first]._replace(cells=changes)}, writes, [])
         self._pushed = changes
 
     @property
     def _turns(self) -> Turns:
         assert self.turns is not None
         return self.turns
+
+    def _now(self) -> Turn | None:
+        ticket = self._turns.ticket
+        return self._turns.now() if ticket is None else Turn(ticket.job, self._count, True)
+
+    def _numbered(self, blank: Update) -> Update:
+        """A run's comes with its turn. A scheduled function's gets one here."""
+        if self._turns.ticket is not None:
+            blank = blank._replace(turn=self._now(), ticket=self._turns.ticket)
+            self._count += 1
+        return blank
 
     def _make(self, index: int, slot: Slot) -> torch.Tensor:
         if slot.kind == "table":
@@ -171,7 +201,7 @@ class WorkingCopy:
         return known | self.assembly.cells.stamps if first else known
 
     def _pulls(self) -> list[Request]:
-        (bundle, servers), turn = self.blueprint.address, self._turns.now()
+        (bundle, servers), turn = self.blueprint.address, self._now()
         return [Request(s, bundle, Shard.read, (self._known(s), turn)) for s in servers]
 
     def _push(self, updates: dict[str, Update], slots: list[int]) -> list[Outcome]:
@@ -189,7 +219,7 @@ class WorkingCopy:
         self, updates: dict[str, Update], writes: dict[int, Write], wanted: list[int]
     ) -> list[Outcome]:
         for slot in writes:
-            del self._pulled[slot]
+            self._pulled.pop(slot, None)
         requests = []
         for server, update in updates.items():
             own = {s: write for s, write in writes.items() if self._slots[s].server == server}
@@ -207,7 +237,7 @@ class WorkingCopy:
 
 def _rows(owner: Owner, slot: int, ids: torch.Tensor, limit: Any) -> torch.Tensor:
     copy = owner()
-    server, args = copy._slots[slot].server, (slot, ids, copy._turns.now(), limit)
+    server, args = copy._slots[slot].server, (slot, ids, copy._now(), limit)
     (rows,) = serving.ask([Request(server, copy.blueprint.address.id, Shard.rows, args)])
     return rows  # type: ignore[no-any-return]
 

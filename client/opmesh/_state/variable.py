@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +16,11 @@ from opmesh._core.handle import Handle
 from opmesh._tensor import moving, remote, scope
 from opmesh_runtime.errors import InvalidArgumentError
 from opmesh_runtime.ops import shared_state
+
+#: Makes the assignments instead, in a function that may be run again.
+assigner: ContextVar[Callable[[Variable, torch.Tensor, str], None] | None] = ContextVar(
+    "opmesh_assigner", default=None
+)
 
 
 class _Traits(NamedTuple):
@@ -101,9 +108,8 @@ class Variable(remote.RemoteTensor):
                 raise InvalidArgumentError(f"A {self.dtype} variable cannot hold {value.dtype}.")
             device = self._handle.device
             value = value._snapshot() if isinstance(value, Variable) else value
-            shared_state.update(
-                self, moving.bring(remote.component(value, device.name), device), how
-            )
+            value = moving.bring(remote.component(value, device.name), device)
+            (assigner.get() or shared_state.update)(self, value, how)
         if not self.is_inference():
             torch.autograd.graph.increment_version(self)
         return self

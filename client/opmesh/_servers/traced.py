@@ -1,0 +1,84 @@
+"""Numbers that remember what they were computed from.
+
+`total += loss` and `last = loss` both leave a new float behind. Only how it was made tells whether
+another function's change to the old one is to be kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+NUMBERS = frozenset({int, float, np.float32, np.float64, np.int64})
+
+#: For each operator, the slopes of its result in its left and right operand.
+_SLOPES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
+    "add": lambda left, right: (1, 1),
+    "sub": lambda left, right: (1, -1),
+    "mul": lambda left, right: (right, left),
+    "truediv": lambda left, right: (1 / right, -left / right / right),
+}
+
+
+class Traced:
+    """Mixed into a number's class. It is copied and pickled as the plain number."""
+
+    plain: Any
+    #: How much it changes with the number at each place that it was computed from.
+    slopes: dict[Hashable, Any]
+    #: Whether a tensor or an array has been added to it, which gives a result that is not traced.
+    summed = False
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.plain), (self.plain,)
+
+    def __repr__(self) -> str:
+        return repr(self.plain)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return trace(round(self.plain, digits), self.slopes)
+
+
+def trace(number: Any, slopes: dict[Hashable, Any]) -> Any:
+    kind: type = type(number)
+    traced = _class_for(kind)(number)
+    traced.plain, traced.slopes = number, slopes
+    return traced
+
+
+def plain(value: Any) -> Any:
+    return value.plain if isinstance(value, Traced) else value
+
+
+@functools.cache
+def _class_for(kind: type) -> type:
+    methods = {
+        f"__{'r' * reflected}{name}__": _method(name, reflected)
+        for name in _SLOPES
+        for reflected in (False, True)
+    }
+    bases = (Traced, kind) if kind in (int, float) else (kind, Traced)  # NumPy must come first.
+    own = {name: vars(Traced)[name] for name in ("__reduce_ex__", "__repr__", "__round__")}
+    return type(kind.__name__, bases, methods | own)
+
+
+def _method(name: str, reflected: bool) -> Callable[[Traced, Any], Any]:
+    apply, slopes_of = getattr(operator, name), _SLOPES[name]
+
+    def method(self: Traced, other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        result = apply(*map(plain, operands))
+        if type(result) not in NUMBERS or not isinstance(other, int | float | np.number):
+            self.summed |= name in ("add", "sub")
+            return result
+        slopes: dict[Hashable, Any] = {}
+        for operand, factor in zip(operands, slopes_of(*map(plain, operands)), strict=True):
+            for place, slope in getattr(operand, "slopes", {}).items():
+                slopes[place] = slopes.get(place, 0) + factor * slope
+        return trace(result, slopes)
+
+    return method
