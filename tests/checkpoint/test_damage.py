@@ -96,8 +96,10 @@ def test_a_damaged_file_is_named(saved, pattern, damage):
 
 
 def test_a_newer_format_is_refused(saved):
-    (saved / index.NAME).write_text(json.dumps({**index_of(saved), "format_version": 2}))
-    assert_refused(saved, om.errors.FailedPreconditionError, "format version 2.*Upgrade")
+    (saved / index.NAME).write_text(
+        json.dumps({**index_of(saved), "format_version": index.FORMAT + 1})
+    )
+    assert_refused(saved, om.errors.FailedPreconditionError, "format version 3.*Upgrade")
 
 
 def nested(depth):

@@ -43,7 +43,7 @@ def test_three_replicas_restore_on_two_and_on_none_and_back(cluster, tmp_path, m
         patch.setattr(shards, "write", None)  # The workers write them, and not this process.
         om.save(tmp_path, named(*objects))
     names = [name for path in shards_in(tmp_path) for name in safetensors.torch.load_file(path)]
-    assert (len(shards_in(tmp_path)), len(names), len(set(names))) == (3, 16, 16)
+    assert (len(shards_in(tmp_path)), len(names), len(set(names))) == (3, 20, 20)
 
     om.restore(tmp_path, named(*(objects := training(1))))
     step(*objects, data[2])
@@ -248,7 +248,7 @@ def test_a_restore_in_an_accumulation_does_not_need_its_files_again(fresh, tmp_p
     with pytest.raises(ZeroDivisionError):  # It has whatever is in the log replayed.
         strategy.reduce(strategy.run(lambda: 1 / 0))
     assert_same_model(om.fetch(model), network(seed=1))
-    assert strategy.reduce(strategy.run(lambda m: m[0].bias.grad[0], model), "mean") == 0.5
+    assert strategy.run(lambda m: m[0].bias.grad, model).values == [None, None]
 
 
 class Refusing:

@@ -1,6 +1,7 @@
 """What a checkpoint can hold, and loading it into objects of this process."""
 
 import copy
+import random
 import threading
 import warnings
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import opmesh as om
+from opmesh._checkpoint import shards
 from tests.checkpoint.samples import assert_identical, everything, shards_in
 from tests.strategies.training import batches, network, step
 
@@ -39,6 +41,38 @@ def test_format_1_opens_whole():
     assert opt.state[model.weight]["momentum_buffer"].tolist() == [[1, 1]]
     assert opt.param_groups[0]["lr"] == 0.5
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(5)))
+
+
+def test_format_2_opens_whole():
+    """Never write this fixture again. It was saved after seeding with 5, and one `backward()`."""
+    model = nn.Linear(2, 1)
+    om.restore(Path(__file__).with_name("format_2"), {"model": model})
+    assert (model.weight.tolist(), model.weight.grad.tolist()) == ([[0.5, 0.5]], [[1, 2]])
+    assert random.random() == random.Random(5).random()
+    assert np.random.rand() == np.random.RandomState(5).rand()
+
+
+def test_a_path_means_what_it_does_in_a_shell_or_is_refused(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    om.save("~/ck", {"step": 1})
+    assert om.restore(tmp_path / "ck") == om.restore(Path("~/ck")) == {"step": 1}
+    for path, reason in [(Path("s3://bucket/x"), "on a disk"), (b"caf\xe9", "UTF-8")]:
+        with pytest.raises(ValueError, match=reason):
+            om.save(path, {"x": torch.ones(1)})
+    assert not list(work.iterdir())
+
+
+def test_tensors_that_are_read_and_written_in_pieces(tmp_path, monkeypatch):
+    def make():
+        last = torch.rand(2, 3, 5, 7).to(memory_format=torch.channels_last)
+        return [torch.rand(99), torch.rand(9, 40).t(), last, torch.rand(30, dtype=torch.cfloat)]
+
+    monkeypatch.setattr(shards, "_CHUNK", 48)
+    om.save(tmp_path, {"x": (saved := make())})
+    assert_identical(om.restore(tmp_path)["x"], saved)
+    assert_identical(om.restore(tmp_path, {"x": make()})["x"], saved)
 
 
 def test_every_dtype_and_layout(tmp_path):

@@ -62,6 +62,45 @@ def test_workers_that_die_during_a_save_or_a_restore(fresh, tmp_path):
         assert files_in(tmp_path) == before
 
 
+def resident(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def with_adamw():
+    model = torch.nn.Linear(5000, 4000, bias=False)
+    return [model, torch.optim.AdamW(model.parameters())]
+
+
+def update(model, opt):
+    model(torch.ones(1, 5000)).sum().backward()
+    opt.step()
+
+
+@pytest.mark.parametrize("how", ["placed", "replicated"])
+def test_a_save_and_a_restore_hold_no_copy_of_a_tensor(fresh, tmp_path, how):
+    size = 4 * 5000 * 4000
+
+    def growth(action):
+        om.remote_call(lambda: Path("/proc/self/clear_refs").write_text("5"), target=W0)
+        before = om.remote_call(resident, "VmRSS", target=W0)
+        action()
+        return (om.remote_call(resident, "VmHWM", target=W0) - before) / size
+
+    with om.local_cluster(workers=1):
+        strategy = om.OneDeviceStrategy(W0)
+        if how == "placed":
+            used, new = (om.place(with_adamw(), W0) for _ in range(2))
+            om.remote_call(lambda objects: update(*objects), used, target=W0)
+        else:
+            used, new = (strategy.replicate(*with_adamw()) for _ in range(2))
+            strategy.run(update, *used)
+            strategy.barrier()
+        assert growth(lambda: om.save(tmp_path, {"all": used})) < 0.5
+        assert growth(lambda: om.restore(tmp_path, {"all": used})) < 0.5
+        # It gains a gradient and two moments.
+        assert growth(lambda: om.restore(tmp_path, {"all": new})) < 3.5
+
+
 @pytest.fixture
 def worker_with_its_own_disk(fresh, tmp_path):
     """In its mount namespace, `tmp_path` is an empty disk of 1 MiB."""

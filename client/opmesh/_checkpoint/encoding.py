@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opmesh._checkpoint import calls, index, layouts, trees
-from opmesh._checkpoint.protocol import Snapshot
+from opmesh._checkpoint.protocol import Gradients, Snapshot
 from opmesh._checkpoint.snapshots import identity
 from opmesh._checkpoint.trees import Key
 from opmesh._core.peer import Device
@@ -45,6 +45,8 @@ class Encoder:
         self._save, self._policy, self._writer_for = save, policy, writer_for
         #: By task.
         self.shards: dict[str, Shard] = {}
+        #: Those of the objects that it has met, by each one's key.
+        self._gradients: dict[Key, Gradients] = {}
         self._seen: dict[Hashable, dict[str, Any]] = {}
 
     def encode(self, value: Any, key: Key = ()) -> Any:
@@ -82,6 +84,14 @@ class Encoder:
             return _node("deque", items=self._each(value, key), maxlen=value.maxlen)
         raise _refusal(key, f"an object of type {kind.__name__}")
 
+    def gradients(self) -> Any:
+        """Those of the objects in the state, once that has been encoded."""
+        items = []
+        for key, own in self._gradients.items():
+            tensors = [self.encode(tensor, (*key, *inner, "grad")) for inner, tensor in own.items()]
+            items.append(_node("dict", keys=self._each(own, key), items=tensors))
+        return _node("dict", keys=self._each(self._gradients, ()), items=items)
+
     def _each(self, values: Any, key: Key) -> list[Any]:
         return [self.encode(value, (*key, number)) for number, value in enumerate(values)]
 
@@ -91,6 +101,8 @@ class Encoder:
         return self._each(values, key)
 
     def _snapshot(self, snapshot: Snapshot, key: Key) -> Any:
+        if snapshot.gradients:
+            self._gradients[key] = snapshot.gradients
         node = self.encode(snapshot.value, key)
         if snapshot.kind == "optimizer" and isinstance(snapshot.value, dict):
             node["parameter_shapes"] = [list(shape) for shape in snapshot.shapes]
@@ -167,7 +179,8 @@ def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
                     f"The key {trees.name_of((*key, component_key(name, replica)))!r} is needed "
                     f"for a component of {name!r}. Rename it, or choose another variable_policy."
                 )
-            result[component_key(name, replica)] = component
+            own = Snapshot("tensor", component, gradients=None if replica else item.gradients)
+            result[component_key(name, replica)] = own
     return result  # type: ignore[no-any-return]
 
 

@@ -13,7 +13,7 @@ from opmesh._calls.calling import Call
 from opmesh._calls.reference import Ref
 from opmesh._calls.shipping import Shipment
 from opmesh._checkpoint import loading, snapshots, trees
-from opmesh._checkpoint.protocol import Participant, Snapshot
+from opmesh._checkpoint.protocol import Gradients, Participant, Snapshot
 from opmesh._core.inside import current_replica
 from opmesh._replica import entries
 from opmesh._strategies.arguments import Arguments
@@ -31,7 +31,7 @@ def participant(key: trees.Key, value: Any) -> Participant:
     if isinstance(value, Replicated):
         return Mirrored(value)
     if isinstance(value, Ref):
-        return _Placed(value)
+        return Placed(value)
     if isinstance(value, torch.Tensor | torch.Generator) or hasattr(value, "load_state_dict"):
         return Local(value)
     raise InvalidArgumentError(
@@ -45,6 +45,28 @@ def crews_in(state: Any) -> list[Crew]:
     found = (leaf for _, leaf in trees.leaves(state) if isinstance(leaf, Replicated))
     crews = {handle._crew for handle in found if not hasattr(type(handle), "_opmesh_snapshot")}
     return sorted(crews, key=lambda crew: crew.id)
+
+
+def settle(crews: Iterable[Crew]) -> None:
+    """Waits for the queued runs, and raises a failure that has not been reported."""
+    for crew in crews:
+        crew.ask(entries.nothing)
+
+
+def conclude(crews: Iterable[Crew]) -> None:
+    """Averages what `no_sync` has left, so that every replica has the whole gradient.
+
+    No run before this one is ever replayed, so a restore can change the replicas outside a run.
+    """
+    for crew in crews:
+        shipment = Shipment(partial(entries.execute, end_accumulation), "a checkpoint")
+        crew.wait(crew.submit(Arguments(shipment, (), {})))
+
+
+def end_accumulation() -> None:
+    context = current_replica.get()
+    assert context is not None
+    context.final = True
 
 
 def shared_roster(crews: Iterable[Crew]) -> Roster | None:
@@ -61,19 +83,24 @@ class Local:
     def _opmesh_snapshot(self, copy: bool) -> Snapshot:
         return snapshots.take(self.obj, copy)
 
-    def _opmesh_load(self, saved: Any) -> None:
-        loading.load(self.obj, saved)
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        loading.load_with(self.obj, saved, gradients)
 
 
-class _Placed:
+class Placed:
+    """An object that a `Ref` stands for."""
+
     def __init__(self, ref: Ref[Any]) -> None:
         self._ref = ref
 
     def _opmesh_snapshot(self, copy: bool) -> Snapshot:
         return Call(Shipment(snapshots.take, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
 
-    def _opmesh_load(self, saved: Any) -> None:
-        Call(Shipment(loading.load, "om.restore"), (self._ref, saved), {}).run()
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        Call(Shipment(loading.load_with, "om.restore"), (self._ref, saved, gradients), {}).run()
+
+    def versions(self) -> list[int]:
+        return Call(Shipment(snapshots.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
 
 
 class Mirrored:
@@ -85,10 +112,9 @@ class Mirrored:
     def _opmesh_snapshot(self, copy: bool) -> Snapshot:
         return self._crew.ask(snapshots.take, self._handle, copy)[0]  # type: ignore[no-any-return]
 
-    def _opmesh_load(self, saved: Any) -> None:
-        """It is a run, so it is replayed after a loss, but only until it has returned."""
-        shipment = Shipment(partial(entries.execute, _load_for_good), "om.restore")
-        self._crew.wait(self._crew.submit(Arguments(shipment, (self._handle, saved), {})))
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        """It is no run, so nothing is kept to undo it. After a loss it is simply done again."""
+        self._crew.ask(loading.load_with, self._handle, saved, gradients, everywhere=True)
 
     def views(self, loads: Counter[Any] | None) -> Snapshot:
         """The replicas' own memory, so no run may begin until it has been read.
@@ -102,11 +128,11 @@ class Mirrored:
             return first._replace(components=[snapshot.value for snapshot in each])
         if loads is None or first.kind not in ("module", "optimizer"):
             return first
-        others = [dict(trees.leaves(snapshot.value)) for snapshot in each]
+        others = [dict(trees.leaves([snapshot.value, snapshot.gradients])) for snapshot in each]
         chosen: dict[Hashable, torch.Tensor] = {}
 
         def choose(key: trees.Key, leaf: Any) -> Any:
-            if type(leaf) is not remote.RemoteTensor or "_extra_state" in str(key[:1]):
+            if type(leaf) is not remote.RemoteTensor or "_extra_state" in str(key[1:2]):
                 return leaf
             if (same := snapshots.identity(leaf)) not in chosen:
                 found = (other.get(key) for other in others)
@@ -115,12 +141,5 @@ class Mirrored:
                 loads[twin._handle.device.peer] += twin._handle.meta.nbytes
             return chosen[same]
 
-        return first._replace(value=trees.walk(first.value, choose))
-
-
-def _load_for_good(obj: Any, saved: Any) -> None:
-    """A later replay would need the checkpoint's files, which the next save removes."""
-    context = current_replica.get()
-    assert context is not None
-    context.final = True
-    loading.load(obj, saved)
+        value, gradients = trees.walk([first.value, first.gradients], choose)
+        return first._replace(value=value, gradients=gradients)

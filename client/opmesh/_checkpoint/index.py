@@ -18,7 +18,7 @@ from opmesh_runtime.errors import (
 )
 from opmesh_runtime.limits import MAX_CHECKPOINT_INDEX_BYTES
 
-FORMAT = 1
+FORMAT = 2
 NAME = "opmesh-index.json"
 SHARD = re.compile(r"opmesh-([0-9a-f]{16})-[0-9]{1,6}\.safetensors")
 

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
-from opmesh._checkpoint import fitting, stored, trees
-from opmesh._checkpoint.snapshots import parameters_of
+from opmesh._checkpoint import fitting, gradients, layouts, stored, trees
+from opmesh._checkpoint.protocol import Gradients
+from opmesh._checkpoint.snapshots import identity, parameters_of
+from opmesh._checkpoint.stored import Stored
 from opmesh._core.peer import Device
 from opmesh._packing.packed import PackedTensor
 from opmesh._state.variable import Variable
 from opmesh._tensor import moving
 
 
+def load_with(obj: Any, saved: Any, saved_gradients: Gradients) -> None:
+    load(obj, saved)
+    gradients.load(obj, saved_gradients)
+
+
 def load(obj: Any, saved: Any) -> None:
-    """Each tensor is read by the device that it is for."""
+    """Each tensor is read by the device that it is for, and where it can be, in place."""
     if isinstance(obj, PackedTensor):
         for place, component in enumerate(obj.components):
             load(component, saved[place] if isinstance(saved, list) else saved)
+    elif stored.fits(saved, obj):
+        stored.fill([(saved, obj)])
     elif isinstance(obj, torch.Tensor):
         value = stored.read_onto(saved, lambda *_: moving.location(obj))
         with torch.inference_mode(obj.is_inference()), torch.no_grad():
@@ -31,6 +41,8 @@ def load(obj: Any, saved: Any) -> None:
             _load_optimizer(obj, saved)
     elif trees.is_live(obj):
         current = dict(trees.leaves(obj.state_dict()))
+        if isinstance(obj, torch.nn.Module):  # It then copies each tensor onto itself.
+            saved = _read_into(saved, lambda key, _: current.get(key))
         state = stored.read_onto(saved, lambda key, _: _home(current.get(key)))
         if not isinstance(obj, torch.nn.Module):  # A module copies; others may keep what they get.
             state = trees.walk(state, lambda key, leaf: _beside(current.get(key), leaf))
@@ -73,17 +85,40 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
         follows = len(key) > 2 and key[0] == "state" and key[2] != "step"
         return parameters.get(key[1]) if follows and getattr(tensor, "shape", ()) else None
 
-    def laid_out(key: trees.Key, tensor: Any) -> Any:
+    taken: set[Hashable] = set()
+
+    def place_for(key: trees.Key, tensor: Any) -> torch.Tensor | None:
         """Fused kernels take the state to have its parameter's strides."""
         like = parameter_for(key, tensor)
-        if like is None or tensor.shape != like.shape or like.layout is not torch.strided:
-            return tensor
-        if like.is_contiguous() or tensor.layout is not torch.strided:
-            return tensor
-        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+        if like is None or like.layout is not torch.strided or like.shape != tensor.shape:
+            return None
+        old: Any = optimizer.state.get(like, {}).get(key[2]) if len(key) == 3 else None
+        # An optimizer may keep one tensor under two names, or keep the gradient itself.
+        taken.update(identity(each) for each in (like, like.grad) if each is not None)
+        if stored.fits(tensor, old) and identity(old) not in taken:
+            taken.add(identity(old))
+            return old  # type: ignore[no-any-return]
+        dense = tensor.layout == layouts.DENSE
+        return torch.empty_like(like.detach(), dtype=tensor.dtype) if dense else None
 
-    state = stored.read_onto(saved, lambda key, tensor: _home(parameter_for(key, tensor)))
-    optimizer.load_state_dict(trees.walk(state, laid_out))
+    state = _read_into(saved, place_for)
+    state = stored.read_onto(state, lambda key, tensor: _home(parameter_for(key, tensor)))
+    optimizer.load_state_dict(state)
+
+
+def _read_into(saved: Any, place_for: Callable[[trees.Key, Stored], Any]) -> Any:
+    """The state, with the tensors that have been read into their places. The rest stay stored."""
+    pairs = []
+
+    def place(key: trees.Key, leaf: Any) -> Any:
+        if isinstance(leaf, Stored) and stored.fits(leaf, tensor := place_for(key, leaf)):
+            pairs.append((leaf, tensor))
+            return tensor
+        return leaf
+
+    state = trees.walk(saved, place)
+    stored.fill(pairs)
+    return state
 
 
 def _beside(current: Any, value: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from opmesh._checkpoint import calls, folder, index, randomness, shards
 from opmesh._checkpoint.decoding import Decoder
 from opmesh._checkpoint.fitting import Shapes
-from opmesh._checkpoint.stored import File
+from opmesh._checkpoint.protocol import Gradients
+from opmesh._checkpoint.stored import NUMPY, File, Stored
 from opmesh._checkpoint.trees import Key
 from opmesh._core.ambient import home_name
 from opmesh._tensor import scope
@@ -31,6 +32,8 @@ class Checkpoint(NamedTuple):
     state: dict[Any, Any]
     processes: list[Process]
     shapes: Shapes
+    #: By the key of the object that had them.
+    gradients: dict[Key, Gradients]
 
 
 def open_checkpoint(place: str, io_device: str | DeviceSpec | None) -> Checkpoint:
@@ -69,4 +72,8 @@ def interpret(
         ]
         for process in processes:
             randomness.check(process.random)
-    return Checkpoint(state, processes, decoder.parameter_shapes)
+        gradients = decoder.decode(document["gradients"]) if "gradients" in document else {}
+        for own in gradients.values():
+            if not all(isinstance(each, Stored) and each.layout != NUMPY for each in own.values()):
+                raise ValueError("a gradient is not a tensor")
+    return Checkpoint(state, processes, decoder.parameter_shapes, gradients)

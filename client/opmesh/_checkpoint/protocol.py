@@ -11,6 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+#: The `.grad` of those of an object's tensors that have one, by the keys that lead to them.
+Gradients = dict[tuple[Any, ...], Any]
+
 
 class Snapshot(NamedTuple):
     """The state of one object. `snapshots.take(obj, copy)` makes it from a real one."""
@@ -26,6 +29,8 @@ class Snapshot(NamedTuple):
     shapes: Sequence[Sequence[int]] = ()
     #: For a distributed variable, the tensor on each of its devices.
     components: Sequence[Any] = ()
+    #: Only an object that has a key of its own in the state has them.
+    gradients: Gradients | None = None
 
 
 class Participant(Protocol):
@@ -38,11 +43,12 @@ class Participant(Protocol):
         them meanwhile. Without it, only their shapes and dtypes are looked at.
         """
 
-    def _opmesh_load(self, saved: Any) -> None:
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         """Takes a state that has been checked against its snapshot, and returns once it is loaded.
 
         `saved` is like `Snapshot.value`, with a small `stored.Stored` in place of each tensor,
         which has `.shape` and `.dtype`. Send any part of it to any task as a function's argument.
         There, `stored.read(part)` gives it with plain tensors, read by that task, and
         `loading.load(obj, part)` loads it into a real module, optimizer, tensor or other object.
+        `gradients.load` does that for the gradients.
         """

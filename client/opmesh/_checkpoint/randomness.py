@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
+import random
 import zlib
 from typing import Any
 
+import numpy as np
 import torch
 
 from opmesh._checkpoint import calls
+from opmesh._core import generators
 from opmesh._core.ambient import current_client, home_name
 from opmesh._core.peer import Device
 from opmesh._tensor import scope
 from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, UnavailableError
 
 #: By a digest of the name of a task or a device, since only a policy puts names in an index. Each
-#: has a generator's compressed `state`. A device also says whether functions draw from its `own`.
+#: has a generator's compressed `state`. A device also says whether functions draw from its `own`,
+#: and a task has the compressed states of Python's and NumPy's global generators.
 States = dict[str, dict[str, Any]]
 
 _MAX_BYTES = 1 << 16
@@ -33,6 +38,11 @@ def check(states: States) -> None:
         try:
             if len(data := _unpacked(state)) not in _ACCELERATOR_BYTES:
                 torch.Generator().set_state(data)
+            if "python" in state:
+                generators.set_state(random.Random(), _text(state["python"]))
+            if "numpy" in state:
+                text = _text(state["numpy"])
+                generators.set_state(np.random.RandomState(_bit_generator(text)), text)
         except (RuntimeError, zlib.error):
             raise ValueError("a random state is malformed") from None
 
@@ -44,7 +54,10 @@ def scatter(states: States) -> None:
 
 def random_state() -> States:
     client = current_client()
-    states = {_digest(client.engine.endpoint.task): _packed(torch.default_generator.get_state())}
+    task = _packed(torch.default_generator.get_state())
+    for name in ("python", "numpy"):
+        task[name] = zlib.compress(generators.state_of(generators.GLOBAL[name]).encode())
+    states = {_digest(client.engine.endpoint.task): task}
     for name, device in client.engine.devices.items():
         try:
             state, own = client.context.random_stream(device).state()
@@ -58,6 +71,13 @@ def set_random_state(states: States) -> None:
     client = current_client()
     if state := states.get(_digest(client.engine.endpoint.task)):
         torch.default_generator.set_state(_unpacked(state))
+        if "python" in state:
+            generators.set_state(random, _text(state["python"]))
+        if "numpy" in state:
+            text = _text(state["numpy"])
+            if type(bits := _bit_generator(text)) is not type(np.random.get_bit_generator()):
+                np.random.set_bit_generator(bits)
+            generators.set_state(np.random, text)
     for name, device in client.engine.devices.items():
         if state := states.get(_digest(name)):
             with contextlib.suppress(FailedPreconditionError):
@@ -84,6 +104,15 @@ def _everywhere(function: Any, *args: Any) -> list[Any]:
 
 def _digest(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
+def _text(data: bytes) -> str:
+    return zlib.decompressobj().decompress(data, _MAX_BYTES).decode()
+
+
+def _bit_generator(text: str) -> np.random.BitGenerator:
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    return kinds[json.loads(text)["bit_generator"]]()
 
 
 def _packed(state: torch.Tensor) -> dict[str, Any]:

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 from opmesh._checkpoint import calls, fitting, handles, loading, randomness, stored, trees
 from opmesh._checkpoint.opening import Process, open_checkpoint
-from opmesh._checkpoint.protocol import Participant
+from opmesh._checkpoint.protocol import Gradients, Participant
 from opmesh._checkpoint.saving import entries_of, folder_of
 from opmesh._core.ambient import current_executor
 from opmesh._input.distributed import DistributedInput, InputIterator
-from opmesh._replica.entries import nothing
-from opmesh._strategies.crew import Crew
 from opmesh_runtime.device_spec import DeviceSpec
 from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
 
@@ -26,7 +24,7 @@ def restore(
     *,
     io_device: str | DeviceSpec | None = None,
 ) -> dict[Any, Any]:
-    """Loads a checkpoint in place, with the devices' random state.
+    """Loads a checkpoint in place, with its gradients and random state.
 
     Everything is checked before anything is changed. In a multi-worker script, every process makes
     the call.
@@ -54,13 +52,15 @@ def restore(
     entries = entries_of(state)
     crews = handles.crews_in(entries)
     roster = handles.shared_roster(crews)
-    work = _Restore(entries, crews, 0 if roster is None else roster.process)
+    work = _Restore(entries, 0 if roster is None else roster.process)
     together = partial(calls.together, roster, "om.restore")
     with calls.apart():
+        together(lambda: handles.settle(crews))
         together(lambda: work.check(place, io_device))
+        together(lambda: handles.conclude(crews))
         try:
             together(lambda: work.offer(work.objects))
-            work.offer(work.mirrored)
+            together(lambda: work.offer(work.mirrored))
             together(lambda: work.offer(work.inputs))
         except Exception:
             work.take_back()
@@ -73,6 +73,7 @@ class _Step(NamedTuple):
     key: trees.Key
     party: Participant
     saved: Any
+    gradients: Gradients
 
 
 class _Restore:
@@ -83,8 +84,8 @@ class _Restore:
     any state, even their own, changes where their next iteration begins.
     """
 
-    def __init__(self, entries: dict[Any, Any], crews: list[Crew], process: int) -> None:
-        self._entries, self._crews, self._process = entries, crews, process
+    def __init__(self, entries: dict[Any, Any], process: int) -> None:
+        self._entries, self._process = entries, process
         self._own = Process({}, {})
         self._plain: dict[Any, Any] = {}
         self._checked: list[_Step] = []
@@ -94,13 +95,12 @@ class _Restore:
         self._earlier: list[_Step] = []
 
     def check(self, place: str, io_device: str | DeviceSpec | None) -> None:
-        for crew in self._crews:
-            crew.ask(nothing)
         checkpoint = open_checkpoint(place, io_device)
         if self._process < len(checkpoint.processes):
             self._own = checkpoint.processes[self._process]
         for key, live, saved in fitting.pairs(self._entries, checkpoint.state):
-            step = _Step(key, handles.participant(key, live), self._own.objects.get(key, saved))
+            own, gradients = self._own.objects.get(key, saved), checkpoint.gradients.get(key, {})
+            step = _Step(key, handles.participant(key, live), own, gradients)
             current = step.party._opmesh_snapshot(copy=False)
             fitting.check(key, current, step.saved, checkpoint.shapes)
             if current.kind != "object":
@@ -118,7 +118,8 @@ class _Restore:
 
     def offer(self, steps: list[_Step]) -> None:
         for step in steps:
-            self._earlier.append(step._replace(saved=step.party._opmesh_snapshot(True).value))
+            now = step.party._opmesh_snapshot(copy=True)
+            self._earlier.append(step._replace(saved=now.value, gradients=now.gradients or {}))
             _load(step)
 
     def take_back(self) -> None:
@@ -137,7 +138,7 @@ class _Restore:
 
 def _load(step: _Step) -> None:
     with _about(step.key):
-        step.party._opmesh_load(step.saved)
+        step.party._opmesh_load(step.saved, step.gradients)
         if isinstance(step.party, handles.Local):
             current_executor().wait()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,6 @@ from opmesh._checkpoint import calls, folder, handles, index, randomness, trees
 from opmesh._checkpoint.encoding import POLICIES, Encoder
 from opmesh._core.ambient import home_name
 from opmesh._core.peer import Device
-from opmesh._replica.entries import nothing
 from opmesh._state.variable import Variable
 from opmesh._strategies.crew import Crew
 from opmesh._tensor import moving, scope
@@ -27,6 +27,7 @@ from opmesh_runtime.promise import Promise
 
 # How long after another task the client may hear that a replica is lost, in looks and seconds.
 _LOOKS, _LOOK_SECONDS = 100, 0.05
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/")
 
 
 def save(
@@ -38,7 +39,7 @@ def save(
 ) -> None:
     """Writes a checkpoint, after all queued work, and returns once it is durable.
 
-    It includes the devices' random state. The checkpoint that was at `path` stays whole until the
+    It includes gradients and random state. The checkpoint that was at `path` stays whole until the
     new one is. In a multi-worker script, every process makes the call.
 
     Args:
@@ -60,6 +61,8 @@ def save(
     work = _Save(place, io_device, variable_policy, crews)
     together = partial(calls.together, roster, "om.save")
     with calls.apart():
+        together(lambda: handles.settle(crews))
+        together(lambda: handles.conclude(crews))
         processes = together(lambda: work.prepare(entries, roster is not None))
         chief = roster is None or roster.process == 0
         together(lambda: work.write(processes) if chief else None)
@@ -72,9 +75,17 @@ def folder_of(path: str | os.PathLike[str]) -> str:
             f"{type(path).__name__}."
         )
     name = os.fsdecode(path)
-    if not name or "://" in name:
-        raise ValueError(f"A checkpoint's path must name a folder on a disk, not {name!r}.")
-    return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    # A `Path` has made one slash of the two in a URL.
+    if not name or "://" in name or _SCHEME.match(name):
+        raise ValueError(
+            f"A checkpoint's path must name a folder on a disk, not {name!r}. Mount the storage, "
+            "or save to a folder and upload that."
+        )
+    name = os.path.expanduser(name)
+    name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    if any(0xD800 <= ord(character) < 0xE000 for character in name):
+        raise ValueError(f"A checkpoint's path must be UTF-8, unlike {name!r}. Rename the folder.")
+    return name
 
 
 def entries_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -85,6 +96,10 @@ def entries_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return state if trees.children(state) is not None else dict(state)  # type: ignore[return-value]
 
 
+class _ChangedError(Exception):
+    """Another thread's call has written a placed object while it was being saved."""
+
+
 class _Save:
     """The calling thread owns it."""
 
@@ -92,20 +107,18 @@ class _Save:
         self, place: str, io_device: str | DeviceSpec | None, policy: str, crews: list[Crew]
     ) -> None:
         self._folder, self._io_device, self._policy, self._crews = place, io_device, policy, crews
-        #: The state, with a snapshot or a `Mirrored` for each live thing.
+        #: The state, with a snapshot, a `Mirrored` or a `Placed` for each live thing.
         self._tree: Any = None
 
     def prepare(self, entries: dict[Any, Any], shared: bool) -> dict[str, Any]:
         """Returns what is this process's own: its random state, and its place in the input."""
-        for crew in self._crews:
-            crew.ask(nothing)
         objects = {}
 
         def take(key: trees.Key, leaf: Any) -> Any:
             if not trees.is_live(leaf):
                 return leaf
             party = handles.participant(key, leaf)
-            if isinstance(party, handles.Mirrored):
+            if isinstance(party, handles.Mirrored | handles.Placed):
                 return party
             local = isinstance(party, handles.Local)
             with _about(key):
@@ -122,21 +135,30 @@ class _Save:
         with contextlib.ExitStack() as held:
             for crew in self._crews:
                 held.enter_context(crew.paused())
+            copy = False
             while True:
                 replicas = [device for crew in self._crews for device in crew.replicas()]
                 try:
-                    return self._attempt(processes)
+                    return self._attempt(processes, copy)
+                except _ChangedError:
+                    copy = True
                 except UnavailableError as error:
                     if not _is_lost(replicas, error):
                         raise
 
-    def _attempt(self, processes: list[dict[str, Any]]) -> None:
+    def _attempt(self, processes: list[dict[str, Any]], copy: bool) -> None:
+        """Placed objects are written from their own memory, unless `copy` is set."""
         home = scope.resolve(home_name() if self._io_device is None else self._io_device)
         # A policy records the first replica's device, so then that one writes.
         loads: Counter[Any] | None = Counter() if self._policy == "none" else None
+        uncopied: list[tuple[handles.Placed, list[int]]] = []
 
         def view(key: trees.Key, leaf: Any) -> Any:
             with _about(key):
+                if isinstance(leaf, handles.Placed):
+                    if not copy:
+                        uncopied.append((leaf, leaf.versions()))
+                    return leaf._opmesh_snapshot(copy)
                 return leaf.views(loads) if isinstance(leaf, handles.Mirrored) else leaf
 
         def writer_for(tensor: torch.Tensor) -> Device:
@@ -148,6 +170,7 @@ class _Save:
             "variable_policy": self._policy,
             "shards": {},
             "state": encoder.encode(trees.walk(self._tree, view)),
+            "gradients": encoder.gradients(),
             "processes": encoder.encode(processes, ("processes",)),
         }
         shards = list(encoder.shards.values())
@@ -165,6 +188,8 @@ class _Save:
                     raise folder.overtaken(self._folder)
                 if isinstance(result, OpmeshError):
                     raise result
+            if any(placed.versions() != before for placed, before in uncopied):
+                raise _ChangedError
             content["shards"] = {s.name: result for s, result in zip(shards, results, strict=True)}
             calls.on(home, folder.commit, self._folder, save, index.render(content))
         except BaseException as error:

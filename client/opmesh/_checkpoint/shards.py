@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import hashlib
 import itertools
 import json
@@ -36,7 +37,7 @@ _CODES = {
     torch.bool: "BOOL",
 }
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 8 << 20
+_CHUNK = 4 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 #: A tensor's dtype and shape, in the words of a file's header.
@@ -103,10 +104,38 @@ def verify(path: str, size: int, checksum: str) -> Verified:
     return Verified(_stamp(found), forms)
 
 
-def read(path: str, names: Sequence[str]) -> list[torch.Tensor]:
-    """In the forms that they are stored in. They do not depend on the file."""
-    with reading(path), safetensors.safe_open(path, "pt") as shard:
-        return [shard.get_tensor(name).clone() for name in names]
+def read(path: str, stamp: tuple[int, ...], name: str, start: int, size: int) -> bytearray:
+    """Some of a tensor's bytes. The library maps the file, whose pages would count as memory."""
+    check_cancelled()
+    data = bytearray(size)
+    with reading(path), open(path, "rb") as file:
+        file.seek(_offsets(path, stamp)[name] + start)
+        if file.readinto(data) != size:
+            raise damaged(path, "it was cut short while it was read")
+    return data
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """On the CPU. It makes no tensor of a rare dtype, of which PyTorch may warn."""
+    like = dtype if dtype in _CODES else _SAME_SIZE.get(dtype.itemsize, dtype)
+    tensor = torch.empty(tuple(shape), dtype=like, device="cpu")
+    return tensor if like is dtype else tensor.view(dtype)
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Small views that have its elements in order, so that it is never copied whole."""
+    if tensor.dtype not in _CODES and not (tensor.is_conj() or tensor.is_neg()):
+        # Some dtypes have no kernel even for a copy.
+        tensor = tensor.view(_SAME_SIZE.get(tensor.itemsize, tensor.dtype))
+    # On XLA each view would be a graph to compile.
+    if tensor.nbytes <= _CHUNK or tensor.device.type == "xla":
+        yield tensor
+    elif len(tensor) == 1:
+        yield from pieces(tensor[0])
+    else:
+        step = max(1, _CHUNK * len(tensor) // tensor.nbytes)
+        for start in range(0, len(tensor), step):
+            yield from pieces(tensor[start : start + step])
 
 
 def sees(path: str, stamp: tuple[int, ...]) -> bool:
@@ -163,13 +192,18 @@ def own_task() -> str:
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
-    if not tensor.numel():
-        return
-    plain = moving.bring(tensor, None).cpu().resolve_conj().resolve_neg()
-    # Some dtypes have no kernel even for a copy.
-    data = as_bytes(plain.view(_SAME_SIZE.get(plain.dtype.itemsize, plain.dtype))).numpy().data
-    for start in range(0, len(data), _CHUNK):
-        yield data[start : start + _CHUNK]
+    for piece in pieces(tensor.detach()) if tensor.numel() else ():
+        yield as_bytes(moving.bring(piece, None).cpu()).numpy().data
+
+
+@functools.lru_cache(maxsize=64)
+def _offsets(path: str, stamp: tuple[int, ...]) -> dict[str, int]:
+    """Where each tensor begins in a file that has been verified."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def _stamp(found: os.stat_result) -> tuple[int, ...]:

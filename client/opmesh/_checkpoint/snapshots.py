@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
-from opmesh._checkpoint import trees
+from opmesh._checkpoint import gradients, trees
 from opmesh._checkpoint.protocol import Snapshot
 from opmesh._packing.packed import PackedTensor
 from opmesh._state.variable import Variable
@@ -50,7 +50,22 @@ def take(obj: Any, copy: bool) -> Snapshot:
         return Snapshot("module" if isinstance(leaf, torch.nn.Module) else "object", state)
 
     result = trees.walk(obj, one)
-    return result if isinstance(result, Snapshot) else Snapshot("value", result)
+    snapshot = result if isinstance(result, Snapshot) else Snapshot("value", result)
+    return snapshot._replace(gradients=trees.walk(gradients.take(obj), keep))
+
+
+def versions(obj: Any) -> list[int]:
+    """They change when one of its tensors is written in place."""
+    tensors = _tensors(take(obj, copy=False))
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    for _, leaf in trees.leaves(value):
+        if isinstance(leaf, Snapshot):
+            yield from _tensors([leaf.value, leaf.gradients])
+        elif isinstance(leaf, torch.Tensor):
+            yield leaf
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

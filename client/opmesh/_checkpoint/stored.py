@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,11 @@ import torch
 from opmesh._checkpoint import calls, layouts, shards, trees
 from opmesh._core.ambient import current_client
 from opmesh._core.peer import Device
-from opmesh._tensor import moving, scope
+from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import current_device
 
 NUMPY = "numpy"
-# How much one task reads for another in one call.
-_BATCH_BYTES = 64 << 20
+_ORDINARY = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
 
 
 class File(NamedTuple):
@@ -59,7 +58,7 @@ def read_onto(saved: Any, choose: Callable[[trees.Key, Stored], Device | None]) 
             wanted.setdefault(chosen[key], {})[leaf] = None
     for device, group in wanted.items():
         if device is None:
-            values = _read_all(list(group))
+            values = list(map(_read, group))
         else:
             values = [moving.bring(t, device) for t in calls.on(device, load, list(group))]
         wanted[device] = dict(zip(group, values, strict=True))
@@ -67,45 +66,56 @@ def read_onto(saved: Any, choose: Callable[[trees.Key, Stored], Device | None]) 
 
 
 def load(tensors: list[Stored]) -> list[torch.Tensor]:
-    return [tensor.to(current_device()) for tensor in _read_all(tensors)]
+    return [_read(tensor).to(current_device()) for tensor in tensors]
 
 
-def _read_all(tensors: list[Stored]) -> list[Any]:
-    by_file: dict[File, dict[Stored, None]] = {}
-    for tensor in tensors:
-        for part in tensor.parts or [tensor]:
-            assert part.file is not None
-            by_file.setdefault(part.file, {})[part] = None
-    dense = {
-        part: _shaped(part, data)
-        for file, parts in by_file.items()
-        for part, data in zip(parts, _read_file(file, list(parts)), strict=True)
-    }
-    return [_whole(t, [dense[part] for part in t.parts]) if t.parts else dense[t] for t in tensors]
+def fits(saved: Any, tensor: Any) -> bool:
+    """Whether `fill` can read it straight into that tensor."""
+    if not isinstance(saved, Stored) or type(tensor) not in _ORDINARY:
+        return False
+    if not saved.layout == layouts.DENSE == layouts.layout_of(tensor):
+        return False
+    expanded = any(
+        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype) and not expanded
 
 
-def _read_file(file: File, parts: Sequence[Stored]) -> Iterator[torch.Tensor]:
+def fill(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Reads each stored tensor into one that it `fits`, on the task that has that one."""
+    away: dict[Device, list[tuple[Stored, torch.Tensor]]] = {}
+    for saved, tensor in pairs:
+        device = moving.location(tensor)
+        if device is None or calls.is_here(device):
+            _fill(saved, tensor)
+        else:
+            away.setdefault(device, []).append((saved, tensor.detach()))
+    for device, group in away.items():
+        calls.on(device, fill, group)
+
+
+def _fill(saved: Stored, tensor: torch.Tensor) -> None:
+    file, start = saved.file, 0
+    assert file is not None
     own = current_client().engine.endpoint.task == file.task
     direct = own or (not file.private and shards.sees(file.path, file.stamp))
-    names, size = [], 0
-    for count, part in enumerate(parts, 1):
-        names.append(part.name)
-        size += torch.Size(part.shape).numel() * part.dtype.itemsize
-        if size >= _BATCH_BYTES or count == len(parts):
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        for piece in shards.pieces(tensor.detach()) if tensor.numel() else ():
+            span = (file.path, file.stamp, saved.name, start, piece.nbytes)
             if direct:
-                yield from shards.read(file.path, names)
+                data = shards.read(*span)
             else:
-                there = calls.on(scope.resolve(file.reader), shards.read, file.path, names)
-                yield from (moving.bring(tensor, None).cpu() for tensor in there)
-            names, size = [], 0
+                data = calls.on(scope.resolve(file.reader), shards.read, *span)
+            piece.copy_(torch.frombuffer(data, dtype=piece.dtype).view(piece.shape))
+            start += piece.nbytes
 
 
-def _shaped(tensor: Stored, data: torch.Tensor) -> torch.Tensor:
-    if data.dtype == tensor.dtype:
-        return data
-    if not data.numel():
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-    return data.view(tensor.dtype).view(tensor.shape)
+def _read(saved: Stored) -> Any:
+    if saved.parts:
+        return _whole(saved, list(map(_read, saved.parts)))
+    tensor = shards.empty(saved.shape, saved.dtype)
+    _fill(saved, tensor)
+    return tensor
 
 
 def _whole(tensor: Stored, parts: list[torch.Tensor]) -> Any:

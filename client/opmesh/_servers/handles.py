@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from opmesh._calls.pickling import Packer
-from opmesh._checkpoint import loading, snapshots
-from opmesh._checkpoint.protocol import Snapshot
+from opmesh._checkpoint import gradients, handles, loading, snapshots
+from opmesh._checkpoint.protocol import Gradients, Snapshot
 from opmesh._core.executor import Executor
 from opmesh._core.executor_scope import executor_scope
+from opmesh._replica.replica import replica_of
 from opmesh._replica.variable import ReplicaVariable, fitted
 from opmesh._servers import visit
 from opmesh._servers.bundle import Bundle
@@ -57,15 +58,35 @@ class Served(Replicated[T]):
         with executor_scope(Executor()) as executor:
             snapshot = snapshots.take(self._bundle.view().objects[self._index], copy)
             executor.wait()
-        return snapshot
+        return snapshot._replace(gradients=self._gradients()) if copy else snapshot
 
-    def _opmesh_load(self, saved: Any) -> None:
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         self._strategy._settle(scheduled_too=True)
         with executor_scope(Executor()) as executor:
             view = self._bundle.view()
             loading.load(view.objects[self._index], saved)
             executor.wait()
             self._bundle.store(view, self._index)
+        if gradients:
+            self._strategy.run(_use, self)._await()
+        if self._conclude():
+            self._crew.ask(_load_gradients, *self._address, gradients, everywhere=True)
+
+    def _gradients(self) -> Gradients:
+        """The workers have them. They come here, since workers need not see the folder."""
+        if not self._conclude():
+            return {}
+        return self._crew.ask(_take_gradients, *self._address, take=fetch)[0]  # type: ignore[no-any-return]
+
+    def _conclude(self) -> bool:
+        """Ends an accumulation. False if there is no worker, and so no gradient."""
+        if working := bool(self._crew.places().devices):
+            handles.conclude([self._crew])
+        return working
+
+    @property
+    def _address(self) -> tuple[int, int, int]:
+        return self._crew.id, self._bundle.id, self._index
 
 
 class ServedVariable(Served[ReplicaVariable], MirroredVariable):
@@ -104,3 +125,17 @@ class ServedVariable(Served[ReplicaVariable], MirroredVariable):
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         self._strategy._settle(scheduled_too=False)
         return {id(self): self._bundle.read()}
+
+
+def _use(obj: Any) -> None:
+    """A run of this gives every worker a working copy."""
+
+
+def _take_gradients(crew: int, bundle: int, index: int) -> Gradients:
+    kept = replica_of(crew).objects.get(bundle)
+    return {} if kept is None else gradients.take(kept.objects[index])
+
+
+def _load_gradients(crew: int, bundle: int, index: int, saved: Gradients) -> None:
+    if (kept := replica_of(crew).objects.get(bundle)) is not None:
+        gradients.load(kept.objects[index], saved)
