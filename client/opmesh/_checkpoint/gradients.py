@@ -15,13 +15,13 @@ from opmesh._tensor import moving
 
 def take(obj: Any) -> Gradients:
     """The tensors themselves, and no copies."""
-    return {key: tensor.grad for key, tensor in _holders(obj) if tensor.grad is not None}
+    return {key: tensor.grad for key, tensor in holders(obj) if tensor.grad is not None}
 
 
 def load(obj: Any, saved: Gradients) -> None:
     """A tensor that had no gradient loses the one that it has. So does a frozen parameter."""
     with torch.inference_mode(False), torch.no_grad():
-        for key, tensor in _holders(obj):
+        for key, tensor in holders(obj):
             frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
             gradient = None if frozen else saved.get(key)
             if stored.fits(gradient, tensor.grad):
@@ -41,7 +41,8 @@ def _beside(tensor: torch.Tensor, gradient: Any) -> Any:
     return value if home else value.to(tensor.device)
 
 
-def _holders(obj: Any) -> Iterator[tuple[trees.Key, torch.Tensor]]:
+def holders(obj: Any) -> Iterator[tuple[trees.Key, torch.Tensor]]:
+    """Its tensors that can have a gradient."""
     for key, leaf in trees.leaves(obj):
         if trees.is_live(leaf) and not isinstance(leaf, torch.Tensor | torch.nn.Module):
             for name, attribute in getattr(leaf, "__dict__", {}).items():

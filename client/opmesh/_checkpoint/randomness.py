@@ -75,8 +75,8 @@ def set_random_state(states: States) -> None:
             generators.set_state(random, _text(state["python"]))
         if "numpy" in state:
             text = _text(state["numpy"])
-            if type(bits := _bit_generator(text)) is not type(np.random.get_bit_generator()):
-                np.random.set_bit_generator(bits)
+            if type(bits := _bit_generator(text)) is not type(np.random.mtrand.get_bit_generator()):
+                np.random.mtrand.set_bit_generator(bits)
             generators.set_state(np.random, text)
     for name, device in client.engine.devices.items():
         if state := states.get(_digest(name)):

@@ -17,7 +17,7 @@ from opmesh._servers.messages import Address
 from opmesh._state.variable import Variable, variable_of
 from opmesh._strategies.handles import Replicated
 from opmesh._strategies.variable import MirroredVariable
-from opmesh._tensor import remote, scope
+from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import fetch
 from opmesh_runtime.ids import random_id
 
@@ -56,9 +56,12 @@ class Served(Replicated[T]):
     def _opmesh_snapshot(self, copy: bool) -> Snapshot:
         self._strategy._settle(scheduled_too=True)
         with executor_scope(Executor()) as executor:
-            snapshot = snapshots.take(self._bundle.view().objects[self._index], copy)
+            obj = self._bundle.view().objects[self._index]
+            snapshot = snapshots.take(obj, copy)
+            if copy:
+                snapshot = snapshot._replace(gradients=self._gradients(obj))
             executor.wait()
-        return snapshot._replace(gradients=self._gradients()) if copy else snapshot
+        return snapshot
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         self._strategy._settle(scheduled_too=True)
@@ -72,11 +75,19 @@ class Served(Replicated[T]):
         if self._conclude():
             self._crew.ask(_load_gradients, *self._address, gradients, everywhere=True)
 
-    def _gradients(self) -> Gradients:
-        """The workers have them. They come here, since workers need not see the folder."""
-        if not self._conclude():
+    def _gradients(self, view: Any) -> Gradients:
+        """The workers have them. They go to the servers, since workers need not see the folder."""
+        homes = {key: moving.location(tensor) for key, tensor in gradients.holders(view)}
+
+        def to_servers(found: Gradients) -> Gradients:
+            with executor_scope(Executor()) as executor:
+                copies = {key: moving.copy_value(t, homes.get(key)) for key, t in found.items()}
+                executor.wait()
+            return copies
+
+        if not (homes and self._conclude()):
             return {}
-        return self._crew.ask(_take_gradients, *self._address, take=fetch)[0]  # type: ignore[no-any-return]
+        return self._crew.ask(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
 
     def _conclude(self) -> bool:
         """Ends an accumulation. False if there is no worker, and so no gradient."""
