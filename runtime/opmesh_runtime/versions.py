@@ -9,6 +9,8 @@ import platform
 import torch
 
 from opmesh_protos.v1 import common_pb2
+from opmesh_runtime.device_spec import LOCAL_TASK, short_task
+from opmesh_runtime.errors import FailedPreconditionError, OpmeshError
 
 
 @functools.cache
@@ -23,6 +25,23 @@ def own_versions() -> common_pb2.Versions:
 def contrast(task: str, caller: common_pb2.Versions) -> str:
     """A sentence that sets this process, named `task`, beside its caller."""
     return f"{task} has {_describe(own_versions())}; its caller has {_describe(caller)}."
+
+
+def refusal(own_task: str, peer_task: str, peer: common_pb2.Versions) -> OpmeshError | None:
+    """Releases call each other's private functions by name, so two different ones must not meet.
+
+    A program that has only the generated stubs states no release, and is never refused.
+    """
+    if peer.opmesh in ("", own := own_versions().opmesh):
+        return None
+    return FailedPreconditionError(
+        f"Different versions of opmesh cannot work together: {_name(peer_task)} has {peer.opmesh}, "
+        f"and {_name(own_task)} has {own}. Install the same one on both."
+    )
+
+
+def _name(task: str) -> str:
+    return "the client" if task == LOCAL_TASK else short_task(task) or "the caller"
 
 
 def same_python(other: common_pb2.Versions) -> bool:

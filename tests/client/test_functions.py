@@ -237,7 +237,7 @@ def test_a_worker_imports_the_library_of_an_op_that_it_lacks(write_module, tmp_p
 
 
 def test_another_python_runs_ops_but_no_functions(monkeypatch):
-    older = common_pb2.Versions(python="3.7.1", torch="2.9.0", opmesh="0.1.0")
+    older = common_pb2.Versions(python="3.7.1", torch="2.9.0")
     monkeypatch.setattr("opmesh_runtime.engine.links.own_versions", lambda: older)
     assert om.to(torch.ones(1), W0).item() == 1
     with pytest.raises(om.errors.FailedPreconditionError, match=r"3\.7\.1") as raised:

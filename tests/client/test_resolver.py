@@ -18,7 +18,7 @@ TORCHRUN = {
 @pytest.fixture
 def resolve(monkeypatch):
     def resolve(**variables):
-        for name in ("TF_CONFIG", *TORCHRUN):
+        for name in ("TF_CONFIG", "TORCHELASTIC_USE_AGENT_STORE", *TORCHRUN):
             monkeypatch.delenv(name, raising=False)
         for name, value in variables.items():
             monkeypatch.setenv(name, value if isinstance(value, str) else json.dumps(value))
@@ -53,6 +53,16 @@ def test_tf_config_says_who_this_is_and_wins(resolve, jobs, task, expected, coor
     assert (resolver._coordinator, resolver._local_rank) == (coordinator, None)
 
 
+@pytest.mark.parametrize("job", ["chief", "Chief", " CHIEF "])
+@pytest.mark.parametrize("task", [{"type": "Chief", "index": 0}, {"type": "chief\t"}])
+def test_the_chief_is_known_in_any_case(resolve, job, task):
+    jobs = {job: ["d:1"], "Worker": JOBS["worker"], "PS": JOBS["ps"]}
+    from_values = om.ClusterResolver(jobs, task["type"], task.get("index"))
+    for resolver in (resolve(TF_CONFIG={"cluster": jobs, "task": task}), from_values):
+        assert facts(resolver) == ("chief", 0, True, 3)
+        assert resolver.cluster_spec == om.ClusterSpec(WITH_CHIEF)
+
+
 def test_torchrun_says_who_this_is(resolve):
     resolver = resolve(TF_CONFIG="{}", **TORCHRUN)
     assert facts(resolver) == ("worker", 2, False, 4)
@@ -79,6 +89,8 @@ def test_with_no_variables_the_cluster_is_empty(resolve):
         ({"TF_CONFIG": {"cluster": JOBS, "task": {"index": -1}}}, "-1, which is negative"),
         ({"TF_CONFIG": {"cluster": JOBS, "task": "worker"}}, '"task" must be like'),
         ({"TF_CONFIG": {"cluster": {"chief": ["a:1", "b:1"]}}}, "only one"),
+        ({"TF_CONFIG": {"cluster": {"chief": ["a:1"], "Chief": ["b:1"]}}}, "given twice"),
+        ({"TF_CONFIG": {"cluster": JOBS, "task": {"type": "work er"}}}, "not a job name"),
         ({"RANK": "0"}, "WORLD_SIZE is not set"),
         (TORCHRUN | {"RANK": "4"}, "RANK: '4'.*0 to 3"),
         (TORCHRUN | {"MASTER_PORT": "65535"}, "MASTER_PORT"),

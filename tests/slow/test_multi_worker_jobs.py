@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 
 import pytest
 
@@ -12,12 +13,13 @@ pytestmark = pytest.mark.slow
 
 
 def torchrun(launcher, *arguments, **variables):
-    port, _ = free_ports(2)
+    port, next_port = free_ports(2)
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = launcher.python(
-        "-m", "torch.distributed.run", *flags, *arguments, GLOO_SOCKET_IFNAME="lo", **variables
-    )
-    code, output = outcome(script)
+    with socket.create_server(("127.0.0.1", next_port)):  # As another job's torchrun would.
+        script = launcher.python(
+            "-m", "torch.distributed.run", *flags, *arguments, GLOO_SOCKET_IFNAME="lo", **variables
+        )
+        code, output = outcome(script)
     assert code == 0
     return output
 

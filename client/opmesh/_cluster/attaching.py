@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from opmesh._core import process
 from opmesh._core.client import Client
 from opmesh_protos.v1 import common_pb2
+from opmesh_runtime import versions
 from opmesh_runtime.cluster.attachment import Attachment
-from opmesh_runtime.cluster.directory import Directory
+from opmesh_runtime.cluster.directory import Directory, TaskInfo
+from opmesh_runtime.device_spec import LOCAL_TASK
 from opmesh_runtime.errors import FailedPreconditionError
 
 
@@ -19,12 +21,20 @@ def join(client: Client, directory: Directory, timeout: float, lease: float, nam
     with contextlib.ExitStack() as undo:
         undo.callback(directory.close)
         directory.wait_ready(timeout)
+        check_versions(directory.tasks.values())
         attachment = _attach(client, directory, timeout, lease, name)
         undo.callback(attachment.close)
         client.engine.join(directory)
         process.attachment = attachment
         undo.pop_all()
     process.close_first_at_exit()
+
+
+def check_versions(tasks: Iterable[TaskInfo]) -> None:
+    """Raises if any that is alive has another release of opmesh."""
+    for task in tasks:
+        if task.alive and (error := versions.refusal(LOCAL_TASK, task.name, task.versions)):
+            raise error
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from opmesh._collectives.options import integer
 from opmesh._core import process
 from opmesh._core.ambient import current_body, current_client
 from opmesh._core.settings import settings
+from opmesh_runtime import versions
 from opmesh_runtime.cluster.directory import Directory, TaskInfo
 from opmesh_runtime.device_spec import DeviceSpec, short_task
 from opmesh_runtime.errors import (
@@ -167,17 +168,21 @@ def wait_for_workers(count: int, *, job: str = "worker", timeout: float | None =
     if directory is None:
         raise FailedPreconditionError("There is no cluster to wait for. Call om.connect() first.")
 
-    def up(tasks: Mapping[str, TaskInfo]) -> int:
-        return sum(t.alive and DeviceSpec.from_string(t.name).job == job for t in tasks.values())
+    def up(tasks: Mapping[str, TaskInfo]) -> list[TaskInfo]:
+        return [t for t in tasks.values() if t.alive and DeviceSpec.from_string(t.name).job == job]
 
     limit = seconds(timeout, 60)
     directory.refresh()
-    if not directory.wait_for(lambda tasks: up(tasks) >= count, limit):
+    if not directory.wait_for(lambda tasks: len(up(tasks)) >= count, limit):
         directory.check_open()
         raise DeadlineExceededError(
-            f"After {limit:g} s, {up(directory.tasks)} of {count} tasks of the job {job!r} are up. "
-            f"Start more with `opmesh-worker --coordinator {directory.address} --job {job}`."
+            f"After {limit:g} s, {len(up(directory.tasks))} of {count} tasks of the job {job!r} "
+            "are up. Start more with "
+            f"`opmesh-worker --coordinator {directory.address} --job {job}`."
         )
+    tasks = up(directory.tasks)
+    if sum(not versions.refusal("", task.name, task.versions) for task in tasks) < count:
+        attaching.check_versions(tasks)
 
 
 def list_devices() -> list[str]:

@@ -8,10 +8,10 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from opmesh import config
-from opmesh._cluster import connection
+from opmesh._cluster import attaching, connection, rendezvous
 from opmesh._cluster.process_group import ProcessGroup
 from opmesh._cluster.processes import environment
 from opmesh._cluster.role import Role, device_choice
@@ -26,6 +26,7 @@ from opmesh_runtime.errors import (
     UnavailableError,
 )
 from opmesh_runtime.groups.naming import listing
+from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service import tls_flags
 from opmesh_runtime.service.flags import Given
@@ -62,9 +63,7 @@ class Job:
         self._group = ProcessGroup()
         with contextlib.ExitStack() as undo:
             undo.callback(self._group.close)
-            if role.process == 0:
-                listen = role.binding(role.coordinator).listen
-                self._coordinator = self._start("coordinator", f"--listen={listen}")
+            self._address = self._host() if role.process == 0 else self._find()
             undo.enter_context(self._connect())
             own, binding = (
                 DeviceSpec.from_string(role.tasks[role.process]),
@@ -72,7 +71,7 @@ class Job:
             )
             self._worker = self._start(
                 "worker",
-                f"--coordinator={role.coordinator}",
+                f"--coordinator={self._address}",
                 f"--listen={binding.listen}",
                 f"--advertise={binding.advertise}",
                 f"--devices={devices}",
@@ -97,15 +96,37 @@ class Job:
         service.wait_ready()
         return service
 
+    def _host(self) -> Address:
+        """Starts the coordinator."""
+        role = self.role
+        listen = role.binding(role.coordinator).listen
+        if not role.through_store:
+            self._coordinator = self._start("coordinator", f"--listen={listen}")
+            return role.coordinator
+        self._coordinator = self._start("coordinator", f"--listen={Address(listen.host, 0)}")
+        port = Address.parse(self._coordinator.ready.address).port
+        return rendezvous.announce(role.coordinator, port)
+
+    def _find(self) -> Address:
+        if not self.role.through_store:
+            return self.role.coordinator
+        with self._needing_the_chief():
+            return rendezvous.find(self.role.coordinator, self._credentials, PATIENCE)
+
     def _connect(self) -> connection.Connection:
-        address, client = self.role.coordinator, process.client()
+        address, client = self._address, process.client()
         directory = client.engine.directory
         if directory is not None and client.context.description.namespace != NAMESPACE:
             raise connection.already_connected(directory.address)
-        try:
+        with self._needing_the_chief():
             return connection.connect_with(
                 str(address), self._credentials, timeout=PATIENCE, namespace=NAMESPACE
             )
+
+    @contextlib.contextmanager
+    def _needing_the_chief(self) -> Iterator[None]:
+        try:
+            yield
         except UnavailableError as error:
             chief = self.role.tasks[0]
             raise UnavailableError(
@@ -125,6 +146,7 @@ class Job:
             for name in names:
                 if name in tasks and not tasks[name].alive:
                     raise _lost(name, tasks[name].reason)
+            attaching.check_versions(tasks.values())
             absent = [short_task(name) for name in names if name not in tasks]
             if not absent:
                 return [tasks[name] for name in names]
@@ -161,7 +183,7 @@ class Job:
         def gone(tasks: Mapping[str, TaskInfo]) -> bool:
             return not any(name in tasks and tasks[name].alive for name in self.role.tasks[1:])
 
-        directory = Directory(str(self.role.coordinator), self._credentials)
+        directory = Directory(str(self._address), self._credentials)
         with contextlib.closing(directory):
             directory.start()
             while coordinator.how_it_ended() is None:

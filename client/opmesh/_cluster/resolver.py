@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from opmesh_runtime.cluster.files import read_tf_config
+from opmesh_runtime.cluster.files import read_tf_config, respelt, spelling
 from opmesh_runtime.cluster.spec import ClusterSpec, Jobs, task_index
 from opmesh_runtime.device_spec import check_job
 from opmesh_runtime.limits import MAX_INDEX
@@ -27,10 +27,13 @@ class ClusterResolver:
         task_type: str | None = None,
         task_id: int | None = None,
     ) -> None:
-        self._cluster_spec = ClusterSpec({} if cluster_spec is None else cluster_spec)
-        self._task_type = None if task_type is None else check_job(task_type)
-        self._task_id = None if task_id is None else task_index(task_id, "This process")
+        self._cluster_spec = respelt(ClusterSpec({} if cluster_spec is None else cluster_spec))
         jobs = self._cluster_spec.as_dict()
+        task_type = task_type.strip() if isinstance(task_type, str) else task_type
+        self._task_type = None if task_type is None else spelling(check_job(task_type), jobs)
+        self._task_id = None if task_id is None else task_index(task_id, "This process")
+        if self._task_type == "chief" and task_id is None:  # There is only one.
+            self._task_id = next(iter(jobs.get("chief", ())), None)
         if len(jobs.get("chief", ())) > 1:
             raise ValueError(
                 f"The job 'chief' has {len(jobs['chief'])} tasks, and may have only one. "
@@ -40,6 +43,8 @@ class ClusterResolver:
         self._workers = [(job, index) for job in ("chief", "worker") for index in jobs.get(job, ())]
         #: Where the chief is to host the coordinator, if that is known.
         self._coordinator = next((jobs[job][index] for job, index in self._workers), None)
+        #: Whether that is the address of torchrun's store instead, which is told the real port.
+        self._through_store = False
         #: Set only under torchrun.
         self._local_rank: int | None = None
         self._local_size: int | None = None
@@ -58,7 +63,9 @@ class ClusterResolver:
         resolver = cls(None, "worker", _number("RANK", 0, size - 1))
         resolver._workers = [("worker", index) for index in range(size)]
         if _text("MASTER_ADDR"):
-            resolver._coordinator = _beside_master()
+            resolver._through_store = _text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            # With no store there yet, the script's own process group may want MASTER_PORT.
+            resolver._coordinator = _at_master(0 if resolver._through_store else 1)
         if _text("LOCAL_RANK"):
             resolver._local_rank = _number("LOCAL_RANK", 0, MAX_INDEX)
         if _text("LOCAL_WORLD_SIZE"):
@@ -113,9 +120,8 @@ def _number(name: str, lowest: int, highest: int) -> int:
         raise ValueError(f"Bad {name}: {problem}") from None
 
 
-def _beside_master() -> str:
-    """torchrun's own store has MASTER_PORT itself."""
-    port = _number("MASTER_PORT", 1, 65534) + 1
+def _at_master(offset: int) -> str:
+    port = _number("MASTER_PORT", 1, 65535 - offset) + offset
     try:
         return str(Address.parse(str(Address(_text("MASTER_ADDR").strip("[]"), port))))
     except ValueError:

@@ -33,6 +33,8 @@ class Role:
     #: How many of the job's processes are on this machine.
     neighbours: int
     local_rank: int | None
+    #: Whether `coordinator` has the port of torchrun's store, where the real one is announced.
+    through_store: bool = False
 
     def binding(self, address: Address | None) -> Binding:
         """For a service that the others know by that address, or by none. It looks names up."""
@@ -95,7 +97,8 @@ def role_of(resolver: ClusterResolver) -> Role | None:
         local = _machine(coordinator.host) == "localhost"
         neighbours = len(workers) if local else resolver._local_size or 1
     tasks = tuple(task_name(f"/job:{name}/task:{number}") for name, number in workers)
-    return Role(tasks, process, coordinator, address, neighbours, resolver._local_rank)
+    rank, through_store = resolver._local_rank, resolver._through_store
+    return Role(tasks, process, coordinator, address, neighbours, rank, through_store)
 
 
 def device_choice(gpus: int, local_rank: int | None) -> tuple[str, dict[str, str]]:

@@ -78,7 +78,7 @@ global___Context = Context
 
 @typing.final
 class Versions(google.protobuf.message.Message):
-    """The software that a process runs, for messages about mismatches."""
+    """The software that a process runs."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -88,6 +88,9 @@ class Versions(google.protobuf.message.Message):
     python: builtins.str
     torch: builtins.str
     opmesh: builtins.str
+    """A worker ends an `Enqueue` stream with FAILED_PRECONDITION if its caller states another than
+    its own. A program that has only the generated stubs leaves it empty.
+    """
     def __init__(
         self,
         *,

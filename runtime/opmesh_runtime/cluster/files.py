@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from opmesh_runtime.cluster import document
 from opmesh_runtime.cluster.spec import ClusterSpec, ServerDef, task_index
+from opmesh_runtime.device_spec import DeviceSpec
 from opmesh_runtime.limits import MAX_CLUSTER_FILE_BYTES
 
 _KEYS = ("cluster", "device_filters", "version", "task")
@@ -17,10 +18,12 @@ _TASK_KEYS = ("type", "index")
 # What TensorFlow and its launchers also put in TF_CONFIG, and `apply --json` in its output.
 _IGNORED_KEYS = ("changes", "environment", "job", "rpc_layer", "service", "session_master", "trial")
 _IGNORED_TASK_KEYS = ("cloud", "trial")
+#: The jobs whose names mean something to opmesh.
+_OWN_JOBS = ("chief", "worker", "ps", "evaluator")
 _EXAMPLE = '{"cluster": {"worker": ["host:7471"]}}'
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TfConfig:
     cluster: ClusterSpec
     task_type: str | None
@@ -29,6 +32,11 @@ class TfConfig:
 
 def read_server_def(data: bytes | str) -> ServerDef:
     """Reads a cluster file, whose version it ignores. Raises ValueError for anything wrong."""
+    return as_meant(read_as_typed(data))
+
+
+def read_as_typed(data: bytes | str) -> ServerDef:
+    """Likewise, but each job keeps the case that it was typed in."""
     if len(data) > MAX_CLUSTER_FILE_BYTES:
         raise ValueError(
             f"It is over {MAX_CLUSTER_FILE_BYTES >> 20} MiB, too large for a cluster file."
@@ -45,6 +53,40 @@ def read_server_def(data: bytes | str) -> ServerDef:
         return ServerDef(fields["cluster"], fields.get("device_filters"))
     except TypeError as problem:
         raise ValueError(str(problem)) from None
+
+
+def as_meant(given: ServerDef, running: Collection[str] = ()) -> ServerDef:
+    """Gives each job its `spelling`, among those that are `running`."""
+    cluster = respelt(given.cluster, running)
+    jobs = [*running, *cluster.as_dict()]
+
+    def respell(name: str) -> str:
+        spec = DeviceSpec.from_string(name)
+        return str(dataclasses.replace(spec, job=spec.job and spelling(spec.job, jobs)))
+
+    filters: dict[str, list[str]] = {}
+    for owner, names in given.device_filters.items():
+        if respell(owner) in filters:
+            raise ValueError(f"{owner} has two device filters. List its devices in one.")
+        filters[respell(owner)] = list(map(respell, names))
+    return ServerDef(cluster, filters)
+
+
+def spelling(job: str, known: Collection[str] = ()) -> str:
+    """The known job, or the one of opmesh's own, that this means, whatever its case."""
+    if job in known:
+        return job
+    return next((name for name in (*known, *_OWN_JOBS) if name.lower() == job.lower()), job)
+
+
+def respelt(cluster: ClusterSpec, known: Collection[str] = ()) -> ClusterSpec:
+    """With each job under its `spelling`."""
+    jobs: dict[str, dict[int, str]] = {}
+    for name, tasks in cluster.as_dict().items():
+        if (job := spelling(name, known)) in jobs:
+            raise ValueError(f"The job {job!r} is given twice. List all its tasks in one place.")
+        jobs[job] = tasks
+    return ClusterSpec(jobs)
 
 
 def to_document(server_def: ServerDef) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import time
@@ -12,6 +13,7 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime import status, threads
 from opmesh_runtime.cluster.attachment import summon
 from opmesh_runtime.cluster.directory import Directory
+from opmesh_runtime.cluster.recent import RecentIds
 from opmesh_runtime.device_spec import LOCAL_TASK
 from opmesh_runtime.engine.session import Session
 from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, UnavailableError
@@ -20,10 +22,12 @@ from opmesh_runtime.link.dialer import dial
 from opmesh_runtime.link.link import Link
 from opmesh_runtime.link.outbox import Write
 from opmesh_runtime.promise import Promise
-from opmesh_runtime.versions import own_versions
+from opmesh_runtime.versions import own_versions, refusal
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
+
+_log = logging.getLogger("opmesh")
 
 # How long a client gets to dial a worker that asked it to, in seconds.
 _SUMMONS = 30.0
@@ -42,6 +46,7 @@ def fenced(directory: Directory | None, caller: common_pb2.Endpoint) -> Unavaila
 class Links:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._refused = RecentIds()  # Incarnations of another release.
         self._lock = threading.Lock()  # Guards the fields below.
         self._sessions: dict[Link, Session] = {}
         # The links on which this engine issues work, by the other end's incarnation.
@@ -94,6 +99,8 @@ class Links:
             link.end(UnavailableError(f"{endpoint.task} is out of reach.", endpoint.task))
         elif directory.is_lost(endpoint.incarnation):
             link.end(lost_error(endpoint.task, "its process has ended"))
+        elif (mismatch := self._mismatch(directory, endpoint)) is not None:
+            link.end(mismatch)
         else:
             context = self._context
             hello = worker_pb2.Hello(
@@ -145,8 +152,8 @@ class Links:
         if summoned:
             summoned[1].resolve(None)
         # Its caller has checked, but news that came since then found no link to end.
-        if (refusal := fenced(self._context.engine.directory, hello.sender)) is not None:
-            link.end(refusal)
+        if (lost := fenced(self._context.engine.directory, hello.sender)) is not None:
+            link.end(lost)
         return link
 
     def stream_began(
@@ -194,6 +201,17 @@ class Links:
             links = list(self._sessions)
         for link in links:
             link.end(error)
+
+    def _mismatch(self, directory: Directory, peer: common_pb2.Endpoint) -> OpmeshError | None:
+        """It is logged too, since a strategy goes on without a worker that it cannot link to."""
+        info = directory.tasks.get(peer.task)
+        if info is None or info.incarnation != peer.incarnation:
+            return None
+        error = refusal(self._context.engine.endpoint.task, peer.task, info.versions)
+        if error is not None and peer.incarnation not in self._refused:
+            self._refused.add(peer.incarnation)
+            _log.warning("%s", error.message)
+        return error
 
     def _patience(self, link: Link) -> float:
         """How many seconds the link outlasts its last stream. Only workers have addresses."""

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status, threads
+from opmesh_runtime import status, threads, versions
 from opmesh_runtime.cluster.directory import Directory
 from opmesh_runtime.device_spec import short_task
 from opmesh_runtime.errors import OpmeshError, UnavailableError
@@ -92,6 +92,8 @@ def _carry(link: Link, way: Way, hello: worker_pb2.Hello) -> tuple[bool, str]:
             if not answered:
                 answered, link.down_since = True, None
                 link.peer_versions = worker_pb2.Frame.FromString(data).hello.versions
+                if error := versions.refusal(hello.sender.task, link.peer.task, link.peer_versions):
+                    link.end(error)
             if data:
                 link.receive(data)
             del data

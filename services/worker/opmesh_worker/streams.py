@@ -9,14 +9,13 @@ from typing import Any
 import grpc
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status, threads
+from opmesh_runtime import status, threads, versions
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.links import fenced
 from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.link.link import Link
 from opmesh_runtime.link.outbox import Write
 from opmesh_runtime.rpc import screening
-from opmesh_runtime.versions import own_versions
 from opmesh_worker.post import Post
 
 
@@ -46,11 +45,12 @@ class Stream:
         first = next(requests, b"")
         hello = _hello(first)
         engine = self._post.of(hello.incarnation)
-        if (refusal := fenced(engine.directory, hello.sender)) is not None:
+        mismatch = versions.refusal(engine.endpoint.task, hello.sender.task, hello.versions)
+        if (refusal := mismatch or fenced(engine.directory, hello.sender)) is not None:
             raise refusal
         context = engine.open(hello.context)
         link = self._link = context.links.serve(hello)
-        answer = worker_pb2.Hello(sender=engine.endpoint, versions=own_versions())
+        answer = worker_pb2.Hello(sender=engine.endpoint, versions=versions.own_versions())
         ticket, frames = context.links.stream_began(link, answer, write)
 
         def ended() -> None:

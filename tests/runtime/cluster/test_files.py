@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from opmesh_runtime.cluster.files import read_server_def, to_document
+from opmesh_runtime.cluster.files import as_meant, read_as_typed, read_server_def, to_document
 from opmesh_runtime.cluster.spec import ServerDef
 from opmesh_runtime.limits import MAX_CLUSTER_FILE_BYTES
 
@@ -34,6 +34,17 @@ def test_how_a_file_was_saved_makes_no_difference(text, encoding, newline):
 )
 def test_how_a_file_was_typed_makes_no_difference(text):
     assert read_server_def(text) == ServerDef(JOBS)
+
+
+def test_a_jobs_case_makes_no_difference_unless_it_is_running_so():
+    text = "cluster: {' Worker': [a:1], PS: [b:1], Feed: [c:1]}\n"
+    text += "device_filters: {WORKER: [/job:Ps/task:0, /job:feed]}"
+    jobs = {"worker": ["a:1"], "ps": ["b:1"], "Feed": ["c:1"]}
+    assert read_server_def(text) == ServerDef(jobs, {"worker": ["/job:ps/task:0", "/job:Feed"]})
+    beside_others = as_meant(read_as_typed(text), running=["Worker", "feed"])
+    assert set(beside_others.cluster.as_dict()) == {"Worker", "ps", "feed"}
+    with pytest.raises(ValueError, match="'worker' is given twice"):
+        read_server_def("{worker: [a:1], Worker: [b:1]}")
 
 
 @pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
