@@ -28,7 +28,24 @@ RUN pip install --no-deps --no-build-isolation --no-warn-script-location --root 
 
 # From what changes least to what changes most, so that new source replaces only the last layer.
 FROM base
-# A CUDA version for which PyTorch has wheels, like 13.0. Without one, PyTorch is the CPU build.
+# torch.compile builds C++ against Python's headers. So does Triton, which some eager CUDA ops use.
+# A base image that is not Debian's kind, or that is made for offline builds, must bring its own.
+RUN set -e; missing=; \
+    command -v g++ > /dev/null || missing=g++; \
+    headers=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))'); \
+    [ -e "$headers/Python.h" ] || missing="$missing python3-dev"; \
+    if [ -z "$missing" ]; then :; \
+    elif command -v apt-get > /dev/null && [ -z "$PIP_NO_INDEX" ]; then \
+      apt-get update; \
+      DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $missing; \
+      rm -rf /var/lib/apt/lists/*; \
+    else echo "This image cannot run torch.compile: add $missing to its base image." >&2; fi
+# GKE mounts the GPU's driver here, and tells the container nothing.
+ENV PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+
+# A CUDA version for which PyTorch has wheels: 12.6 for drivers from 525 and GPUs from the V100 to the
+# H200, or 13.0 for drivers from 580 and GPUs from the T4 on. Without one, PyTorch is the CPU build.
 ARG CUDA
 # 1 adds the `xla` extra, and takes the older PyTorch that it needs.
 ARG XLA=0
@@ -39,7 +56,7 @@ RUN set -e; \
     case "$CUDA" in \
       '') flavour=cpu ;; \
       [0-9][0-9].[0-9]) flavour="cu${CUDA%.*}${CUDA#*.}" ;; \
-      *) echo "Bad CUDA: $CUDA. Give a version like 13.0." >&2; exit 2 ;; \
+      *) echo "Bad CUDA: $CUDA. Give a version like 12.6." >&2; exit 2 ;; \
     esac; \
     case "$XLA" in \
       '' | 0) version="${TORCH_VERSION:-2.13.0}" ;; \

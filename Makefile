@@ -28,7 +28,7 @@ help: ## List these targets
 demo: .venv/.ready ## Train a classifier while a worker is killed and another joins
 	OPMESH_ADDRESS= $(BIN)/python examples/train_digits.py
 
-image: ## Build the Docker image `opmesh`; IMAGE_ARGS="--build-arg CUDA=13.0" makes a variant
+image: ## Build the Docker image `opmesh`; IMAGE_ARGS="--build-arg CUDA=12.6" makes a variant
 	docker build $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) $(IMAGE_ARGS) --tag opmesh .
 
 test: .venv/.ready ## Run the tests, but for the slow ones

@@ -56,6 +56,7 @@ services:
     read_only: true
     tmpfs: [/tmp]
 
+  # With GPUs, run one that has them all, as docs/docker.md shows: NCCL uses TCP between containers.
   # Each takes the lowest free task index, and gives its container's address of the moment.
   worker:
     <<: *opmesh

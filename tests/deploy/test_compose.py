@@ -85,13 +85,25 @@ def test_the_images_are_the_official_ones_unless_others_are_named():
 
 
 def test_the_manuals_override_adds_a_server_that_prometheus_can_find(tmp_path):
-    (sample,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/docker.md").read_text(), re.S)
+    sample, _ = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/docker.md").read_text(), re.S)
     (tmp_path / "override.yml").write_text(sample)
     done = config("-f", tmp_path / "override.yml", OPMESH_TOKEN="secret")
     assert done.returncode == 0, done.stderr
     worker, server = map(json.loads(done.stdout)["services"].get, ("worker", "ps"))
     assert server["environment"] == worker["environment"] | {"OPMESH_JOB": "ps"}
     assert server["networks"]["default"]["aliases"] == ["worker"]
+
+
+def test_the_manuals_override_for_gpus_gives_one_worker_all_of_them(tmp_path):
+    _, sample = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/docker.md").read_text(), re.S)
+    (tmp_path / "override.yml").write_text(sample)
+    done = config("-f", tmp_path / "override.yml", OPMESH_TOKEN="secret")
+    assert done.returncode == 0, done.stderr
+    services = json.loads(done.stdout)["services"]
+    deploy = services["worker"]["deploy"]
+    (gpus,) = deploy["resources"]["reservations"]["devices"]
+    assert (deploy["replicas"], gpus["count"]) == (1, -1)
+    assert services["coordinator"]["build"]["args"]["CUDA"] == "12.6"
 
 
 def test_the_containers_are_confined_and_publish_two_ports_on_loopback(compose):

@@ -43,6 +43,7 @@ def shared(image, mounted):
     om.reset()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOME_SECRET", "stays here")
+        patch.setenv("NCCL_DEBUG", "WARN")
         patch.delenv("OMP_NUM_THREADS", raising=False)
         cluster = om.docker_cluster(3, image=image, mounts=[mounted])
     with cluster:
@@ -73,9 +74,10 @@ def test_containers_are_confined_and_share_the_cores(cluster):
             shm.f_blocks * shm.f_frsize,
             torch.get_num_threads() == cores,
             os.environ.get("SOME_SECRET"),
+            os.environ.get("NCCL_DEBUG"),
         )
 
-    assert om.remote_call(look_around, target=W0) == (True, 64 << 20, True, None)
+    assert om.remote_call(look_around, target=W0) == (True, 64 << 20, True, None, "WARN")
     name = cluster_of(cluster.address)
     for details in inspect(*containers_of(name)):
         settings = details["NetworkSettings"]

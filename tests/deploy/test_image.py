@@ -35,13 +35,26 @@ def layers(image):
     return json.loads(run("docker", "image", "inspect", image).stdout)[0]["RootFS"]["Layers"]
 
 
-def test_it_has_cpu_torch_no_build_tools_and_a_user_who_cannot_change_the_code(image):
+def test_it_has_cpu_torch_no_build_leftovers_and_a_user_who_cannot_change_the_code(image):
     facts = json.loads(run("docker", "run", "--rm", image, "python", "-c", FACTS).stdout)
     assert facts["user"] == [10001, 10001, "opmesh"]
     pinned = f"\ntorch=={facts['torch'].removesuffix('+cpu')}\n"
     assert facts["torch"].endswith("+cpu") and pinned in (ROOT / "constraints.txt").read_text()
     assert not facts["build leftovers"]
     assert facts["may write"] == {"home": True, "state": True, "code": False}
+
+
+def test_torch_compile_works_in_it(image):
+    script = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
+    done = run("docker", "run", "--rm", "--network=none", image, "python", "-c", script)
+    assert done.stdout == "[3.0, 3.0]\n"
+
+
+def test_it_looks_for_the_driver_where_gke_mounts_it(image):
+    lines = run("docker", "run", "--rm", image, "env").stdout.splitlines()
+    paths = {name: value.split(":") for name, _, value in (line.partition("=") for line in lines)}
+    assert "/usr/local/nvidia/lib64" in paths["LD_LIBRARY_PATH"] and all(paths["LD_LIBRARY_PATH"])
+    assert "/usr/local/nvidia/bin" in paths["PATH"]
 
 
 def test_with_no_command_it_explains_itself(image):

@@ -54,7 +54,8 @@ def test_its_pods_are_admitted_under_the_restricted_level(namespace, folder):
 
 
 def test_the_manuals_overlay_combines_every_component(namespace, tmp_path):
-    (sample,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    sample = "".join(re.findall(r"```yaml\n(.*?)```", page, re.S))
     assert all(f"components/{path.name}\n" in sample for path in K8S.glob("components/*"))
     (tmp_path / "kustomization.yaml").write_text(
         sample.replace("../k8s", os.path.relpath(K8S, tmp_path))
@@ -65,7 +66,8 @@ def test_the_manuals_overlay_combines_every_component(namespace, tmp_path):
         (container,) = pod["spec"]["containers"]
         assert container["image"].startswith("registry.example.com/")
         assert {"name": "OPMESH_TLS_MUTUAL", "value": "yes"} in container["env"]
-        assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (name in WORKERS)
+        gpus = container["resources"]["limits"].get("nvidia.com/gpu")
+        assert gpus == ("8" if name in WORKERS else None)
 
     # What the other tests would see if a pod broke the rules.
     pod = pods[SERVER] | {"metadata": {"name": "lax"}}

@@ -1,3 +1,5 @@
+# One pod for each node, with all its GPUs: NCCL cannot use NVLink, PCIe or shared memory between
+# pods, and falls back to TCP. Set `nvidia.com/gpu` to the number that a node has.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -7,8 +9,21 @@ spec:
     spec:
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: opmesh
+                    app.kubernetes.io/component: worker
       containers:
         - name: opmesh
+          envFrom:
+            # For NCCL_* settings.
+            - configMapRef: {name: opmesh-nccl, optional: true}
           env:
             # A worker that cannot offer its GPU stops, instead of training on its CPU.
             - {name: OPMESH_DEVICES, value: gpu}

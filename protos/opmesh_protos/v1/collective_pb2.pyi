@@ -382,12 +382,17 @@ class Retirement(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     BREAKS_FIELD_NUMBER: builtins.int
     REPORTER_FIELD_NUMBER: builtins.int
+    INSTANCES_FIELD_NUMBER: builtins.int
     communicator: builtins.int
     """0 if the fault concerns only the group."""
     breaks: builtins.bool
     """The fault breaks that group."""
     reporter: builtins.str
     """The task that noticed. The task that `error` names blames this one instead of itself."""
+    instances: builtins.int
+    """Set if there is no fault, and a larger communicator has taken this one's place. It is closed
+    once this many instances, which are all that it was given, have ended.
+    """
     @property
     def error(self) -> opmesh_protos.v1.common_pb2.Error: ...
     @property
@@ -402,9 +407,11 @@ class Retirement(google.protobuf.message.Message):
         group: global___Group | None = ...,
         breaks: builtins.bool = ...,
         reporter: builtins.str = ...,
+        instances: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "group", b"group"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["breaks", b"breaks", "communicator", b"communicator", "error", b"error", "group", b"group", "reporter", b"reporter"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_instances", b"_instances", "error", b"error", "group", b"group", "instances", b"instances"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_instances", b"_instances", "breaks", b"breaks", "communicator", b"communicator", "error", b"error", "group", b"group", "instances", b"instances", "reporter", b"reporter"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_instances", b"_instances"]) -> typing.Literal["instances"] | None: ...
 
 global___Retirement = Retirement
 

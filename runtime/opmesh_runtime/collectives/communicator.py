@@ -11,6 +11,7 @@ from opmesh_runtime.collectives.backend import Backend, Transfer, TransportError
 from opmesh_runtime.collectives.board import Board
 from opmesh_runtime.collectives.gpus import Gpu, default_stream
 from opmesh_runtime.collectives.kinds import Launch, Layout, Part
+from opmesh_runtime.collectives.supervised import SupervisedBackend
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.errors import AbortedError, OpmeshError
 from opmesh_runtime.promise import Promise
@@ -59,6 +60,7 @@ class Communicator:
         self._rounds: dict[int, _Round] = {}
         self._next_sequence = 0
         self._launcher: int | None = None
+        self._last_sequence: int | None = None  # Set from its release until that is launched.
         if backend is not None:
             backend.ready.on_done(self._connected)
 
@@ -87,6 +89,12 @@ class Communicator:
             self._rounds.clear()
         if backend is not None:
             backend.close()
+
+    def release(self, instances: int) -> None:
+        """It gets no more than that many. Its NCCL group is freed once they have ended."""
+        with self._lock:
+            self._last_sequence = instances - 1
+        self._launch_in_order()
 
     def _connected(self, ready: Promise[None]) -> None:
         if ready.error is not None:
@@ -129,6 +137,10 @@ class Communicator:
             if self._launcher not in (None, me):
                 return None
             backend, this = self._backend, self._rounds.get(self._next_sequence)
+            if self._last_sequence is not None and self._next_sequence > self._last_sequence:
+                self._last_sequence = None
+                if isinstance(backend, SupervisedBackend):
+                    backend.close_when_done()
             if (
                 backend is None
                 or this is None

@@ -43,6 +43,9 @@ class Leader:
     def retire(self, retirement: Retirement) -> None:
         self._apply(lambda: self._agreement.retire(retirement))
 
+    def release(self, communicator: int) -> None:
+        self._apply(lambda: self._agreement.release(communicator))
+
     def task_lost(self, task: str, incarnation: int, reason: str) -> None:
         self._apply(lambda: self._agreement.task_lost(task, incarnation, reason))
 

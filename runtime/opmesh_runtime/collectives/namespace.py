@@ -48,6 +48,8 @@ class Namespace:
         self._groups: dict[_Key, dict[int, Membership]] = {}  # Then by era.
         # Retired ones stay, so that a verdict that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
+        # How many instances those have that were released before any verdict named them here.
+        self._released: dict[int, int] = {}
         self._closed: OpmeshError | None = None
 
     def enter(self, caller: Caller) -> None:
@@ -112,7 +114,15 @@ class Namespace:
                 self._communicators[identity] = communicator
                 if backend is None:
                     communicator.retire(self._closed or OpmeshError("a member was lost"))
-            return self._communicators[identity]
+            communicator, others = self._communicators[identity], [*self._communicators.values()]
+            instances = self._released.pop(identity, None)
+        if instances is not None:
+            communicator.release(instances)
+        # Each holds memory on its GPUs, and a group that has grown will not use its old one again.
+        for other in others if hub is not None else ():
+            if other.hub is not None and other.processes < communicator.processes:
+                self.leader.release(other.id)
+        return communicator
 
     def report_fault(
         self,
@@ -136,6 +146,9 @@ class Namespace:
     def retire(self, retirement: Retirement) -> None:
         """Takes a member's report, or the leader's notice."""
         group, identity = retirement.group, retirement.communicator
+        if retirement.HasField("instances"):
+            self._release(identity, retirement.instances)
+            return
         # First, so that whoever sees the failure here and tries again gets a new communicator.
         if not group.members or group.members[0].endpoint.incarnation == self.process.incarnation:
             self.leader.retire(retirement)
@@ -192,6 +205,13 @@ class Namespace:
         self.leader.close(error)
         for communicator in communicators.values():
             communicator.retire(error)
+
+    def _release(self, identity: int, instances: int) -> None:
+        with self._lock:
+            if (communicator := self._communicators.get(identity)) is None:
+                self._released[identity] = instances
+                return
+        communicator.release(instances)
 
     def _as_seen_here(self, retirement: Retirement) -> OpmeshError:
         """Each end of a cut blames the other."""

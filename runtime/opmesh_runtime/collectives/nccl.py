@@ -39,8 +39,8 @@ class NcclBackend(ProcessGroupBackend):
         nccl: Any = vars(dist)["ProcessGroupNCCL"]  # Only CUDA builds have it.
         options = nccl.Options()
         options._timeout = CONNECT_TIMEOUT
-        # Or a peer that dies while the group connects would hold a thread for ever.
-        options.config.blocking = 0
+        # If it blocks, a peer that dies while the group connects holds a thread for ever.
+        options.config.blocking = int(_is_asked_to_block())
         seconds = str(round(CONNECT_TIMEOUT.total_seconds()))
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", seconds)
         with _settings(), exit_guard:
@@ -63,6 +63,14 @@ class NcclBackend(ProcessGroupBackend):
             if ended := work.is_completed():
                 work.wait()
             return ended
+
+
+def _is_asked_to_block() -> bool:
+    """By NCCL's own switch, which overrides the option anyway, or else by PyTorch's."""
+    if (own := os.environ.get("NCCL_COMM_BLOCKING")) in ("0", "1"):
+        return own == "1"
+    nonblocking = os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
+    return nonblocking.lower() in ("0", "n", "no", "f", "false")
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ from opmesh_runtime.promise import WAIT_SLICE, Promise, after_all
 
 #: Members keep their own deadlines, and explain them better. The thread's is this much later.
 TIMEOUT_MARGIN = 10.0
+# How long the other processes get to finish with a communicator that is released, in seconds.
+_FAREWELL = 60.0
 
 
 class _Job(NamedTuple):
@@ -63,6 +65,14 @@ class SupervisedBackend:
 
     def close(self) -> None:
         self._stop("the communicator was closed")
+
+    def close_when_done(self) -> None:
+        """After the operations that it has, on every process. It never blocks."""
+        # The last exchange shows that all have heard how the one before it ended.
+        word = torch.zeros(1, dtype=torch.uint8)
+        done: Promise[torch.Tensor] = Promise()
+        done.on_done(lambda _: self.close())
+        self._jobs.put(_Job(lambda: self._hosts.all_gather(word, _FAREWELL), _FAREWELL, done))
 
     def _stop(self, reason: str) -> None:
         if self._failure.fail(UnavailableError(reason)):

@@ -144,6 +144,15 @@ class Agreement:
                 break
         return [Notice(told, retirement), *verdicts] if told else verdicts
 
+    def release(self, identity: int) -> list[Action]:
+        """Lets a communicator finish what it has been given. Later instances get a new one."""
+        for key, communicator in self._communicators.items():
+            if communicator.id == identity:
+                del self._communicators[key]
+                last = Retirement(communicator=identity, instances=communicator.next_sequence)
+                return [Notice(communicator.processes, last)]
+        return []
+
     def task_lost(self, task: str, incarnation: int, reason: str) -> list[Action]:
         """Clears away what the process was part of. Every member hears of the loss by itself."""
         for key in [key for key in self._communicators if incarnation in key.processes]:

@@ -98,6 +98,33 @@ def test_groups_have_no_watchdog_and_the_users_settings_stay(nccl, pair, monkeyp
     assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
+@pytest.mark.parametrize(
+    ("variable", "value"), [("TORCH_NCCL_USE_COMM_NONBLOCKING", "0"), ("NCCL_COMM_BLOCKING", "1")]
+)
+def test_a_switch_makes_nccl_block(nccl, pair, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    assert works(pair)
+    assert [group.options.config.blocking for group in nccl.groups] == [1, 1]
+
+
+@pytest.mark.parametrize("place", [0, 3], ids=["a new leader", "the same leader"])
+def test_growth_frees_the_old_communicator_once_its_work_has_ended(rig, nccl, place):
+    pair = [rig.worker(1).gpu("a"), rig.worker(2).gpu("b")]
+    running = stall(nccl, pair)
+    three = sorted([*pair, rig.worker(place).gpu("c")], key=lambda device: device.name)
+    grown = start_all(three, [ONES] * 3, group=2)
+    until(lambda: len(nccl.inputs) == 7)
+    assert not any(group.aborted for group in nccl.groups)
+    nccl.flowing.set()
+    assert [future.result()[0] for future in running + grown] == [2, 2, 3, 3, 3]
+    until(lambda: [group.aborted for group in nccl.groups] == [True] * 2 + [False] * 3)
+
+    # A program that does use both sets connects once more, and then keeps both.
+    for _ in range(2):
+        assert works(pair) and works(three, group=2)
+    assert [group.aborted for group in nccl.groups[2:]] == [False] * 5
+
+
 def test_a_timeout_aborts_the_operation(nccl, pair):
     futures = stall(nccl, pair)
     with past_the_timeout(moving):

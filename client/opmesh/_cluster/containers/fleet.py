@@ -75,7 +75,7 @@ class Containers(Fleet):
         inherited = {
             name: value
             for name, value in without_tls(os.environ).items()
-            if name.startswith("OPMESH_") or name == "OMP_NUM_THREADS"
+            if name.startswith(("OPMESH_", "NCCL_", "TORCH_NCCL_")) or name == "OMP_NUM_THREADS"
         }
         self._environ = service_variables(inherited, self.token, tasks, self._image.cores)
         self._environ["USER"] = "opmesh"  # PyTorch fails for a user that has no name.
