@@ -10,7 +10,7 @@ import contextlib
 import time
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from opmesh_runtime.cluster.directory import Directory
 from opmesh_runtime.errors import UnavailableError
@@ -42,5 +42,5 @@ def find(master: Address, credentials: Credentials, patience: float) -> Address:
     raise UnavailableError(f"No coordinator was announced at {master} in {patience:g} s.")
 
 
-def _store(master: Address) -> dist.Store:
-    return dist.TCPStore(master.host, master.port, is_master=False, timeout=_STORE_TIMEOUT)
+def _store(master: Address) -> TCPStore:
+    return TCPStore(master.host, master.port, is_master=False, timeout=_STORE_TIMEOUT)
