@@ -37,7 +37,7 @@ def at_once(scheduler, function, handle, values):
 
 class Meter:
     def __init__(self):
-        self.total, self.count = 0, 0
+        self.percent, self.total, self.count = 0, 0, 0
 
 
 class Statistics:
@@ -49,6 +49,7 @@ class Statistics:
         self.counter, self.seen, self.made = collections.Counter(), set(), None
         self.layer = nn.Identity()
         self.layer.total = 0.0
+        self.layer.register_buffer("buffer", torch.zeros(()))
 
 
 def begin(state):
@@ -69,8 +70,11 @@ def note(state, loss):
     state.counter[loss > 2] += 1
     state.seen.add(loss)
     state.layer.total += loss
-    state.made["meter"].total += loss
-    state.made["meter"].count += 1
+    state.layer.buffer += loss
+    meter = state.made["meter"]
+    meter.total += loss
+    meter.count += 1
+    meter.percent = meter.total / meter.count * 100
     state.made["sum"] += loss
     state.made["log"].append(loss)
 
@@ -79,7 +83,7 @@ def test_running_sums_bests_and_assignments_all_come_out_right(strategy, schedul
     def summary(state):
         values = dict(vars(state), layer=state.layer.total, array=state.array.tolist(), last=None)
         made = values.pop("made")
-        return values, vars(made["meter"]), made["sum"], sorted(made["log"])
+        return values, vars(made["meter"]), made["sum"], state.layer.buffer, sorted(made["log"])
 
     losses, expected = [3.0, 0.5, 2.0, 4.0, 1.5, 0.25], Statistics()
     handle = strategy.replicate(expected)
@@ -94,6 +98,14 @@ def test_running_sums_bests_and_assignments_all_come_out_right(strategy, schedul
     for name, value in vars(expected).items():
         assert type(getattr(ours, name)) is type(value), name
     assert type(scheduler.schedule(lambda s: s.total + 1, handle).result()) is float
+
+
+def test_running_statistics_are_one_functions_estimate(strategy, scheduler):
+    local, x = nn.BatchNorm1d(1, momentum=0.9), torch.tensor([[1.0], [1.5]])
+    handle = strategy.replicate(local)
+    at_once(scheduler, nn.Module.__call__, handle, [x] * 3)
+    local(x)
+    assert om.fetch(handle).running_var == local.running_var
 
 
 @pytest.mark.parametrize("method", ["update", "forward"])

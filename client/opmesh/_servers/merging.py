@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ from opmesh._replica.inventory import Inventory
 from opmesh._servers.cells import ABSENT, Cells
 from opmesh._servers.messages import Cell, News
 from opmesh._servers.metric_states import MetricStates, is_metric
-from opmesh._servers.traced import NUMBERS, Traced, plain, trace
+from opmesh._servers.traced import NUMBERS, Traced, plain, recompute, trace
 
 #: A container's id, and a key or an index in it.
 _Place = tuple[int, Any]
 #: A longer list is a record, and not worth searching for running sums at every call.
 _MAX_TRACED_ITEMS = 1024
+#: Those of the normalization layers, and of spectral norm.
+_ESTIMATES = ("running_mean", "running_var", "_u", "_v")
 _ADDABLE = (int, float, np.number, np.ndarray, torch.Tensor)
 
 
@@ -42,6 +44,8 @@ class Merger:
         self._traced: dict[_Place, tuple[Any, Traced]] = {}
         #: Each contested cell's value before the function, and after it.
         self._contested: dict[Cell, tuple[Any, Any]] = {}
+        #: How far the others have moved the traced numbers that this function has changed too.
+        self._moved: dict[Hashable, Any] = {}
         steppers = [*inventory.optimizers, *_schedulers(inventory)]
         self._settings = set(map(id, Inventory(steppers).containers))
         self._trace(inventory)
@@ -71,7 +75,8 @@ class Merger:
         for cell in contested:
             self._contested.setdefault(cell, (cells.base(cell), cells.read(cell)))
         cells.take(news)
-        for cell in contested:
+        # The first pass finds all that has moved, which a mean needs of its sum and its count.
+        for cell in contested * 2:
             (base, own), (holder, key) = self._contested[cell], cells.place(cell)
             cells.write(cell, self._merge(base, own, cells.base(cell), holder, key))
         for scheduler, steps in behind:
@@ -135,8 +140,12 @@ class Merger:
             counts = type(base) is type(plain(own)) is type(theirs) is int
             sums = base == 0 and place[0] not in self._settings
             return _add_change(base, own, theirs) if counts or sums else own
-        if isinstance(own, Traced) and place in own.slopes:
-            return _add_change(base, own, theirs, own.slopes[place])
+        if type(theirs) in NUMBERS and math.isfinite(base):
+            self._moved[place] = theirs - base
+        if isinstance(own, Traced) and not self._moved.keys().isdisjoint(own.slopes):
+            return recompute(own, self._moved)
+        if isinstance(own, Traced) and place in own.slopes:  # Theirs has become a tensor.
+            return _add_change(base, own, theirs)
         if not {type(own := plain(own)), type(theirs)} <= NUMBERS:
             summed = self._traced[place][1].summed
             return _add_change(base, own, theirs) if summed else own
@@ -168,13 +177,23 @@ class Merger:
         return self._merge(base, own, theirs, holder, key)
 
 
-def _add_change(base: Any, own: Any, theirs: Any, slope: Any = 1) -> Any:
+def estimates_in(objects: list[Any]) -> list[torch.Tensor | None]:
+    """The buffers in which each function leaves its estimate of one thing. They do not add up."""
+    return [
+        buffer
+        for module in Inventory(objects).modules
+        for name, buffer in module._buffers.items()
+        if name.endswith(_ESTIMATES) or type(module).__module__.startswith("torch.ao.")
+    ]
+
+
+def _add_change(base: Any, own: Any, theirs: Any) -> Any:
     """Own, moved by as much as the others have moved the base. Where it cannot be, just own."""
     own = plain(own)
     if not all(isinstance(each, _ADDABLE) for each in (base, own, theirs)):
         return own
     try:
-        merged = own + slope * (theirs - base)
+        merged = own + (theirs - base)
     except (TypeError, ValueError, RuntimeError):  # Their shapes or dtypes do not add.
         return own
     if isinstance(merged, torch.Tensor):

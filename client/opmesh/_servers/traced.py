@@ -6,14 +6,17 @@ another function's change to the old one is to be kept.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int64})
+# A long loop must not keep every number that it has made. Beyond this, slopes stand in.
+_MAX_DEPTH = 8
 
 #: For each operator, the slopes of its result in its left and right operand.
 _SLOPES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
@@ -30,6 +33,9 @@ class Traced:
     plain: Any
     #: How much it changes with the number at each place that it was computed from.
     slopes: dict[Hashable, Any]
+    #: Unless it is linear in those: its operator and operands, and how many such lead up to it.
+    recipe: tuple[Callable[[Any, Any], Any], tuple[Any, Any]] | None = None
+    depth = 0
     #: Whether a tensor or an array has been added to it, which gives a result that is not traced.
     summed = False
 
@@ -52,6 +58,18 @@ def trace(number: Any, slopes: dict[Hashable, Any]) -> Any:
 
 def plain(value: Any) -> Any:
     return value.plain if isinstance(value, Traced) else value
+
+
+def recompute(value: Any, changes: Mapping[Hashable, Any]) -> Any:
+    """What it would be, had the numbers at those places been greater by so much."""
+    if not isinstance(value, Traced):
+        return value
+    if value.recipe is not None:
+        apply, operands = value.recipe
+        with contextlib.suppress(ZeroDivisionError):
+            return apply(*(recompute(operand, changes) for operand in operands))
+    slopes = value.slopes.items()
+    return value.plain + sum(slope * changes[place] for place, slope in slopes if place in changes)
 
 
 @functools.cache
@@ -79,6 +97,11 @@ def _method(name: str, reflected: bool) -> Callable[[Traced, Any], Any]:
         for operand, factor in zip(operands, slopes_of(*map(plain, operands)), strict=True):
             for place, slope in getattr(operand, "slopes", {}).items():
                 slopes[place] = slopes.get(place, 0) + factor * slope
-        return trace(result, slopes)
+        traced, depth = trace(result, slopes), max(getattr(each, "depth", 0) for each in operands)
+        both = name == "mul" and isinstance(other, Traced)
+        curved = both or (name == "truediv" and isinstance(operands[1], Traced))
+        if (curved or depth) and depth < _MAX_DEPTH:
+            traced.recipe, traced.depth = (apply, operands), depth + 1
+        return traced
 
     return method

@@ -37,6 +37,8 @@ class WorkingCopy:
         for index, optimizer in enumerate(self.assembly.optimizers):
             vars(optimizer)["step"] = ServedStep(self._owner, index)
             vars(optimizer)["state_dict"] = ServedStateDict(self._owner, index)
+        estimates = merging.estimates_in(self.assembly.objects)
+        self._estimates = {self.assembly.slot_of.get(id(tensor)) for tensor in estimates}
         #: The stamp and value of each dense tensor as last pulled, which show what a call changes.
         self._pulled: dict[int, tuple[int, torch.Tensor]] = {}
         #: The cells that the last call pushed. None if it failed, and may have changed any.
@@ -182,9 +184,7 @@ class WorkingCopy:
             (stamp, old), new = self._pulled[slot], self.assembly.tensors[slot].detach()
             alike = _alike(new, old)
             if not (alike and torch.equal(as_bytes(new), as_bytes(old))):
-                # Running statistics are estimates of one thing, which must not be added up.
-                average = self._slots[slot].kind == "buffer" and new.is_floating_point()
-                adds = alike and not average and new.dtype is not torch.bool
+                adds = alike and slot not in self._estimates and new.dtype is not torch.bool
                 racing = adds and self._turns.now() is None
                 writes[slot] = Write(
                     new, stamp, (new - old).where(new != old, 0) if racing else None
