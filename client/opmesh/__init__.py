@@ -6,9 +6,13 @@ The names in `__all__` are the public API. Everything else is private.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import opmesh_runtime  # noqa: F401 - It must come before grpc.
+
+if "torch" in sys.modules:  # As early as it can be, since it must see the program's scalers made.
+    importlib.import_module("opmesh._core.amp")
 
 if TYPE_CHECKING:
     from opmesh import collective as collective

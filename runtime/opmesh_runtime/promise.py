@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from opmesh_runtime import status
 from opmesh_runtime.cancellation import current_token
@@ -23,6 +23,33 @@ WAIT_SLICE = 0.05
 
 #: While this process is tracing, it gives the scope that times a wait.
 watcher: Callable[[], AbstractContextManager[object]] | None = None
+
+
+class _Lease(Protocol):
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class _Holding(threading.local):
+    #: What the thread holds that others may need, and gives up while it waits.
+    lease: _Lease | None = None
+
+
+holding = _Holding()
+
+
+def idly(wait: Callable[..., T], *args: Any) -> T:
+    """Calls something that may block, without the thread's lease."""
+    if (lease := holding.lease) is None:
+        return wait(*args)
+    try:
+        holding.lease = None
+        lease.pause()
+        return wait(*args)
+    finally:
+        holding.lease = lease
+        lease.resume()
 
 
 class Promise(Generic[T]):
@@ -69,8 +96,8 @@ class Promise(Generic[T]):
             return True
         if (watch := watcher) is not None:
             with watch():
-                return self._block(timeout)
-        return self._block(timeout)
+                return idly(self._block, timeout)
+        return idly(self._block, timeout)
 
     def _block(self, timeout: float) -> bool:
         token = current_token.get()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import captures
+from tests import captures, modes
 from tests.strategies.test_steps_per_run import on_cpus
 
 
@@ -21,3 +21,14 @@ def test_queued_runs_each_see_their_own_values(cluster, steps_per_run):
             change(value)
         for run, expected in runs:
             assert [seen for seen, _ in run.values] == [expected] * 2, make.__name__
+
+
+@pytest.mark.filterwarnings("ignore:Please use the new API settings")
+@pytest.mark.parametrize("steps_per_run", [1, 4])
+def test_queued_runs_each_have_their_own_modes(cluster, steps_per_run):
+    strategy, runs = on_cpus(steps_per_run), []
+    for scope in modes.SCOPES:
+        with scope():
+            runs.append((strategy.run(modes.seen), modes.seen()))
+    for run, expected in runs:
+        assert list(run.values) == [expected] * 2

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opmesh._calls import modes
 from opmesh._calls.pickling import Packer
 from opmesh._calls.shipping import Shipment
 from opmesh._core.ambient import current_body
@@ -20,7 +21,6 @@ from opmesh._tensor import remote, scope
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.link.link import Shipping
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.tensors.meta import dtype_name
 from opmesh_runtime.tensors.parcel import Parcel, Slot, encode_slots
 
 
@@ -52,14 +52,14 @@ class Arguments:
         self._pickle = packer.pack((args, kwargs), f"An argument of {shipment.name}")
         self._shipment = shipment
         self.device = device or _choose_device(packer)
-        self._grad_enabled = torch.is_grad_enabled()
+        self._modes = modes.present(shipment.users_code)
         if not (packer.items or shipment.values or shipment.captures):
             return
         self._items = packer.items
         self._opened = {id(h) for h in packer.references if h.device is self.device}
         everything = (*shipment.values, *shipment.captures, *packer.items)
         self.leaves = [t for t in everything if isinstance(t, torch.Tensor) and t.requires_grad]
-        self.differentiable = self._grad_enabled and (bool(self.leaves) or packer.learns)
+        self.differentiable = self._modes.grad_enabled and (bool(self.leaves) or packer.learns)
         self.tensors = {
             index: item
             for index, item in enumerate(everything)
@@ -90,12 +90,10 @@ class Arguments:
         item = worker_pb2.Item()
         call = item.call  # Filled in place, since a message that is given to another is copied.
         call.function, call.copy, call.name = shipment.digest, shipment.copy, shipment.name
-        call.device, call.grad_enabled = self.device.name, self._grad_enabled
+        call.device = self.device.name
         call.server_def_version = peer.client.server_def_version
         call.era = peer.client.context.eras.state.current if body is None else body.era
-        kind = "cpu" if body is None else body.device.torch_device.type
-        if torch.is_autocast_enabled(kind) or torch.is_autocast_enabled(kind := "cpu"):
-            call.autocast = dtype_name(torch.get_autocast_dtype(kind))
+        self._modes.fill(call)
         with Shipping(peer.link) as ship:
             if self._captures:
                 call.captures.extend(encode_slots(self._captures, codec.Encoder(ship)))

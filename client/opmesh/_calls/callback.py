@@ -46,7 +46,7 @@ class PyFunction:
                     result = _run(self._fn, self._name, self._out_dtypes, args, kwargs)
                 executor.wait()
             else:
-                shipment = Shipment(_call_back, self._name)
+                shipment = Shipment(_call_back, self._name, users_code=True)
                 call = Call(shipment, (self, args, kwargs), {}, scope.resolve(LOCAL_HOST))
                 result = call.run_outside_lanes(math.inf)
             target = None if device is None or device.name == home_name() else device

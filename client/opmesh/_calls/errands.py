@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opmesh._calls import modes
 from opmesh._calls.calling import Call
 from opmesh._calls.shipping import Shipment
 from opmesh._core.peer import Device
@@ -21,19 +22,21 @@ def run(
     function: Callable[..., Any],
     *args: Any,
     unread: Callable[[Any], object] | None = None,
+    users_code: bool = False,
 ) -> Any:
     """Returns the result. The caller's device scope and gradient mode do not apply to it.
 
     Args:
         label: What errors and traces put before the function's name.
         unread: Takes a result that came only after the caller was cancelled.
+        users_code: Whether it runs any, which then has the caller's settings.
     """
-    with torch.no_grad(), scope.entered(None):
-        call = Call(_shipment(label, function), args, {}, device)
+    with torch.no_grad(), modes.settings_only(users_code).recalled(), scope.entered(None):
+        call = Call(_shipment(label, function, users_code), args, {}, device)
         call.on_unread = unread
         return call.run_outside_lanes(math.inf)
 
 
 @functools.cache
-def _shipment(label: str, function: Callable[..., Any]) -> Shipment:
-    return Shipment(function, label + function.__name__.lstrip("_"))
+def _shipment(label: str, function: Callable[..., Any], users_code: bool) -> Shipment:
+    return Shipment(function, label + function.__name__.lstrip("_"), users_code=users_code)

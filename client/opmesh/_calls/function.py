@@ -84,7 +84,7 @@ class Function(Generic[T]):
     def _prepare(self, args: Any, kwargs: dict[str, Any], device: Any = None) -> Call:
         shipment = self._shipment
         if shipment is None or not shipment.is_current():
-            shipment = self._shipment = Shipment(self._fn, name_of(self._fn))
+            shipment = self._shipment = Shipment(self._fn, name_of(self._fn), users_code=True)
         return Call(shipment, args, kwargs, device)
 
     def _finish(self, call: Call) -> Any:
@@ -154,7 +154,7 @@ def remote_call(
     if isinstance(fn, Function):
         call = fn._prepare(args, {}, device)
     elif callable(fn):
-        call = Call(Shipment(fn, name_of(fn), reused=False), args, {}, device)
+        call = Call(Shipment(fn, name_of(fn), reused=False, users_code=True), args, {}, device)
     else:
         raise TypeError(f"om.remote_call takes a callable, not a {type(fn).__name__}.")
     return call.run_outside_lanes(limit)  # type: ignore[no-any-return]

@@ -31,7 +31,7 @@ def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> R
             f"om.create takes a class or a function to call, not a {type(factory).__name__}. For "
             "an object that exists, use om.place."
         )
-    shipment = Shipment(_create, f"om.create({name_of(factory)})")
+    shipment = Shipment(_create, f"om.create({name_of(factory)})", users_code=True)
     return Call(shipment, (factory, *args), {}, scope.resolve(device)).run()  # type: ignore[no-any-return]
 
 

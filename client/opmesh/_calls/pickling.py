@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from opmesh._calls import optimizers, parametrized, whereabouts
-from opmesh._core import classes
+from opmesh._core import amp, classes
 from opmesh._core.handle import Handle
 from opmesh._tensor import remote
 from opmesh_runtime.errors import InvalidArgumentError
@@ -93,6 +96,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is ModuleType:
             if classes.travels_by_value(obj.__name__):
                 self.by_value(obj)
+        elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
             self.stateful.append(obj)
             if optimizers.is_ordinary(obj):
@@ -101,6 +106,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.stateful.append(obj)
             if parametrized.is_parametrized(obj):
                 return parametrized.reduce(obj)
+        elif isinstance(obj, GradScaler) and amp.is_disabled_here(obj):
+            return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
         elif (reduce := getattr(kind, "_opmesh_reduce", None)) is not None:
             if hasattr(kind, "_opmesh_replicated"):
                 self.stateful.append(obj)
@@ -152,6 +159,10 @@ class Here:
 def ask(unpacker: Unpacker, method: str, *args: Any) -> Any:
     """In a reduction, has the unpacker at the other end make the value."""
     return getattr(unpacker, method)(*args)
+
+
+def _new(cls: Any) -> Any:
+    return cls.__new__(cls)
 
 
 def _generator(state: bytes) -> torch.Generator:

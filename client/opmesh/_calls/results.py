@@ -174,4 +174,4 @@ class _RemoteGraph(torch.autograd.Function):
 
 @functools.cache
 def _backward() -> Shipment:
-    return Shipment(Tape.backward, "the backward pass of a function")
+    return Shipment(Tape.backward, "the backward pass of a function", users_code=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 
-from opmesh._calls import exceptions, output
+from opmesh._calls import exceptions, modes, output
 from opmesh._calls.body import NOTHING, Body, retain, wait_for_uses
 from opmesh._calls.inputs import Inputs
 from opmesh._calls.landing import surroundings
@@ -23,7 +22,7 @@ from opmesh_runtime.engine.table import Resident
 from opmesh_runtime.errors import OpmeshError
 from opmesh_runtime.ids import random_id
 from opmesh_runtime.link.link import Request
-from opmesh_runtime.tensors.meta import Meta, check_supported, dtype_named
+from opmesh_runtime.tensors.meta import Meta, check_supported
 from opmesh_runtime.tensors.parcel import Parcel, Slot
 
 
@@ -95,10 +94,10 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
 
 def _in_callers_modes(call: Invocation, body: Body, function: Any, args: Any, kwargs: Any) -> Any:
     """Neither outlasts the body, whatever it sets."""
-    outer, autocast = torch.is_grad_enabled(), call.call.autocast
+    outer, scope = torch.is_grad_enabled(), modes.scope(call)
     torch._C._set_grad_enabled(call.call.grad_enabled)  # Its context manager takes far longer.
     try:
-        with _autocast(call, autocast) if autocast else NOTHING, surroundings(body):
+        with scope, surroundings(body):
             return call.body(function, args, kwargs)
     finally:
         torch._C._set_grad_enabled(outer)
@@ -174,7 +173,3 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     torch._C._set_conj(empty, tensor.is_conj())
     torch._C._set_neg(empty, tensor.is_neg())
     return empty
-
-
-def _autocast(call: Invocation, dtype: str) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(call.device.torch_device.type, dtype_named(dtype))

@@ -51,7 +51,11 @@ class _FunctionPacker(Packer):
 class Shipment:
     """A function as it was when this was made. Immutable."""
 
-    def __init__(self, function: Callable[..., Any], name: str, reused: bool = True) -> None:
+    def __init__(
+        self, function: Callable[..., Any], name: str, reused: bool = True, users_code: bool = False
+    ) -> None:
+        #: Whether it is or runs the user's code, and so needs its caller's modes and settings.
+        self.users_code = users_code
         self._watch = Watch(function) if reused else None  # First, so that it misses no change.
         packer = _FunctionPacker()
         data = packer.pack(function, f"The function {name}")

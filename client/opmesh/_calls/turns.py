@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.promise import WAIT_SLICE
+from opmesh_runtime.promise import WAIT_SLICE, idly
 
 
 @contextlib.contextmanager
@@ -15,7 +15,14 @@ def turns(locks: dict[int, threading.Lock]) -> Iterator[None]:
     """Holds each object's lock, by the object's id. Taking them in order rules out deadlock."""
     with contextlib.ExitStack() as held:
         for _, lock in sorted(locks.items()):
-            while not lock.acquire(timeout=WAIT_SLICE):
-                check_cancelled()
-            held.callback(lock.release)
+            if lock.acquire(blocking=False):
+                held.callback(lock.release)
+            else:
+                idly(_take, lock, held)
         yield
+
+
+def _take(lock: threading.Lock, held: contextlib.ExitStack) -> None:
+    while not lock.acquire(timeout=WAIT_SLICE):
+        check_cancelled()
+    held.callback(lock.release)

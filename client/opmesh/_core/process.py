@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 
+from opmesh._core import amp  # noqa: F401 - It must see the program's scalers made.
 from opmesh._core.backlog import settle
 from opmesh._core.client import Client
 from opmesh._core.settings import settings

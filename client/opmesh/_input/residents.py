@@ -35,4 +35,4 @@ def is_lost(device: Device) -> bool:
 
 def call(device: Device, function: Callable[..., T], *args: Any) -> T:
     """`function` is one of opmesh's own."""
-    return errands.run("the input's ", device, function, *args)  # type: ignore[no-any-return]
+    return errands.run("the input's ", device, function, *args, users_code=True)  # type: ignore[no-any-return]

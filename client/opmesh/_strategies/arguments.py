@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from opmesh._calls import modes
 from opmesh._calls.function import ManagerToken
 from opmesh._calls.pickling import Packer
 from opmesh._calls.shipping import Shipment
@@ -49,8 +50,8 @@ class Arguments:
         #: They may have to be waited for, which a replay cannot do.
         self.per_replica = [item for item in self._items if isinstance(item, PerReplica)]
         self.nbytes = len(self._pickle) + sum(map(_size, self._items))
-        self._grad_enabled = torch.is_grad_enabled()
-        self._autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        # Only the user's function has inference mode, by its shipment: a replica's state must not.
+        self._modes = modes.present(True)._replace(inference_mode=False)
 
     @property
     def can_wait(self) -> bool:
@@ -60,10 +61,7 @@ class Arguments:
     def goes_with(self, other: Arguments) -> bool:
         """Whether one call can run both, since a call has one function and one set of modes."""
         same = self.shipment.digest == other.shipment.digest and self.can_wait and other.can_wait
-        return same and (self._grad_enabled, self._autocast) == (
-            other._grad_enabled,
-            other._autocast,
-        )
+        return same and self._modes == other._modes
 
     def orders(self, crew: int, number: int, places: Places, forget: Sequence[int]) -> list[Order]:
         deals = [_deal(item, places) for item in self._items]
@@ -75,15 +73,9 @@ class Arguments:
             for i in range(len(places.devices))
         ]
 
-    @contextlib.contextmanager
-    def modes(self) -> Iterator[None]:
-        """Those of the caller, which a call takes along."""
-        with torch.set_grad_enabled(self._grad_enabled):
-            if self._autocast or torch.is_autocast_enabled("cpu"):
-                with torch.autocast("cpu", self._autocast or None, enabled=bool(self._autocast)):
-                    yield
-            else:
-                yield
+    def modes(self) -> contextlib.AbstractContextManager[None]:
+        """A scope whose calls take along the modes and settings that the caller had."""
+        return self._modes.recalled()
 
 
 def _frozen(item: Any) -> Any:

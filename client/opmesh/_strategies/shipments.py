@@ -7,9 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from opmesh._calls import modes
 from opmesh._calls.function import Bound, Function, ManagerToken
 from opmesh._calls.shipping import Shipment, name_of
+from opmesh._core.ambient import current_body
 from opmesh._replica import cancelling
+from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.tensors.parcel import Slot
 
 _FUNCTIONS_KEPT = 32
@@ -19,7 +24,7 @@ class _Frozen(Shipment):
     """It may be sent long after the call, so it copies the tensors that it captured."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        super().__init__(function, name)
+        super().__init__(function, name, users_code=True)
         slots = [Slot(value.detach().clone(), value.requires_grad) for value in self.values]
         self._parcel = self._parcel._replace(slots=slots)
 
@@ -29,13 +34,14 @@ class Shipments:
         """`wrap` makes, from the user's function, the one that a device is to call."""
         self._caller, self._wrap = caller, wrap
         # Least recently run first. Threads may race to fill it, which only costs a pickling.
-        self._known: OrderedDict[int, tuple[Any, Shipment]] = OrderedDict()
+        self._known: OrderedDict[tuple[int, bool], tuple[Any, Shipment]] = OrderedDict()
 
     def of(self, fn: Callable[..., Any]) -> Shipment:
-        known = self._known.pop(id(fn), None)
+        key = id(fn), torch.is_inference_mode_enabled()
+        known = self._known.pop(key, None)
         if known is None or not known[1].is_current():
             known = (fn, self.ship(fn))
-        self._known[id(fn)] = known
+        self._known[key] = known
         if len(self._known) > _FUNCTIONS_KEPT:
             self._known.popitem(last=False)
         return known[1]
@@ -54,8 +60,18 @@ class Shipments:
             fn = fn._inner
         if isinstance(fn, Function):
             fn = functools.partial(fn._fn, *leading)
+        name, own = name_of(fn), str(getattr(fn, "__module__", "")).startswith("opmesh.")
+        if torch.is_inference_mode_enabled() and not own:
+            fn = functools.partial(_inferring, fn)
         covered = functools.partial(cancelling.run_under, keys, fn) if keys else fn
-        return _Frozen(self._wrap(covered), name_of(fn))
+        return _Frozen(self._wrap(covered), name)
+
+
+def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    body = current_body.get()
+    assert body is not None
+    with modes.inference_mode(body.device):
+        return users_code(fn, args, kwargs)
 
 
 def managers_of(fn: Callable[..., Any]) -> tuple[ManagerToken, ...]:

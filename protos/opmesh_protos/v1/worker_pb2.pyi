@@ -956,6 +956,22 @@ class Call(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AutocastByTypeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FUNCTION_FIELD_NUMBER: builtins.int
     CAPTURES_FIELD_NUMBER: builtins.int
     ARGUMENTS_FIELD_NUMBER: builtins.int
@@ -969,6 +985,11 @@ class Call(google.protobuf.message.Message):
     GATES_FIELD_NUMBER: builtins.int
     SERVER_DEF_VERSION_FIELD_NUMBER: builtins.int
     ERA_FIELD_NUMBER: builtins.int
+    INFERENCE_MODE_FIELD_NUMBER: builtins.int
+    AUTOCAST_BY_TYPE_FIELD_NUMBER: builtins.int
+    NO_AUTOCAST_CACHE_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    LOG_LEVELS_FIELD_NUMBER: builtins.int
     function: builtins.bytes
     """The digest of a `Function`."""
     device: builtins.str
@@ -979,7 +1000,9 @@ class Call(google.protobuf.message.Message):
     """
     grad_enabled: builtins.bool
     autocast: builtins.str
-    """The dtype of the caller's autocast region, if it is in one."""
+    """The dtype of the caller's autocast region for its own type of device, if it is in one. The body
+    has it for the type of its device.
+    """
     name: builtins.str
     """The function's name, for messages."""
     copy: builtins.int
@@ -988,6 +1011,14 @@ class Call(google.protobuf.message.Message):
     """The server_def's version as the caller knows it. The body sees no older one."""
     era: builtins.int
     """The era of the collectives that the body issues."""
+    inference_mode: builtins.bool
+    no_autocast_cache: builtins.bool
+    settings: builtins.str
+    """A JSON object of the caller's process-wide PyTorch settings that are not at their defaults.
+    Calls that differ in it take turns on a worker. If it is empty, the call needs no settings.
+    """
+    log_levels: builtins.str
+    """A JSON object of the levels of the caller's loggers, by name."""
     @property
     def captures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opmesh_protos.v1.tensor_pb2.Slot]:
         """The handles that the function captured, which its pickle numbers from -1 down."""
@@ -1004,6 +1035,10 @@ class Call(google.protobuf.message.Message):
 
     @property
     def gates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def autocast_by_type(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The dtype of each autocast region of the caller, by type of device. It overrides `autocast`."""
+
     def __init__(
         self,
         *,
@@ -1020,9 +1055,14 @@ class Call(google.protobuf.message.Message):
         gates: collections.abc.Iterable[builtins.int] | None = ...,
         server_def_version: builtins.int = ...,
         era: builtins.int = ...,
+        inference_mode: builtins.bool = ...,
+        autocast_by_type: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        no_autocast_cache: builtins.bool = ...,
+        settings: builtins.str = ...,
+        log_levels: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["arguments", b"arguments"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "captures", b"captures", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "name", b"name", "queued", b"queued", "server_def_version", b"server_def_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
 
 global___Call = Call
 

@@ -29,7 +29,7 @@ from opmesh_runtime.errors import (
     UnavailableError,
 )
 from opmesh_runtime.groups.former import Former
-from opmesh_runtime.promise import Promise, after_all
+from opmesh_runtime.promise import Promise, after_all, idly
 from opmesh_runtime.tracing import spans
 
 if TYPE_CHECKING:
@@ -95,9 +95,9 @@ class Collectives:
             if torch.is_inference_mode_enabled():
                 # Other threads work on the buffers, which they could not do to inference tensors.
                 with torch.inference_mode(False):
-                    result = hardware.take_part(attempt, place, input)
+                    result = idly(hardware.take_part, attempt, place, input)
             else:
-                result = hardware.take_part(attempt, place, input)
+                result = idly(hardware.take_part, attempt, place, input)
         except OpmeshError as error:
             if self._metrics is not None:
                 self._metrics.failed(spec, error)

@@ -13,6 +13,7 @@ from opmesh_runtime import status, versions
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.randomness import RandomStream
+from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.errors import InternalError, InvalidArgumentError, NotFoundError, OpmeshError
 from opmesh_runtime.limits import MAX_NAME_CHARACTERS, MAX_OPERANDS
 from opmesh_runtime.ops import schema as schemas
@@ -54,6 +55,8 @@ class Program:
         self.view = False
         #: Its one result has been as predicted, and depends on nothing that can differ next time.
         self.proven = False
+        #: Whether its result may have the default dtype. None until it has seen its operands.
+        self._by_default: bool | None = None if gate.open else False
         self._fault: OpmeshError | None = None
         self._library = signature.operation.library[:MAX_NAME_CHARACTERS]
         self._task, self._caller = task, caller
@@ -63,9 +66,13 @@ class Program:
         except OpmeshError as error:
             self._fault = status.fresh(error)
 
-    def run(self, operands: list[Any], device: Device, stream: RandomStream) -> Any:
+    def run(
+        self, operands: list[Any], device: Device, stream: RandomStream, gated: bool = False
+    ) -> Any:
         if self._fault is not None:
             self._import_library()
+        if self._by_default is not False and not gated and self._needs_default_dtype(operands):
+            return gate.with_own_dtype(lambda: self.run(operands, device, stream, True))
         if self._flat is not None:
             args, kwargs = self._args.copy(), self._kwargs
             for position, index in self._flat:
@@ -100,6 +107,19 @@ class Program:
                 table[first + index] = device.adopt(output)
             else:
                 table[first + index] = self._conform(output, meta, device)
+
+    def _needs_default_dtype(self, operands: list[Any]) -> bool:
+        """A body that is running beside it may have been given another."""
+        if self._by_default is None:
+            given = schemas.leaves([operands, self._args, list(self._kwargs.values())])
+            dtypes = [t.dtype for t in given if isinstance(t, torch.Tensor)]
+            results = [meta.dtype for meta in self._expected if meta is not None]
+            self._by_default = not (
+                any(isinstance(value, torch.dtype) for value in given)
+                or any(map(_is_inexact, dtypes))
+                or (results and not any(map(_is_inexact, results)))
+            )
+        return self._by_default
 
     def _conform(self, tensor: torch.Tensor, meta: Meta, device: Device) -> torch.Tensor:
         if tensor.shape != meta.shape or tensor.dtype is not meta.dtype:
@@ -179,6 +199,10 @@ class Program:
         self._flat = flat if len(flat) == len(indexes) and -1 not in indexes else None
         single = schema.returns == (None,) and str(schema.op._schema.returns[0].type) == "Tensor"
         self._single = self._expected[0] if single and self.outputs == 1 else None
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _call(schema: schemas.Schema, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from opmesh_runtime.device_spec import short_task
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
+from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.errors import OpmeshError
 from opmesh_runtime.ids import random_id
 from opmesh_runtime.link.departure import TOLD_TO_STOP
@@ -55,6 +56,7 @@ class WorkerServicer:
         self._leases.start()
         output.capture()
         process.is_worker = True
+        gate.take_over()
 
     def add_to_server(self, server: grpc.Server) -> None:
         handlers = {

@@ -1,0 +1,167 @@
+"""Gives each body on a worker its caller's settings, though PyTorch has one set for a process.
+
+Bodies whose callers agree run side by side. Any other waits until each of those has ended, or is
+itself waiting in opmesh, and so no two can wait for each other.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from opmesh_runtime import torch_settings
+from opmesh_runtime.cancellation import check_cancelled
+from opmesh_runtime.promise import WAIT_SLICE, holding
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 30.0
+
+
+class _Group:
+    """The bodies that have been given one set of settings."""
+
+    def __init__(self, values: torch_settings.Values) -> None:
+        #: As they were when last in force, since a body may change them.
+        self.values = values
+        self.members: set[Lease] = set()
+
+
+class Gate:
+    """Its condition guards it, and its groups."""
+
+    def __init__(self) -> None:
+        #: Whether the process is a worker's. In any other, the settings are the program's own.
+        self.open = False
+        self._changed = threading.Condition(threading.Lock())
+        self._base: torch_settings.Values = ()
+        self._groups: dict[str, _Group] = {}
+        self._active: _Group | None = None
+        self._running: set[Lease] = set()  # Members of the active group.
+        self._ops = 0  # Those that are counting on the worker's own default dtype.
+
+    def take_over(self) -> None:
+        self._base, self.open = torch_settings.read(), True
+
+    def with_own_dtype(self, op: Callable[[], T]) -> T:
+        """Runs an op whose result has the default dtype."""
+        with self._changed:
+            if torch.get_default_dtype() is not self._base[0]:
+                own = self._base[0]
+                self._await(lambda: not self._running or torch.get_default_dtype() is own, "An op")
+                if not self._running:
+                    self._switch(None)
+            self._ops += 1
+        try:
+            return op()
+        finally:
+            with self._changed:
+                self._ops -= 1
+                self._changed.notify_all()
+
+    def join(self, lease: Lease) -> None:
+        with self._changed:
+            if (group := self._groups.get(lease.settings)) is None:
+                usual = lease.settings == "{}"
+                values = self._base if usual else torch_settings.parse(lease.settings, self._base)
+                group = self._groups[lease.settings] = _Group(values)
+            group.members.add(lease)
+
+    def resume(self, lease: Lease) -> None:
+        with self._changed:
+            group = self._groups.get(lease.settings)
+            if group is None or lease not in group.members:
+                return
+            if self._active is not group:
+                if self._running or self._ops:
+                    self._await(
+                        lambda: self._active is group or not (self._running or self._ops),
+                        lease.name,
+                    )
+                if lease not in group.members:
+                    return
+                self._switch(group)
+            self._running.add(lease)
+
+    def pause(self, lease: Lease) -> None:
+        with self._changed:
+            self._running.discard(lease)
+            self._changed.notify_all()
+
+    def leave(self, lease: Lease) -> None:
+        with self._changed:
+            self._running.discard(lease)
+            group = self._groups.get(lease.settings)
+            if group is not None and lease in group.members:
+                group.members.remove(lease)
+                if not group.members:
+                    del self._groups[lease.settings]
+                    if self._active is group:
+                        self._switch(None)
+            self._changed.notify_all()
+
+    def _switch(self, group: _Group | None) -> None:
+        if group is self._active:
+            return
+        present = self._base
+        if self._active is not None:
+            present = self._active.values = torch_settings.read()
+        self._active = group
+        if (values := self._base if group is None else group.values) != present:
+            torch_settings.write(values, present)
+
+    def _await(self, ready: Callable[[], bool], name: str) -> None:
+        deadline = time.monotonic() + _QUIET_SECONDS
+        while not ready():
+            check_cancelled()
+            if time.monotonic() > deadline:
+                deadline += 10 * _QUIET_SECONDS
+                _log.warning(
+                    "%s waits for %s, whose caller has other PyTorch settings, such as the default "
+                    "dtype. A process has only one set of those.",
+                    name,
+                    ", ".join(sorted({lease.name for lease in self._running})),
+                )
+            self._changed.wait(WAIT_SLICE)
+
+
+gate = Gate()
+
+
+class Lease:
+    """A scope in which the thread has those settings, but for its waits."""
+
+    __slots__ = ("_outer", "name", "settings")
+
+    def __init__(self, settings: str, name: str) -> None:
+        self.settings, self.name = settings, name
+
+    def __enter__(self) -> None:
+        gate.join(self)
+        try:
+            gate.resume(self)
+        except BaseException:
+            gate.leave(self)
+            raise
+        self._outer, holding.lease = holding.lease, self
+
+    def __exit__(self, *exception: object) -> None:
+        holding.lease = self._outer
+        gate.leave(self)
+
+    def end(self, error: object) -> None:
+        """For a body that has been cancelled, and may never return."""
+        gate.leave(self)
+
+    def pause(self) -> None:
+        gate.pause(self)
+
+    def resume(self) -> None:
+        gate.resume(self)
