@@ -33,7 +33,9 @@ class Arguments:
 
     #: The tensors that require grad, in the order in which the device numbers them.
     leaves: Sequence[torch.Tensor] = ()
-    differentiable = False
+    differentiable = grad_enabled = False
+    #: As for a `Packer`.
+    cut_off = ""
     #: The remote tensors, by the number of their slot.
     tensors: Mapping[int, remote.RemoteTensor] = MappingProxyType({})
     # `bind` fills in the rest.
@@ -49,6 +51,7 @@ class Arguments:
         self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None
     ) -> None:
         packer = Packer(for_a_call=True)
+        packer.excuses_hooks = shipment.users_code
         self._pickle = packer.pack((args, kwargs), f"An argument of {shipment.name}")
         self._shipment = shipment
         self.device = device or _choose_device(packer)
@@ -59,7 +62,11 @@ class Arguments:
         self._opened = {id(h) for h in packer.references if h.device is self.device}
         everything = (*shipment.values, *shipment.captures, *packer.items)
         self.leaves = [t for t in everything if isinstance(t, torch.Tensor) and t.requires_grad]
-        self.differentiable = self._modes.grad_enabled and (bool(self.leaves) or packer.learns)
+        self.differentiable = self._modes.grad_enabled and bool(self.leaves)
+        self.grad_enabled, self.cut_off = (
+            self._modes.grad_enabled,
+            packer.cut_off or shipment.cut_off,
+        )
         self.tensors = {
             index: item
             for index, item in enumerate(everything)
@@ -94,6 +101,8 @@ class Arguments:
         call.server_def_version = peer.client.server_def_version
         call.era = peer.client.context.eras.state.current if body is None else body.era
         self._modes.fill(call)
+        if shipment.compiles:
+            call.compiles = True
         with Shipping(peer.link) as ship:
             if self._captures:
                 call.captures.extend(encode_slots(self._captures, codec.Encoder(ship)))
@@ -138,4 +147,7 @@ def _choose_device(packer: Packer) -> Device:
         for item in packer.items:
             if type(item) is remote.RemoteTensor:
                 return item._handle.device
+        for item in packer.items:
+            if hasattr(item, "settled"):  # The call of a future. Its result lives there.
+                return item.device  # type: ignore[no-any-return]
     return scope.scope_or_home()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opmesh._core.ambient import ambient, current_body
 from opmesh._core.client import Client
 from opmesh._core.executor import Executor
-from opmesh._core.handle import Handle, Storage
+from opmesh._core.handle import Handle, Mark, Storage
 from opmesh._core.lane import Lane
 from opmesh._tensor.scope import Mode
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
@@ -19,14 +19,18 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation, passed_on
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.errors import CancelledError
+from opmesh_runtime.errors import CancelledError, InvalidArgumentError
 from opmesh_runtime.link.link import Link, Request
 from opmesh_runtime.ops.schema import schema_of
+from opmesh_runtime.promise import WAIT_SLICE
 
 if TYPE_CHECKING:
     from opmesh._calls.inputs import Inputs
 
 NOTHING = contextlib.nullcontext()
+
+# How long a failed body's part in a collective waits for the other members, in seconds.
+_GRACE_SECONDS = 0.5
 
 
 def client_of(context: Context) -> Client:
@@ -62,6 +66,10 @@ class Body:
         self.collective_failed = False
         #: Called if the call fails, which it still can once the function has returned.
         self.on_failure: Callable[[], object] | None = None
+        #: For each of its copies of a remote tensor, tells whether that is still as it came.
+        self.read_only: list[Callable[[], bool]] = []
+        #: The places of the single members of collectives that it has queued.
+        self.members: list[Mark] = []
         self.executor = Executor()
         #: Every executor that has queued work from inside it.
         self.executors = [self.executor]
@@ -124,6 +132,29 @@ class Body:
                 executor.wait()
         if self._storages:
             wait_for_uses(self._storages.values())
+        if self.read_only:
+            checks, self.read_only = self.read_only, []
+            if not all(unchanged() for unchanged in checks):
+                raise InvalidArgumentError(
+                    "A step, or a scheduled function, wrote in place to a remote tensor that it "
+                    "was given or had captured. It has only a copy, and the tensor is unchanged. "
+                    "Write to a clone, or keep the value in a strategy.variable."
+                )
+
+    def unwind(self) -> None:
+        """Instead of `finish`, once it has raised: the others of a collective may never come."""
+        self.read_only, members, self.members = [], self.members, []
+        pending = [(lane, lane.reached(at - 1), lane.reached(at)) for lane, at in members]
+        while pending := [member for member in pending if not member[2].done]:
+            begun = [(lane, ended) for lane, reached, ended in pending if reached.done]
+            if not begun:
+                pending[0][1].wait(WAIT_SLICE)
+            elif not begun[0][1].wait(_GRACE_SECONDS):
+                stuck = begun[0][0]
+                for executor in self.executors:
+                    executor._cancel_lane(stuck)
+                pending = [member for member in pending if member[0] is not stuck]
+        self.finish()
 
     def keep_borrowed(self) -> list[Request]:
         """Takes a reference of its own to each borrowed handle that is still held somewhere."""

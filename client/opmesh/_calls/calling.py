@@ -6,9 +6,11 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
+
+import torch
 
 from opmesh._calls import output, results
 from opmesh._calls.arguments import Arguments
@@ -19,6 +21,7 @@ from opmesh._core.handle import Handle, Use
 from opmesh._core.lane import Lane
 from opmesh._core.peer import Device
 from opmesh._core.settings import log_placement, settings
+from opmesh._tensor import remote
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime import status, threads
 from opmesh_runtime.cancellation import CancelToken, check_cancelled, current_token
@@ -42,6 +45,9 @@ class Call:
     alongside = False
     #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
     cancelled_if_interrupted = True
+    # If it was submitted: the remote tensors whose `.grad` it may set, and its result, once read.
+    _owed: Sequence[torch.Tensor] = ()
+    _unpacked: Sequence[Any] = ()
 
     def __init__(
         self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None = None
@@ -79,6 +85,8 @@ class Call:
         self._executor = current_executor()
         self._graph.queue()
         self._in_lane(self._executor, queued=True)
+        if self._graph.leaves and not self.alongside:
+            self._owe_gradients()
         assert self._lane is not None
         self._lane.make_room()
 
@@ -110,10 +118,52 @@ class Call:
         """The result of a call that has settled. An error is raised, and so reported."""
         self._note_heard()
         if self.settled.value is not None:
-            return self.settled.value.unpack(self._graph)
+            return self._value(self.settled.value)
         if (refusal := self._refusal()) is not None:
             raise self.device.peer.client.report([refusal])
         return self.settled.result()
+
+    def _value(self, result: results.Result) -> Any:
+        if not self._owed:
+            return result.unpack(self._graph)
+        with self._unpacking:
+            if not self._unpacked:
+                self._unpacked = [result.unpack(self._graph)]
+                self._end_debts()
+            return self._unpacked[0]
+
+    def pay_gradients(self) -> None:
+        """Waits, and sets the gradients that the body has given its caller's tensors."""
+        self.settled.wait()
+        if self.settled.value is not None and self.settled.value.sets_gradients:
+            self._value(self.settled.value)
+
+    def needs_gradients(self) -> bool:
+        """Whether it had to wait for other functions' gradients, and so must be made again.
+
+        Those of one function add up instead, and calls that share a variable may have to meet.
+        """
+        leaves = (t for t in self._graph.leaves if type(t) is remote.RemoteTensor)
+        debtors = [c for leaf in leaves for c in list(leaf._debtors) if c.name != self.name]
+        for call in debtors:
+            call.pay_gradients()
+            call._end_debts()
+        return bool(debtors)
+
+    def _owe_gradients(self) -> None:
+        self._owed = [
+            t for t in self._graph.leaves if isinstance(t, remote.RemoteTensor) and t.is_leaf
+        ]
+        self._unpacking = threading.RLock()
+        for leaf in self._owed:
+            vars(leaf).setdefault("_debtors", {})[self] = None
+        self.settled.on_done(
+            lambda done: None if done.value and done.value.sets_gradients else self._end_debts()
+        )
+
+    def _end_debts(self) -> None:
+        for leaf in self._owed:
+            vars(leaf).get("_debtors", {}).pop(self, None)
 
     def take_error(self) -> common_pb2.Error:
         """Instead of `read`, for a call that has failed. It counts as reported."""
@@ -254,6 +304,8 @@ class Call:
                 result = results.Result(reply.value, client, held)
             except OpmeshError as problem:
                 error = problem
+            if result is not None and arguments.awaited and result.taped:
+                self._join(arguments.awaited)
             if lane is not None:
                 lane.note_done(self._position)
         elif lane and self._executor and not self._request.refusal and not self.settled.done:
@@ -266,6 +318,15 @@ class Call:
                     promise.fail(error)
         if result is not None and self.settled.value is None:
             self._hand_on(result)
+
+    def _join(self, awaited: Mapping[int, Call]) -> None:
+        """Only now is it known which results of the futures that it took have gradients."""
+        leaves = list(self._graph.leaves)
+        with torch.inference_mode(False), torch.enable_grad():
+            for _, source in sorted(awaited.items()):
+                if (result := source._arrived.value) is not None:
+                    leaves += result.outputs(source._graph)
+        self._graph.leaves = leaves
 
     def _forward(self, key: int, source: Call, arrived: Promise[results.Result]) -> None:
         """Gives the device the result of a future that was among the arguments."""

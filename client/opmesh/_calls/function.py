@@ -85,7 +85,9 @@ class Function(Generic[T]):
         shipment = self._shipment
         if shipment is None or not shipment.is_current():
             shipment = self._shipment = Shipment(self._fn, name_of(self._fn), users_code=True)
-        return Call(shipment, args, kwargs, device)
+        call = Call(shipment, args, kwargs, device)
+        again = call.differentiable and call.needs_gradients()
+        return Function._prepare(self, args, kwargs, device) if again else call
 
     def _finish(self, call: Call) -> Any:
         return call.run()

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import pickle
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from opmesh._calls import compiled, hooks
 from opmesh._calls.body import Body
 from opmesh._calls.pickling import Unpacker, is_plain
-from opmesh._calls.streams import Streams
 from opmesh._calls.watching import Watch
-from opmesh._core.client import Client
 from opmesh._core.handle import Handle
-from opmesh._tensor import remote
+from opmesh._tensor import moving, remote
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_runtime import status
 from opmesh_runtime.engine.failures import Skipped, memory_key
@@ -26,8 +24,7 @@ from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.parcel import Parcel, Slot
 
 _COPIES_KEPT = 4
-
-_streams: weakref.WeakKeyDictionary[Client, Streams] = weakref.WeakKeyDictionary()
+_COMPILED_KEPT = 16
 
 
 class _Copy(NamedTuple):
@@ -61,13 +58,23 @@ class Inputs:
         self._remote: dict[int, tuple[torch.Tensor, int, tensor_pb2.Handle]] = {}
         #: The storage ids of the memory that arrived as plain tensors. Each keeps its key taken.
         self.storages: dict[int, tuple[int, torch.Tensor]] = {}
+        #: The hooks of its leaves that are the caller's.
+        self.hooks: list[tuple[Any, list[int]]] = []
+        # The tensors that require grad in the results of futures, by the keys of their deliveries.
+        self._awaited: dict[int, list[torch.Tensor]] = {}
         self._copy: _Copy | None = None
+        self._skeletons: compiled.Skeletons | None = None
 
     def function(self) -> Callable[..., Any]:
         call = self.call
         # Even CPUs do not share a copy: replicas that train one module at once can crash PyTorch.
-        copies = call.function.loaded.get(call.device)
-        copy: _Copy | None = copies.pop(call.call.copy, None) if copies else None
+        copy: _Copy | None = None
+        if call.call.compiles:
+            last = self.body.client.compiled.pop((call.device.name, call.call.name), None)
+            number, copy, self._skeletons = last or (0, None, compiled.Skeletons())
+            copy = copy if number == call.call.copy else None
+        elif copies := call.function.loaded.get(call.device):
+            copy = copies.pop(call.call.copy, None)
         if copy is not None and copy.make_ready():
             self.leaves = list(copy.leaves)
         else:
@@ -84,12 +91,20 @@ class Inputs:
     def unchanged_function(self) -> Callable[..., Any]:
         assert self._copy is not None
         if not self._copy.make_ready():
-            self._copy = Inputs(self.call, self.body)._new_copy()
+            other = Inputs(self.call, self.body)
+            other._skeletons = self._skeletons
+            self._copy = other._new_copy()
         return self._copy.function
 
     def give_back(self) -> None:
         """Leaves the function for the next call, once this one has finished with it."""
-        if self._copy is not None and self._is_kept():
+        call = self.call
+        if self._skeletons is not None:
+            kept = self.body.client.compiled
+            kept[call.device.name, call.call.name] = call.call.copy, self._copy, self._skeletons
+            for key in list(kept)[: -_COMPILED_KEPT * len(call.context.engine.devices)]:
+                kept.pop(key, None)
+        elif self._copy is not None and self._is_kept():
             known = self.call.function
             with known.lock:
                 copies = known.loaded.setdefault(self.call.device, {})
@@ -112,6 +127,7 @@ class Inputs:
             own = [Slot(_private(slot.content), slot.requires_grad) for slot in known.parcel.slots]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
         unpacker = _InputUnpacker(self, known.parcel.pickle, own + captures[::-1], False, apart)
+        unpacker.skeletons = self._skeletons
         return self._unpack(unpacker, order, 0)  # type: ignore[no-any-return]
 
     def arguments(self) -> Any:
@@ -120,6 +136,13 @@ class Inputs:
             return pickle.loads(data)
         before = len(self.call.function.parcel.slots) + len(self.call.captures)
         return self._unpack(_InputUnpacker(self, data, slots, True), range(len(slots)), before)
+
+    def finish_loading(self) -> None:
+        """The caller joins those of futures to its graph in the same order."""
+        for key in sorted(self._awaited):
+            self.leaves += self._awaited[key]
+        if self.leaves:
+            self.hooks = hooks.callers(self.leaves)
 
     def changes(self) -> tuple[dict[int, torch.Tensor | None], list[int]]:
         """What the caller's autograd must hear of: new gradients, and the slots that were written.
@@ -159,6 +182,8 @@ class Inputs:
         value, slots = unpacker.unpack(), unpacker.slots
         for number, index in enumerate(order, before):
             tensor, content = unpacker.tensors.get(index), slots[index].content
+            if index in unpacker.copied:
+                continue
             if tensor is not None and isinstance(content, tensor_pb2.Handle):
                 self._remote[number] = (tensor, tensor._version, content)
             if slots[index].requires_grad:
@@ -175,7 +200,11 @@ class Inputs:
                 raise Skipped(self.call.context.ledger.record(content, 0))
             raise status.from_proto(content)
         assert isinstance(content, Parcel)
-        return _InputUnpacker(self, content.pickle, content.slots, open_references).unpack()[0]
+        unpacker = _InputUnpacker(self, content.pickle, content.slots, open_references)
+        value = unpacker.unpack()[0]
+        taped = [index for index, slot in enumerate(content.slots) if slot.requires_grad]
+        self._awaited[key] = [unpacker.tensors[index] for index in taped]
+        return value
 
 
 def _private(tensor: Any) -> Any:
@@ -195,10 +224,23 @@ class _InputUnpacker(Unpacker):
         super().__init__(data, [slot.content for slot in slots])
         self._inputs, self.slots, self._open_references = inputs, slots, open_references
         self._apart = apart
+        self.skeletons: compiled.Skeletons | None = None
+        #: The slots whose handles arrive as copies.
+        self.copied: set[int] = set()
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if self.skeletons and name == "_make_function" and module.startswith("cloudpickle"):
+            return self.skeletons.maker(found)
+        return found
+
+    def read_only(self, index: int, *rest: Any) -> torch.Tensor:
+        self.copied.add(index % len(self.contents))
+        return super().read_only(index, *rest)
 
     def stream(self, name: int, state: bytes) -> Any:
         body = self._inputs.body
-        return _streams.setdefault(body.client, Streams()).find(body.home, name, state, self._apart)
+        return body.client.streams.find(body.home, name, state, self._apart)
 
     def handle(self, index: int) -> Handle:
         return self._inputs.body.borrow(self.contents[index])
@@ -217,6 +259,11 @@ class _InputUnpacker(Unpacker):
         return resident.value
 
     def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:
+        tensor = self._tensor_in(index, rebuild)
+        copied = self.copied and index % len(self.contents) in self.copied
+        return moving.copy_value(tensor, None) if copied else tensor
+
+    def _tensor_in(self, index: int, rebuild: Any) -> torch.Tensor:
         inputs, content = self._inputs, self.contents[index]
         if isinstance(content, torch.Tensor):
             return inputs.call.device.adopt(content.detach())

@@ -21,11 +21,11 @@ _replaced: dict[str, int] = {}
 
 def describe() -> str:
     """The levels that make a difference, as JSON, or "" if there are none."""
-    cache: dict[Any, Any] = logging.root._cache
+    cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
     if (description := cache.get(__name__)) is None:  # Any change of a level empties that cache.
         levels = _levels()
         description = cache[__name__] = json.dumps(levels) if levels else ""
-    return description  # type: ignore[no-any-return]
+    return description
 
 
 @contextlib.contextmanager

@@ -42,10 +42,7 @@ def fetch_object(ref: Ref[T]) -> T:
 
 
 def _keep(value: T) -> Ref[T]:
-    held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    parts = [value, *held.values(), *(value if isinstance(value, list | tuple) else ())]
-    learns = any(isinstance(part, torch.nn.Module) for part in parts)
-    return Ref(current_client().keep(value, home_name()), learns)
+    return Ref(current_client().keep(value, home_name()))
 
 
 def _create(factory: Callable[..., T], *args: Any) -> Ref[T]:

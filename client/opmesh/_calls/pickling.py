@@ -7,22 +7,26 @@ import importlib
 import io
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import torch
+from torch._utils import _get_obj_state, _set_obj_state
 from torch.amp.grad_scaler import GradScaler
 
-from opmesh._calls import optimizers, parametrized, whereabouts
+from opmesh._calls import compiled, hooks, optimizers, parametrized, subclasses, whereabouts
+from opmesh._calls.stamps import stamp
 from opmesh._core import amp, classes
 from opmesh._core.handle import Handle
+from opmesh._core.inside import current_body
 from opmesh._tensor import remote
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
-_UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RecursionError)
+_UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
 _NO_FILE = "<dynamic-code>"
 
 
@@ -32,18 +36,29 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     A class takes part by defining `_opmesh_reduce(packer)`, which works like `__reduce__`.
     """
 
+    #: Whether the remote tensors that it meets arrive as copies that must not be written.
+    read_only = False
+    #: Whether hooks that cannot be pickled are refused only if a backward pass comes to them.
+    excuses_hooks = False
+
     def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
         self.for_a_call = for_a_call
         self._file = io.BytesIO() if file is None else file
         super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._met_hooks = self._refuses_hooks = False
+        self._begin()
+
+    def _begin(self) -> None:
         self.items: list[Any] = []
         #: The handles of the references met, whose objects the receiver is to get.
         self.references: list[Handle] = []
         #: The modules and optimizers met, and the handles of replicated objects.
         self.stateful: list[Any] = []
-        #: Whether one of those objects is or holds a module.
-        self.learns = False
+        #: The class of a tensor met that requires grad, but that no gradient can come back to.
+        self.cut_off = ""
+        #: Whether it has met `torch.compile`, or something compiled.
+        self.compiles = False
         #: Whether it has met a packed tensor, whose components do not decide where a call runs.
         self.packed = False
         #: Whether what the pickle gives depends on when and where it is loaded.
@@ -53,6 +68,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(value)
         except _UNPICKLABLE as error:
+            if self.excuses_hooks and self._met_hooks and not self._refuses_hooks:
+                self._refuses_hooks = True
+                self._file.truncate(self._file.seek(0))
+                self.clear_memo()
+                self._begin()
+                return self.pack(value, what)
             raise InvalidArgumentError(
                 f"{what} cannot be sent, because {_culprit(value)} cannot be pickled: "
                 f"{error}. Make that part where it is needed, inside the function or with "
@@ -72,11 +93,18 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
         """`rebuild` makes the wrapper from a handle. Without it, one at home is a plain tensor."""
-        leaf = tensor.is_leaf
-        grad = tensor.grad if leaf else None
-        extras = remote.attributes(tensor) or None
+        leaf, kind = tensor.is_leaf, type(tensor)
+        grad = remote.gradient_now(tensor) if leaf else None
         flags = (tensor.requires_grad and leaf, remote.is_parameter(tensor))
-        return ask, (Here, "tensor", self.slot(tensor), *flags, grad, rebuild), extras, *_SET
+        extras, own_hooks = remote.attributes(tensor), hooks.of(tensor) if leaf else None
+        if own_hooks:
+            self._met_hooks = True
+            own_hooks = hooks.refusing(own_hooks) if self._refuses_hooks else own_hooks
+        if kind not in _PLAIN and subclasses.is_foreign(kind):
+            extras, tensor, rebuild = _get_obj_state(tensor), subclasses.plain(tensor), kind
+        state = (extras, own_hooks) if extras or own_hooks else None
+        method = "read_only" if self.read_only and kind is remote.RemoteTensor else "tensor"
+        return ask, (Here, method, self.slot(tensor), *flags, grad, rebuild), state, *_SET
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -84,12 +112,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self.tensor(obj)
         if kind is Handle:
             return self.handle(obj)
+        if kind is OrderedDict:
+            return hooks.reduce_table(obj) if obj and hooks.is_table(obj) else NotImplemented
         if kind is CodeType:
+            self.compiles |= compiled.may_compile(obj)
             # cloudpickle drops the file's name, and a worker's traceback would not say where.
             make, parts = self.dispatch_table[CodeType](obj)
             return make, tuple(obj.co_filename if _is_no_file(p) else p for p in parts)
         if kind is torch.Generator and obj.device.type == "cpu":
             return _generator, (obj.get_state().numpy().tobytes(),)
+        if kind is FunctionType and compiled.is_wrapper(obj) and classes.is_pickled_whole(obj):
+            return self._compiled(obj)
         if kind is FunctionType or isinstance(obj, type):
             if classes.travels_by_value(obj.__module__):
                 self.by_value(obj)
@@ -102,17 +135,44 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.stateful.append(obj)
             if optimizers.is_ordinary(obj):
                 return optimizers.reduce(obj)
+        elif isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise UnimplementedError(
+                "What torch.jit has scripted, traced or loaded cannot be sent. Send the original, "
+                "or make it where it runs: inside the function, or with om.create."
+            )
         elif isinstance(obj, torch.nn.Module):
-            self.stateful.append(obj)
-            if parametrized.is_parametrized(obj):
-                return parametrized.reduce(obj)
+            return self._module(obj)
         elif isinstance(obj, GradScaler) and amp.is_disabled_here(obj):
             return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
         elif (reduce := getattr(kind, "_opmesh_reduce", None)) is not None:
             if hasattr(kind, "_opmesh_replicated"):
                 self.stateful.append(obj)
             return reduce(obj, self)
+        elif subclasses.is_foreign(kind):
+            if subclasses.is_simple(obj):
+                return self.tensor(obj)
+            self.cut_off = kind.__name__ if obj.requires_grad else self.cut_off
+            return subclasses.reduce_whole(obj)
         return super().reducer_override(obj)
+
+    def _module(self, module: torch.nn.Module) -> Any:
+        if compiled.is_module(module):
+            return self._compiled(module)
+        self.stateful.append(module)
+        forward = vars(module).get("_compiled_call_impl")
+        if parametrized.is_parametrized(module):
+            reduction = parametrized.reduce(module)
+        elif forward is None:
+            return NotImplemented
+        else:
+            reduction = module.__reduce_ex__(self.proto)
+        if forward is not None and len(reduction) > 2 and isinstance(reduction[2], dict):
+            reduction[2]["_compiled_call_impl"] = forward  # `Module.__getstate__` drops it.
+        return reduction
+
+    def _compiled(self, obj: Any) -> Any:
+        self.compiles = True
+        return compiled.reduce(obj)
 
     def by_value(self, code: Any) -> None:
         """Told of each function, class and module of the user's own."""
@@ -170,8 +230,14 @@ def _generator(state: bytes) -> torch.Generator:
     return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def _set_attributes(tensor: torch.Tensor, extras: dict[str, Any]) -> None:
-    vars(tensor).update(extras)
+def _set_attributes(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:
+    extras, own_hooks = state
+    if extras and subclasses.is_foreign(type(tensor)):
+        _set_obj_state(tensor, extras)
+    elif extras:
+        vars(tensor).update(extras)
+    if own_hooks:
+        hooks.install(tensor, own_hooks)
 
 
 _SET = (None, None, _set_attributes)
@@ -210,12 +276,23 @@ class Unpacker(classes.ClassKeepingUnpickler):
     def tensor(
         self, index: int, leaf: bool, parameter: bool, grad: torch.Tensor | None, rebuild: Any
     ) -> torch.Tensor:
-        tensor = self.make_tensor(index, rebuild)
-        if tensor.is_leaf:
+        kind = rebuild if isinstance(rebuild, type) else None
+        tensor = self.make_tensor(index, None if kind else rebuild)
+        if kind is not None:
+            tensor = subclasses.become(tensor, kind, leaf or self.needs_grad(index))
+        elif tensor.is_leaf:
             tensor = remote.dress(tensor, leaf or self.needs_grad(index), parameter, {})
         if grad is not None and tensor.is_leaf:
             tensor.grad = grad
         self.tensors[index % len(self.contents)] = tensor
+        return tensor
+
+    def read_only(self, index: int, *rest: Any) -> torch.Tensor:
+        """The copy of a remote tensor that a step, or a scheduled function, has."""
+        tensor, body = self.tensor(index, *rest), current_body.get()
+        assert body is not None
+        before = stamp(tensor, in_a_body=True)
+        body.read_only.append(lambda: stamp(tensor, in_a_body=True) == before)
         return tensor
 
     def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:

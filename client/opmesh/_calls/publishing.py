@@ -111,6 +111,9 @@ def _serve(context: Context, device: Device, fn: Any, /, *args: Any, **kwargs: A
     with body, surroundings(body):
         try:
             return map_structure(users_code(fn, args, kwargs), plain)
+        except BaseException:
+            body.unwind()
+            raise
         finally:
             output.finish(body)
             body.finish()

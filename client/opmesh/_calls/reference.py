@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from opmesh._calls.pickling import Here, Packer, ask
@@ -18,11 +17,10 @@ class Ref(Generic[T]):
     Calls on one object run one at a time. `om.fetch` gives a copy of it.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_learns")
+    __slots__ = ("__weakref__", "_handle")
 
-    def __init__(self, handle: Handle, learns: bool = False) -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._learns = learns  # Whether it is or holds a module, which calls give gradients.
 
     def __repr__(self) -> str:
         device = self._handle.device
@@ -40,9 +38,7 @@ class Ref(Generic[T]):
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         packer.references.append(self._handle)
-        packer.learns |= self._learns
-        rebuild = functools.partial(Ref, learns=True) if self._learns else Ref
-        return ask, (Here, "reference", packer.slot(self._handle), rebuild)
+        return ask, (Here, "reference", packer.slot(self._handle), Ref)
 
     def _opmesh_fetch(self) -> Any:
         from opmesh._calls.objects import fetch_object  # It makes calls, which take references.

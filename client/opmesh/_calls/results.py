@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opmesh._calls import calling
+from opmesh._calls import calling, subclasses
 from opmesh._calls.arguments import Arguments
 from opmesh._calls.pickling import Unpacker, is_plain
 from opmesh._calls.reference import Ref
@@ -33,11 +33,14 @@ class CallersGraph:
     def __init__(self, arguments: Arguments, name: str) -> None:
         self.name, self.device = name, arguments.device
         self.leaves, self._tensors = arguments.leaves, arguments.tensors
+        self._cut_off = arguments.cut_off
         if self.leaves:
-            self.gradients = [leaf.grad if leaf.is_leaf else None for leaf in self.leaves]
+            self.gradients = [
+                remote.gradient_now(leaf) if leaf.is_leaf else None for leaf in self.leaves
+            ]
         # A tape has these only as handles, so its device cannot see later writes to them.
         self._lent: dict[int, tuple[remote.RemoteTensor, int]] = {}
-        for index, tensor in self._tensors.items() if arguments.differentiable else ():
+        for index, tensor in self._tensors.items() if arguments.grad_enabled else ():
             if _is_lent(tensor, self.device):
                 self._lent[index] = (tensor, tensor._version)
 
@@ -54,6 +57,8 @@ class CallersGraph:
         self._tensors = {}
 
     def check_unchanged(self) -> None:
+        if self._cut_off:
+            raise subclasses.no_gradient(self._cut_off)
         if any(tensor._version != version for tensor, version in self._lent.values()):
             raise FailedPreconditionError(
                 f"An input of {self.name} has been modified by an inplace operation since the "
@@ -74,7 +79,7 @@ class Result:
     def __init__(self, answer: Answer, client: Client, arguments: list[Handle]) -> None:
         """A result that is a view of one of the `arguments` shares its record of uses."""
         assert answer.parcel is not None
-        self.parcel = answer.parcel
+        self.parcel, self.sets_gradients = answer.parcel, answer.message.sets_gradients
         if self.parcel.slots:
             self.handles = self._take_handles(client, arguments)
 
@@ -109,16 +114,23 @@ class Result:
         call.gradients = ()
         return value
 
+    @property
+    def taped(self) -> list[int]:
+        """The slots through which gradients flow back."""
+        return [index for index, slot in enumerate(self.parcel.slots) if slot.requires_grad]
+
+    def outputs(self, call: CallersGraph) -> Sequence[torch.Tensor]:
+        """The tensors of those slots, joined to the caller's graph."""
+        if not (handles := [self.handles[index] for index in self.taped]):
+            return ()
+        # A graph that only the parameters of a Ref's object feed still needs an input here.
+        inputs = call.leaves or [torch.empty(0, requires_grad=True)]
+        return _RemoteGraph.apply(Ref(self.handles[-1]), handles, call, *inputs)  # type: ignore[no-untyped-call,no-any-return]
+
     def _contents(self, call: CallersGraph) -> list[Any]:
         contents: list[Any] = list(self.handles)
-        taped = [index for index, slot in enumerate(self.parcel.slots) if slot.requires_grad]
-        if taped:
-            handles = [self.handles[index] for index in taped]
-            # A graph that only the parameters of a Ref's object feed still needs an input here.
-            inputs = call.leaves or [torch.empty(0, requires_grad=True)]
-            outputs = _RemoteGraph.apply(Ref(self.handles[-1]), handles, call, *inputs)  # type: ignore[no-untyped-call]
-            for index, tensor in zip(taped, outputs, strict=True):
-                contents[index] = tensor
+        for index, tensor in zip(self.taped, self.outputs(call), strict=True):
+            contents[index] = tensor
         return contents
 
     def _load(self, call: CallersGraph, contents: list[Any]) -> Any:
@@ -138,8 +150,10 @@ def _set_gradient(leaf: torch.Tensor, sent: torch.Tensor | None, new: torch.Tens
     with scope.entered(None), torch.no_grad():
         new = None if new is None else moving.bring(new, moving.location(leaf)).to(leaf.device)
         # Calls that were queued together each began with no gradient, and theirs add up.
-        meanwhile = sent is None and new is not None and leaf.grad is not None
-        leaf.grad = leaf.grad + new if meanwhile else new  # type: ignore[operator]
+        now = remote.gradient_now(leaf)
+        remote.set_gradient(
+            leaf, now + new if sent is None and now is not None and new is not None else new
+        )
 
 
 class _RemoteGraph(torch.autograd.Function):

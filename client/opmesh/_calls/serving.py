@@ -60,6 +60,7 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
     try:
         with tracing:
             function, (args, kwargs) = inputs.function(), inputs.arguments()
+        inputs.finish_loading()
     except (OpmeshError, Skipped):
         raise
     except Exception as exception:
@@ -70,7 +71,8 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
             taping = (inputs.leaves or inputs.turns) and call.call.grad_enabled
             packer = _ResultPacker(inputs) if taping else Packer()
             with tracing:
-                data = packer.pack((result, *inputs.changes()), f"The result of {call.call.name}")
+                gradients, written = inputs.changes()
+                data = packer.pack((result, gradients, written), f"The result of {call.call.name}")
         body.finish()
         kept = _at_home(call.device, packer.items) if packer.items else []
         if not call.device.plain:
@@ -79,7 +81,7 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
         if body.on_failure is not None:
             body.on_failure()
         try:
-            body.finish()
+            body.unwind()
         except Exception as also:
             if call.token.error is None:
                 exception.add_note(f"Work that it had queued failed too: {also}")
@@ -88,6 +90,8 @@ def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Re
     inputs.give_back()
     slots = _keep(call, inputs, packer, kept, retained) if packer.items else []
     reply = worker_pb2.Reply()
+    if gradients:
+        reply.sets_gradients = True
     Parcel(data, slots).encode_into(reply.parcel, call.link.ship)
     return reply
 
@@ -157,7 +161,7 @@ def _keep(
     if taped:
         id = next_id + len(slots)
         outputs = [packer.items[index] for index in order]
-        table.objects[id] = Resident(Tape(inputs.leaves, outputs, inputs.turns))
+        table.objects[id] = Resident(Tape(inputs.leaves, outputs, inputs.turns, inputs.hooks))
         slots.append(Slot(tensor_pb2.Handle(id=id, storage=id, shared=True, **home)))  # type: ignore[arg-type]
     return slots
 

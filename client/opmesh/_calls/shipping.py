@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from opmesh._calls import streams
 from opmesh._calls.pickling import Here, Packer, ask
 from opmesh._calls.watching import Watch
+from opmesh._core import streams
 from opmesh._core.peer import Peer
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import codec
@@ -32,8 +32,12 @@ _in_use: weakref.WeakValueDictionary[bytes, Shipment] = weakref.WeakValueDiction
 class _FunctionPacker(Packer):
     """Keeps plain tensors with the function, and numbers what each call supplies from -1 down."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_only: bool) -> None:
         super().__init__(for_a_call=True)
+        self.excuses_hooks, self.read_only = True, read_only
+
+    def _begin(self) -> None:
+        super()._begin()
         self.captures: list[Any] = []
 
     def slot(self, item: Any) -> int:
@@ -51,13 +55,16 @@ class _FunctionPacker(Packer):
 class Shipment:
     """A function as it was when this was made. Immutable."""
 
+    #: As for a `Packer`.
+    read_only = False
+
     def __init__(
         self, function: Callable[..., Any], name: str, reused: bool = True, users_code: bool = False
     ) -> None:
         #: Whether it is or runs the user's code, and so needs its caller's modes and settings.
         self.users_code = users_code
         self._watch = Watch(function) if reused else None  # First, so that it misses no change.
-        packer = _FunctionPacker()
+        packer = _FunctionPacker(self.read_only)
         data = packer.pack(function, f"The function {name}")
         #: Equal functions share their bytes on an engine, but not what is unpickled from them.
         self.copy = next(_copies) if reused and not packer.varies else 0
@@ -67,6 +74,7 @@ class Shipment:
         #: The handles and futures that it captured, which go with each call.
         self.captures = packer.captures
         self.stateful = packer.stateful
+        self.cut_off, self.compiles = packer.cut_off, packer.compiles
         self._parcel = Parcel(data, [Slot(value, value.requires_grad) for value in self.values])
         digest = hashlib.blake2b(data, digest_size=20)
 

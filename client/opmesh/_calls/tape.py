@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opmesh._calls import hooks
 from opmesh._calls.turns import turns
 from opmesh._tensor import moving
 
@@ -18,11 +19,12 @@ class Tape:
         inputs: list[torch.Tensor],
         outputs: list[torch.Tensor],
         locks: dict[int, threading.Lock],
+        callers_hooks: list[tuple[Any, list[int]]],
     ) -> None:
         """`locks` are the turns of the objects that the call was given by reference."""
         self.inputs = inputs
         self.outputs = outputs
-        self._turns = locks
+        self._turns, self._callers_hooks = locks, callers_hooks
 
     def backward(
         self, seeds: Sequence[torch.Tensor | None], accumulate: bool
@@ -34,7 +36,7 @@ class Tape:
         """
         pairs = [(o, s) for o, s in zip(self.outputs, seeds, strict=True) if s is not None]
         outputs = [output for output, _ in pairs]
-        with turns(self._turns):
+        with turns(self._turns), hooks.left_out(self._callers_hooks):
             own = _other_leaves(outputs, self.inputs) if accumulate and self._turns else []
             if not (own or self.inputs):
                 return []
@@ -50,6 +52,8 @@ class Tape:
             for leaf, gradient in zip(own, copies[len(self.inputs) :], strict=True):
                 if gradient is not None:
                     leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
+                    for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
+                        hook(leaf)
         return copies[: len(self.inputs)]
 
 

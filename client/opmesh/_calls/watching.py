@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dis
 import enum
 import functools
@@ -18,17 +17,15 @@ from typing import Any
 import cloudpickle
 import torch
 
-from opmesh._calls import streams
+from opmesh._calls import compiled
 from opmesh._calls.pickling import Packer
-from opmesh._core import classes
+from opmesh._calls.stamps import stamp
+from opmesh._core import classes, streams
 from opmesh._core.handle import Handle
 from opmesh._tensor import remote
-from opmesh_runtime.devices.host import to_host
-from opmesh_runtime.tensors.raw import as_bytes, dense_parts
 
 Prefixes = str | tuple[str, ...]
 
-_is_lazy_clone = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _ABSENT = object()
 _CODE = (FunctionType, type, ModuleType)
 _CONSTANTS = frozenset(
@@ -107,6 +104,7 @@ class Watch:
         elif kind is partial:
             parts = (value.func, *value.args)
             self._entries(value.keywords)
+            self._entries(vars(value))
         elif kind is MethodType:
             parts = (value.__func__, value.__self__)
         elif kind is BuiltinFunctionType:
@@ -129,7 +127,9 @@ class Watch:
         self._met[id(obj)] = obj
         if not isinstance(obj, _CODE) or not classes.is_pickled_whole(obj):
             return
-        if isinstance(obj, FunctionType):
+        if isinstance(obj, FunctionType) and compiled.is_wrapper(obj):
+            self._add(compiled.parts_of(obj)[0])
+        elif isinstance(obj, FunctionType):
             self._function(obj)
         elif isinstance(obj, ModuleType):
             self._entries(vars(obj), skip="__")
@@ -200,6 +200,8 @@ class _Probe(Packer):
             state = None
         elif isinstance(obj, torch.Tensor):
             state = self._tensor_state(obj)
+        elif isinstance(obj, torch.nn.Module) and compiled.is_module(obj):
+            state = [obj._orig_mod]
         elif isinstance(obj, torch.nn.Module) and _is_ordinary(obj):
             # Most of its tables are empty, and would take most of the time.
             members = {k: v for k, v in vars(obj).items() if k not in _MODULE_TABLES or v}
@@ -218,20 +220,11 @@ class _Probe(Packer):
             state = [type(tensor), tensor.requires_grad, remote.attributes(tensor)]
             if tensor.is_leaf:
                 hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-                state += (tensor.grad, *hooks)
+                state += (remote.gradient_now(tensor), *hooks)
             if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
                 state += (str(tensor.dtype), tuple(tensor.shape), tensor.is_conj(), tensor.is_neg())
-                state += map(self._contents, dense_parts(tensor))
+                state.append(stamp(tensor, self._received))
         return state
-
-    def _contents(self, tensor: torch.Tensor) -> Any:
-        """A write through `.data` or NumPy leaves no trace but the bytes."""
-        version = 0 if tensor.is_inference() else tensor._version
-        if self._received and (not tensor.is_cpu or _is_lazy_clone(tensor)):
-            return version  # It has not left its shared memory, or reading it would stall a device.
-        dense = tensor if tensor.is_cpu and tensor.is_contiguous() else as_bytes(to_host(tensor))
-        memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
-        return version, tensor.stride(), zlib.crc32(memory)
 
 
 def _is_ordinary(module: torch.nn.Module) -> bool:

@@ -102,6 +102,9 @@ def queue_all(
     with _order:
         lanes = executor._lanes_for(handle.device for handle in handles)
         results = list(map(_queue, lanes, handles, specs, shapes))
+    if (body := current_body.get()) is not None and len(lanes) < specs[0].group_size:
+        body.members = [(lane, at) for lane, at in body.members if at > lane.done]
+        body.members += [(lane, lane.position) for lane in lanes]
     executor._issued(*lanes)
     return results
 

@@ -126,6 +126,26 @@ def _packages_with_extensions(module_count: int) -> frozenset[str]:
     )
 
 
+class _NameOfNoModule(str):
+    """The `__name__` in the globals of a function that has come by value.
+
+    `torch.compile` reads the globals of a function that it inlines from the module of that name,
+    which here is missing or another. It spares only the functions that `namedtuple` makes.
+    """
+
+    def startswith(self, prefix: Any, *span: Any) -> bool:
+        return prefix == "namedtuple_" or super().startswith(prefix, *span)
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+
+def _set_function_state(function: Any, state: Any) -> None:
+    cloudpickle.cloudpickle._function_setstate(function, state)
+    if type(name := function.__globals__.get("__name__")) is str:
+        function.__globals__["__name__"] = _NameOfNoModule(name)
+
+
 class ClassKeepingUnpickler(pickle.Unpickler):
     """Leaves a class as it is when it comes back to the process that defined it.
 
@@ -134,6 +154,8 @@ class ClassKeepingUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if name == "_function_setstate" and module.startswith("cloudpickle"):
+            return _set_function_state
         if name != "_class_setstate" or not module.startswith("cloudpickle"):
             return found
 

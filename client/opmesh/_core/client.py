@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from opmesh._core import raising
 from opmesh._core.backlog import Backlog
@@ -13,6 +14,7 @@ from opmesh._core.inside import current_body
 from opmesh._core.lane import Lane
 from opmesh._core.peer import Device, Peer
 from opmesh._core.settings import settings
+from opmesh._core.streams import Streams
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime import threads
 from opmesh_runtime.cluster.directory import TaskInfo
@@ -55,6 +57,10 @@ class Client:
         self.backlogs: set[Backlog] = set()
         #: A trace's last chance to ask the workers for their spans.
         self.before_close: Callable[[], None] | None = None
+        #: The generators that its functions have captured.
+        self.streams = Streams()
+        #: The last copy of each function that compiles, by device and name. A call takes it out.
+        self.compiled: dict[tuple[str, str], Any] = {}
         context.token.add(self._closing.fail)
 
     @property

@@ -166,6 +166,14 @@ class Executor:
             errors += settle(self._backlogs)
         return errors
 
+    def _cancel_lane(self, lane: Lane) -> None:
+        """Drops what that lane has yet to do, if it is one of its own."""
+        with self._lock:
+            if self._lanes.get(lane.device) is not lane:
+                return
+            self._lanes = {d: other for d, other in self._lanes.items() if other is not lane}
+        lane.close(cancel=True)
+
     def _cancel(self, for_good: bool) -> None:
         """Closes its lanes, for a function that has been cancelled."""
         with self._lock:

@@ -85,7 +85,7 @@ class Replica:
                 if body.call.token.error is not None:
                     raise
                 with contextlib.suppress(Exception):
-                    body.finish()
+                    body.unwind()
                 answers.append(Raised(describe(exception, body.call).SerializeToString()))
         return [_carried(answer) if isinstance(answer, Done) else answer for answer in answers]
 

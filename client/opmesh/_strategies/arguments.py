@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from opmesh._tensor import remote
 class _RunPacker(Packer):
     """Leaves a slot for each argument that differs among replicas, or lives on them."""
 
-    for_a_run = True
+    for_a_run = read_only = excuses_hooks = True
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, PackedTensor):
@@ -41,6 +42,9 @@ class Arguments:
         managers: Sequence[ManagerToken] = (),
     ) -> None:
         """`managers` are those that cover the function."""
+        if any(type(item) is remote.RemoteTensor for item in shipment.captures):
+            shipment = copy.copy(shipment)
+            shipment.captures = list(map(_frozen_if_remote, shipment.captures))
         self.shipment, self.managers = shipment, managers
         packer = _RunPacker()
         self._pickle = packer.pack((args, kwargs), f"An argument of {shipment.name}")
@@ -49,7 +53,7 @@ class Arguments:
         self.stateful = shipment.stateful + packer.stateful
         #: They may have to be waited for, which a replay cannot do.
         self.per_replica = [item for item in self._items if isinstance(item, PerReplica)]
-        self.nbytes = len(self._pickle) + sum(map(_size, self._items))
+        self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *shipment.captures)))
         # Only the user's function has inference mode, by its shipment: a replica's state must not.
         self._modes = modes.present(True)._replace(inference_mode=False)
 
@@ -78,9 +82,14 @@ class Arguments:
         return self._modes.recalled()
 
 
+def _frozen_if_remote(item: Any) -> Any:
+    """The copy stays on its device. A variable is shared, and is not copied."""
+    return item.detach().clone() if type(item) is remote.RemoteTensor else item
+
+
 def _frozen(item: Any) -> Any:
     if isinstance(item, remote.RemoteTensor):
-        return item.detach() if type(item) is remote.RemoteTensor else item
+        return _frozen_if_remote(item)
     plain = isinstance(item, torch.Tensor) and not isinstance(item, PackedTensor)
     return item.detach().clone() if plain else item
 
@@ -94,7 +103,11 @@ def _is_reference(item: Any) -> bool:
 def _size(item: Any) -> int:
     if isinstance(item, PerReplica):
         return item._nbytes
-    return item.nbytes if type(item) is torch.Tensor and not item.is_sparse else 0
+    return (
+        item.nbytes
+        if type(item) in (torch.Tensor, remote.RemoteTensor) and not item.is_sparse
+        else 0
+    )
 
 
 def _deal(item: Any, places: Places) -> Deal:

@@ -23,6 +23,8 @@ _FUNCTIONS_KEPT = 32
 class _Frozen(Shipment):
     """It may be sent long after the call, so it copies the tensors that it captured."""
 
+    read_only = True
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         super().__init__(function, name, users_code=True)
         slots = [Slot(value.detach().clone(), value.requires_grad) for value in self.values]

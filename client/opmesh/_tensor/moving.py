@@ -10,11 +10,23 @@ from opmesh._core import copies
 from opmesh._core.ambient import current_body
 from opmesh._core.peer import Device
 from opmesh._tensor import remote
+from opmesh_runtime.errors import UnimplementedError
+
+#: The attributes in which a tensor keeps its hooks.
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def location(tensor: torch.Tensor) -> Device | None:
     """None for a plain tensor, which is what None means as a destination too."""
     return tensor._handle.device if isinstance(tensor, remote.RemoteTensor) else None
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its class carries out its ops. Below dispatch, any op on it ends the process."""
+    kind = type(tensor)
+    return (
+        kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
 
 
 def copy_value(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
@@ -23,6 +35,13 @@ def copy_value(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
         if device is not None:
             return remote.wrap(copies.copy(tensor._handle, device))
         tensor = copies.fetch(tensor._handle)
+    elif is_wrapper(tensor):
+        if device is not None:
+            raise UnimplementedError(
+                f"A {type(tensor).__name__} has no data of its own to put on a device. Send the "
+                "plain tensors inside it, or pass it to a function."
+            )
+        return tensor.detach().clone()
     elif device is not None:
         return remote.wrap(copies.put(tensor, device))
     else:
@@ -71,6 +90,21 @@ class _Home:
         if gradient is None or location(gradient) is self.device:
             return None
         return move(gradient, self.device)
+
+    def _opmesh_reduce(self, packer: Any) -> Any:
+        return _nothing_to_do, ()
+
+
+def no_hook(gradient: torch.Tensor) -> None:
+    pass
+
+
+def _nothing_to_do() -> Any:
+    return no_hook
+
+
+def is_own_hook(hook: Any) -> bool:
+    return hook is no_hook or isinstance(hook, _Home)
 
 
 def keep_gradient_home(tensor: torch.Tensor) -> None:

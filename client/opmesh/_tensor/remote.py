@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from opmesh._core import copies
 from opmesh._core.handle import Handle
+from opmesh._core.inside import current_body
 from opmesh._tensor import dispatch, moving, scope
 from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors.meta import Meta
 
 #: In a `deepcopy` memo, asks for local copies.
 FETCH = id(Handle)
-_OWN_ATTRIBUTES = frozenset({"_handle", "_homed", "_is_param", "_variable"})
+_OWN_ATTRIBUTES = frozenset({"_debtors", "_handle", "_homed", "_is_param", "_variable"})
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 _to = torch.Tensor.to
+_grad: Any = vars(torch._C.TensorBase)["grad"]
+#: Unlike a remote tensor's `.grad`, these do not wait for the calls that have been submitted.
+gradient_now: Callable[[torch.Tensor], torch.Tensor | None] = _grad.__get__
+set_gradient: Callable[[torch.Tensor, torch.Tensor | None], None] = _grad.__set__
 
 
 class RemoteTensor(torch.Tensor):
@@ -27,6 +33,8 @@ class RemoteTensor(torch.Tensor):
     _handle: Handle
     #: Whether it has the hook that keeps its gradient on its device.
     _homed = False
+    #: The submitted calls that may yet set its gradient, oldest first.
+    _debtors: Collection[Any] = ()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -138,6 +146,26 @@ class RemoteTensor(torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         remote = isinstance(value, RemoteTensor)
         adopt(self, value._handle if remote else copies.put(value, self._handle.device))  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if self._debtors:
+            self._collect_gradients()
+        return gradient_now(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if self._debtors:
+            self._collect_gradients()
+        set_gradient(self, value)
+
+    def _collect_gradients(self) -> None:
+        body = current_body.get()
+        if (
+            body is None or body.executor._horizon is None
+        ):  # A callback must not wait for its caller.
+            for call in list(self._debtors):
+                call.pay_gradients()
 
     def share_memory_(self) -> Any:
         raise UnimplementedError("A remote tensor cannot be put in shared memory. Fetch it first.")

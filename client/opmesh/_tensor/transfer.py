@@ -14,7 +14,7 @@ from torch import nn
 from opmesh._core import copies
 from opmesh._core.ambient import current_body, current_client, home_name
 from opmesh._core.peer import Device
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import holders, moving, remote, scope
 from opmesh_runtime.device_spec import DeviceSpec
 from opmesh_runtime.errors import FailedPreconditionError
 
@@ -45,7 +45,7 @@ def to(x: T, device: str | DeviceSpec) -> T:
 
 
 def fetch(x: Any) -> Any:
-    """A local copy of a tensor, variable, future, reference, module or nested structure.
+    """A local copy of a tensor, variable, future, reference, module, or what holds any of them.
 
     A tensor comes without its history. Use `.cpu()` for a copy that gradients flow through.
     """
@@ -62,11 +62,35 @@ def fetch(x: Any) -> Any:
         if hasattr(value, "_opmesh_fetch"):
             return value._opmesh_fetch()
         if isinstance(value, nn.Module | torch.optim.Optimizer):
-            return copy.deepcopy(value, memo)
-        return moving.copy_value(value, None) if isinstance(value, torch.Tensor) else value
+            twin = copy.deepcopy(value, memo)
+            for parameter in value.parameters() if isinstance(value, nn.Module) else ():
+                _copy_hooks(parameter, memo.get(id(parameter), parameter))
+            return twin
+        if not isinstance(value, torch.Tensor):
+            return holders.replaced(value, _is_elsewhere, each_held)
+        result = moving.copy_value(value, None)
+        if type(result) is type(value) and not moving.is_wrapper(value):
+            vars(result).update(vars(value))
+        return result
+
+    def each_held(values: list[Any]) -> list[Any]:
+        """An object's parameters stay parameters, and its replicated objects stay linked."""
+        others = iter(fetch([v for v in values if not remote.is_parameter(v)]))
+        return [copy.deepcopy(v, memo) if remote.is_parameter(v) else next(others) for v in values]
 
     with scope.entered(None):
         return map_structure(x, local)
+
+
+def _copy_hooks(tensor: torch.Tensor, twin: torch.Tensor) -> None:
+    for name in moving.HOOK_TABLES if twin is not tensor else ():
+        table = getattr(tensor, name) or {}
+        if hooks := {key: hook for key, hook in table.items() if not moving.is_own_hook(hook)}:
+            setattr(twin, name, collections.OrderedDict(hooks))
+
+
+def _is_elsewhere(value: Any) -> bool:
+    return isinstance(value, remote.RemoteTensor) or hasattr(type(value), "_opmesh_fetch")
 
 
 def device_of(x: Any) -> str:

@@ -480,6 +480,9 @@ class Reply(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     COLLECTIVE_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
+    SETS_GRADIENTS_FIELD_NUMBER: builtins.int
+    sets_gradients: builtins.bool
+    """For `Call`: the body has set `.grad` on a tensor of its caller's."""
     @property
     def error(self) -> opmesh_protos.v1.common_pb2.Error: ...
     @property
@@ -516,9 +519,10 @@ class Reply(google.protobuf.message.Message):
         failures: collections.abc.Iterable[opmesh_protos.v1.common_pb2.Error] | None = ...,
         collective: opmesh_protos.v1.collective_pb2.CollectiveAnswer | None = ...,
         trace: opmesh_protos.v1.trace_pb2.TraceAnswer | None = ...,
+        sets_gradients: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "parcel", b"parcel", "trace", b"trace", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "failures", b"failures", "parcel", b"parcel", "trace", b"trace", "value", b"value", "written", b"written"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "failures", b"failures", "parcel", b"parcel", "sets_gradients", b"sets_gradients", "trace", b"trace", "value", b"value", "written", b"written"]) -> None: ...
 
 global___Reply = Reply
 
@@ -990,6 +994,7 @@ class Call(google.protobuf.message.Message):
     NO_AUTOCAST_CACHE_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     LOG_LEVELS_FIELD_NUMBER: builtins.int
+    COMPILES_FIELD_NUMBER: builtins.int
     function: builtins.bytes
     """The digest of a `Function`."""
     device: builtins.str
@@ -1019,6 +1024,8 @@ class Call(google.protobuf.message.Message):
     """
     log_levels: builtins.str
     """A JSON object of the levels of the caller's loggers, by name."""
+    compiles: builtins.bool
+    """The function uses `torch.compile`, whose work its later versions are to keep."""
     @property
     def captures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opmesh_protos.v1.tensor_pb2.Slot]:
         """The handles that the function captured, which its pickle numbers from -1 down."""
@@ -1060,9 +1067,10 @@ class Call(google.protobuf.message.Message):
         no_autocast_cache: builtins.bool = ...,
         settings: builtins.str = ...,
         log_levels: builtins.str = ...,
+        compiles: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["arguments", b"arguments"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
 
 global___Call = Call
 
