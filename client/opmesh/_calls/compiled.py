@@ -11,6 +11,9 @@ import torch
 
 _FRAMES = "torch._dynamo.eval_frame"
 
+#: Whether this process has sent anything compiled. Any thread may set it.
+_sent = False
+
 
 def is_wrapper(function: FunctionType) -> bool:
     """Whether it is from `torch.compile` or `torch.compiler.disable`."""
@@ -30,6 +33,11 @@ def may_compile(code: CodeType) -> bool:
     return "compile" in code.co_names and "torch" in code.co_names
 
 
+def may_be_compiled(cls: type) -> bool:
+    """Whether a device may have compiled its methods."""
+    return _sent and issubclass(cls, torch.nn.Module)
+
+
 def parts_of(compiled: Any) -> tuple[Any, dict[str, Any] | None]:
     """The original, and the arguments of `torch.compile`. None means `torch.compiler.disable`."""
     if isinstance(compiled, torch.nn.Module):
@@ -42,6 +50,8 @@ def parts_of(compiled: Any) -> tuple[Any, dict[str, Any] | None]:
 
 
 def reduce(compiled: Any) -> Any:
+    global _sent
+    _sent = True
     return _compile, parts_of(compiled)
 
 

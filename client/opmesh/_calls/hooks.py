@@ -10,11 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from opmesh._tensor import moving
+from opmesh._tensor import moving, remote
 from opmesh_runtime.errors import InvalidArgumentError
 
 #: A tensor's tables of hooks, by attribute.
 Hooks = dict[str, Any]
+
+_MODULE_TABLES = frozenset(
+    name for name, table in vars(torch.nn.Module()).items() if "hook" in name and table is not None
+)
 
 
 def of(leaf: torch.Tensor) -> Hooks:
@@ -62,9 +66,29 @@ def left_out(hooks: list[tuple[Any, list[int]]]) -> Iterator[None]:
             table[key] = hook
 
 
+def tables_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """Every table that a hook could be added to. It makes those that tensors do not have yet."""
+    tables = [
+        table
+        for module in modules
+        for name, table in vars(module).items()
+        if name in _MODULE_TABLES
+    ]
+    for tensor in filter(remote.is_parameter, tensors):
+        for name in moving.HOOK_TABLES:
+            if getattr(tensor, name) is None:
+                setattr(tensor, name, OrderedDict())
+            tables.append(getattr(tensor, name))
+    return tables
+
+
+def reserve(key: int) -> None:
+    """Each process numbers its own hooks, and a later one must not replace one that has come."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, key + 1)
+
+
 def _new_table(last: int) -> OrderedDict[int, Any]:
-    """Each process numbers its own hooks, and a later one must not replace one of these."""
-    RemovableHandle.next_id = max(RemovableHandle.next_id, last + 1)
+    reserve(last)
     return OrderedDict()
 
 

@@ -248,7 +248,7 @@ class _InputUnpacker(Unpacker):
     def awaited(self, index: int) -> Any:
         return self._inputs.result_of(self.contents[index], self._open_references)
 
-    def reference(self, index: int, rebuild: Callable[[Handle], Any]) -> Any:
+    def reference(self, index: int, rebuild: Callable[[Handle], Any], *classes: type) -> Any:
         inputs, message = self._inputs, self.contents[index]
         if not (self._open_references and inputs.at_home(message)):
             return rebuild(self.handle(index))

@@ -9,6 +9,7 @@ import torch
 
 from opmesh._calls import snapshots
 from opmesh._calls.calling import Call
+from opmesh._calls.following import Followed
 from opmesh._calls.reference import Ref
 from opmesh._calls.shipping import Shipment, name_of
 from opmesh._core.ambient import current_client, home_name
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 def place(obj: T, device: str | DeviceSpec) -> Ref[T]:
     """Copies any Python object to a device, keeps it there, and returns a reference to it."""
-    return Call(Shipment(_keep, "om.place"), (obj,), {}, scope.resolve(device)).run()  # type: ignore[no-any-return]
+    return _following(Call(Shipment(_keep, "om.place"), (obj,), {}, scope.resolve(device)), obj)
 
 
 def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> Ref[T]:
@@ -32,13 +33,22 @@ def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> R
             "an object that exists, use om.place."
         )
     shipment = Shipment(_create, f"om.create({name_of(factory)})", users_code=True)
-    return Call(shipment, (factory, *args), {}, scope.resolve(device)).run()  # type: ignore[no-any-return]
+    given = (factory, *args)
+    return _following(Call(shipment, given, {}, scope.resolve(device)), given)
 
 
 def fetch_object(ref: Ref[T]) -> T:
     with torch.no_grad():
         parts = Call(Shipment(_take_apart, "om.fetch"), (ref,), {}).run()
     return snapshots.put_together(parts, local=True)  # type: ignore[no-any-return]
+
+
+def _following(call: Call, sent: Any) -> Ref[Any]:
+    followed = Followed()
+    followed.add(sent)
+    reference: Ref[Any] = call.run()
+    reference._followed = followed
+    return reference
 
 
 def _keep(value: T) -> Ref[T]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import pickle
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -25,6 +26,15 @@ def reduce(optimizer: Optimizer) -> Any:
     state = dict(vars(optimizer))
     scheduled = hasattr(state.pop("step", None), "_wrapped_by_lr_sched")
     return copyreg.__newobj__, (type(optimizer),), (state, scheduled), None, None, _set_state  # type: ignore[attr-defined]
+
+
+def with_hooks(optimizer: Optimizer) -> Any:
+    """For one that pickles itself in its own way."""
+    reduction: Any = optimizer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if len(reduction) < 3 or type(reduction[2]) is not dict:
+        return reduction
+    tables = {k: v for k, v in vars(optimizer).items() if k.startswith("_optimizer_") and v}
+    return *reduction[:2], tables | reduction[2], *reduction[3:]
 
 
 def _set_state(optimizer: Optimizer, packed: tuple[dict[str, Any], bool]) -> None:

@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -40,6 +40,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     read_only = False
     #: Whether hooks that cannot be pickled are refused only if a backward pass comes to them.
     excuses_hooks = False
+    #: The ids of the classes that are only namespaces, of which each unpickling makes its own.
+    namespaces: Collection[int] = ()
 
     def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
@@ -123,6 +125,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _generator, (obj.get_state().numpy().tobytes(),)
         if kind is FunctionType and compiled.is_wrapper(obj) and classes.is_pickled_whole(obj):
             return self._compiled(obj)
+        if id(obj) in self.namespaces:
+            return classes.reduce_apart(obj)
         if kind is FunctionType or isinstance(obj, type):
             if classes.travels_by_value(obj.__module__):
                 self.by_value(obj)
@@ -133,8 +137,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
             self.stateful.append(obj)
-            if optimizers.is_ordinary(obj):
-                return optimizers.reduce(obj)
+            return (
+                optimizers.reduce(obj)
+                if optimizers.is_ordinary(obj)
+                else optimizers.with_hooks(obj)
+            )
         elif isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise UnimplementedError(
                 "What torch.jit has scripted, traced or loaded cannot be sent. Send the original, "
@@ -178,6 +185,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """Told of each function, class and module of the user's own."""
         if isinstance(code, type):
             classes.note_sent(code)
+            self.compiles |= compiled.may_be_compiled(code)
 
 
 class _Witness(Packer):
@@ -270,7 +278,8 @@ class Unpacker(classes.ClassKeepingUnpickler):
         """The result of a future. Only a call's inputs hold those."""
         raise NotImplementedError
 
-    def reference(self, index: int, rebuild: Callable[[Handle], Any]) -> Any:
+    def reference(self, index: int, rebuild: Callable[[Handle], Any], *classes: type) -> Any:
+        """Unpickling the `classes` has brought them up to date."""
         return rebuild(self.contents[index])
 
     def tensor(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from opmesh._calls.following import Followed
 from opmesh._calls.pickling import Here, Packer, ask
 from opmesh._core.handle import Handle
 
@@ -17,10 +18,11 @@ class Ref(Generic[T]):
     Calls on one object run one at a time. `om.fetch` gives a copy of it.
     """
 
-    __slots__ = ("__weakref__", "_handle")
+    __slots__ = ("__weakref__", "_followed", "_handle")
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
+        self._followed: Followed | None = None
 
     def __repr__(self) -> str:
         device = self._handle.device
@@ -38,7 +40,11 @@ class Ref(Generic[T]):
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         packer.references.append(self._handle)
-        return ask, (Here, "reference", packer.slot(self._handle), Ref)
+        classes = self._opmesh_state() if packer.for_a_call else ()
+        return ask, (Here, "reference", packer.slot(self._handle), Ref, *classes)
+
+    def _opmesh_state(self) -> tuple[type, ...]:
+        return () if self._followed is None else self._followed.changed()
 
     def _opmesh_fetch(self) -> Any:
         from opmesh._calls.objects import fetch_object  # It makes calls, which take references.

@@ -65,6 +65,8 @@ class Shipment:
         self.users_code = users_code
         self._watch = Watch(function) if reused else None  # First, so that it misses no change.
         packer = _FunctionPacker(self.read_only)
+        if self._watch is not None:
+            packer.namespaces = self._watch.namespaces()
         data = packer.pack(function, f"The function {name}")
         #: Equal functions share their bytes on an engine, but not what is unpickled from them.
         self.copy = next(_copies) if reused and not packer.varies else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import itertools
 import logging
 import re
 import zlib
@@ -55,6 +56,8 @@ class Watch:
         self._met: dict[int, Any] = {}
         #: The user's classes that have come with a received function, each with its members.
         self._classes: list[tuple[type, dict[str, Any]]] = []
+        #: The classes that it may do more with than use their attributes, by id.
+        self._whole: set[int] = set()
         self._fingerprint: list[Any] | None = []
         try:
             self._add(function)
@@ -62,6 +65,7 @@ class Watch:
                 count, probe = len(self._values), _Probe(received)
                 self._fingerprint = probe.fingerprint(self._values)
                 for each in probe.identified:
+                    self._whole.add(id(each))
                     self._meet(each)
                 if len(self._values) == count:
                     break
@@ -77,6 +81,20 @@ class Watch:
             isinstance(each, FunctionType) and not _stores(each.__code__)
             for each in filter(classes.is_pickled_whole, owned)
         )
+
+    def namespaces(self) -> set[int]:
+        """The ids of its classes that a copy would do for, since it only uses their attributes.
+
+        A process has one copy of any other class, which calls that run side by side then share.
+        """
+        own = (
+            each
+            for each in self._met.values()
+            if type(each) is type and id(each) not in self._whole
+        )
+        return {
+            id(cls) for cls in own if classes.is_pickled_whole(cls) and classes.is_namespace(cls)
+        }
 
     def unchanged(self) -> bool:
         try:
@@ -99,6 +117,7 @@ class Watch:
         if kind is tuple or kind is frozenset:
             parts = value
         elif isinstance(value, _CODE):
+            self._whole.add(id(value))
             self._meet(value)
             return
         elif kind is partial:
@@ -142,11 +161,21 @@ class Watch:
             self._add(obj.__bases__)
 
     def _function(self, function: FunctionType) -> None:
-        variables = function.__globals__
-        for name in cloudpickle.cloudpickle._extract_code_globals(function.__code__):
-            self._look(partial(variables.get, name, _ABSENT))
-        for cell in function.__closure__ or ():
-            self._look(partial(_content, cell))
+        code, variables = function.__code__, function.__globals__
+        names = cloudpickle.cloudpickle._extract_code_globals(code)
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        looks = [(name, partial(variables.get, name, _ABSENT)) for name in names]
+        for name, look in looks + [(name, partial(_content, cell)) for name, cell in cells]:
+            self._looks.append(look)
+            value = look()
+            if (
+                type(value) is type
+                and classes.is_namespace(value)
+                and name not in _used_whole(code)
+            ):
+                self._meet(value)
+            else:
+                self._add(value)
         self._looks.append(partial(getattr, function, "__code__"))
         self._look(partial(getattr, function, "__defaults__"))
         self._look(partial(getattr, function, "__kwdefaults__"))
@@ -240,6 +269,19 @@ def _stores(code: CodeType) -> bool:
         for step in dis.get_instructions(code)
         if step.opname.startswith(("STORE_", "DELETE_"))
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _used_whole(code: CodeType) -> frozenset[str]:
+    """The variables that it loads for anything but one of their attributes."""
+    inner = (_used_whole(item) for item in code.co_consts if isinstance(item, CodeType))
+    steps = (s for s in dis.get_instructions(code) if s.opname not in ("COPY", "EXTENDED_ARG"))
+    return frozenset(
+        step.argval
+        for step, following in itertools.pairwise(steps)
+        if step.opname.endswith(("_GLOBAL", "_GLOBALS", "DEREF", "_NAME"))
+        and not following.opname.endswith(("_ATTR", "_METHOD"))
+    ).union(*inner)
 
 
 def _has_size(table: Any, size: int) -> bool:

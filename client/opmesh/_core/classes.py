@@ -41,6 +41,23 @@ def is_pickled_whole(code: Any) -> bool:
     return not (built_in or cloudpickle.cloudpickle._should_pickle_by_reference(code))
 
 
+def is_namespace(cls: type) -> bool:
+    """Whether it only holds values, as a `class Config:` of settings does."""
+    members = (
+        member for name, member in vars(cls).items() if name not in ("__dict__", "__weakref__")
+    )
+    alone = type(cls) is type and cls.__bases__ == (object,) and not cls.__subclasses__()
+    return alone and all(
+        type(member) is staticmethod or not hasattr(type(member), "__get__") for member in members
+    )
+
+
+def reduce_apart(cls: type) -> Any:
+    """Each unpickling makes a class of its own, even in the process that defined this one."""
+    make, arguments, *rest = cloudpickle.cloudpickle._dynamic_class_reduce(cls)
+    return make, (*arguments[:4], None, *arguments[5:]), *rest
+
+
 def is_native(cls: type) -> bool:
     return cls in _native
 

@@ -16,6 +16,7 @@ import cloudpickle
 import torch
 from torch.optim import Optimizer
 
+from opmesh._calls import hooks
 from opmesh._core.classes import ClassKeepingUnpickler
 from opmesh._replica.inventory import _ATOMS, Inventory
 from opmesh._replica.undo import _set_state, _state_of
@@ -42,6 +43,9 @@ class Cells:
         inventory = Inventory(objects)
         states = {id(optimizer.state) for optimizer in optimizers}
         containers = [each for each in inventory.containers if id(each) not in states]
+        tables = hooks.tables_of(inventory.modules, tensors)
+        self._hook_tables = set(map(id, tables))
+        containers += tables
         self._holders = [*containers, *inventory.others, *tensors]
         self._holder_numbers = {id(holder): n for n, holder in enumerate(self._holders)}
         self._containers = len(containers)
@@ -136,6 +140,8 @@ class Cells:
                 holder.pop(key, None)
             else:
                 holder[key] = value
+                if id(holder) in self._hook_tables:
+                    hooks.reserve(key)
         else:
             holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(value)
@@ -166,7 +172,9 @@ class Cells:
             if isinstance(holder, dict):
                 served = id(holder) in self._optimizers
                 for key, value in holder.items():
-                    if not (served and key in ("state", "state_dict", "step")):
+                    if not (
+                        served and key in ("state", "state_dict", "step")
+                    ) and not moving.is_own_hook(value):
                         yield (number, self._name(key)), value
             else:
                 yield (number, _WHOLE), self._whole(number)

@@ -47,7 +47,9 @@ class Scheduler:
         strategy._dispatchers.add(self._dispatcher)
         name = desk.DeskName(self._dispatcher.id, strategy._crew.id)
         self._shipments = Shipments(
-            "A scheduler", lambda fn: functools.partial(desk.execute, name, fn)
+            "A scheduler",
+            lambda fn: functools.partial(desk.execute, name, fn),
+            strategy._shipments.followed,
         )
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opmesh._calls import modes
+from opmesh._calls.following import Followed
 from opmesh._calls.function import Bound, Function, ManagerToken
 from opmesh._calls.shipping import Shipment, name_of
 from opmesh._core.ambient import current_body
@@ -32,14 +33,21 @@ class _Frozen(Shipment):
 
 
 class Shipments:
-    def __init__(self, caller: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        caller: str,
+        wrap: Callable[[Any], Callable[..., Any]],
+        followed: Followed | None = None,
+    ) -> None:
         """`wrap` makes, from the user's function, the one that a device is to call."""
         self._caller, self._wrap = caller, wrap
+        #: The classes of the replicated objects.
+        self.followed = followed or Followed()
         # Least recently run first. Threads may race to fill it, which only costs a pickling.
-        self._known: OrderedDict[tuple[int, bool], tuple[Any, Shipment]] = OrderedDict()
+        self._known: OrderedDict[tuple[int, bool, int], tuple[Any, Shipment]] = OrderedDict()
 
     def of(self, fn: Callable[..., Any]) -> Shipment:
-        key = id(fn), torch.is_inference_mode_enabled()
+        key = id(fn), torch.is_inference_mode_enabled(), len(self.followed.changed())
         known = self._known.pop(key, None)
         if known is None or not known[1].is_current():
             known = (fn, self.ship(fn))
@@ -66,7 +74,10 @@ class Shipments:
         if torch.is_inference_mode_enabled() and not own:
             fn = functools.partial(_inferring, fn)
         covered = functools.partial(cancelling.run_under, keys, fn) if keys else fn
-        return _Frozen(self._wrap(covered), name)
+        wrapped = self._wrap(covered)
+        if classes := self.followed.changed():
+            vars(wrapped)["classes"] = classes  # Unpickling them brings them up to date.
+        return _Frozen(wrapped, name)
 
 
 def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -85,6 +85,7 @@ class Strategy:
         _check_replicable(objects)
         self._adviser.on_replicate(objects)
         handles = self._install(objects, Replicated)
+        self._shipments.followed.add(objects)
         return handles[0] if len(handles) == 1 else tuple(handles)
 
     def variable(

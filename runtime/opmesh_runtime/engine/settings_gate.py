@@ -35,12 +35,13 @@ class _Group:
 
 
 class Gate:
-    """Its condition guards it, and its groups."""
+    """Its lock guards it, and its groups."""
 
     def __init__(self) -> None:
         #: Whether the process is a worker's. In any other, the settings are the program's own.
         self.open = False
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed, self._waiting = threading.Condition(self._lock), 0
         self._base: torch_settings.Values = ()
         self._groups: dict[str, _Group] = {}
         self._active: _Group | None = None
@@ -52,7 +53,7 @@ class Gate:
 
     def with_own_dtype(self, op: Callable[[], T]) -> T:
         """Runs an op whose result has the default dtype."""
-        with self._changed:
+        with self._lock:
             if torch.get_default_dtype() is not self._base[0]:
                 own = self._base[0]
                 self._await(lambda: not self._running or torch.get_default_dtype() is own, "An op")
@@ -62,12 +63,13 @@ class Gate:
         try:
             return op()
         finally:
-            with self._changed:
+            with self._lock:
                 self._ops -= 1
-                self._changed.notify_all()
+                if self._waiting:
+                    self._changed.notify_all()
 
     def join(self, lease: Lease) -> None:
-        with self._changed:
+        with self._lock:
             if (group := self._groups.get(lease.settings)) is None:
                 usual = lease.settings == "{}"
                 values = self._base if usual else torch_settings.parse(lease.settings, self._base)
@@ -75,7 +77,7 @@ class Gate:
             group.members.add(lease)
 
     def resume(self, lease: Lease) -> None:
-        with self._changed:
+        with self._lock:
             group = self._groups.get(lease.settings)
             if group is None or lease not in group.members:
                 return
@@ -91,12 +93,13 @@ class Gate:
             self._running.add(lease)
 
     def pause(self, lease: Lease) -> None:
-        with self._changed:
+        with self._lock:
             self._running.discard(lease)
-            self._changed.notify_all()
+            if self._waiting:
+                self._changed.notify_all()
 
     def leave(self, lease: Lease) -> None:
-        with self._changed:
+        with self._lock:
             self._running.discard(lease)
             group = self._groups.get(lease.settings)
             if group is not None and lease in group.members:
@@ -105,7 +108,8 @@ class Gate:
                     del self._groups[lease.settings]
                     if self._active is group:
                         self._switch(None)
-            self._changed.notify_all()
+            if self._waiting:
+                self._changed.notify_all()
 
     def _switch(self, group: _Group | None) -> None:
         if group is self._active:
@@ -129,7 +133,9 @@ class Gate:
                     name,
                     ", ".join(sorted({lease.name for lease in self._running})),
                 )
+            self._waiting += 1
             self._changed.wait(WAIT_SLICE)
+            self._waiting -= 1
 
 
 gate = Gate()
