@@ -24,15 +24,23 @@ def _verified(name, shard):
     return stored.File(str(FOLDER / name), stamp, "", LOCAL_TASK, private=False), forms
 
 
+def _pair(key, item):
+    return {"type": "dict", "keys": [{"type": "tuple", "items": key}], "items": [item]}
+
+
 def holding(node):
     return json.dumps({"state": {"type": "dict", "entries": {"x": node}}}).encode()
 
 
 _FILES = {name: _verified(name, shard) for name, shard in _REAL["shards"].items()}
 _NODES = [n for n in mutation.nodes(_REAL["state"]) if isinstance(n, dict) and "type" in n]
+_TENSOR = next(node for node in _NODES if node["type"] == "tensor")
+_LATEST = json.loads((FOLDER.with_name("format_2") / index.NAME).read_bytes())
 SEEDS = [
     *dict.fromkeys(holding(node) for node in _NODES if len(str(node)) < 1200),
     json.dumps({"processes": _REAL["processes"]}).encode(),
+    json.dumps({"processes": _LATEST["processes"]}).encode(),
+    json.dumps({"gradients": _pair(["x"], _pair(["weight"], _TENSOR))}).encode(),
     json.dumps({"format_version": 1, "shards": _REAL["shards"]}).encode(),
 ]
 _RANGE = {"type": "range", "items": [0, 1 << 40, 1]}
@@ -59,7 +67,7 @@ def check(data):
         return
     with contextlib.suppress(*_REFUSALS), warnings.catch_warnings(action="ignore"):
         checkpoint = opening.interpret(index.parse(text, "it"), _FILES, "it")
-        for _, leaf in trees.leaves(checkpoint.state):
+        for _, leaf in trees.leaves([checkpoint.state, checkpoint.gradients]):
             if isinstance(leaf, stored.Stored):
                 value = stored.read(leaf)
                 assert (tuple(value.shape), value.dtype) == (leaf.shape, leaf.dtype)

@@ -36,6 +36,45 @@ class OwnNumpy(Shuffled):
         super().__init__(self.rng.shuffle)
 
 
+class Carrying:
+    """Each epoch depends on those before it."""
+
+    def __init__(self):
+        self.epoch, self.rows, self.order = 0, [[i] for i in range(12)], np.arange(12)
+
+    def __iter__(self):
+        self.epoch += 1
+        random.shuffle(self.rows)
+        np.random.default_rng(self.epoch).shuffle(self.order)
+        return iter(torch.tensor(self.rows)[self.order].split(3))
+
+
+class Lazy:
+    """Its flag must not be restored without what it has opened."""
+
+    def __init__(self):
+        self.opened, self.file = False, None
+
+    def __iter__(self):
+        if not self.opened:
+            self.opened, self.file = True, io.BytesIO(bytes(range(12)))
+        return iter(torch.tensor(list(self.file.getvalue())).split(3))
+
+
+class Reshuffling:
+    """It draws only now and then."""
+
+    def __iter__(self):
+        for _ in range(2):
+            yield from torch.randperm(9).split(3)
+
+
+class DrawsLate:
+    def __iter__(self):
+        yield from torch.arange(12).split(3)
+        yield from torch.randperm(9).split(3)
+
+
 def generator():
     return torch.Generator().manual_seed(3)
 
@@ -50,6 +89,10 @@ LOADERS = {
     "python": lambda: Shuffled(random.shuffle),
     "numpy": lambda: Shuffled(np.random.shuffle),
     "own numpy": OwnNumpy,
+    "carrying": Carrying,
+    "lazy": Lazy,
+    "reshuffling": Reshuffling,
+    "draws late": DrawsLate,
 }
 
 
@@ -103,13 +146,15 @@ def check_resuming(strategy, make, points):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_it_gives_what_a_plain_loop_would_and_resumes_anywhere(pair, kind):
-    check_resuming(pair, LOADERS[kind], [0, 3, 4, 6])
+    check_resuming(pair, LOADERS[kind], [0, 3, 4, 5, 6])
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", ["distribute", "distribute_from_function"])
-def test_format_1_resumes(fresh, kind):
-    """Never write this fixture again. It was saved after the first batch of a shuffled epoch."""
-    saved = torch.load(Path(__file__).with_name("state_format_1.pt"), weights_only=True)[kind]
+def test_every_format_resumes(fresh, kind, version):
+    """Never write a fixture again. Each was saved after the first batch of a shuffled epoch."""
+    path = Path(__file__).with_name(f"state_format_{version}.pt")
+    saved = torch.load(path, weights_only=True)[kind]
     make, strategy = LOADERS["own"], om.OneDeviceStrategy("CPU:0")
     data = getattr(strategy, kind)(make() if kind == "distribute" else lambda ctx: make())
     data.load_state_dict(saved)

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import opmesh as om
 from tests.strategies.training import assert_same_model, batches, network, step, train_here
@@ -13,7 +14,8 @@ from tests.strategies.training import assert_same_model, batches, network, step,
 pytestmark = pytest.mark.slow
 
 
-def test_every_row_is_applied_once_whenever_a_host_is_lost(fresh, tmp_path):
+@pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
+def test_every_row_is_applied_once_whenever_a_host_is_lost(fresh, tmp_path, loader):
     ((x, y),) = batches(96)
     fired = tmp_path / "fired"
 
@@ -32,7 +34,7 @@ def test_every_row_is_applied_once_whenever_a_host_is_lost(fresh, tmp_path):
     def make(ctx):
         rows = torch.arange(96)[ctx.input_pipeline_id :: ctx.num_input_pipelines]
         kind = Fatal if ctx.input_pipeline_id == 1 else TensorDataset
-        return DataLoader(kind(x[rows], y[rows], rows), 2, shuffle=True)
+        return loader(kind(x[rows], y[rows], rows), 2, shuffle=True)
 
     def noting_step(model, opt, batch, victim):
         if os.getpid() == victim:

@@ -1,6 +1,7 @@
 """What every process of a multi-worker test runs. It prints "passed" if all its checks do."""
 
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 import opmesh as om
 from opmesh._cluster import job
@@ -104,6 +106,38 @@ def check_input_that_ends_apart(strategy):
         results = [strategy.run(step, model, opt, batch) for batch in data]
         torch.testing.assert_close([strategy.reduce(loss, "mean") for loss in results], losses)
         assert_same_model(om.fetch(model), expected)
+
+
+def check_loaders_that_differ(strategy):
+    """Their shuffles and augmentations are the chief's. Any other difference is refused."""
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return index + random.random() / 2
+
+    rank = rank_in(strategy)
+    torch.manual_seed(rank)
+    own = torch.Generator().manual_seed(rank)
+    for loader in (
+        DataLoader(range(20), 6, shuffle=True),
+        DataLoader(Noisy(), 6, shuffle=True, generator=own),
+    ):
+        data = strategy.distribute(loader)
+        epochs = [torch.cat([strategy.gather(batch) for batch in data]).long() for _ in range(2)]
+        assert [sorted(epoch.tolist()) for epoch in epochs] == [list(range(20))] * 2
+        assert epochs[0].tolist() != epochs[1].tolist()
+        next(batches := iter(data))
+        (resumed := strategy.distribute(loader)).load_state_dict(data.state_dict())
+        rest = [strategy.gather(batch).long().tolist() for batch in batches]
+        assert [strategy.gather(batch).long().tolist() for batch in resumed] == rest
+    assert torch.initial_seed() == rank
+    sampler = DistributedSampler(range(20), strategy.num_replicas, rank)
+    for loader in (DataLoader(range(20), 6, sampler=sampler), DATA[: 1 + rank]):
+        with pytest.raises(om.errors.FailedPreconditionError, match="already_sharded=True"):
+            list(strategy.distribute(loader))
 
 
 def check_resuming(strategy):
@@ -210,6 +244,7 @@ def everything():
     check_training(strategy)
     check_input_that_ends_apart(strategy)
     check_resuming(strategy)
+    check_loaders_that_differ(strategy)
     check_handles_that_die_apart(strategy)
     second = om.MultiWorkerMirroredStrategy(RESOLVER)
     check_failing_steps(second)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opmesh._core import raising
+from opmesh._core import raising, subprocesses
 from opmesh._core.backlog import Backlog
 from opmesh._core.handle import OBJECT, Handle, Storage
 from opmesh._core.inside import current_body
@@ -62,6 +62,7 @@ class Client:
         #: The last copy of each function that compiles, by device and name. A call takes it out.
         self.compiled: dict[tuple[str, str], Any] = {}
         context.token.add(self._closing.fail)
+        subprocesses.send_code_by_value()
 
     @property
     def closed(self) -> bool:

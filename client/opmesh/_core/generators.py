@@ -14,16 +14,23 @@ GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.random
 KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def state_of(generator: Any) -> str:
+def mark(generator: Any) -> Any:
+    """Its state, in a form that is quick to take and to compare."""
     if isinstance(generator, torch.Generator):
-        return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+        return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-    elif hasattr(generator, "getstate"):
-        state = generator.getstate()
-    else:
-        state = generator.get_state(legacy=False)
-    return json.dumps(state, default=lambda array: array.tolist())
+        return _with_lists(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return _with_lists(generator.get_state(legacy=False))
+
+
+def text_of(mark: Any) -> str:
+    return base64.b64encode(mark).decode() if isinstance(mark, bytes) else json.dumps(mark)
+
+
+def state_of(generator: Any) -> str:
+    return text_of(mark(generator))
 
 
 def set_state(generator: Any, saved: str) -> None:
@@ -36,3 +43,9 @@ def set_state(generator: Any, saved: str) -> None:
         generator.setstate((version, tuple(words), gauss))
     else:
         generator.set_state(json.loads(saved))
+
+
+def _with_lists(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _with_lists(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from opmesh._core.ambient import home_name
-from opmesh._input.rows import map_leaves, snapshot, with_tensors
+from opmesh._input.rows import Columns, with_tensors
 from opmesh._input.splitting import ByFunction, ByRows, Shares
+from opmesh._input.structure import map_leaves, snapshot
 from opmesh._strategies.values import Deal, Part, PerReplica, Places
 from opmesh._tensor import moving, scope
 from opmesh_runtime.device_spec import host_of
@@ -26,8 +27,8 @@ class InputValue(PerReplica):
         "device. `.values` has each share."
     )
 
-    def __init__(self, places: Callable[[], Places], to_device: bool) -> None:
-        self._places, self._to_device = places, to_device
+    def __init__(self, columns: Columns, places: Callable[[], Places], to_device: bool) -> None:
+        self._columns, self._places, self._to_device = columns, places, to_device
         # Any thread may replace it.
         self._made: tuple[Places, list[Part]] | None = None
 
@@ -44,7 +45,9 @@ class InputValue(PerReplica):
 
     def _parts_to_combine(self) -> list[Part]:
         """In input, a list of numbers has an entry for each row, and is no structure."""
-        return [part._replace(value=with_tensors(part.value)) for part in self._parts()]
+        return [
+            part._replace(value=with_tensors(part.value, self._columns)) for part in self._parts()
+        ]
 
     def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
         raise NotImplementedError
@@ -54,7 +57,7 @@ class Batch(InputValue):
     """All the replicas share it."""
 
     def __init__(self, whole: Whole, places: Callable[[], Places], to_device: bool) -> None:
-        super().__init__(places, to_device)
+        super().__init__(whole.columns, places, to_device)
         self._whole, self._nbytes = whole, whole.nbytes
 
     def __repr__(self) -> str:

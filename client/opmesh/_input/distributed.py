@@ -18,7 +18,7 @@ State = dict[str, Any]
 #: Gives one value from each process, in the order of their ranks. All must call it.
 Exchange = Callable[[Any], list[Any]]
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Epoch(Protocol):
@@ -95,7 +95,7 @@ class DistributedInput(abc.ABC):
     def _check(self, state: Mapping[str, Any]) -> None:
         """Refuses a state that it cannot load, and changes nothing."""
         stamp = (state.get("kind"), state.get("format")) if isinstance(state, Mapping) else None
-        if stamp != (self._kind, _FORMAT):
+        if stamp not in ((self._kind, 1), (self._kind, _FORMAT)):
             raise InvalidArgumentError(
                 f"This is not a state that the input of strategy.{self._kind} can load. Give it "
                 "what `state_dict()` returned for input that was made in the same way."

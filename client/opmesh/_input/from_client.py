@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from opmesh._input import ordering
+from opmesh._input import carried, loaders, matching, ordering
 from opmesh._input.batch import Batch, Shard, Whole
 from opmesh._input.distributed import DistributedInput, Exchange, State, agree
+from opmesh._input.layout import Clues
 from opmesh._input.reading import END, Position, Reading
 from opmesh._input.splitting import ByFunction, ByRows, Split
 from opmesh._strategies.values import PerReplica, Places
-from opmesh_runtime.errors import FailedPreconditionError
+from opmesh_runtime.errors import FailedPreconditionError, InvalidArgumentError
 
 
 class ClientInput(DistributedInput):
@@ -28,8 +30,13 @@ class ClientInput(DistributedInput):
         split: Split | None,
         prefetch: int,
         prefetch_to_device: bool,
+        sharded: bool = True,
+        always_cut: bool = True,
     ) -> None:
-        """With an `exchange`, each process has batches of its own."""
+        """With an `exchange`, other processes read too: batches of their own if it is `sharded`.
+
+        Unless batches are `always_cut`, one that cannot be is refused only by a run that tries.
+        """
         super().__init__(prefetch, prefetch_to_device)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise TypeError(
@@ -39,11 +46,15 @@ class ClientInput(DistributedInput):
         if split is not None and not callable(split):
             raise TypeError(f"split must be a function of (batch, n), not {split!r}.")
         self._batches, self._places, self._exchange, self._split = batches, places, exchange, split
-        self._once = isinstance(batches, Iterator) and not hasattr(batches, "__len__")
+        self._sharded, self._always_cut = sharded, always_cut
+        rewinds = hasattr(batches, "__len__") or loaders.is_stateful(batches)
+        self._once = isinstance(batches, Iterator) and not rewinds
+        carried.watch(batches)
         # The thread that iterates owns these.
         self._unfinished: Reading | None = None  # An iterator's, with what it has read ahead.
         self._spent: Iterator[Any] | None = None  # The last that gave batches and ended.
         self._drawn: set[str] = set()
+        self._roles: dict[str, str | int] = {}
 
     def __len__(self) -> int:
         if not hasattr(self._batches, "__len__"):
@@ -75,7 +86,9 @@ class ClientInput(DistributedInput):
         position = Position(restored and restored["position"])
         reading = self._unfinished
         if reading is None or reading.exhausted or reading.iterator is None:
-            prepare = ByRows if self._split is None else functools.partial(ByFunction, self._split)
+            self._roles.update(position.roles)
+            position.roles = self._roles
+            prepare = functools.partial(_prepare, self._split)
             reading = Reading(self._batches, prepare, self._prefetch, position)
         while reading.position.taken < position.taken and reading.take() is not END:
             pass
@@ -95,6 +108,7 @@ class _Progress:
     def state(self) -> State:
         # A checkpoint has PyTorch's global generator already, and none of the others.
         now = {k: v for k, v in ordering.global_states().items() if k in self._drawn - {"torch"}}
+        self._position.mark(self._loader)
         if not self._position.taken:
             now |= ordering.own_states(self._loader)
         return {"position": {**self._position.state(), "drawn": sorted(self._drawn)}, "now": now}
@@ -109,23 +123,38 @@ class _Epoch:
         self.state = self._progress.state
         self._lender: Whole | None = None
         self._over = False
+        self._drawing = True  # Whether the loader of any process may draw for the next batch.
 
     def next(self) -> PerReplica | None:
         if self._over:
             return None
-        source, whole = self._source, self._take()
-        places = source._places() if source._exchange or source._split else None
+        source, exchange = self._source, self._source._exchange
+        alike = exchange is not None and not source._sharded
+        whole = self._take_alike(exchange) if exchange and alike else self._take()
         batch: PerReplica | None = None
-        if places and source._exchange and len(places.devices) < places.total:
-            batch = self._shard(whole, places, source._exchange)
+        if exchange and not alike:
+            batch = self._shard(whole, source._places(), exchange)
         elif whole is not None:
-            if places and source._split:
-                whole.shares(places.total)  # So that its mistakes are raised here.
+            if source._split or (whole.fault and source._always_cut):
+                whole.shares(source._places().total)  # So that mistakes are raised here.
             batch = Batch(whole, source._places, source._to_device)
         if batch is None:
             self._over = True
             self._progress.end()
         return batch
+
+    def _take_alike(self, exchange: Exchange) -> Whole | None:
+        """Every process shuffles and augments as the chief does."""
+        source, reading = self._source, self._reading
+        with contextlib.ExitStack() as stack:
+            if self._drawing:
+                new = reading.iterator is None and not reading.position.taken
+                chief, loader = not source._places().first, source._batches if new else None
+                stack.enter_context(matching.chiefs_generators(exchange, chief, loader))
+            whole = self._take()
+        batch = None if whole is None else whole.whole
+        self._drawing = matching.check(exchange, batch, whole is None, reading.drawing)
+        return whole
 
     def _take(self) -> Whole | None:
         reading, source = self._reading, self._source
@@ -145,13 +174,20 @@ class _Epoch:
     def _shard(self, whole: Whole | None, places: Places, exchange: Exchange) -> Shard | None:
         count, own = len(places.devices), None
         if whole is not None:
-            own = whole.shares(count).rows or (1,) * count
+            if (own := whole.shares(count).rows) is None and whole.fault:
+                raise InvalidArgumentError(whole.fault)
+            own = own or (1,) * count
             self._lender = whole if any(own) or self._lender is None else self._lender
         spare = functools.partial(self._lender.spare, count) if self._lender else None
         rows, lent = agree(exchange, places, own, spare)
         if rows is None:
             return None
         if self._lender is None:
-            split = self._source._split
-            self._lender = ByFunction(lambda b, n: [b] * n, lent) if split else ByRows(lent)
+            row = ByRows(lent, Clues(sizes=(1,)))
+            whole_only = self._source._split or row.fault
+            self._lender = ByFunction(lambda b, n: [b] * n, lent) if whole_only else row
         return Shard(self._lender, rows, self._source._places, self._source._to_device)
+
+
+def _prepare(split: Split | None, batch: Any, clues: Clues) -> Whole:
+    return ByRows(batch, clues) if split is None else ByFunction(split, batch)

@@ -11,7 +11,7 @@ from opmesh._core.ambient import home_name
 from opmesh._core.handle import Handle
 from opmesh._input import residents
 from opmesh._input.batch import InputValue, copy_to
-from opmesh._input.rows import concatenate, even_counts
+from opmesh._input.rows import Columns, concatenate, even_counts
 from opmesh._input.track import Held
 from opmesh._strategies.values import Deal, Part, Places
 from opmesh._tensor import scope
@@ -27,13 +27,14 @@ class _Share:
     """It unpickles as the rows themselves, on the receiver's device. The client never sees them."""
 
     pieces: tuple[tuple[Handle, Span], ...]
+    columns: Columns
     keys: tuple[Any, ...] = ()
 
     def __getitem__(self, key: Any) -> _Share:
-        return _Share(self.pieces, (*self.keys, key))
+        return _Share(self.pieces, self.columns, (*self.keys, key))
 
     def __reduce__(self) -> Any:
-        return _assemble, (self.pieces, self.keys)
+        return _assemble, (self.pieces, self.columns, self.keys)
 
 
 class HostedBatch(InputValue):
@@ -51,7 +52,7 @@ class HostedBatch(InputValue):
 
         `rows` are those of all replicas, if other processes drive some.
         """
-        super().__init__(places, to_device)
+        super().__init__(lender.columns, places, to_device)
         self._slots, self._lender, self._rows = slots, lender, rows
 
     def _sample(self) -> Any:
@@ -104,7 +105,8 @@ class HostedBatch(InputValue):
         if count < len(elements):
             raise FailedPreconditionError(
                 f"A step has {len(elements)} batches for the {count} replicas that are left, and "
-                "they have no rows to join. Give every tensor of a batch its rows on axis 0."
+                "they have no rows to join. Give every tensor of a batch its rows on axis 0, in a "
+                "tuple, dict or dataclass, or use strategy.distribute with `split=`."
             )
         slots = [*elements, *[None] * (count - len(elements))]
         return [[(held, None)] if held else [] for held in slots], weights_of(slots)
@@ -112,8 +114,8 @@ class HostedBatch(InputValue):
 
 def weights_of(slots: Sequence[Held | None]) -> tuple[int, ...]:
     """Their rows, or the same for each if any has no number of rows."""
-    counted = all(held.rows is not None for held in slots if held)
-    return tuple(0 if h is None or h.rows == 0 else (counted and h.rows) or 1 for h in slots)
+    counted = all(held.weight is not None for held in slots if held)
+    return tuple(0 if h is None or h.weight == 0 else (counted and h.weight) or 1 for h in slots)
 
 
 def fetch_spare(lender: Held) -> Any:
@@ -155,7 +157,9 @@ def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _share(pieces: Sequence[_Piece]) -> _Share:
-    return _Share(tuple((held.handle, span) for held, span in pieces))
+    """A batch of one row shows the least of its layout."""
+    largest = max((held for held, _ in pieces), key=lambda held: held.rows or 0)
+    return _Share(tuple((held.handle, span) for held, span in pieces), largest.columns)
 
 
 def _value_on(target: str, pieces: Sequence[_Piece]) -> Any:
@@ -163,11 +167,13 @@ def _value_on(target: str, pieces: Sequence[_Piece]) -> Any:
         return None
     share = _share(pieces)
     if target == home_name():
-        return _assemble(share.pieces, ())
-    return residents.call(scope.resolve(target), _assemble, share.pieces, ())
+        return _assemble(share.pieces, share.columns, ())
+    return residents.call(scope.resolve(target), _assemble, share.pieces, share.columns, ())
 
 
-def _assemble(pieces: Sequence[tuple[Handle, Span]], keys: tuple[Any, ...]) -> Any:
+def _assemble(
+    pieces: Sequence[tuple[Handle, Span]], columns: Columns, keys: tuple[Any, ...]
+) -> Any:
     """A copy, since a replay needs the elements unchanged."""
     batches = []
     for handle, span in pieces:
@@ -175,7 +181,7 @@ def _assemble(pieces: Sequence[tuple[Handle, Span]], keys: tuple[Any, ...]) -> A
         batch = _cut(handle, span) if here else residents.call(handle.device, _cut, handle, span)
         batches.append(copy_to(batch, home_name()))
     try:
-        value = batches[0] if len(batches) == 1 else concatenate(batches)
+        value = batches[0] if len(batches) == 1 else concatenate(batches, columns)
     except (RuntimeError, ValueError) as error:
         raise FailedPreconditionError(
             "With fewer replicas than pipelines feed, their batches must be joined on axis 0, but "
@@ -187,4 +193,5 @@ def _assemble(pieces: Sequence[tuple[Handle, Span]], keys: tuple[Any, ...]) -> A
 
 
 def _cut(handle: Handle, span: Span) -> Any:
-    return residents.find(handle).cut(span)
+    element = residents.find(handle)
+    return element.whole if span is None else element.cut(*span)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from opmesh._calls import snapshots
 from opmesh._core.handle import Handle
-from opmesh._input import ordering, residents
-from opmesh._input.reading import END, Position, Reading, skip
-from opmesh._input.rows import Table, snapshot
-from opmesh_runtime.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh._input import carried, loaders, ordering, residents
+from opmesh._input.reading import END, Position, Reading, iterator_at, read_again, skip
+from opmesh._input.rows import Columns
+from opmesh._input.splitting import ByRows
+from opmesh_runtime.errors import FailedPreconditionError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,30 +31,16 @@ class InputContext:
     num_replicas: int
 
 
-class Element:
-    """One replica's batch. Immutable."""
-
-    def __init__(self, batch: Any) -> None:
-        self._table: Table | None = None
-        try:
-            self._table = Table(batch)
-        except InvalidArgumentError:
-            self._whole = snapshot(batch)  # It needs no rows as long as it need not be split.
-        else:
-            self._whole = self._table.whole()
-        self.rows = self._table and self._table.rows
-
-    def cut(self, span: tuple[int, int] | None) -> Any:
-        return self._whole if span is None or self._table is None else self._table.slice(*span)
-
-
 class Made(NamedTuple):
     """What the client learns of an element."""
 
     handle: Handle
     #: Its place in the epoch, from 0.
     place: int
+    #: As in its `Layout`. It needs no rows as long as it need not be cut.
     rows: int | None
+    weight: int | None
+    columns: Columns
     #: Its structure, without its leaves.
     outline: Any
 
@@ -62,7 +49,8 @@ class Step(NamedTuple):
     """What a pipeline gives for one step. Fewer elements than were asked for mean its end."""
 
     elements: list[Made]
-    #: The state of its `Position`. Only the first step's has the `start`.
+    #: The state of its `Position`. Only the first step's has the `start`, and each has its own
+    #: `jumps`.
     position: dict[str, Any]
     #: At its end, what will decide the next epoch.
     now: ordering.States | None
@@ -83,7 +71,7 @@ class _Pipeline:
         return self.loader
 
     def _call(self) -> Iterable[Any]:
-        before = ordering.global_states()
+        before, marks = ordering.global_states(), ordering.global_marks()
         loader: Iterable[Any] = self._fn(self._context)
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(
@@ -91,7 +79,8 @@ class _Pipeline:
                 f"not a {type(loader).__name__}."
             )
         #: The global generators that the function drew from, as they were before it did.
-        self.origin = {name: before[name] for name in ordering.drawn_since(before)}
+        self.origin = {name: before[name] for name in ordering.drawn_since(marks)}
+        carried.watch(loader)
         return loader
 
 
@@ -99,7 +88,7 @@ class _Pass:
     """One epoch of a pipeline. Its client calls it from one thread at a time."""
 
     def __init__(self, loader: Iterable[Any], position: Position) -> None:
-        self.loader, self.reading = loader, Reading(loader, Element, 0, position)
+        self.loader, self.reading = loader, Reading(loader, ByRows, 0, position)
         self.made: list[Made] = []  # Of a step that an exception has cut short.
         self.start_sent = bool(position.taken)
 
@@ -124,26 +113,30 @@ def begin(handle: Handle) -> tuple[Handle, ordering.States]:
 
 
 def resume(
-    handle: Handle, saved: Mapping[str, Any], wanted: list[int]
+    handle: Handle, since: Mapping[str, Any], saved: Mapping[str, Any], wanted: list[int]
 ) -> tuple[Handle, list[Handle]]:
-    """Returns a pass that is at that position, and the elements at the wanted places before it."""
+    """Returns a pass at the saved position, and the elements at the wanted places before it.
+
+    None of those comes before the position `since`.
+    """
     position, elements = Position(saved), []
     resumed = _Pass(residents.find(handle).for_an_epoch(), position)
     if position.taken:
-        ordering.set_own(resumed.loader, position.start)
+        loader, earlier = resumed.loader, Position({**since, "start": position.start})
+        clues = loaders.clues(loader, position.roles)
         with ordering.globals_as(position.start):
-            iterator, at = iter(resumed.loader), 0
+            iterator, at = iterator_at(loader, earlier), earlier.taken
             for place in wanted:
-                skip(iterator, place - at, position.failures)
-                if (batch := next(iterator, END)) is END:
+                skip(iterator, at, place, position)
+                if (batch := read_again(iterator, place, position)) is END:
                     raise FailedPreconditionError(
                         f"A pipeline that was made again has no batch {place + 1}. The function "
                         "of distribute_from_function must give the same batches for the same ctx."
                     )
-                elements.append(residents.keep(Element(batch)))
+                elements.append(residents.keep(ByRows(batch, clues)))
                 at = place + 1
-            skip(iterator, position.taken - at, position.failures)
-        resumed.reading.iterator = iterator
+            skip(iterator, at, position.taken, position)
+        resumed.reading.iterator, position.first = iterator, earlier.first
     return residents.keep(resumed), elements
 
 
@@ -151,13 +144,14 @@ def step(handle: Handle, count: int) -> Step:
     current: _Pass = residents.find(handle)
     reading = current.reading
     while len(current.made) < count and (element := reading.take()) is not END:
-        place, outline = reading.position.taken - 1, _outline(element.cut(None))
-        current.made.append(Made(residents.keep(element), place, element.rows, outline))
+        found = (element.rows, element.weight, element.columns, _outline(element.whole))
+        current.made.append(Made(residents.keep(element), reading.position.taken - 1, *found))
+        reading.position.mark(current.loader)
     made, current.made = current.made, []
     position = copy.copy(reading.position)
     if current.start_sent:
         position.start = {}
-    current.start_sent = True
+    current.start_sent, reading.position.jumps = True, {}
     now = ordering.own_states(current.loader) if len(made) < count else None
     return Step(made, position.state(), now)
 

@@ -7,13 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from opmesh._input import ordering
+from opmesh._core.generators import text_of
+from opmesh._input import loaders, ordering
+from opmesh._input.layout import Clues
 from opmesh._input.puller import Order, Puller, collect
 from opmesh_runtime.cancellation import check_cancelled
 from opmesh_runtime.errors import FailedPreconditionError
 
 #: Stands for the element after the last.
 END: Any = object()
+_MAX_JUMPS = 64
 
 
 class Position:
@@ -27,6 +30,18 @@ class Position:
         self.start: ordering.States = dict(saved["start"])
         #: The global generators that the loader has been seen to draw from.
         self.drawn: set[str] = set(saved["drawn"])
+        #: The latest places where the loader drew from a global generator that the program had
+        #: drawn from too, each with the state that the loader found.
+        self.jumps: dict[int, ordering.States] = latest_jumps(saved.get("jumps", {}))
+        #: As in `Clues`.
+        self.roles: dict[str, str | int] = dict(saved.get("roles", {}))
+        #: The loader's own state here, as of the last `mark`, if it can go on from that.
+        self.own: ordering.States = dict(saved.get("own", {}))
+        #: The loader's own state after its first batch, in this process.
+        self.first: Any = None
+
+    def mark(self, loader: Any) -> None:
+        self.own = ordering.mid_epoch(loader, self.first) if self.taken else {}
 
     def state(self) -> dict[str, Any]:
         unused = {"python", "numpy"} - self.drawn
@@ -35,32 +50,47 @@ class Position:
             "failures": self.failures,
             "start": {name: state for name, state in self.start.items() if name not in unused},
             "drawn": sorted(self.drawn),
+            "jumps": dict(self.jumps),
+            "roles": dict(self.roles),
+            "own": self.own,
         }
 
 
 class Reading:
     """One thread at a time uses it.
 
-    It reads on that thread for as long as the loader draws from a global generator, since only
-    then are those draws in a fixed order with the program's own. After that it reads ahead.
+    Only on that thread are the loader's draws from a global generator in a fixed order with the
+    program's own. So it reads ahead only for as long as neither has been seen to draw.
     """
 
     def __init__(
-        self, loader: Iterable[Any], prepare: Callable[[Any], Any], depth: int, position: Position
+        self,
+        loader: Iterable[Any],
+        prepare: Callable[[Any, Clues], Any],
+        depth: int,
+        position: Position,
     ) -> None:
         self.position = position
         self.iterator: Iterator[Any] | None = None
         self.exhausted = False
-        self._loader, self._prepare, self._depth = loader, prepare, depth
-        self._limit = ordering.safe_to_prefetch(loader) if depth else 0
-        self._drawing = True
+        #: Whether the next element may take draws from a global generator.
+        self.drawing = True
+        self._loader, self._depth = loader, depth
+        clues = loaders.clues(loader, position.roles)
+        self._prepare = lambda batch: prepare(batch, clues)
+        self._limit = loaders.safe_to_prefetch(loader) if depth else 0
+        self._late = loaders.draws_order_late(loader)
+        self._has_drawn = self._late and bool(position.drawn)
+        self._left: ordering.States = {}  # The global generators' marks after its last draws.
+        self._marks: ordering.States | None = None  # As they were when it began to read ahead.
         self._puller = Puller()
         self._ahead: deque[Order] = deque()
 
     def take(self) -> Any:
         """The next element, prepared, or END."""
         if self.iterator is None and self.position.taken:
-            self._resume()
+            with ordering.globals_as(self.position.start):
+                self.iterator = iterator_at(self._loader, self.position)
         if self.exhausted:
             return END
         if self._ahead:
@@ -75,54 +105,87 @@ class Reading:
         self.exhausted = element is END
         if not self.exhausted:
             self.position.taken += 1
+            if self.position.taken == 1:
+                self.position.first = ordering.state_of(self._loader)
             self._read_ahead()
         return element
 
     def _read_here(self) -> Any:
-        if self.iterator is not None and not (self._drawing and self._limit):
-            return _read(self.iterator, self._prepare)
-        before = ordering.global_states()
+        marks, first = ordering.global_marks(), self.iterator is None
         try:
             if self.iterator is None:
-                self.position.start = {**before, **ordering.own_states(self._loader)}
+                self.position.start = ordering.global_states() | ordering.own_states(self._loader)
                 self.iterator = iter(self._loader)
-                self.position.drawn |= ordering.drawn_since(before)
-                before = ordering.global_states()
+                self.position.drawn |= ordering.drawn_since(marks)
+                marks = ordering.global_marks()
             return _read(self.iterator, self._prepare)
         finally:
-            drawn = ordering.drawn_since(before)
+            drawn = ordering.drawn_since(marks)
             self.position.drawn |= drawn
-            self._drawing = bool(drawn)
+            self._has_drawn |= bool(drawn) and not (first and loaders.shuffles_once(self._loader))
+            self.drawing = bool(drawn) or self._has_drawn
+            if drawn and self._late:
+                self._note_jump({name: marks[name] for name in drawn}, first)
+
+    def _note_jump(self, found: ordering.States, first: bool) -> None:
+        position, now = self.position, ordering.global_marks()
+        jump = {name: text_of(m) for name, m in found.items() if m != self._left.get(name)}
+        if jump and not first:
+            position.jumps = latest_jumps({**position.jumps, position.taken: jump})
+        self._left |= {name: now[name] for name in found}
 
     def _read_ahead(self) -> None:
         assert self.iterator is not None
-        room = 0 if self._drawing else min(self._depth, self._limit - self.position.taken)
-        while len(self._ahead) < room:
+        if self.drawing or not self._limit:
+            return
+        self._marks = self._marks or ordering.global_marks()
+        if drawn := ordering.drawn_since(self._marks):
+            self.position.drawn |= drawn  # It may have been the loader, or the loop.
+            self._limit = 0
+        while len(self._ahead) < min(self._depth, self._limit - self.position.taken):
             pull = functools.partial(_read, self.iterator, self._prepare)
             self._ahead.append(self._puller.order(pull))
 
-    def _resume(self) -> None:
-        position = self.position
-        ordering.set_own(self._loader, position.start)
-        with ordering.globals_as(position.start):
-            iterator = iter(self._loader)
-            skip(iterator, position.taken, position.failures)
-        self.iterator = iterator
+
+def latest_jumps(jumps: Mapping[int, ordering.States]) -> dict[int, ordering.States]:
+    return {place: jumps[place] for place in sorted(jumps)[-_MAX_JUMPS:]}
 
 
-def skip(iterator: Iterator[Any], count: int, failures: int) -> None:
-    """Drops that many elements, of which up to `failures` may raise."""
-    for index in range(count):
+def iterator_at(loader: Iterable[Any], position: Position) -> Iterator[Any]:
+    """Call it with the global generators as they were at the start of the epoch.
+
+    A loader that has no state of its own to go on from is read forward.
+    """
+    if position.own and loaders.is_stateful(loader):
+        return ordering.resume(loader, position.start, position.own)
+    ordering.set_own(loader, position.start)
+    iterator = iter(loader)
+    if position.taken:
+        skip(iterator, 0, 1, position)
+        position.first = ordering.state_of(loader)
+        skip(iterator, 1, position.taken, position)
+    return iterator
+
+
+def read_again(iterator: Iterator[Any], place: int, position: Position) -> Any:
+    ordering.set_globals(position.jumps.get(place, {}))
+    return next(iterator, END)
+
+
+def skip(iterator: Iterator[Any], start: int, stop: int, position: Position) -> None:
+    """Drops the elements between those places, on the way to that position."""
+    failures = position.failures
+    for index in range(start, stop):
         check_cancelled()
         try:
-            element = next(iterator, END)
+            element = read_again(iterator, index, position)
         except Exception:
             if (failures := failures - 1) < 0:
                 raise
             continue
         if element is END:
             raise FailedPreconditionError(
-                f"The input was to go on after batch {count}, but it ended after {index}. It must "
+                f"The input was to go on after batch {stop}, but it ended after {index}. It must "
                 "give the same batches as when it was first read."
             )
 

@@ -12,7 +12,7 @@ from opmesh._core.ambient import home_name
 from opmesh._core.handle import Handle
 from opmesh._input import residents
 from opmesh._input.multi_device import resolve_all
-from opmesh._input.rows import snapshot
+from opmesh._input.structure import snapshot
 from opmesh._tensor import scope
 from opmesh_runtime.cancellation import check_cancelled
 from opmesh_runtime.device_spec import DeviceSpec

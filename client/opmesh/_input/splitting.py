@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from opmesh._input.rows import Table, even_counts, leaves_of, snapshot
+from opmesh._input import layout
+from opmesh._input.layout import Clues
+from opmesh._input.rows import Columns, cut, even_counts
+from opmesh._input.structure import is_array, leaves_of, size_in_bytes, snapshot
 from opmesh_runtime.errors import InvalidArgumentError
 
 Split = Callable[[Any, int], Sequence[Any]]
@@ -25,44 +26,51 @@ class Shares(NamedTuple):
 class ByRows:
     """Immutable."""
 
-    def __init__(self, batch: Any) -> None:
-        self._table = Table(batch)
-        self._table.check_splittable()
-        self.nbytes, self.rows = self._table.nbytes, self._table.rows
+    def __init__(self, batch: Any, clues: Clues) -> None:
+        self.whole = snapshot(batch)
+        self.nbytes = size_in_bytes(self.whole)
+        self.rows, self.columns, self.fault, self.weight = layout.find(self.whole, clues)
 
     def shares(self, count: int) -> Shares:
-        table = self._table
-        if table.rows is None:
-            return Shares([table.whole()] * count, None)
-        rows = even_counts(table.rows, count)
+        if self.fault and count > 1:
+            raise InvalidArgumentError(self.fault)
+        if self.rows is None:
+            return Shares([self.whole] * count, (self.weight,) if self.weight else None)
+        rows = even_counts(self.rows, count)
         bounds = itertools.pairwise(itertools.accumulate(rows, initial=0))
-        return Shares([table.slice(start, stop) for start, stop in bounds], rows)
+        return Shares([self.cut(start, stop) for start, stop in bounds], rows)
+
+    def cut(self, start: int, stop: int) -> Any:
+        return cut(self.whole, self.columns, start, stop)
 
     def spare(self, count: int) -> Any:
         """What a replica with no rows runs."""
-        return self._table.slice(0, min(1, self._table.rows or 0))
+        return self.cut(0, min(1, self.rows or 0))
 
     def nothing(self) -> Any:
         """An empty share."""
-        return self._table.slice(0, 0)
+        return None if self.fault else self.cut(0, 0)
 
 
 class ByFunction:
+    columns: Columns = frozenset()
+    fault = ""
+
     def __init__(self, split: Split, batch: Any) -> None:
-        self._split, self._whole = split, snapshot(batch)
-        self.nbytes = sum(a.nbytes for a in _arrays(self._whole) if not _is_sparse(a))
+        self._split, self.whole = split, snapshot(batch)
+        self.nbytes = size_in_bytes(self.whole)
         # By their number. Threads may race to fill it, which only costs a split.
         self._made: dict[int, Shares] = {}
 
     def shares(self, count: int) -> Shares:
         if count not in self._made:
-            values = list(self._split(self._whole, count))
+            values = list(self._split(self.whole, count))
             if len(values) != count:
                 raise InvalidArgumentError(
                     f"split(batch, {count}) must return {count} shares, but returned "
                     f"{len(values)}. A share may be empty, as those of `tensor_split` can be."
                 )
-            self._made[count] = Shares(values, _weigh(self._whole, values))
+            self._made[count] = Shares(values, _weigh(self.whole, values))
         return self._made[count]
 
     def spare(self, count: int) -> Any:
@@ -77,7 +85,7 @@ def _weigh(whole: Any, shares: list[Any]) -> tuple[int, ...] | None:
     """By the first measure under which the shares add up to the whole, or else by their rows."""
     fallback = None
     for measure in (_rows, len, _size):
-        with contextlib.suppress(InvalidArgumentError, TypeError):
+        with contextlib.suppress(TypeError):
             sizes = tuple(map(measure, shares))
             fallback = sizes if measure is _rows else fallback
             if sum(sizes) == measure(whole) > 0:
@@ -86,17 +94,9 @@ def _weigh(whole: Any, shares: list[Any]) -> tuple[int, ...] | None:
 
 
 def _rows(batch: Any) -> int:
-    return Table(batch, copied=False).rows or 0
+    return layout.find(batch, Clues()).rows or 0
 
 
 def _size(batch: Any) -> int:
     """It is in proportion to the rows, whichever axis they are on."""
-    return next((int(np.prod(array.shape)) for array in _arrays(batch) if array.ndim), 0)
-
-
-def _arrays(batch: Any) -> list[Any]:
-    return [leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor | np.ndarray)]
-
-
-def _is_sparse(array: Any) -> bool:
-    return isinstance(array, torch.Tensor) and array.layout is not torch.strided
+    return next((math.prod(leaf.shape) for leaf in leaves_of(batch) if is_array(leaf)), 0)

@@ -15,7 +15,7 @@ from opmesh._core.peer import Device
 from opmesh._input import pipeline, residents
 from opmesh._input.pipeline import InputContext, Made, Step
 from opmesh._input.puller import Order, Puller, collect
-from opmesh._input.reading import Position
+from opmesh._input.reading import Position, latest_jumps
 from opmesh._strategies.values import Places
 from opmesh._tensor import scope
 from opmesh_runtime.device_spec import host_of
@@ -33,8 +33,10 @@ class Plan(NamedTuple):
 class Held:
     """An element that has been handed out. While this lives, a lost element is made again."""
 
-    def __init__(self, track: Track, made: Made) -> None:
-        self.track, self.rows, self.outline = track, made.rows, made.outline
+    def __init__(self, track: Track, made: Made, since: dict[str, Any]) -> None:
+        """`since` is the position before its step."""
+        self.track, self.since, self.outline = track, since, made.outline
+        self.rows, self.weight, self.columns = made.rows, made.weight, made.columns
         self.handle = made.handle  # Its track's lock guards changes.
 
 
@@ -96,9 +98,11 @@ class Track:
             self._order(1)
             self._ahead[0].wait()
             step: Step = collect(self._ahead.popleft())
-            start = step.position["start"] or self.record.position["start"]
-            self.record.position = {**step.position, "start": start}
-            held = {made.place: Held(self, made) for made in step.elements}
+            since = self.record.position
+            start = step.position["start"] or since["start"]
+            jumps = latest_jumps(since.get("jumps", {}) | step.position["jumps"])
+            self.record.position = {**step.position, "start": start, "jumps": jumps}
+            held = {made.place: Held(self, made, since) for made in step.elements}
             self._held.update(held)
             if step.now is None:
                 self._order(self._depth)
@@ -133,7 +137,8 @@ class Track:
         wanted, now = sorted(held), {} if record.position["taken"] else record.now
         context = record.plan.context
         built = residents.call(host, pipeline.build, self._fn, context, record.origin, now)
-        resumed, handles = residents.call(host, pipeline.resume, built, record.position, wanted)
+        positions = (held[wanted[0]].since if wanted else record.position, record.position)
+        resumed, handles = residents.call(host, pipeline.resume, built, *positions, wanted)
         for place, handle in zip(wanted, handles, strict=True):
             held[place].handle = handle
         self._ahead.clear()

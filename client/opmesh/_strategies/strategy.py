@@ -135,9 +135,12 @@ class Strategy:
             split: `split(batch, n)` returns n shares, for batches that axis 0 does not suit.
             already_sharded: With several processes, each has batches for its own replicas only.
         """
-        exchange = self._exchange if already_sharded else None
-        places = self._crew.places
-        return ClientInput(batches, places, exchange, split, prefetch, prefetch_to_device)
+        roster, places = self._crew.roster, self._crew.places
+        exchange = self._exchange if roster.shared else None
+        cut = not roster.stateless  # A scheduled function gets its batch whole.
+        return ClientInput(
+            batches, places, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
+        )
 
     def distribute_from_function(
         self,
