@@ -60,7 +60,7 @@ SCOPES = [
     lambda: torch.autograd.set_detect_anomaly(True),
     torch.inference_mode,
     lambda: torch.autocast("cpu"),
-    lambda: cuda_autocast(dtype=torch.bfloat16),
+    cuda_autocast,
     lambda: cuda_autocast(enabled=False),
     lambda: setting(logging.getLogger("own").setLevel, logging.DEBUG, logging.NOTSET),
     lambda: setting(logging.getLogger().setLevel, logging.INFO, logging.WARNING),

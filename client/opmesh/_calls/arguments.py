@@ -36,6 +36,8 @@ class Arguments:
     differentiable = grad_enabled = False
     #: As for a `Packer`.
     cut_off = ""
+    #: See `worker_pb2.Call`.
+    seed = 0
     #: The remote tensors, by the number of their slot.
     tensors: Mapping[int, remote.RemoteTensor] = MappingProxyType({})
     # `bind` fills in the rest.
@@ -101,6 +103,8 @@ class Arguments:
         call.server_def_version = peer.client.server_def_version
         call.era = peer.client.context.eras.state.current if body is None else body.era
         self._modes.fill(call)
+        if self.seed:
+            call.seed = self.seed
         if shipment.compiles:
             call.compiles = True
         with Shipping(peer.link) as ship:

@@ -96,6 +96,11 @@ class Body:
         assert self.inputs is not None
         return self.inputs.unchanged_function()
 
+    def draw_from(self, seed: int) -> None:
+        """Gives it a random stream of its own, instead of its device's."""
+        self._stream = RandomStream(self.device, is_process_stream=False)
+        self._stream.seed(seed)
+
     def randomness(self) -> contextlib.AbstractContextManager[Any]:
         """Slows every op a little, so it is used only where a seed asks for it."""
         stream = self._stream
@@ -154,6 +159,9 @@ class Body:
                 for executor in self.executors:
                     executor._cancel_lane(stuck)
                 pending = [member for member in pending if member[0] is not stuck]
+                # Or the caller's next use of those keys could meet this member.
+                self.client.wait_for_notices()
+                begun[0][1].wait()
         self.finish()
 
     def keep_borrowed(self) -> list[Request]:

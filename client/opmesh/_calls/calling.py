@@ -21,7 +21,7 @@ from opmesh._core.handle import Handle, Use
 from opmesh._core.lane import Lane
 from opmesh._core.peer import Device
 from opmesh._core.settings import log_placement, settings
-from opmesh._tensor import remote
+from opmesh._tensor import remote, unplanned
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime import status, threads
 from opmesh_runtime.cancellation import CancelToken, check_cancelled, current_token
@@ -80,6 +80,13 @@ class Call:
     def queued(self) -> bool:
         """Whether it has a place in a lane, even if Ctrl-C came before `submit` had returned."""
         return self._position > 0
+
+    def repeatable(self) -> Call:
+        """In `torch.utils.checkpoint`, has the body draw the same numbers when it is run again."""
+        if unplanned.may_be_recomputed():
+            assert self._arguments is not None
+            self._arguments.seed = unplanned.draw_ticket()
+        return self
 
     def submit(self) -> None:
         self._executor = current_executor()

@@ -87,7 +87,7 @@ class Function(Generic[T]):
             shipment = self._shipment = Shipment(self._fn, name_of(self._fn), users_code=True)
         call = Call(shipment, args, kwargs, device)
         again = call.differentiable and call.needs_gradients()
-        return Function._prepare(self, args, kwargs, device) if again else call
+        return Function._prepare(self, args, kwargs, device) if again else call.repeatable()
 
     def _finish(self, call: Call) -> Any:
         return call.run()
@@ -156,7 +156,9 @@ def remote_call(
     if isinstance(fn, Function):
         call = fn._prepare(args, {}, device)
     elif callable(fn):
-        call = Call(Shipment(fn, name_of(fn), reused=False, users_code=True), args, {}, device)
+        call = Call(
+            Shipment(fn, name_of(fn), reused=False, users_code=True), args, {}, device
+        ).repeatable()
     else:
         raise TypeError(f"om.remote_call takes a callable, not a {type(fn).__name__}.")
     return call.run_outside_lanes(limit)  # type: ignore[no-any-return]

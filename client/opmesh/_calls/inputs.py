@@ -63,6 +63,7 @@ class Inputs:
         # The tensors that require grad in the results of futures, by the keys of their deliveries.
         self._awaited: dict[int, list[torch.Tensor]] = {}
         self._copy: _Copy | None = None
+        self._lazy = True
         self._skeletons: compiled.Skeletons | None = None
 
     def function(self) -> Callable[..., Any]:
@@ -78,6 +79,8 @@ class Inputs:
         if copy is not None and copy.make_ready():
             self.leaves = list(copy.leaves)
         else:
+            # Some kernels end a lazy clone by only reading it, which passes for a change.
+            self._lazy = copy is None
             copy = self._new_copy()
         self._copy = copy
         return copy.function
@@ -124,7 +127,10 @@ class Inputs:
     def _load(self, apart: bool = False) -> Callable[..., Any]:
         known, captures = self.call.function, self.call.captures
         with known.lock:
-            own = [Slot(_private(slot.content), slot.requires_grad) for slot in known.parcel.slots]
+            own = [
+                Slot(_private(slot.content, self._lazy), slot.requires_grad)
+                for slot in known.parcel.slots
+            ]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
         unpacker = _InputUnpacker(self, known.parcel.pickle, own + captures[::-1], False, apart)
         unpacker.skeletons = self._skeletons
@@ -207,9 +213,9 @@ class Inputs:
         return value
 
 
-def _private(tensor: Any) -> Any:
-    """A copy that costs nothing until it is written."""
-    return tensor.clone() if tensor.is_sparse else torch._lazy_clone(tensor)
+def _private(tensor: Any, lazy: bool) -> Any:
+    """A `lazy` copy costs nothing until it is written."""
+    return torch._lazy_clone(tensor) if lazy and not tensor.is_sparse else tensor.clone()
 
 
 class _InputUnpacker(Unpacker):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
 import pickle
@@ -121,6 +122,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file's name, and a worker's traceback would not say where.
             make, parts = self.dispatch_table[CodeType](obj)
             return make, tuple(obj.co_filename if _is_no_file(p) else p for p in parts)
+        if kind is functools.cached_property:  # It holds a lock.
+            return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is torch.Generator and obj.device.type == "cpu":
             return _generator, (obj.get_state().numpy().tobytes(),)
         if kind is FunctionType and compiled.is_wrapper(obj) and classes.is_pickled_whole(obj):

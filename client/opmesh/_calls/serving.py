@@ -31,6 +31,8 @@ def run(call: Invocation) -> worker_pb2.Reply:
     body = Body(call.context, call.device, call.link, call.request)
     body.era = call.call.era
     body.call = call
+    if call.call.seed:
+        body.draw_from(call.call.seed)
 
     def cancel(error: OpmeshError) -> None:
         body.cancel(error)

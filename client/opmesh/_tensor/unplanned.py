@@ -33,12 +33,12 @@ def issue(op: Op, plan: plans.Plan, args: Any, kwargs: dict[str, Any], device: D
         explicit = _with_explicit_dtype(op, plan, args, kwargs)
         if explicit is not None:
             return dispatch.issue(op, *explicit, device)
-    if op.draws and _may_be_recomputed():
+    if op.draws and may_be_recomputed():
         _make_replayable(device)
     return _ask(op, args, kwargs, device) if plan.waits else NotImplemented
 
 
-def _may_be_recomputed() -> bool:
+def may_be_recomputed() -> bool:
     """True in either kind of `torch.utils.checkpoint`, and in the backward pass that reruns it."""
     in_custom_function = (
         not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -47,11 +47,14 @@ def _may_be_recomputed() -> bool:
     return in_custom_function or hooks is not None or scope.in_backward()
 
 
-def _make_replayable(device: Device) -> None:
-    """A checkpoint rewinds only this process's generator, so a draw from it names this one."""
+def draw_ticket() -> int:
+    """A checkpoint rewinds only this process's generator, so a draw from it names a device's."""
     with torch._C._DisableTorchDispatch():
-        ticket = int(torch.randint(1, 1 << 62, (), device="cpu"))
-    replay = worker_pb2.Replay(ticket=ticket, again=scope.in_backward())
+        return int(torch.randint(1, 1 << 62, (), device="cpu"))
+
+
+def _make_replayable(device: Device) -> None:
+    replay = worker_pb2.Replay(ticket=draw_ticket(), again=scope.in_backward())
     current_executor()._lane(device).add(worker_pb2.Item(replay=replay))
 
 

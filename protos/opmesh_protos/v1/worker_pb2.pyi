@@ -995,6 +995,7 @@ class Call(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     LOG_LEVELS_FIELD_NUMBER: builtins.int
     COMPILES_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
     function: builtins.bytes
     """The digest of a `Function`."""
     device: builtins.str
@@ -1026,6 +1027,8 @@ class Call(google.protobuf.message.Message):
     """A JSON object of the levels of the caller's loggers, by name."""
     compiles: builtins.bool
     """The function uses `torch.compile`, whose work its later versions are to keep."""
+    seed: builtins.int
+    """If it is not 0, the body draws from a stream with this seed, so that a recomputation repeats it."""
     @property
     def captures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opmesh_protos.v1.tensor_pb2.Slot]:
         """The handles that the function captured, which its pickle numbers from -1 down."""
@@ -1068,9 +1071,10 @@ class Call(google.protobuf.message.Message):
         settings: builtins.str = ...,
         log_levels: builtins.str = ...,
         compiles: builtins.bool = ...,
+        seed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["arguments", b"arguments"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "seed", b"seed", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
 
 global___Call = Call
 

@@ -1,4 +1,4 @@
-"""What passing on a future, or not reading it, must not change."""
+"""Futures, gradients, fetches and failures give what one process gives."""
 
 import threading
 import types
@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import opmesh as om
 
@@ -85,3 +86,13 @@ def test_a_function_that_raises_does_not_wait_for_the_members_that_it_never_issu
             om.remote_call(fails, target=pair[0], timeout=100)
         assert [total.item() for total in list(map(member, pair))] == [2, 2]
     assert written.item() == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_a_functions_draws(pair, reentrant):
+    drop = om.function(nn.functional.dropout)
+    x = om.to(torch.ones(100), pair[0]).requires_grad_()
+    output = checkpoint(lambda x: drop(x).square(), x, use_reentrant=reentrant)
+    output.sum().backward()
+    assert 0 < output.count_nonzero() < 100
+    assert x.grad.tolist() == (2 * output).tolist()
