@@ -7,6 +7,8 @@ import opmesh as om
 from tests import captures, modes
 from tests.strategies.test_what_travels import model_and_optimizer, step
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore:Please use the new API settings")
 def test_a_scheduled_function_sees_the_values_and_modes_of_its_call(scheduler):
