@@ -94,5 +94,5 @@ def test_a_checkpoint_recomputes_a_functions_draws(pair, reentrant):
     x = om.to(torch.ones(100), pair[0]).requires_grad_()
     output = checkpoint(lambda x: drop(x).square(), x, use_reentrant=reentrant)
     output.sum().backward()
-    assert 0 < output.count_nonzero() < 100
+    assert set(output.tolist()) == {0, 4}
     assert x.grad.tolist() == (2 * output).tolist()

@@ -71,6 +71,8 @@ class Watch:
                     break
         except Exception:  # Pickling it in earnest will say why.
             self._fingerprint = None
+        if received and self._may_write_unseen():
+            self._fingerprint = None
         self._seen = list(map(call, self._looks))
 
     @property
@@ -109,6 +111,13 @@ class Watch:
         """A process has one copy of each class, which any other function may have set since."""
         for cls, members in self._classes:
             classes.set_members(cls, members)
+
+    def _may_write_unseen(self) -> bool:
+        """On an accelerator, a stamp does not show a write through `.data`."""
+        met = self._met.values()
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in met) and any(
+            isinstance(each, FunctionType) and "data" in each.__code__.co_names for each in met
+        )
 
     def _add(self, value: Any) -> None:
         kind = type(value)
