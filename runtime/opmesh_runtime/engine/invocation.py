@@ -163,7 +163,7 @@ class Invocation:
         unaware = self._in_users_code()
         self.token.cancel(error)
         if unaware:
-            self._raise_in_body(_Interrupted)
+            self.raise_in_body(_Interrupted)
         reply = worker_pb2.Reply(error=status.to_proto(error))
         after_all(self.last_wishes, lambda: self._reply(reply))
         if was is _State.RUNNING:
@@ -191,7 +191,7 @@ class Invocation:
         thread = self._thread_in_body
         return thread is not None and _in_users_code(frame_of(thread))
 
-    def _raise_in_body(self, exception: type[BaseException]) -> bool:
+    def raise_in_body(self, exception: type[BaseException]) -> bool:
         """One that is stuck in C code sees it when it comes out."""
         thread = self._thread_in_body
         if thread is None or not self._in_users_code():
@@ -204,7 +204,7 @@ class Invocation:
         """Ends a body that carries on, with an exception that `except Exception` misses."""
         deadline = time.monotonic() + _GRACE_SECONDS
         while (thread := self._thread_in_body) is not None:
-            if time.monotonic() > deadline and self._raise_in_body(threads.Retire):
+            if time.monotonic() > deadline and self.raise_in_body(threads.Retire):
                 threads.abandon(thread)
                 return
             time.sleep(WAIT_SLICE / 5)

@@ -13,13 +13,13 @@ from opmesh_runtime.cancellation import check_cancelled
 from opmesh_runtime.cluster.directory import Directory
 from opmesh_runtime.cluster.registration import Offer, Registration
 from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.memory import allocator
 from opmesh_runtime.promise import Promise
 from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.naming import health_name
 from opmesh_runtime.service import flags
 from opmesh_runtime.service.program import Program
 from opmesh_runtime.service.settings import ServiceSettings
-from opmesh_worker import allocator
 from opmesh_worker.advertise import advertised_address
 from opmesh_worker.settings import FLAGS, Settings
 
