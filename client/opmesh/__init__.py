@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import opmesh_runtime  # noqa: F401 - It must come before grpc.
 
-if "torch" in sys.modules:  # As early as it can be, since it must see the program's scalers made.
+if sys.modules.get("torch"):  # As early as it can be, since it must see the program's scalers made.
     importlib.import_module("opmesh._core.amp")
 
 if TYPE_CHECKING:

@@ -54,7 +54,7 @@ def test_uneven_batches_and_a_borrowed_row(pair):
     five, one = pair.distribute([torch.arange(5), torch.tensor([7])])
     assert (shares(five), shares(one)) == ([[0, 1, 2], [3, 4]], [[7], []])
     result = pair.run(lambda x: x, one)
-    assert (shares(result), pair.reduce(result).item()) == ([[7], [7]], 7)
+    assert (shares(result), pair.reduce(result).item()) == ([[7]], 7)
     again = five._deal(Places(("a", "b"), 1, 3))
     assert ([value.tolist() for value in again.values], again.rows) == ([[2, 3], [4]], (2, 2, 1))
 
@@ -105,7 +105,7 @@ def test_a_custom_split_is_weighted_by_its_shares(pair):
     ragged = [torch.ones(4), torch.ones(2), torch.ones(4)]
     assert weights(ragged, lambda b, n: [b[i::n] for i in range(n)]) == [2, 1]
     assert weights(torch.ones(4, 3), lambda b, n: b.tensor_split(n, dim=1)) == [8, 4]
-    assert weights(torch.ones(1, 3), torch.tensor_split) == [1, 0]
+    assert weights(torch.ones(1, 3), torch.tensor_split) == [1]
 
 
 def test_a_batch_is_kept_as_it_was_handed_out(pair):

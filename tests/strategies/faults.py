@@ -26,7 +26,7 @@ class Fault:
     def __init__(self, task, folder, where, at=None):
         self.where, self.at, self.victim = where, at, om.remote_call(whoami, target=task)
         self._marker = Path(folder, f"{self.victim} {where}")
-        patched = {"recovery": (replica.Replica, "regroup"), "copy": (sharing, "_pieces")}
+        patched = {"recovery": (replica.Replica, "regroup"), "copy": (sharing, "_batched")}
         if where in patched:
             om.remote_call(self._patch, *patched[where], target=task)
 

@@ -98,7 +98,7 @@ def test_a_borrowed_row_leaves_no_trace(strategy):
     result = strategy.run(count, batch)
     assert strategy.gather(result["rows"]).tolist() == [7, 8]
     assert strategy.reduce(result["n"]) == 2
-    assert [value["all"] for value in result.values] == [[5, 2.5, 6, 2, 3]] * 3
+    assert [value["all"] for value in result.values] == [[5, 2.5, 6, 2, 3]] * 2
 
 
 def test_arguments_are_as_of_the_call_and_handles_may_be_captured(strategy):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import StepLR
 
 import opmesh as om
+from opmesh.errors import InvalidArgumentError
 from tests.support import W0, W1, eventually, split_cpu
 
 
@@ -48,6 +50,7 @@ def script(fresh):
         (lambda s: s.model.eval(), AttributeError, r"strategy.run\(lambda x: x.eval\(...\)"),
         (lambda s: s.model.parameters(), AttributeError, "replicate both in one call"),
         (lambda s: s.model.state_dict(), AttributeError, "Use om.save"),
+        (lambda s: setattr(s.model, "scale", 3), AttributeError, r"run\(lambda x: setattr"),
         (lambda s: s.loss().item(), AttributeError, "Use strategy.reduce"),
         (lambda s: float(s.loss()), TypeError, "Use strategy.reduce"),
         (lambda s: 0.0 + s.loss(), TypeError, "Use strategy.reduce"),
@@ -82,20 +85,49 @@ def test_a_steps_traceback_begins_in_the_step(script):
 @pytest.mark.parametrize(
     ("names", "copied"), [("net sgd", "SGD"), ("model sgd", "SGD"), ("net opt", "Linear")]
 )
-def test_passing_the_originals_is_warned_of_once(script, caplog, names, copied, captured):
+def test_training_the_originals_is_refused(script, names, copied, captured):
     model, opt = (getattr(script, name) for name in names.split())
     run = (lambda batch: step(model, opt, batch),) if captured else (step, model, opt)
-    for _ in range(2):
-        script.strategy.run(*run, script.batch)
+    with pytest.raises(InvalidArgumentError, match=f"trains a copy of this process's {copied}"):
+        script.strategy.reduce(script.strategy.run(*run, script.batch))
     assert torch.equal(om.fetch(script.model).weight, script.net.weight)
-    (message,) = caplog.messages
-    assert f"copy of this process's {copied}, so no replicated model is trained" in message
 
 
-def test_replicating_an_optimizer_without_its_model_is_warned_of(script, caplog):
-    script.strategy.replicate(script.sgd)
-    (message,) = caplog.messages
-    assert "SGD is replicated without its model" in message
+def test_training_a_plain_model_by_hand_is_refused(script):
+    def by_hand(net, batch):
+        net(batch).mean().backward()
+        net.weight.data -= net.weight.grad
+
+    with pytest.raises(InvalidArgumentError, match="trains a copy of this process's Linear"):
+        script.strategy.reduce(script.strategy.run(by_hand, script.net, script.batch))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_replicating_an_optimizer_or_a_scheduler_apart_from_its_model_is_refused(script, first):
+    net = nn.Linear(2, 1)
+    opt = torch.optim.SGD(net.parameters())
+    for apart in (opt, StepLR(opt, 1)):
+        kept = script.strategy.replicate(apart if first else net)
+        with pytest.raises(InvalidArgumentError, match="apart from its model"):
+            script.strategy.replicate(net if first else apart)
+        del kept
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_that_stays_in_the_client_is_refused_unless_the_step_is_told(script):
+    def told(model, opt, batch):
+        (opt.param_groups[0]["lr"],) = schedule.get_last_lr()
+        return step(model, opt, batch)
+
+    schedule, strategy = StepLR(script.sgd, 1, gamma=0.5), script.strategy
+    strategy.reduce(script.loss())
+    with pytest.raises(InvalidArgumentError, match="copy of this process's StepLR"):
+        strategy.reduce(strategy.run(lambda: schedule.step()))
+    schedule.step()
+    with pytest.raises(InvalidArgumentError, match=r"set lr to 0\.05 in its own SGD.*has 0\.1"):
+        strategy.reduce(script.loss())
+    strategy.run(told, script.model, script.opt, script.batch)
+    assert om.fetch(script.model).bias.item() == pytest.approx(script.net.bias.item() - 0.15)
 
 
 def test_local_modules_and_optimizers_have_their_uses(script, caplog):

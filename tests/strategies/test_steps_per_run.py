@@ -108,7 +108,7 @@ def test_a_replica_that_finishes_a_step_too_soon_hangs_nobody(strategy, monkeypa
     model = strategy.replicate(network())
     for number in range(3):
         strategy.run(unequal, model, number)
-    with pytest.raises(om.errors.InvalidArgumentError, match="do not match"):
+    with pytest.raises(om.errors.InvalidArgumentError, match="took different ways"):
         strategy.barrier()
 
 

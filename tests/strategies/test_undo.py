@@ -3,11 +3,12 @@ import dataclasses
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from opmesh._replica.inventory import Inventory
-from opmesh._replica.undo import Caution, Undo
+from opmesh._replica.undo import Habits, Undo
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.randomness import RandomStream
@@ -18,14 +19,9 @@ class Tally:
     count: int = 0
 
 
-def undo_of(objects, caution=None):
-    return Undo(
-        0,
-        "step",
-        Inventory(objects),
-        RandomStream(Device("device", Part("CPU"), True), True),
-        caution,
-    )
+def undo_of(objects, habits=None):
+    stream = RandomStream(Device("device", Part("CPU"), True), True)
+    return Undo(0, Inventory(objects), stream, habits)
 
 
 def test_every_kind_of_state_goes_back_in_place():
@@ -66,16 +62,47 @@ def test_every_kind_of_state_goes_back_in_place():
         assert step() == first
 
 
-def test_large_parameters_are_copied_only_for_a_function_that_needs_it():
-    def possible_after_many_runs(changes_them_early):
-        weight, caution = nn.Parameter(torch.zeros(1 << 19)), Caution()
-        for _ in range(20):
-            undo = undo_of([weight], caution)
-            weight.data += changes_them_early
-            undo.before_collective()
-            with torch.no_grad():
-                weight += 1
-        return undo.possible
+@pytest.mark.parametrize("early", [False, True])
+def test_a_large_parameter_is_copied_only_if_it_changes_before_a_collective(early):
+    weight, other, habits = *(nn.Parameter(torch.zeros(1 << 19)) for _ in range(2)), Habits()
+    for _ in range(5):
+        undo = undo_of([weight, other], habits)
+        undo.expose(weight)
+        weight.data += early
+        undo.before_collective()
+        assert undo.possible
+    undo.apply()
+    assert weight.unique().tolist() == [4 * early]
+    with torch.no_grad():
+        other += 1
+    assert not undo.possible
 
-    assert possible_after_many_runs(True)
-    assert not possible_after_many_runs(False)
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("early", [False, True])
+def test_an_update_can_be_undone_the_first_time_and_if_a_collective_follows(fused, early):
+    weight, habits = nn.Parameter(torch.zeros(5 << 20)), Habits()
+    opt = torch.optim.SGD([weight], lr=1, fused=fused)
+    for number in range(3):
+        undo = undo_of([weight, opt], habits)
+        weight.grad = torch.ones_like(weight)
+        undo.before_collective()
+        undo.before_update(opt)
+        opt.step()
+        if early:
+            undo.before_collective()
+        assert undo.possible == (early or number == 0)
+        if undo.possible:
+            undo.apply()
+            assert not weight.any()
+
+
+def test_a_gradient_that_is_not_a_number_costs_no_copies():
+    weight, habits = nn.Parameter(torch.zeros(1 << 19)), Habits()
+    for _ in range(3):
+        weight.grad = torch.full_like(weight, torch.nan)
+        undo = undo_of([weight], habits)
+        weight.grad.zero_()
+        undo.before_backward()
+        undo.before_collective()
+    assert not habits.early and not undo.holds(weight)

@@ -18,6 +18,7 @@ from opmesh._calls.shipping import Shipment
 from opmesh._core.ambient import current_body, current_executor
 from opmesh._core.executor import Executor
 from opmesh._core.handle import Handle, Use
+from opmesh._core.inside import end_any_trial
 from opmesh._core.lane import Lane
 from opmesh._core.peer import Device
 from opmesh._core.settings import log_placement, settings
@@ -52,6 +53,7 @@ class Call:
     def __init__(
         self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None = None
     ) -> None:
+        end_any_trial()
         self.name = shipment.name
         own = current_token.get()
         self._tokens = managers.get() if own is None else (*managers.get(), own)

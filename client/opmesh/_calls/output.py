@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
 from opmesh._core.ambient import current_body
+from opmesh._core.inside import leaves_no_trace
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.device_spec import short_task
 
@@ -25,6 +26,8 @@ class _Redirected:
         body = current_body.get()
         if body is None or body.link is None:
             return self._stream.write(text)
+        if leaves_no_trace():
+            return len(text)
         pending = body.unfinished_lines[self._stderr] + text
         end = len(pending) if len(pending) > _LONGEST_LINE else pending.rfind("\n") + 1
         body.unfinished_lines[self._stderr] = pending[end:]

@@ -69,6 +69,13 @@ def end_accumulation() -> None:
     context.final = True
 
 
+def check_alike(state: Any) -> None:
+    """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
+    found = [leaf for _, leaf in trees.leaves(state) if isinstance(leaf, Replicated)]
+    for crew in crews_in(state):
+        crew.check_alike([handle for handle in found if handle._crew is crew])
+
+
 def shared_roster(crews: Iterable[Crew]) -> Roster | None:
     """That of a multi-worker script, all of whose processes are making this call."""
     return next((crew.roster for crew in crews if crew.roster.shared), None)

@@ -63,6 +63,7 @@ def save(
     with calls.apart():
         together(lambda: handles.settle(crews))
         together(lambda: handles.conclude(crews))
+        together(lambda: handles.check_alike(entries))
         processes = together(lambda: work.prepare(entries, roster is not None))
         chief = roster is None or roster.process == 0
         together(lambda: work.write(processes) if chief else None)

@@ -15,6 +15,7 @@ from opmesh._core import copies
 from opmesh._core.ambient import ambient, current_body, current_client, current_executor, home_name
 from opmesh._core.client import Client
 from opmesh._core.handle import Handle, Use
+from opmesh._core.inside import end_any_trial
 from opmesh._core.lane import Lane
 from opmesh._core.peer import Device
 from opmesh._packing import packed
@@ -36,6 +37,7 @@ def issue(value: Any, spec: CollectiveSpec, is_source: Any = False) -> torch.Ten
 
     Where the call stands for several members, a packed `is_source` has a value for each.
     """
+    end_any_trial()
     tensor = as_tensor(value)
     if ambient.parallel is not None:
         return queue_packed(ambient.parallel.unpack(tensor), spec, is_source)

@@ -69,7 +69,7 @@ class Batch(InputValue):
         return self._whole.spare(1 if isinstance(self._whole, ByRows) else self._places().total)
 
     def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
-        values, rows = self._shares(places)
+        values, rows, _ = self._shares(places)
         weights = rows[places.first :] if rows else [1] * len(targets)
         return [
             Part(copy_to(value, target), weight, not weight)
@@ -78,7 +78,7 @@ class Batch(InputValue):
 
     def _deal(self, places: Places) -> Deal:
         try:
-            values, rows = self._shares(places)
+            values, rows, axes = self._shares(places)
         except OpmeshError:
             raise
         except Exception as error:
@@ -89,12 +89,12 @@ class Batch(InputValue):
             spare = self._spare(places)
             own = zip(values, rows[places.first :], strict=False)
             values = [value if count else spare for value, count in own]
-        return Deal(values, rows)
+        return Deal(values, rows, axes=dict.fromkeys(self._columns, 0) if axes is None else axes)
 
     def _shares(self, places: Places) -> Shares:
         """The values of this process's replicas, and the rows of all."""
-        values, rows = self._whole.shares(places.total)
-        return Shares(values[places.first : places.first + len(places.devices)], rows)
+        values, rows, axes = self._whole.shares(places.total)
+        return Shares(values[places.first : places.first + len(places.devices)], rows, axes)
 
     def _spare(self, places: Places) -> Any:
         return self._whole.spare(places.total)
@@ -116,7 +116,7 @@ class Shard(Batch):
     def _shares(self, places: Places) -> Shares:
         count = len(places.devices)
         if any(self._rows[places.first : places.first + count]):
-            return Shares(self._whole.shares(count).values, self._rows)
+            return self._whole.shares(count)._replace(rows=self._rows)
         return Shares([self._whole.nothing()] * count, self._rows)
 
     def _spare(self, places: Places) -> Any:

@@ -63,7 +63,7 @@ class HostedBatch(InputValue):
         shares, rows = self._arrange(len(places.devices))
         spare = _spare(self._lender)
         values = [_share(pieces if n else spare) for pieces, n in zip(shares, rows, strict=True)]
-        return Deal(values, self._rows or rows)
+        return Deal(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
 
     def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
         self._mend(places)

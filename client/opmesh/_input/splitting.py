@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opmesh._input import layout
 from opmesh._input.layout import Clues
 from opmesh._input.rows import Columns, cut, even_counts
-from opmesh._input.structure import is_array, leaves_of, size_in_bytes, snapshot
+from opmesh._input.structure import children, is_array, is_list, leaves_of, size_in_bytes, snapshot
 from opmesh_runtime.errors import InvalidArgumentError
 
 Split = Callable[[Any, int], Sequence[Any]]
@@ -21,6 +21,8 @@ class Shares(NamedTuple):
     values: Sequence[Any]
     #: None if they have no rows, and so weigh the same.
     rows: tuple[int, ...] | None
+    #: For those of the user's function, the axis of each part that it has cut, by path.
+    axes: dict[str, int] | None = None
 
 
 class ByRows:
@@ -70,11 +72,13 @@ class ByFunction:
                     f"split(batch, {count}) must return {count} shares, but returned "
                     f"{len(values)}. A share may be empty, as those of `tensor_split` can be."
                 )
-            self._made[count] = Shares(values, _weigh(self.whole, values))
+            self._made[count] = Shares(
+                values, _weigh(self.whole, values), _axes(self.whole, values)
+            )
         return self._made[count]
 
     def spare(self, count: int) -> Any:
-        values, rows = self.shares(count)
+        values, rows, _ = self.shares(count)
         return next((value for value, n in zip(values, rows or (), strict=False) if n), values[0])
 
     def nothing(self) -> Any:
@@ -91,6 +95,30 @@ def _weigh(whole: Any, shares: list[Any]) -> tuple[int, ...] | None:
             if sum(sizes) == measure(whole) > 0:
                 return sizes
     return fallback if fallback and any(fallback) else None
+
+
+def _axes(whole: Any, shares: list[Any]) -> dict[str, int]:
+    """Empty unless all the parts that are cut have as many rows as each other, in every share."""
+    shapes = [dict(_shapes(each, layout.ROOT)) for each in shares]
+    axes, lengths = {}, set()
+    for path, shape in _shapes(whole, layout.ROOT):
+        parts = [each.get(path, ()) for each in shapes]
+        if any(len(part) != len(shape) for part in parts):
+            return {}
+        for axis, sizes in enumerate(zip(*parts, strict=True)):
+            if set(sizes) != {shape[axis]}:
+                if sum(sizes) != shape[axis] or path in axes:
+                    return {}
+                axes[path] = axis
+                lengths.add(sizes)
+    return axes if len(lengths) == 1 else {}
+
+
+def _shapes(value: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    if (items := children(value)) is None:
+        yield path, (len(value),) if is_list(value) else tuple(getattr(value, "shape", ()))
+    for step, item in items or ():
+        yield from _shapes(item, path + step)
 
 
 def _rows(batch: Any) -> int:

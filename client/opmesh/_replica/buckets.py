@@ -1,4 +1,4 @@
-"""Averages one backward pass's gradients, in buckets that leave while it still runs."""
+"""Sums one backward pass's gradients, in buckets that leave while it still runs."""
 
 from __future__ import annotations
 
@@ -39,89 +39,127 @@ class Plan:
             filling[kind] = (index, size + parameter.nbytes)
 
 
-class Averaging:
+class Summing:
     """Each replica launches every bucket, in order, whichever parameters its own pass has reached.
 
     The last bucket also carries what each replica has to say about each parameter.
     """
 
-    def __init__(self, plan: Plan, team: Team) -> None:
-        self._plan, self._team = plan, team
+    def __init__(self, plan: Plan, team: Team, touched: set[int]) -> None:
+        """`touched` has the ids of the parameters that this replica has added gradient to.
+
+        The gradient of any other is the same on every replica, and only the first gives it.
+        """
+        self._plan, self._team, self._touched = plan, team, touched
         self._missing = [len(bucket) for bucket in plan.buckets]
         #: Whether any bucket can leave before the end. If not, `reached` is of no use.
         #: On a lazy device none does, since each that left would cut the backward pass's graph.
         self.overlaps = len(plan.buckets) > 1 and not team.device.lazy
+        # The pass's own collectives come at other moments on other replicas.
+        self._first_place = team.reserve(max(len(plan.buckets) - 1, 0))
         self._reached: set[int] = set()
         self._launched: list[Promise[torch.Tensor]] = []
-        # Those that got more gradient after their bucket had left, as in reentrant checkpoints.
-        self._late: set[int] = set()
+        self._bucketed: set[int] = set()  # Those whose gradients it has put in buckets.
 
     def reached(self, parameter: Parameter) -> None:
         index = self._plan.bucket_of.get(id(parameter))
-        if index is None:
-            return
-        if index < len(self._launched):
-            self._late.add(id(parameter))
-        elif id(parameter) not in self._reached:
+        if (
+            index is not None
+            and index >= len(self._launched)
+            and id(parameter) not in self._reached
+        ):
             self._reached.add(id(parameter))
             self._missing[index] -= 1
             while (turn := len(self._launched)) < len(self._missing) - 1:
                 if self._missing[turn]:
                     break
-                self._launch(turn)
+                self._launch(self._fill(self._plan.buckets[turn]))
 
-    def finish(self, touched: set[int]) -> None:
-        """`touched` has the ids of the parameters whose gradients this replica has added to."""
-        plan, last = self._plan, len(self._plan.buckets) - 1
-        lazy = self._team.device.lazy
-        # One graph makes them all, since all are recorded before the first is read.
-        waiting = [_flatten(bucket) for bucket in plan.buckets[:last]] if lazy else []
-        for turn in range(len(self._launched) + len(waiting), last):
-            self._launch(turn)
-        news = [flag for parameter in plan.parameters for flag in self._news(parameter, touched)]
-        tail = plan.buckets[last] if plan.buckets else []
-        like = (tail or plan.parameters)[0]
-        waiting.append(_flatten(tail, like.new_tensor(news)))
-        totals = []
-        while waiting:
-            totals.append(self._team.run(ALL_REDUCE, spare(waiting.pop(0)), "mean"))
+    def finish(self) -> list[Parameter]:
+        """Returns the parameters that any replica has added gradient to."""
+        plan, lazy = self._plan, self._team.device.lazy
+        *early, tail = plan.buckets or [[]]
+        # On a lazy device one graph makes them all, since all are recorded before one is read.
+        flats = map(self._fill, early[len(self._launched) :])
+        waiting = list(flats) if lazy else []
+        for flat in flats:
+            self._launch(flat)
+        pieces = list(map(self._take, tail))
+        news = [flag for parameter in plan.parameters for flag in self._news(parameter)]
+        last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(news)])
+        del pieces
+        totals = [
+            self._team.run(ALL_REDUCE, spare(flat), place=self._place(turn))
+            for turn, flat in enumerate(waiting)
+        ]
+        totals.append(self._team.run(ALL_REDUCE, spare(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
-
         total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
-        flags = (total[len(total) - len(news) :] != 0).view(-1, 3).tolist()
-        said = dict(zip(map(id, plan.parameters), flags, strict=True))
+        flags = (total[len(total) - len(news) :] != 0).view(-1, 4).tolist()
+        summed: dict[int, torch.Tensor] = {}
         for bucket, flat in zip(plan.buckets, totals, strict=False):
-            start = 0
-            for parameter in bucket:
-                used, _, apart = said[id(parameter)]
-                if used and not apart:
-                    values = flat[start : start + parameter.numel()]
-                    # A lazy device would make the whole bucket again for each write to a view.
-                    parameter.grad = _like(parameter, values.clone() if lazy else values)
-                start += parameter.numel()
-        for parameter in plan.parameters:
-            used, dense, apart = said[id(parameter)]
-            if used and apart:
-                self._average_dense(parameter) if dense else self._average_sparse(parameter)
+            sizes = [parameter.numel() for parameter in bucket]
+            summed.update(zip(map(id, bucket), flat[: sum(sizes)].split(sizes), strict=True))
+        used = []
+        for parameter, (new, bucketed, dense, sparse) in zip(plan.parameters, flags, strict=True):
+            if new:
+                used.append(parameter)
+                values = summed[id(parameter)] if bucketed else None
+                # A lazy device would make the whole bucket again for each write to a view.
+                values = values.clone() if lazy and values is not None else values
+                parameter.grad = self._complete(parameter, values, dense, sparse)
+        return used
 
-    def _news(self, parameter: Parameter, touched: set[int]) -> tuple[bool, bool, bool]:
-        """Whether it has new gradient, whether that is dense, and whether no bucket has it all."""
-        key, gradient = id(parameter), parameter.grad
-        sparse = gradient is not None and gradient.is_sparse
-        apart = sparse or key in self._late or key not in self._plan.bucket_of
-        return key in touched and gradient is not None, gradient is not None and not sparse, apart
+    def _complete(
+        self, parameter: Parameter, values: torch.Tensor | None, dense: bool, sparse: bool
+    ) -> torch.Tensor:
+        """Adds what no bucket has had: a sparse gradient, or one that came too late for its own."""
+        own = self._rest(parameter)
+        if not (dense or sparse):
+            assert values is not None
+            return _like(parameter, values)
+        if values is None and not dense:
+            return self._sum_sparse(parameter, own)
+        rest = torch.zeros_like(parameter) if own is None else own.to_dense()
+        rest = self._team.run(ALL_REDUCE, rest).view(-1)
+        return _like(parameter, rest if values is None else values + rest)
 
-    def _launch(self, turn: int) -> None:
-        flat = _flatten(self._plan.buckets[turn])
-        self._launched.append(self._team.start(ALL_REDUCE, spare(flat), "mean"))
+    def _news(self, parameter: Parameter) -> tuple[bool, bool, bool, bool]:
+        """Whether it has new gradient, has put some in a bucket, and has more, dense or sparse."""
+        key, rest = id(parameter), self._rest(parameter)
+        bucketed = key in self._bucketed
+        new = key in self._touched and (bucketed or rest is not None)
+        sparse = rest is not None and rest.is_sparse
+        return new, bucketed, rest is not None and not sparse, sparse
 
-    def _average_dense(self, parameter: Parameter) -> None:
-        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        parameter.grad = _like(parameter, self._team.run(ALL_REDUCE, own, "mean"))
+    def _rest(self, parameter: Parameter) -> torch.Tensor | None:
+        """What this replica has yet to give."""
+        key = id(parameter)
+        gives = key in self._touched or (self._team.rank == 0 and key not in self._bucketed)
+        return parameter.grad if gives else None
 
-    def _average_sparse(self, parameter: Parameter) -> None:
+    def _take(self, parameter: Parameter) -> torch.Tensor:
+        """Its part of a bucket. A new gradient is let go of, so that it is never held twice."""
+        gradient = self._rest(parameter)
+        if gradient is None or gradient.is_sparse:
+            return parameter.new_zeros(()).expand(parameter.numel())
+        self._bucketed.add(id(parameter))
+        if id(parameter) in self._touched:
+            parameter.grad = None
+        return gradient.reshape(-1)
+
+    def _fill(self, bucket: Sequence[Parameter]) -> torch.Tensor:
+        return torch.cat(list(map(self._take, bucket)))
+
+    def _place(self, turn: int) -> int:
+        return self._first_place + turn
+
+    def _launch(self, flat: torch.Tensor) -> None:
+        self._launched.append(self._team.start(self._place(len(self._launched)), spare(flat)))
+
+    def _sum_sparse(self, parameter: Parameter, gradient: torch.Tensor | None) -> torch.Tensor:
         """Only the rows in use travel."""
-        gradient, team = parameter.grad, self._team
+        team = self._team
         if gradient is None:
             rows = parameter.new_empty((0, 1), dtype=torch.int64)
             values = parameter.new_empty((0, *parameter.shape[1:]))
@@ -131,19 +169,9 @@ class Averaging:
             gradient = gradient.coalesce()
             rows, values = gradient.indices().T, gradient.values()
         rows, values = torch.cat(team.gather_uneven(rows)), torch.cat(team.gather_uneven(values))
-        parameter.grad = torch.sparse_coo_tensor(
-            rows.T, values / team.size, parameter.shape, check_invariants=False
+        return torch.sparse_coo_tensor(
+            rows.T, values, parameter.shape, check_invariants=False
         ).coalesce()
-
-
-def _flatten(parameters: Sequence[Parameter], *more: torch.Tensor) -> torch.Tensor:
-    def flat(parameter: Parameter) -> torch.Tensor:
-        gradient = parameter.grad
-        if gradient is None or gradient.is_sparse:
-            return parameter.new_zeros(()).expand(parameter.numel())
-        return gradient.reshape(-1)
-
-    return torch.cat([*map(flat, parameters), *more])
 
 
 def _like(parameter: Parameter, values: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
+from opmesh._replica.spill import pieces_of
 from opmesh._replica.team import BROADCAST, Team
 from opmesh_runtime.tensors.raw import as_bytes
 
@@ -20,44 +22,70 @@ class Buffers:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [module for module in modules if module._buffers]
+        self._places = [(module, name) for module in self._modules for name in persistent(module)]
         self._seen = {id(tensor): (tensor, tensor._version) for tensor in self._find()[1]}
 
     def __bool__(self) -> bool:
         return bool(self._modules)
 
-    def follow(self, team: Team, lead: int) -> None:
-        """Takes the values of the replica `lead`. Even with no buffers, every replica must come."""
+    def named(self) -> list[tuple[str, torch.Tensor | None]]:
+        """What is now in the places of those that the run began with."""
+        found = ((f"{type(m).__name__}.{name}", m._buffers.get(name)) for m, name in self._places)
+        return [(label, tensor if _is_usual(tensor) else None) for label, tensor in found]
+
+    def follow(self, team: Team, lead: int) -> str:
+        """Takes the values of the replica `lead`. Even with no buffers, every replica must come.
+
+        Returns the name of one whose own values were further from those than rounding explains.
+        """
         small, large = self._find()
         written = [self._seen.get(id(t), (t, -1))[1] != t._version for t in large]
         # A lazy device has no bytes to view, and needs no graph to hand over what it has computed.
         device = team.device.torch_device if small and not team.device.lazy else torch.device("cpu")
         pieces = [as_bytes(tensor.to(device)) for tensor in small]
         pieces.append(torch.tensor(written, dtype=torch.uint8, device=device))
-        data = team.run(BROADCAST, torch.cat(pieces), source=lead)
+        own = torch.cat(pieces)
+        data = team.run(BROADCAST, own, source=lead)
         *values, flags = data.split([len(piece) for piece in pieces])
-        # Through `.data`, so that a graph which has saved one can still be differentiated.
-        if team.rank != lead:
-            for tensor, value, own in zip(small, values, pieces, strict=False):
+        changed = []
+        if team.rank != lead and not torch.equal(data, own):
+            for tensor, value, old in zip(small, values, pieces, strict=False):
                 # XLA shares an uploaded scalar with equal constants, which changes the next graph.
-                if team.device.lazy and torch.equal(value, own):
-                    continue
-                value = value.clone().view(tensor.dtype).view(tensor.shape)
-                tensor.data.copy_(value.to(tensor.device))
+                if not torch.equal(value, old):
+                    value = value.clone().view(tensor.dtype).view(tensor.shape)
+                    changed += [tensor] * _take(tensor, value.to(tensor.device))
         for tensor, flag in zip(large, flags.tolist(), strict=True):
             if flag:
-                tensor.data.copy_(team.run(BROADCAST, tensor.detach(), source=lead))
+                for piece in [tensor] if team.device.lazy else pieces_of([tensor]):
+                    changed += [tensor] * _take(piece, team.run(BROADCAST, piece, source=lead))
                 self._seen[id(tensor)] = (tensor, tensor._version)
+        named = self.named() if changed else ()
+        return next((label for label, tensor in named if tensor is changed[0]), "")
 
     def _find(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        found = {
-            id(tensor): tensor
-            for module in self._modules
-            for name, tensor in module._buffers.items()
-            if type(tensor) is torch.Tensor
-            and name not in module._non_persistent_buffers_set
-            and tensor.layout is torch.strided
-            and not tensor.is_inference()
-            and 0 not in tensor.stride()
-        }
+        tensors = (t for module in self._modules for t in persistent(module).values())
+        found = {id(tensor): tensor for tensor in tensors if _is_usual(tensor)}
         small = [tensor for tensor in found.values() if tensor.nbytes <= _SMALL_BYTES]
         return small, [tensor for tensor in found.values() if tensor.nbytes > _SMALL_BYTES]
+
+
+def persistent(module: nn.Module) -> dict[str, Any]:
+    skipped = module._non_persistent_buffers_set
+    return {name: tensor for name, tensor in module._buffers.items() if name not in skipped}
+
+
+def _is_usual(tensor: Any) -> bool:
+    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return plain and not tensor.is_inference() and 0 not in tensor.stride()
+
+
+def _take(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    """Says whether that has changed it by more than rounding."""
+    if tensor.is_floating_point() and tensor.numel():
+        room = torch.finfo(tensor.dtype).eps ** 0.5 * value.nan_to_num(0, 0, 0).abs().max()
+        differs = ((tensor - value).abs() > room).any()
+    else:
+        differs = (tensor != value).any()
+    # Through `.data`, so that a graph which has saved it can still be differentiated.
+    tensor.data.copy_(value)
+    return bool(differs)

@@ -1,4 +1,4 @@
-"""`om.replica_context`, and the run that stands behind it."""
+"""`om.replica_context`."""
 
 from __future__ import annotations
 
@@ -15,9 +15,7 @@ from opmesh._collectives.issuing import as_tensor
 from opmesh._collectives.options import check_op
 from opmesh._core.ambient import current_body, home_name
 from opmesh._core.inside import current_replica
-from opmesh._replica.buffers import Buffers
-from opmesh._replica.team import ALL_REDUCE, BROADCAST, Team
-from opmesh._replica.undo import Undo
+from opmesh._replica.run import SoleRun
 from opmesh._replica.untraced import untraced
 from opmesh._tensor import moving, scope
 from opmesh._tensor.transfer import map_structure
@@ -42,22 +40,44 @@ class ReplicaContext:
     def all_reduce(self, t: Any, op: str = "sum") -> Any:
         """Reduces a tensor, or a tuple or mapping of them, over the replicas. All must call it.
 
-        A replica whose share of the batch is empty adds nothing.
+        "mean" weights the replicas as `strategy.reduce` does, and one whose share of the batch is
+        empty adds nothing. Gradients flow through it.
         """
         check_op(op)
         if isinstance(t, list) and not any(isinstance(item, torch.Tensor) for item in t):
             t = as_tensor(t)
-        if op == "mean":  # That of integer tensors is rounded, but Python's numbers have no dtype.
-            t = map_structure(t, lambda x: float(x) if isinstance(x, int) else x)
-        with scope.entered(None), torch.no_grad():
-            return map_structure(t, lambda x: self._run.reduce(_here(x), op))
+
+        def reduce(value: Any) -> torch.Tensor:
+            # The mean of integer tensors is rounded, but Python's numbers have no dtype.
+            number = float(value) if op == "mean" and isinstance(value, int) else value
+            return self._run.reduce(_here(number), op, value)
+
+        with scope.entered(None):
+            return map_structure(t, reduce)
+
+    @untraced
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Joins the replicas' tensors on axis 0, in the order of the batch. All must call it.
+
+        Their numbers of rows may differ, and scalars make a vector. Gradients flow through it.
+
+        Example:
+            >>> def contrastive(images, texts):
+            ...     gather = om.replica_context().all_gather
+            ...     logits = gather(images) @ gather(texts).T
+            ...     return nn.functional.cross_entropy(logits, torch.arange(len(logits)))
+        """
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"all_gather takes a tensor, not a {type(tensor).__name__}.")
+        with scope.entered(None):
+            return self._run.gather(torch.atleast_1d(_here(tensor)))
 
     @untraced
     def set_weight(self, n: float | torch.Tensor) -> None:
         """Weights this replica's gradients and results by `n`, instead of by its rows.
 
-        For a loss that is a mean over tokens, give their number. Call it on every replica, before
-        `backward()`.
+        It replaces the weights that opmesh reads from the loss, so it is for `exact=False`, or for
+        a mean that opmesh cannot see. Call it on every replica, before `backward()`.
         """
         weight = float(n)
         if not 0 <= weight < math.inf:
@@ -68,7 +88,7 @@ class ReplicaContext:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A scope in which `backward()` only accumulates. The next one outside it averages all."""
+        """A scope in which `backward()` only accumulates. The next one outside it combines all."""
         outer, self._run.syncing = self._run.syncing, False
         try:
             yield
@@ -81,114 +101,6 @@ class ReplicaContext:
         if not 0 <= operator.index(i) < len(cores):
             raise ValueError(f"There is no logical device {i}: each replica has {len(cores)}.")
         return _on(cores[i])
-
-
-class SoleRun:
-    """What stands behind a context outside any strategy: a run on the only replica."""
-
-    replica_id = 0
-    num_replicas = 1
-    #: False under `no_sync`.
-    syncing = True
-
-    def from_lead(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor of the first replica that has rows of its own."""
-        return tensor
-
-    def cores(self) -> tuple[str, ...]:
-        return (home_name(),)
-
-    def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        return tensor.detach().clone()
-
-    def weigh(self, weight: float) -> None:
-        pass
-
-
-class RunContext(SoleRun):
-    """One run on one replica. Its thread owns it."""
-
-    def __init__(
-        self, team: Team, rows: tuple[int, ...] | None, undo: Undo, buffers: Buffers
-    ) -> None:
-        self.team, self._undo, self.buffers = team, undo, buffers
-        self.replica_id, self.num_replicas = team.rank, team.size
-        self._rows = rows if rows and any(rows) else (1,) * team.size
-        self.weight = float(self._rows[team.rank])
-        self._total: float | None = float(sum(self._rows))  # None until it has been exchanged.
-        #: The first replica that has rows of its own.
-        self.lead = next(rank for rank, count in enumerate(self._rows) if count)
-        #: Set it on every replica to end an accumulation, so that this run is never replayed later.
-        self.final = False
-        #: As in its `Order`.
-        self.concluded = False
-        self._met = False  # Whether it has met the others, and brought its buffers into step.
-
-    @property
-    def follows_a_synchronized_run(self) -> bool:
-        """If so, no replay will begin before this run."""
-        return self._undo.point == self.team.number - 1
-
-    def finish(self) -> None:
-        """A run that has averaged no gradient ends by meeting the others, so that it is whole."""
-        if not self._met and self.team.size > 1:
-            if self.buffers and self.team.device.lazy:
-                self.team.device.launch()  # Or each buffer that is read would take a graph.
-            self._undo.before_collective()
-            self.buffers.follow(self.team, self.lead)
-        self._met = True
-        if self.team.seat.shared and self.team.size > 1:
-            # Each client sees only its own replicas, so none may finish unless all do.
-            self.team.run(ALL_REDUCE, torch.zeros(1))
-
-    def scale(self) -> float:
-        if self._total is None:
-            weight = torch.tensor(self.weight, dtype=torch.float64)
-            self._total = self._collective(weight, "sum").item()
-        return self.weight * self.team.size / self._total if self._total else 0.0
-
-    def protect(self, parameter: torch.Tensor) -> None:
-        if parameter.grad is not None and parameter.grad is self._undo.gradients.get(parameter):
-            parameter.grad = parameter.grad.detach().clone()
-
-    def before_averaging(self) -> None:
-        self._undo.before_collective()
-
-    def after_averaging(self) -> None:
-        if self.buffers and self.team.size > 1:
-            self.buffers.follow(self.team, self.lead)
-        self._met = self._undo.averaged = True
-
-    def cores(self) -> tuple[str, ...]:
-        return self.team.seat.cores
-
-    def weigh(self, weight: float) -> None:
-        self.weight, self._total = weight if self._rows[self.replica_id] else 0.0, None
-
-    def from_lead(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._undo.before_collective()
-        with self.team.under_a_step():
-            return self.team.run(BROADCAST, tensor, source=self.lead)
-
-    def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        members = sum(map(bool, self._rows))
-        if members == self.num_replicas:
-            return self._collective(tensor, op)
-        # A borrowed row must leave no trace, so its replica gives what changes nothing.
-        compares = op in ("min", "max")
-        neutral = self.from_lead(tensor) if compares else torch.full_like(tensor, op == "prod")
-        given = tensor if self._rows[self.replica_id] else neutral
-        if op != "mean":
-            return self._collective(given, op)
-        exact = tensor.is_floating_point() or tensor.is_complex()
-        return self._collective(given, "sum").div_(
-            members, rounding_mode=None if exact else "trunc"
-        )
-
-    def _collective(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        self._undo.before_collective()
-        with self.team.under_a_step():
-            return self.team.run(ALL_REDUCE, tensor, op)
 
 
 def _here(value: Any) -> torch.Tensor:

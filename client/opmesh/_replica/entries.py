@@ -9,9 +9,11 @@ from typing import Any
 from opmesh._calls import snapshots
 from opmesh._calls.reference import Ref
 from opmesh._core.ambient import current_body, current_client, home_name
-from opmesh._replica import sharing
-from opmesh._replica.messages import Order, Seat
-from opmesh._replica.replica import Replica, replica_of
+from opmesh._replica import drift, sharing
+from opmesh._replica.messages import Order, Progress, Seat
+from opmesh._replica.replica import Replica, for_the_others, replica_of
+from opmesh_protos.v1.common_pb2 import Error
+from opmesh_runtime import status
 from opmesh_runtime.engine.metrics import RecoveryCause
 from opmesh_runtime.errors import FailedPreconditionError
 
@@ -58,13 +60,40 @@ def disown_latest(device: str, crew: int, key: int) -> None:
         team.disown_ended()
 
 
+def progress(device: str, crew: int) -> Progress | None:
+    """Outside the lane."""
+    running = replica_of(crew, device).running
+    return None if running is None else running.progress()
+
+
+def halt(device: str, crew: int, number: int, error: bytes) -> None:
+    """Outside the lane. Fails the run with that number, if the replica is still in it."""
+    replica, cause = replica_of(crew, device), status.from_proto(Error.FromString(error))
+    running = replica.running
+    if running is not None and running.number == number and not running.halt(cause):
+        # Its thread may yet wake up, so nothing that it holds is used again.
+        replica.note_raised(running)
+        replica.memory.forget_objects()
+        if running.team.seat.shared:
+            running.team.inquest(for_the_others(running.team, cause))
+        running.abandon()
+
+
+def digests(crew: int, values: list[Any], rough: bool) -> drift.Digests:
+    """Of all that the client is about to copy from one replica."""
+    replica = replica_of(crew)
+    assert replica.team is not None
+    buffers = replica.team.seat.exact and not replica.memory.drew
+    return drift.digests_of(drift.state_of(values, everything=True, buffers=buffers), rough)
+
+
 def install(crew: int, keys: list[int], data: bytes, items: list[Any]) -> None:
     """A run. With several clients, the objects are those of the first."""
     replica, body = replica_of(crew), current_body.get()
     team, parts = replica.team, (data, items)
     assert team is not None and body is not None
     if team.seat.shared and team.size > 1:
-        parts = sharing.share(team, body, 0, None if team.rank else parts)
+        parts = sharing.share(team, body, 0, None if team.rank else parts, lambda size: None)
     replica.objects.update(zip(keys, snapshots.put_together(parts, local=True), strict=True))
 
 
@@ -78,8 +107,9 @@ def look_up(crew: int, key: int) -> Any:
     return objects[key]
 
 
-def copy_of(value: Any) -> snapshots.Parts:
-    return snapshots.freeze(snapshots.take_apart(value, "The replicated object"))
+def parts_of(value: Any) -> snapshots.Parts:
+    """Its tensors are the replica's own, so no run may begin until they have been copied."""
+    return snapshots.take_apart(value, "The replicated object")
 
 
 def nothing() -> None:

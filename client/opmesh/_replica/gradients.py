@@ -1,66 +1,80 @@
-"""Hooks a replica's parameters, so that `backward()` ends with the gradients of the whole batch.
+"""Hooks a replica's parameters, so that a backward pass ends with the gradients of the whole batch.
 
-The true gradient is at all times the plain mean of the replicas' `.grad`. Each new gradient is
-scaled by its replica's share as it arrives, so accumulating, `no_sync` and `zero_grad` all keep
-that true, and averaging twice does no harm.
+Each replica's loss has been scaled by its share, so the true gradient is the sum of theirs. Once a
+parameter's has been summed, every replica has all of it. When more arrives, only the first replica
+keeps that, so accumulating, `no_sync` and `zero_grad` need nothing more.
 """
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from opmesh._replica.buckets import Averaging, Plan
+from opmesh._replica.buckets import Plan, Summing
 from opmesh._replica.inventory import Inventory
 from opmesh._replica.team import Team
 from opmesh._replica.untraced import untraced
-from opmesh_runtime.errors import FailedPreconditionError
+from opmesh_runtime.errors import FailedPreconditionError, UnimplementedError
+
+#: Is shown a parameter and its new gradient, and returns what is to be accumulated, if anything.
+Intake = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 
-class Host(Protocol):
-    """The run that is in progress."""
+class Pass(NamedTuple):
+    """One backward pass, as the parameters meet it."""
 
     team: Team
     #: False under `no_sync`.
     syncing: bool
-
-    def scale(self) -> float:
-        """This replica's weight, over the mean of all. It may take a collective."""
-
-    def protect(self, parameter: torch.Tensor) -> None:
-        """Its `.grad` is about to be added to in place."""
-
-    def before_averaging(self) -> None: ...
-
-    def after_averaging(self) -> None: ...
+    #: This replica's gradients count for nothing, and may not be numbers.
+    weightless: bool
+    #: Whether a parameter's present gradient must not be added to in place.
+    protected: Callable[[torch.Tensor], bool]
+    #: The scope of its collectives.
+    meeting: Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Gradients:
-    """The thread of the present run owns it, or autograd's on its behalf."""
+    """The thread of the present run owns it."""
 
     def __init__(self) -> None:
-        self.host: Host | None = None
+        #: Whether a run is in progress.
+        self.in_run = False
         self._hooked: dict[int, _Hooked] = {}
         self._sparse: set[int] = set()
         self._modules: list[nn.Module] = []
         self._plan: tuple[object, Plan] | None = None
-        #: The parameters whose gradients have grown since they were last averaged.
+        #: The parameters whose gradients have grown since they were last summed.
         self._touched: set[int] = set()
-        #: Gives the callback that is to end this backward pass. A pass that raises drops it.
-        self._ending: Callable[[], object] = _no_pass
-        self._scale = 1.0
-        self._averaging: Averaging | None = None
+        self._intake: Intake | None = None
+        self._summing: Summing | None = None
+        self._arrivals: dict[int, None] = {}
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        """In the same order on every replica."""
+        return [hooked.parameter for hooked in self._hooked.values()]
 
     @property
     def synchronized(self) -> bool:
         """The same on every replica, unless one alone has dropped its gradients."""
         hooked = self._hooked
         return all(key not in hooked or hooked[key].parameter.grad is None for key in self._touched)
+
+    def is_partial(self, parameter: torch.Tensor) -> bool:
+        """Whether its gradient is only this replica's part."""
+        return id(parameter) in self._touched and parameter.grad is not None
+
+    def may_reach(self, inputs: Sequence[Any]) -> bool:
+        """Whether a pass with those `inputs`, if any, can give a parameter gradient."""
+        if inputs:
+            return any(id(each) in self._hooked or not torch.is_tensor(each) for each in inputs)
+        return any(hooked.parameter.requires_grad for hooked in self._hooked.values())
 
     def watch(self, inventory: Inventory) -> None:
         """Before each run. Frozen parameters are hooked too, since the run may thaw them."""
@@ -81,7 +95,6 @@ class Gradients:
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         }
         self._modules = inventory.modules
-        self._ending, self._averaging = _no_pass, None
 
     def check_none_escaped(self) -> None:
         """After each run. A parameter that the run itself made or converted had no hook."""
@@ -104,58 +117,121 @@ class Gradients:
                         "of its own."
                     )
 
-    def synchronize(self, host: Host) -> None:
-        """Averages what `no_sync` has left. Every replica must, after the function has returned."""
-        host.before_averaging()
-        self._averaging = Averaging(self._current_plan(), host.team)
-        self._end()
+    def backward(self, backward: Callable[[], object], this: Pass) -> None:
+        """Runs a pass. The user's hooks on parameters come after it, and see whole gradients."""
+        deferred = self._with_hooks()
+        if deferred and self._touched:
+            self.synchronize(this)
+        earlier = {id(parameter): parameter.grad for parameter in deferred}
+        for parameter in deferred:
+            parameter.grad = None
+        self._arrivals = {}
+        summing = (
+            Summing(self._current_plan(), this.team, self._touched)
+            if this.syncing or deferred
+            else None
+        )
+        try:
+            self._summing = summing if summing is not None and summing.overlaps else None
+            with self.diverted(lambda *arrival: self._take_in(this, *arrival)):
+                backward()
+            used = [] if summing is None else self._finish(summing, this)
+            totals = {id(p): (p, p.grad) for p in used if id(p) in earlier}
+        finally:
+            self._summing = None
+            for parameter in deferred:
+                parameter.grad = earlier[id(parameter)]
+        del summing, earlier
+        for key in [*self._arrivals, *reversed(totals)] if totals else ():
+            if key in totals:
+                self._hand_over(*totals.pop(key), this)
+
+    @contextlib.contextmanager
+    def diverted(self, intake: Intake) -> Iterator[None]:
+        """A scope in which gradients go to `intake`, past the user's hooks on parameters."""
+        tables = [table for parameter in self.parameters for table in _hooks_of(parameter) if table]
+        held = [(table, dict(table)) for table in tables]
+        for table in tables:
+            table.clear()
+        self._intake = intake
+        try:
+            yield
+        finally:
+            self._intake = None
+            for table, hooks in held:
+                table.update(hooks)
+
+    def synchronize(self, this: Pass) -> None:
+        """Sums what `no_sync` has left. Every replica must."""
+        self._finish(Summing(self._current_plan(), this.team, self._touched), this)
 
     def forget(self) -> None:
         """The replicas have been brought into step by other means."""
         self._touched.clear()
 
+    def release(self) -> None:
+        """Lets go of the parameters, until the next `watch`."""
+        self._hooked, self._modules, self._plan = {}, [], None
+
+    def _finish(self, summing: Summing, this: Pass) -> list[torch.Tensor]:
+        with this.meeting(), plainly():
+            used = summing.finish()
+        self._touched.clear()
+        return used
+
+    def _with_hooks(self) -> list[torch.Tensor]:
+        """A hook that runs after accumulation may look at any gradient, as an optimizer does."""
+        parameters = self.parameters
+        if any(parameter._post_accumulate_grad_hooks for parameter in parameters):
+            return parameters
+        return [parameter for parameter in parameters if parameter._backward_hooks]
+
+    def _hand_over(self, parameter: torch.Tensor, total: torch.Tensor | None, this: Pass) -> None:
+        """Has autograd run the hooks and accumulate, as in one process."""
+        if parameter.grad is not None and this.protected(parameter):
+            parameter.grad = parameter.grad.detach().clone()
+        self._intake = _whole
+        try:
+            torch.autograd.backward(parameter, total)
+        finally:
+            self._intake = None
+
+    def _take_in(self, this: Pass, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            raise UnimplementedError(
+                "backward(create_graph=True) cannot leave a graph in `.grad` that spans the "
+                "replicas. Take that gradient with torch.autograd.grad(..., create_graph=True), "
+                'and combine it with om.replica_context().all_reduce(g, op="mean").'
+            )
+        self._arrivals[key := id(parameter)] = None
+        if key not in self._touched:
+            self._touched.add(key)
+            if this.team.rank:
+                parameter.grad = None
+            elif parameter.grad is not None and this.protected(parameter):
+                parameter.grad = parameter.grad.detach().clone()
+        return torch.zeros_like(gradient) if this.weightless else gradient
+
     @untraced
     def _arriving(self, parameter: torch.Tensor, gradients: tuple[Any, ...]) -> Any:
-        host = self.host
-        if host is None:
-            return None
-        if self._ending() is None:
-            self._begin(host)
-        if parameter.grad is not None:
-            host.protect(parameter)
         (gradient,) = gradients
-        if self._scale == 1 or gradient is None:
+        if not self.in_run or gradient is None:
             return None
-        # A replica with no weight may have a loss that is not a number.
-        return (gradient * self._scale if self._scale else torch.zeros_like(gradient),)
+        if self._intake is None:
+            raise FailedPreconditionError(
+                "A backward pass has reached a replicated parameter from outside its step, so its "
+                "gradient would be that of one replica's rows. Call backward() on the step's own "
+                "thread."
+            )
+        with torch._C.DisableTorchFunction():
+            taken = self._intake(parameter, gradient)
+        return None if taken is gradient else (taken,)
 
     @untraced
     def _arrived(self, parameter: torch.Tensor) -> None:
-        if self.host is None:
-            return
-        self._touched.add(id(parameter))
-        if self._averaging is not None and self._averaging.overlaps:
-            with _plainly():
-                self._averaging.reached(parameter)
-
-    def _begin(self, host: Host) -> None:
-        end = self._end
-        self._ending, self._averaging = weakref.ref(end), None
-        torch.autograd.Variable._execution_engine.queue_callback(end)
-        with _plainly():
-            self._scale = host.scale()
-            if host.syncing:
-                host.before_averaging()
-                self._averaging = Averaging(self._current_plan(), host.team)
-
-    @untraced
-    def _end(self) -> None:
-        averaging, self._averaging, self._ending = self._averaging, None, _no_pass
-        if averaging is not None and self.host is not None:
-            with _plainly(), self.host.team.under_a_step():
-                averaging.finish(self._touched)
-                self._touched.clear()
-                self.host.after_averaging()
+        if self._summing is not None and id(parameter) in self._touched:
+            with torch._C.DisableTorchFunction(), plainly():
+                self._summing.reached(parameter)
 
     def _current_plan(self) -> Plan:
         chosen = [
@@ -193,11 +269,15 @@ class _Hooked:
             hook.remove()
 
 
-def _no_pass() -> None:
-    return None
+def _whole(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient
+
+
+def _hooks_of(parameter: torch.Tensor) -> tuple[Any, Any]:
+    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
 
 
 @contextlib.contextmanager
-def _plainly() -> Iterator[None]:
+def plainly() -> Iterator[None]:
     with torch.no_grad(), torch._C._DisableAutocast():
         yield

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
 
 from opmesh._tensor.remote import RemoteTensor
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 # Code, and what belongs to the process, is no part of a replica's state.
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, logging.Logger)
-_HOOKS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+HOOKS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 #: Their state is not in attributes, but each has a way to get and set it.
 STATEFUL = (np.ndarray, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -35,6 +37,8 @@ class Inventory:
         self.tensors: list[torch.Tensor] = []
         self.modules: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        #: Learning-rate schedulers and gradient scalers.
+        self.schedulers: list[Any] = []
         #: Dicts, lists, sets and deques, among them each object's attributes.
         self.containers: list[Any] = []
         #: Instances of `STATEFUL`, and objects with `__slots__`.
@@ -54,7 +58,7 @@ class Inventory:
             elif kind is _Kind.MODULE:
                 self.modules.append(value)
                 self.containers.append(attributes := vars(value))
-                pending += [item for name, item in attributes.items() if name not in _HOOKS]
+                pending += [item for name, item in attributes.items() if name not in HOOKS]
             elif kind is _Kind.STATEFUL:
                 self.others.append(value)
             elif kind is not _Kind.ATOM:
@@ -75,9 +79,17 @@ class Inventory:
             parts += [getattr(value, name, None) for name in slots]
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers.append(value)
+        elif isinstance(value, LRScheduler | GradScaler):
+            self.schedulers.append(value)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             parts.append(attributes)
         return parts
+
+
+def is_object(value: object) -> bool:
+    """Whether its state is in its attributes."""
+    cls: type = type(value)
+    return _kind_of(cls) is _Kind.OBJECT
 
 
 def slots_of(value: object) -> tuple[str, ...]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from opmesh._replica.exact.means import Addends
 
 #: What a replica's collectives say when they are interrupted. It travels to the other replicas.
 INTERRUPTED = "The run was stopped, because another replica failed or was lost."
@@ -21,6 +24,8 @@ class Seat(NamedTuple):
     timeout: float
     #: The devices of its logical cores. The first is its own.
     cores: tuple[str, ...]
+    #: The strategy's option.
+    exact: bool = True
 
 
 class Order(NamedTuple):
@@ -40,6 +45,14 @@ class Order(NamedTuple):
     forget: tuple[int, ...]
     #: The program already has this run's results, so it is too late to cancel it.
     concluded: bool = False
+    #: The keys of the replicated objects that the function is given or captures.
+    given: tuple[int, ...] = ()
+    #: The slots whose contents differ among the replicas, each with its `Deal.axes`.
+    dealt: tuple[tuple[int, dict[str, int] | None], ...] = ()
+    #: It is also given copies of the client's own models, optimizers or schedulers.
+    has_copies: bool = False
+    #: Optimizers, with the settings that the client has changed in each group of their originals.
+    settings: Sequence[tuple[Any, Sequence[Mapping[str, Any]]]] = ()
 
 
 class Done(NamedTuple):
@@ -53,6 +66,10 @@ class Done(NamedTuple):
     #: The pickle of the result, and the contents of its slots.
     result: bytes
     contents: list[Any]
+    #: What is known of the result's scalars, by their places among its leaves.
+    means: Mapping[int, Addends]
+    #: Its duration.
+    seconds: float
 
 
 class Stopped(NamedTuple):
@@ -60,6 +77,27 @@ class Stopped(NamedTuple):
 
     #: The serialized `Error` of the collective that failed. Empty if the run was skipped.
     error: bytes
+    #: What that collective was for, and where in the step.
+    doing: Activity | None = None
+
+
+class Activity(NamedTuple):
+    what: str
+    where: str
+    #: For the buffers' collective, each one's dtype and shape, by name.
+    buffers: Mapping[str, str] | None = None
+
+
+class Progress(NamedTuple):
+    """The run that a replica is in."""
+
+    number: int
+    #: The replica's own.
+    rank: int
+    seconds: float
+    #: It is waiting for other replicas.
+    waits: bool
+    stack: str
 
 
 class Raised(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import traceback
 import weakref
 from collections import deque
@@ -14,36 +15,35 @@ import torch
 from opmesh._calls import snapshots
 from opmesh._calls.body import Body
 from opmesh._calls.exceptions import describe, pickle_exception
-from opmesh._calls.pickling import Unpacker
 from opmesh._core.ambient import current_body
 from opmesh._core.inside import current_replica
 from opmesh._replica import results, sharing
-from opmesh._replica.buffers import Buffers
-from opmesh._replica.context import RunContext
-from opmesh._replica.election import Standing, elect
-from opmesh._replica.gradients import Gradients
+from opmesh._replica.election import Choice, Standing, elect
+from opmesh._replica.halting import Halted, Running
 from opmesh._replica.inventory import Inventory
 from opmesh._replica.messages import Done, Order, Raised, Seat, Stopped
+from opmesh._replica.run import RunContext
+from opmesh._replica.step import Memory, Step
 from opmesh._replica.team import Team
-from opmesh._replica.undo import Caution, Undo
-from opmesh._tensor import moving, remote
-from opmesh._tensor.transfer import map_structure
+from opmesh._replica.undo import Undo
 from opmesh_runtime import status
-from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.errors import AbortedError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.memory import allocator
 
 # How many finished runs can be undone. A lost replica's last answers may have died with it.
 _HISTORY = 2
 # After this many runs an accumulation is averaged anyway, so that the client can let go of them.
 _LONGEST_REPLAY = 256
 _WRITE_SECONDS = 1.0
+# From this size, memory matters more than the time that fresh pages take.
+_LARGE_BYTES = 32 << 20
 
 #: By crew and device. Each is kept alive by its client's `Ref`.
 _replicas: weakref.WeakValueDictionary[tuple[int, str], Replica] = weakref.WeakValueDictionary()
 
 
 class Replica:
-    """Its client's lane owns it. Other threads only reach its team, to interrupt."""
+    """Its client's lane owns it. Other threads only reach its team and its `running`."""
 
     def __init__(self, crew: int, point: int | None) -> None:
         """A founder starts at a `point`. Any other gets its state when it first regroups."""
@@ -53,14 +53,17 @@ class Replica:
         self.team: Team | None = None
         #: For each group key, the first run to interrupt. It may come ahead of the regrouping.
         self.interrupts: dict[int, int] = {}
-        self._stream = body.client.context.random_stream(body.client.engine.device(body.home))
-        self._gradients = Gradients()
-        self._caution = Caution()
+        self.running: Running | None = None
+        self.memory = Memory(
+            body.client.context.random_stream(body.client.engine.device(body.home))
+        )
         #: The last run that it has finished, or None while it has no state.
         self._finished = point
         #: From its last synchronized point, unless it is at that point now.
         self._open: Undo | None = None
         self._history: deque[Undo] = deque(maxlen=_HISTORY)
+        #: Its objects, while it is being sent others in their place.
+        self._shelved: sharing.Shelved | None = None
         self._halted = True
         #: A call has failed after its runs had finished, as when its XLA graph was launched.
         self._call_failed = False
@@ -106,19 +109,29 @@ class Replica:
             # If this run kills the process, the last one's results must not die with it.
             body.call.pressing = True
             body.call.link.outbox.wait_until_written(_WRITE_SECONDS)
+        running = self.running = Running(order.number, team, body)
         try:
-            done = self._execute(function, order, team, place)
+            done = self._execute(function, order, running, place)
         except BaseException as exception:
-            if team.failure is None:
-                self._raised_in = order.number
-                if team.seat.shared:
-                    team.inquest(_for_the_others(team, exception))
+            if not running.end():
                 raise
-        # Even if the function has caught it.
-        if team.failure is not None:
+            error = running.halted if isinstance(exception, Halted) else None
+            if team.failure is None:
+                self.note_raised(running)
+                if team.seat.shared:
+                    team.inquest(for_the_others(team, error or exception))
+                if error is not None:
+                    raise error from None
+                raise
+            done = None
+        else:
+            if not running.end():
+                return Stopped(b"")
+        if done is None:
+            assert team.failure is not None
             if team.seat.shared:
                 team.inquest(None)
-            return Stopped(status.to_proto(team.failure).SerializeToString())
+            return Stopped(status.to_proto(team.failure).SerializeToString(), team.failed_in)
         self._finished, self._halted = order.number, False
         body.on_failure = self._note_call_failed
         team.end()
@@ -131,6 +144,10 @@ class Replica:
             else:
                 self._history.clear()
         return done
+
+    def note_raised(self, running: Running) -> None:
+        """Its state may stand for all, unless it was stopped in the middle of an update."""
+        self._raised_in = 0 if running.halted and running.updating else running.number
 
     def regroup(self, seat: Seat, wanted: int) -> int | None:
         """Brings the replicas to one point, and returns that. None if none has a whole state."""
@@ -149,71 +166,89 @@ class Replica:
         if (first := self.interrupts.pop(seat.key, None)) is not None:
             team.interrupt(first)
         own = self._standing(wanted)
-        row = [own.wanted, own.stuck_in, *own.points, *[-1] * (_HISTORY + 1 - len(own.points))]
-        table = team.gather_rows(torch.tensor(row)).tolist()
-        choice = elect([Standing(r[0], tuple(p for p in r[2:] if p >= 0), r[1]) for r in table])
+        row = [self.memory.verdicts.count, own.wanted, own.stuck_in, *own.points]
+        rows = team.gather_numbers(row + [-1] * (_HISTORY + 1 - len(own.points)))
+        table = [list(map(int, row)) for row in rows]
+        choice = elect([Standing(r[1], tuple(p for p in r[3:] if p >= 0), r[2]) for r in table])
         if choice is None:
             return None
+        self.memory.share_verdicts(team, [row[0] for row in table])
         if holds := seat.rank in choice.holders:
+            if self._shelved is not None:
+                self.objects = self._shelved.take_back()
             if not own.stuck_in:
                 self._go_back(choice.point)
             self._arrive(choice.point)
         if len(choice.holders) < team.size:
-            source = choice.holders[0]
-            given = snapshots.take_apart(self.objects, _STATE) if seat.rank == source else None
-            parts = sharing.share(team, body, source, given)
-            if not holds:
-                objects = snapshots.put_together(parts, local=False)
-                if self._open is not None and self._open.point == choice.point:
-                    self._open.rewind_randomness()
-                self.objects = objects
-                self._arrive(choice.point)
+            self._share_state(team, choice, holds, own)
+        self.memory.drift.restart(choice.point)
         self._halted = False
         return choice.point
 
-    def take_in(self, objects: dict[int, Any], context: RunContext) -> None:
-        """Adds objects at the start of a run, in time for their gradients to be averaged."""
-        self.objects.update(objects)
-        inventory = Inventory(self.objects)
-        context.buffers = Buffers(inventory.modules)
-        if context.team.size > 1:
-            self._gradients.watch(inventory)
+    def _share_state(self, team: Team, choice: Choice, holds: bool, own: Standing) -> None:
+        body, source = _body(), choice.holders[0]
+        if holds:
+            given = snapshots.take_apart(self.objects, _STATE) if team.rank == source else None
+            sharing.share(team, body, source, given, None)
+            return
+        if self._open is not None and self._open.point == choice.point:
+            self._open.snapshot.rewind_randomness()
+        if self.objects:
+            # Two states would not fit. But this one is still needed if the source is lost now.
+            if own.points:
+                self._go_back(max(own.points))
+            self._arrive(max(own.points, default=None))
+            self.memory.forget_objects()
+            self._shelved = sharing.Shelved(self.objects, _STATE) if own.points else None
+            self.objects = {}
+            gc.collect()
+        parts = sharing.share(team, body, source, None, self._note_size)
+        self.objects = snapshots.put_together(parts, local=False)
+        self._arrive(choice.point)
 
     def _execute(
-        self, function: Callable[..., Any], order: Order, team: Team, place: int | None
+        self, function: Callable[..., Any], order: Order, running: Running, place: int | None
     ) -> Done:
-        body = _body()
+        body, team, memory = _body(), running.team, self.memory
         _use_cores(body, team.seat)
         for key in order.forget:
             self.objects.pop(key, None)
-        inventory = Inventory(self.objects)
+        inventory, step = Inventory(self.objects), Step(function, order, self.objects, memory)
+        start = None
         if self._open is None:
-            caution = self._caution if team.size > 1 else None
-            signature = f"{order.signature}:{_line_of(function)}"
-            point, computed = order.number - 1, not (place and team.device.lazy)
-            self._open = Undo(point, signature, inventory, self._stream, caution, computed)
-        context = RunContext(team, order.rows, self._open, Buffers(inventory.modules))
-        context.concluded = order.concluded
-        if team.size > 1:
-            self._gradients.watch(inventory)
-            self._gradients.host = context
+            habits = memory.habits_of(step.identity) if team.size > 1 else None
+            computed = not (place and team.device.lazy)
+            self._open = Undo(order.number - 1, inventory, memory.stream, habits, computed)
+            start, self._open.earlier = self._open.snapshot, self._history
+            self._note_size(self._open.nbytes)
+        run = RunContext(team, order.rows, self._open, step)
+        run.concluded, running.run = order.concluded, run
+        if not step.served:
+            step.prepare(run, inventory, start)
         del inventory
-        outer = current_replica.set(context)
+        gradients, outer = memory.gradients, current_replica.set(run)
+        gradients.in_run = team.size > 1
         try:
-            args, kwargs = _arguments(order)
-            data, contents = results.pack(
-                users_code(function, args, kwargs), order.signature, defer=place is not None
-            )
+            result = step.perform(run)
+            means = results.means_in(result, run)
+            data, contents = results.pack(result, order.signature, defer=place is not None)
+            del result
             body.finish()
-            self._gradients.check_none_escaped()
+            run.check_going_on()
+            gradients.check_none_escaped()
             overdue = order.number - self._open.point >= _LONGEST_REPLAY
-            if (overdue or context.final) and not self._gradients.synchronized:
-                self._gradients.synchronize(context)
-            context.finish()
+            if (overdue or run.final) and run.passes is not None and not gradients.synchronized:
+                run.passes.synchronize(run)
+            run.finish()
         finally:
             current_replica.reset(outer)
-            self._gradients.host = None
-        return Done(self._gradients.synchronized, context.weight, team.count, data, contents)
+            gradients.in_run = False
+        synchronized, seconds = gradients.synchronized, running.seconds
+        return Done(synchronized, run.weight, team.count, data, contents, means, seconds)
+
+    def _note_size(self, nbytes: int) -> None:
+        if nbytes > _LARGE_BYTES and _body().device.plain:
+            allocator.be_frugal(self)
 
     def _note_call_failed(self) -> None:
         self._call_failed = True
@@ -231,10 +266,10 @@ class Replica:
             if undo.point >= point:
                 undo.apply()
 
-    def _arrive(self, point: int) -> None:
-        self._finished, self._open, self._raised_in = point, None, 0
+    def _arrive(self, point: int | None) -> None:
+        self._finished, self._open, self._raised_in, self._shelved = point, None, 0, None
         self._history.clear()
-        self._gradients.forget()
+        self.memory.gradients.forget()
 
 
 _STATE = "A strategy's replicated state"
@@ -269,20 +304,7 @@ def _carried(done: Done) -> Done:
     return done._replace(contents=results.carry(done.contents))
 
 
-def _line_of(function: Any) -> int:
-    """Tells apart functions of one name, such as lambdas."""
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    return getattr(code, "co_firstlineno", 0)
-
-
-def _arguments(order: Order) -> Any:
-    def here(value: Any) -> Any:
-        return moving.copy_value(value, None) if type(value) is remote.RemoteTensor else value
-
-    return Unpacker(order.arguments, map_structure(order.contents, here)).unpack()
-
-
-def _for_the_others(team: Team, exception: BaseException) -> OpmeshError:
+def for_the_others(team: Team, exception: BaseException) -> OpmeshError:
     where = f"replica {team.rank}, on {team.seat.devices[team.rank]}"
     trace = f"In {where}:\n{''.join(traceback.format_exception(exception)).rstrip()}"
     error = status.to_proto(OpmeshError(f"{exception!r} was raised in {where}."), trace)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from opmesh._calls.pickling import Packer, Unpacker
+from opmesh._replica.exact.means import Addends
 from opmesh._tensor import remote
+from opmesh._tensor.transfer import leaves_of
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import check_supported
 from opmesh_runtime.tensors.raw import value_bytes
+
+if TYPE_CHECKING:
+    from opmesh._replica.run import RunContext
 
 #: How many bytes of tensors ride in one replica's answer. The rest stay on its device.
 CARRIED_BYTES = 4 << 20
@@ -40,6 +45,14 @@ def pack(value: Any, name: str, *, defer: bool = False) -> tuple[bytes, list[Any
                 item, room = _Small(item.clone()) if later else _encoded(item), room - size
         contents.append(item)
     return data, contents
+
+
+def means_in(result: Any, run: RunContext) -> dict[int, Addends]:
+    """What is known of its scalars, by their places among its leaves."""
+    if run.passes is None or not run.exact or run.given is not None:
+        return {}
+    found = enumerate(map(run.means.of, leaves_of(result)))
+    return {place: addends for place, addends in found if addends}
 
 
 def carry(contents: list[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ import copy
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 
 from opmesh._calls.body import Body
 from opmesh._collectives.options import make_spec
-from opmesh._replica.messages import INTERRUPTED, Seat
+from opmesh._replica.messages import INTERRUPTED, Activity, Seat
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime import status, threads
@@ -55,6 +55,10 @@ class Team:
         self.count = 0
         #: The first failure of a collective that is more than an echo. Any thread sets it.
         self.failure: OpmeshError | None = None
+        #: What that collective was for, if the step had asked for it.
+        self.failed_in: Activity | None = None
+        #: While a step is being tried, collectives that do not match leave the team usable.
+        self.tolerant = False
         #: The replica's own.
         self.device = body.device
         self._context, self._era = body.client.context, body.era
@@ -121,30 +125,52 @@ class Team:
             self._stop_at = min(self._stop_at, first)
         self._stop_if_due()
 
-    @contextlib.contextmanager
-    def under_a_step(self) -> Iterator[None]:
-        """For collectives whose failure would pass through the user's code."""
-        try:
-            yield
-        except OpmeshError as error:
-            if self.failure is None:
-                raise
-            raise RunStopped(error.message) from None
+    def abort(self, error: OpmeshError) -> None:
+        """Fails the present run's collectives, with an error that running again would not mend."""
+        self.failure = error
+        self._token.cancel(error)
+
+    @property
+    def waits(self) -> bool:
+        """Whether the run's own thread is in a collective. Any thread may ask."""
+        return self._waiting_since < math.inf
+
+    def alone(self) -> Team:
+        """A team of this replica only, whose collectives meet nobody."""
+        team = copy.copy(self)
+        team.rank, team.size = 0, 1
+        return team
 
     def run(
-        self, kind: Any, tensor: torch.Tensor, op: str = "sum", source: int = -1
+        self,
+        kind: Any,
+        tensor: torch.Tensor,
+        op: str = "sum",
+        source: int = -1,
+        place: int | None = None,
     ) -> torch.Tensor:
         """An all-gather comes in the order of the devices' names, which need not be by rank."""
-        return self._run(self._next_spec(kind, op, source), tensor)
+        if self.size == 1 and len(self.seat.devices) > 1:
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        spec = self._spec(kind, op, self.number, self.reserve(1) if place is None else place)
+        spec.is_source = source == self.rank
+        self._waiting_since = time.monotonic()
+        try:
+            return self._run(spec, tensor)
+        finally:
+            self._waiting_since = math.inf
 
-    def start(
-        self, kind: Any, tensor: torch.Tensor, op: str = "sum", source: int = -1
-    ) -> Promise[torch.Tensor]:
-        """Like `run`, but it goes on beside the caller, who must leave the tensor alone.
+    def reserve(self, count: int) -> int:
+        """Sets aside the places of that many collectives, and returns the first."""
+        self.count += count
+        return self.count - count
+
+    def start(self, place: int, tensor: torch.Tensor) -> Promise[torch.Tensor]:
+        """A sum in a reserved place. It goes on beside the caller, who must leave the tensor alone.
 
         It is not for a lazy device, whose graph only the thread that records it can cut.
         """
-        spec, promise = self._next_spec(kind, op, source), Promise[torch.Tensor]()
+        spec, promise = self._spec(ALL_REDUCE, "sum", self.number, place), Promise[torch.Tensor]()
 
         def work() -> None:
             try:
@@ -157,11 +183,11 @@ class Team:
         threads.spawn(work, "opmesh-bucket")
         return promise
 
-    def gather_rows(self, row: torch.Tensor) -> torch.Tensor:
-        """Each replica's vector, by rank."""
-        table = row.new_zeros((self.size, len(row)))
+    def gather_numbers(self, row: Sequence[float]) -> list[list[float]]:
+        """Each replica's, by rank."""
+        table = np.zeros((self.size, len(row)))
         table[self.rank] = row
-        return self.run(ALL_REDUCE, table)
+        return self.run(ALL_REDUCE, torch.from_numpy(table)).tolist()
 
     def gather_uneven(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """The replicas' tensors by rank, whose lengths on axis 0 may differ."""
@@ -186,7 +212,7 @@ class Team:
         if raised is not None:
             self._fail(self.number, self.count, raised)
         meeting = copy.copy(self)
-        meeting._token, meeting.count = CancelToken(), _INQUEST
+        meeting._token, meeting.count, meeting.tolerant = CancelToken(), _INQUEST, False
         with contextlib.suppress(OpmeshError):
             own = b"" if raised is None else status.to_proto(raised).SerializeToString()
             first = next(filter(None, meeting.gather_bytes(own)), None)
@@ -207,12 +233,6 @@ class Team:
         if self.number >= self._stop_at:
             self._token.cancel(_stopped())
 
-    def _next_spec(self, kind: Any, op: str, source: int) -> CollectiveSpec:
-        spec = self._spec(kind, op, self.number, self.count)
-        spec.is_source = source == self.rank
-        self.count += 1
-        return spec
-
     def _spec(self, kind: Any, op: str, number: int, place: int) -> CollectiveSpec:
         keys = (self.size, self.seat.key, number << _PLACE_BITS | place)
         spec = make_spec(kind, keys, op, timeout=self.seat.timeout)
@@ -222,16 +242,15 @@ class Team:
         return spec
 
     def _run(self, spec: CollectiveSpec, tensor: torch.Tensor) -> torch.Tensor:
-        self._waiting_since = time.monotonic()
         try:
             return self._take_part(spec, tensor)
         except OpmeshError as error:
+            if self.tolerant and isinstance(error, InvalidArgumentError):
+                raise
             if self.failure is None or INTERRUPTED in self.failure.message:
                 self.failure = status.fresh(error)
             self._token.cancel(_stopped())  # Its other buckets must not keep it waiting.
             raise
-        finally:
-            self._waiting_since = math.inf
 
     def _take_part(self, spec: CollectiveSpec, input: torch.Tensor | OpmeshError) -> torch.Tensor:
         outer = current_token.set(self._token)

@@ -1,193 +1,180 @@
 """Takes a replica back to how it was before a run.
 
-Python state, buffers and the random stream are cheap to copy for every run. Parameters, gradients
-and optimizer state are not, and need not be: a usual step changes them only after its last
-collective, when no loss can stop it any more. `Caution` finds the functions that do otherwise.
+Its heavy tensors need no copy for that: a usual step changes them only after its last collective,
+when no loss can stop it any more. A function that does otherwise has just those copied that it
+changes early.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import random
-from collections import Counter
-from typing import Any
+import dataclasses
+from collections import deque
+from collections.abc import Iterable
 
-import numpy as np
 import torch
+from torch.optim import Optimizer
 
-from opmesh._replica.inventory import Inventory, slots_of
+from opmesh._replica.checksums import checksum
+from opmesh._replica.inventory import Inventory
+from opmesh._replica.snapshot import LIGHT_BYTES, Snapshot, copy_of, is_lazy, version_of, write_back
+from opmesh._replica.spill import Spill
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.tensors.raw import value_bytes
 
-#: A tensor above this size is heavy, and heavy ones that are no more than this in all are copied.
-_CHEAP_BYTES = 1 << 20
-# A function is watched for as many runs as it takes to copy this much, within these bounds.
-_PROBATION_BYTES = 256 << 20
-_PROBATION_RUNS = (2, 16)
+# Nothing is known of a function in its first runs, so a state up to this size is copied whole.
+_FIRST_RUNS, _FIRST_BYTES = 2, 16 << 20
+# Before its first update, a larger one is written to a file.
+_SPILL_BYTES = 1 << 30
 
 
-class Caution:
-    """Decides for which runs the heavy tensors are copied."""
+@dataclasses.dataclass
+class Habits:
+    """What one function has been seen to do on this replica."""
 
-    def __init__(self) -> None:
-        self._runs: Counter[str] = Counter()
-        #: Functions that have been seen to change them before a collective.
-        self.unsafe: set[str] = set()
-
-    def wants_copies(self, signature: str, size: int) -> bool:
-        self._runs[signature] += 1
-        least, most = _PROBATION_RUNS
-        probation = max(least, min(most, _PROBATION_BYTES // size))
-        return signature in self.unsafe or self._runs[signature] <= probation
+    runs: int = 0
+    #: The ids of the optimizers that it has stepped.
+    optimizers: set[int] = dataclasses.field(default_factory=set)
+    #: The keys of the heavy tensors that it changes before a collective, and the ids of the
+    #: optimizers that it steps before one.
+    early: set[int] = dataclasses.field(default_factory=set)
 
 
 class Undo:
+    """The thread of the present run owns it.
+
+    A heavy tensor's key is its id, and that of a gradient is the negative of its parameter's.
+    """
+
     def __init__(
         self,
         point: int,
-        signature: str,
         inventory: Inventory,
         stream: RandomStream,
-        caution: Caution | None,
+        habits: Habits | None,
         computed: bool = True,
     ) -> None:
-        """With no `caution`, heavy tensors are copied only if that is cheap.
-
-        Unless its tensors are `computed`, a lazy device has only recorded them, and none is read.
-        """
+        """With no `habits`, heavy tensors are copied only if that is cheap."""
         self.point = point
-        #: Gradients have been averaged since, so parameters may have been changed through `.data`.
-        self.averaged = False
-        self._signature, self._caution = signature, caution
-        self._stream, self._random = stream, stream.mark()
-        self._containers = [(each, _contents(each)) for each in inventory.containers]
-        self._others = [(each, _state_of(each)) for each in inventory.others]
-        self.gradients = {
-            tensor: tensor.grad for tensor in inventory.tensors if tensor.is_leaf and _real(tensor)
-        }
-        light, heavy = _by_weight(inventory)
-        heavy += [gradient for gradient in self.gradients.values() if gradient is not None]
-        size = sum(map(value_bytes, heavy))
-        self.cheap = size <= _CHEAP_BYTES
-        self._copies = [(tensor, _copy(tensor, computed)) for tensor in light]
-        self._heavy_copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        if self.cheap or (caution is not None and not computed and signature in caution.unsafe):
-            self._heavy_copies = [(tensor, _copy(tensor, computed)) for tensor in heavy]
-        elif caution is not None and computed and caution.wants_copies(signature, size):
-            self._heavy_copies = [(t, t.detach().to("cpu", copy=True)) for t in heavy]
-        self._versions = [] if self.cheap else [(tensor, _version(tensor)) for tensor in heavy]
+        self.snapshot = Snapshot(inventory, stream, computed)
+        #: Whether the step has looked at gradients. If not, those that it drops are of no use.
+        self.gradients_read = False
+        #: False if running again would apply an update twice.
+        self.repeatable = True
+        #: Those of the finished runs before it, which hold on to the same gradients.
+        self.earlier: deque[Undo] = deque()
+        self._habits, self._computed = habits, computed
+        self._gradients = {t: t.grad for t in inventory.tensors if t.is_leaf and _is_real(t)}
+        self._heavy = {id(tensor): tensor for tensor in self.snapshot.heavy}
+        self._heavy |= {-id(t): grad for t, grad in self._gradients.items() if grad is not None}
+        self._copies: dict[int, torch.Tensor] = {}
+        self._spills: list[tuple[list[int], Spill]] = []
+        self._stepped: dict[int, list[int]] = {}  # The keys of what each optimizer has updated.
+        self._checksums: dict[int, int | None] = {}
+        #: That of the heavy tensors.
+        self.nbytes = size = sum(map(value_bytes, self._heavy.values()))
+        self._cheap = size <= LIGHT_BYTES
+        self._versions = {} if self._cheap else {k: version_of(t) for k, t in self._heavy.items()}
+        if self._cheap or (habits and habits.runs < _FIRST_RUNS and size <= _FIRST_BYTES):
+            self._copy(self._heavy)
+        elif habits:
+            self._copy(habits.early & self._heavy.keys())
+        if habits:
+            habits.runs += 1
 
     @property
     def possible(self) -> bool:
-        return self.cheap or bool(self._heavy_copies) or not self._heavy_changed()
+        saved = self._copies.keys() | (key for keys, _ in self._spills for key in keys)
+        return self._written() | self._updated() <= saved
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Its `.data` has been taken, through which a write leaves no trace in its version."""
+        if not self._cheap and id(tensor) not in self._checksums and id(tensor) in self._heavy:
+            self._checksums[id(tensor)] = None if is_lazy(tensor) else checksum(tensor)
+
+    def before_backward(self) -> None:
+        """Lets go of the gradients that the step has begun by clearing, as it would again."""
+        if self._cheap or self.gradients_read:
+            return
+        for tensor, old in self._gradients.items():
+            key = -id(tensor)
+            if old is not None and (tensor.grad is not old or old._version != self._versions[key]):
+                self._gradients[tensor] = None
+                del self._heavy[key], self._versions[key]
+                self._copies.pop(key, None)
+                self.earlier.clear()
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        """Whether it needs the parameter's present gradient to stay as it is."""
+        needed = self._heavy.get(-id(parameter))
+        return (
+            needed is not None and needed is parameter.grad and -id(parameter) not in self._copies
+        )
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Fused optimizers, and those that go through `.data`, leave no trace either."""
+        self.gradients_read = True
+        if self._cheap or id(optimizer) in self._stepped:
+            return
+        moving = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+        states = (optimizer.state.get(parameter) for parameter in moving)
+        moving += [value for state in states if isinstance(state, dict) for value in state.values()]
+        keys = self._stepped[id(optimizer)] = [id(t) for t in moving if id(t) in self._heavy]
+        if (habits := self._habits) is None:
+            return
+        changed = self._written() | self._updated(but=id(optimizer))
+        keys = [key for key in keys if key not in self._copies and key not in changed]
+        if id(optimizer) in habits.early:
+            self._copy(keys)
+        elif id(optimizer) not in habits.optimizers:
+            habits.optimizers.add(id(optimizer))
+            tensors = [self._heavy[key] for key in keys]
+            if 0 < sum(map(value_bytes, tensors)) <= _SPILL_BYTES and not is_lazy(tensors[0]):
+                with contextlib.suppress(OSError):
+                    self._spills.append((keys, Spill(tensors)))
 
     def before_collective(self) -> None:
-        """A loss could stop the run here, so this learns whether it could be undone."""
-        caution = self._caution
-        if self.cheap or caution is None or self._signature in caution.unsafe:
-            return
-        if self._heavy_changed() or not all(_same(*pair) for pair in self._heavy_copies):
-            caution.unsafe.add(self._signature)
+        """A loss could stop the run here, so what it has changed by now needs a copy in future."""
+        if self._habits is not None and not self._cheap:
+            self._habits.early |= (self._written() - self._updated()) | self._stepped.keys()
 
     def outlasts_its_run(self) -> bool:
-        """Whether to keep it for a run that has finished. If so, it lets go of heavy copies."""
-        if self.cheap:
-            return not self.averaged
-        self._heavy_copies = []
-        unsafe = self._caution is None or self._signature in self._caution.unsafe
-        return not (unsafe or self._heavy_changed())
+        """Whether to keep it for a run that has finished. If so, it holds nothing large."""
+        self.earlier = deque()
+        if not self._cheap:
+            self._copies, self._spills = {}, []
+            if any(old is not None and old is not t.grad for t, old in self._gradients.items()):
+                return False
+        return self.repeatable and self.possible
 
     def apply(self) -> None:
-        for container, contents in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(contents)
-        for value, state in self._others:
-            _set_state(value, state)
-        for tensor, old in (*self._copies, *self._heavy_copies):
-            if (tensor.shape, tensor.dtype) != (old.shape, old.dtype) or tensor.is_sparse:
-                tensor.data = old.to(tensor.device)
-            # An expanded one takes no write. On a lazy device, comparing would take a graph.
-            elif _lazy(tensor) or not torch.equal(tensor, old.to(tensor.device)):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(old.to(tensor.device))
-        for tensor, gradient in self.gradients.items():
+        self.snapshot.restore()
+        for key, old in self._copies.items():
+            write_back(self._heavy[key], old)
+        for keys, spill in self._spills:
+            spill.read_into([self._heavy[key] for key in keys])
+        for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
-        self.rewind_randomness()
 
-    def rewind_randomness(self) -> None:
-        self._stream.rewind(self._random)
+    def _copy(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._copies[key] = copy_of(self._heavy[key], self._computed and self._cheap)
 
-    def _heavy_changed(self) -> bool:
-        return self.averaged or any(_version(tensor) != old for tensor, old in self._versions)
+    def _written(self) -> set[int]:
+        heavy = self._heavy
+        keys = {key for key, old in self._versions.items() if version_of(heavy[key]) != old}
+        if not self.gradients_read:  # Then it has only cleared them, as it would again.
+            keys = {key for key in keys if key > 0}
+        for key, old in self._checksums.items():
+            if old is not None and checksum(heavy[key]) != old:
+                self._checksums[key] = old = None
+            if old is None:
+                keys.add(key)
+        return keys
 
-
-def _by_weight(inventory: Inventory) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    stepped = {
-        id(value)
-        for optimizer in inventory.optimizers
-        for state in optimizer.state.values()
-        if isinstance(state, dict)
-        for value in state.values()
-    }
-    light: list[torch.Tensor] = []
-    heavy: list[torch.Tensor] = []
-    for tensor in inventory.tensors:
-        if hasattr(tensor, "_opmesh_hollow"):  # Its values are elsewhere.
-            continue
-        trained = isinstance(tensor, torch.nn.Parameter) or id(tensor) in stepped
-        (heavy if trained or value_bytes(tensor) > _CHEAP_BYTES else light).append(tensor)
-    return light, heavy
+    def _updated(self, but: int = 0) -> set[int]:
+        return {key for owner, keys in self._stepped.items() if owner != but for key in keys}
 
 
-def _copy(tensor: torch.Tensor, computed: bool) -> torch.Tensor:
-    """A copy on a lazy device would be part of the run's graph, which then changes with it."""
-    return tensor.cpu().detach() if _lazy(tensor) and computed else tensor.detach().clone()
-
-
-def _lazy(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu and tensor.device.type == "xla"
-
-
-def _real(tensor: torch.Tensor) -> bool:
+def _is_real(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _same(tensor: torch.Tensor, old: torch.Tensor) -> bool:
-    return tensor.is_sparse or torch.equal(tensor.detach().cpu(), old)
-
-
-def _contents(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy() if value.nbytes <= _CHEAP_BYTES and value.flags.writeable else None
-    if isinstance(value, np.random.Generator):
-        return copy.deepcopy(value.bit_generator.state)
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    return {name: getattr(value, name) for name in slots_of(value) if hasattr(value, name)}
-
-
-def _set_state(value: Any, state: Any) -> None:
-    if isinstance(value, np.ndarray):
-        if state is not None and state.shape == value.shape:
-            value[...] = state
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = state
-    elif isinstance(value, random.Random):
-        value.setstate(state)
-    elif isinstance(value, torch.Generator | np.random.RandomState):
-        value.set_state(state)
-    else:
-        for name, item in state.items():
-            with contextlib.suppress(AttributeError):
-                object.__setattr__(value, name, item)

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from opmesh._calls import hooks
 from opmesh._core.classes import ClassKeepingUnpickler
 from opmesh._replica.inventory import _ATOMS, Inventory
-from opmesh._replica.undo import _set_state, _state_of
+from opmesh._replica.snapshot import set_state, state_of
 from opmesh._servers.messages import Cell, Key, News
 from opmesh._servers.traced import plain as plain_number
 from opmesh._tensor import moving, remote
@@ -134,7 +134,7 @@ class Cells:
             if holder.requires_grad != value:
                 holder.requires_grad_(value)
         elif number >= self._containers:
-            _set_state(holder, value)
+            set_state(holder, value)
         elif isinstance(holder, dict):
             if value is ABSENT:
                 holder.pop(key, None)
@@ -186,7 +186,7 @@ class Cells:
         holder = self._holders[number]
         if number < self._containers:
             return _Items(holder)
-        return holder.requires_grad if isinstance(holder, torch.Tensor) else _state_of(holder)
+        return holder.requires_grad if isinstance(holder, torch.Tensor) else state_of(holder)
 
 
 class _Items(tuple[Any, ...]):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from opmesh._calls.reference import Ref
 from opmesh._core.ambient import current_body, current_client, home_name
-from opmesh._replica import results
+from opmesh._replica import copies, results
 from opmesh._replica.messages import Order
-from opmesh._replica.replica import _arguments
+from opmesh._replica.step import arguments_of
 from opmesh._servers import visit
 from opmesh._servers.assignments import applied_once
 from opmesh._servers.receipts import Ticket
@@ -64,10 +64,12 @@ def execute(
     for key in desk.keys() - alive:
         del desk[key]
     try:
-        args, kwargs = _arguments(order)
+        args, kwargs = arguments_of(order)
         desk.update(current.used)
         with current.working(ScheduledTurns(ticket)), applied_once(ticket):
-            result = users_code(function, args, kwargs)
+            objects = [kept.objects for kept in current.used.values()]
+            with copies.guarded(order, (function, args, kwargs), objects):
+                result = users_code(function, args, kwargs)
             if resource is not None:
                 desk[resource], result = result, None
             packed = results.pack(result, order.signature)

@@ -63,7 +63,7 @@ class Scheduler:
         """
         with scope.entered(None):
             arguments = Arguments(self._shipments.of(fn), args, kwargs)
-            self._strategy._adviser.on_run(arguments.shipment.name, arguments.stateful)
+            arguments.settings = self._strategy._originals.changes(arguments.stateful)
             managers = managers_of(fn)
             job = self._dispatcher.submit(arguments)
         for manager in managers:

@@ -13,6 +13,7 @@ import torch
 from opmesh._calls import errands, snapshots
 from opmesh._calls.reference import Ref
 from opmesh._core.ambient import current_client, home_name
+from opmesh._core.inside import current_replica
 from opmesh._replica import results
 from opmesh._servers.messages import Cell, Update
 from opmesh._servers.shard import Shard
@@ -85,7 +86,11 @@ def _ask(request: Request, leave: bool) -> Any:
 
 
 def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
-    return errands.run("a parameter server's ", scope.resolve(server), entry, *args)
+    outer = current_replica.set(None)  # A step's trial may read rows. Its writes never come here.
+    try:
+        return errands.run("a parameter server's ", scope.resolve(server), entry, *args)
+    finally:
+        current_replica.reset(outer)
 
 
 def _attempt(job: Callable[[], Any]) -> tuple[Any, Exception | None]:

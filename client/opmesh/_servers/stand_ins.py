@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from opmesh._core.inside import current_replica
+from opmesh._replica import copies
 from opmesh._replica.untraced import untraced
 from opmesh._replica.variable import ReplicaVariable
 from opmesh._servers import serving
@@ -57,7 +59,13 @@ class ServedStep:
             hook(optimizer, (optimizer,), {})
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._step()
+        copies.before_update(optimizer)
+        if (run := current_replica.get()) is not None:
+            run.before_update(optimizer)
+        if run is None or run.trial is None:
+            self._step()
+        if run is not None:
+            run.updating = False
         for hook in optimizer._optimizer_step_post_hooks.values():
             hook(optimizer, (optimizer,), {})
         return loss

@@ -40,6 +40,10 @@ class ParameterServerStrategy(Strategy):
     asynchronously. Workers may come and go. If a server is lost, make a new strategy once it is
     back, and restore a checkpoint.
 
+    Args:
+        exact: As for `MirroredStrategy`.
+        timeout: How long one run or scheduled function may take, in seconds, or None.
+
     Example:
         >>> strategy = om.ParameterServerStrategy()
         >>> model, opt = strategy.replicate(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -49,11 +53,11 @@ class ParameterServerStrategy(Strategy):
         >>> scheduler.join()
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, exact: bool = True, timeout: float | None = 1800) -> None:
         self._servers = _find_servers()
         roster = JobRoster(current_client(), "worker", True, 0, PATIENCE)
         roster.stateless = True
-        super().__init__(roster)
+        super().__init__(roster, exact, timeout)
         roster.minimum = 1  # Only a run needs a worker.
         crew = self._crew.id
         self._shipments = Shipments(

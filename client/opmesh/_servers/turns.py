@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from opmesh._replica.context import ReplicaContext, RunContext
+from opmesh._core.inside import end_any_trial
+from opmesh._replica.context import ReplicaContext
+from opmesh._replica.run import RunContext
 from opmesh._servers.messages import Turn, Update
 from opmesh._servers.receipts import Ticket
 
@@ -46,6 +48,7 @@ class RunTurns(Turns):
         return Turn(self._run, self._writes)
 
     def take(self) -> Update:
+        end_any_trial()
         team = self._context.team
         if team.size > 1 and not team.count:
             # A write lets the servers forget earlier runs, so all must have finished those.

@@ -12,14 +12,14 @@ import torch
 from opmesh._calls.body import Body
 from opmesh._core.ambient import current_body
 from opmesh._core.inside import current_replica
-from opmesh._replica.context import RunContext
+from opmesh._replica.inventory import Inventory
 from opmesh._replica.replica import Replica, replica_of
+from opmesh._replica.run import RunContext
 from opmesh._servers import serving
 from opmesh._servers.blueprint import Blueprint
 from opmesh._servers.messages import Address
 from opmesh._servers.turns import RunTurns, Turns
 from opmesh._servers.working_copy import WorkingCopy
-from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.errors import FailedPreconditionError
 
 # Each call, and each replica's lane, touches only its own entry.
@@ -115,14 +115,23 @@ def run(crew: int, function: Callable[..., Any], number: int, /, *args: Any, **k
     """The function of a `strategy.run`. Its `number` is never reused, unlike a failed run's own."""
     replica, context, current = replica_of(crew), current_replica.get(), visit(crew)
     assert isinstance(context, RunContext)
-    if new := {k: kept for k, kept in current.used.items() if replica.objects.get(k) is not kept}:
-        replica.take_in(new, context)
+    step = context.step
+    if context.trial is not None:
+        return step.call(context, function, args, kwargs)
+    replica.objects.update(current.used)
+    step.given = step.objects = [each for kept in current.used.values() for each in kept.objects]
+    # A server takes one replica's changes for those of all.
+    context.compares = True
     if context.follows_a_synchronized_run:
         _oldest[replica] = number
     with current.working(RunTurns(context, number, _oldest[replica])):
-        result = users_code(function, args, kwargs)
+        step.prepare(context, Inventory(replica.objects), None)
+        result = step.call(context, function, args, kwargs)
         context.finish()  # It brings the buffers into step, which must come before they are pushed.
     return result
+
+
+vars(run)["_opmesh_served"] = True
 
 
 def _build(

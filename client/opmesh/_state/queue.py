@@ -13,6 +13,7 @@ from typing import Any
 from opmesh._calls import errands, snapshots
 from opmesh._core.ambient import current_body, current_client, home_name
 from opmesh._core.handle import Handle
+from opmesh._core.inside import leaves_no_trace
 from opmesh._tensor import scope
 from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
 from opmesh_runtime.promise import Promise
@@ -40,6 +41,8 @@ class FIFOQueue:
 
     def enqueue(self, x: Any) -> None:
         """Adds a copy of a tensor or any picklable value. It waits while the queue is full."""
+        if leaves_no_trace():
+            return
         _call(self._handle.device, _enqueue, self._handle, snapshots.take_apart(x, "The element"))
 
     def dequeue(self) -> Any:

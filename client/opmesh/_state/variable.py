@@ -13,6 +13,7 @@ from opmesh._calls.pickling import Packer
 from opmesh._core import copies
 from opmesh._core.ambient import ambient, current_body
 from opmesh._core.handle import Handle
+from opmesh._core.inside import leaves_no_trace
 from opmesh._tensor import moving, remote, scope
 from opmesh_runtime.errors import InvalidArgumentError
 from opmesh_runtime.ops import shared_state
@@ -100,6 +101,8 @@ class Variable(remote.RemoteTensor):
         return _from_handle(self._variable, self._snapshot()._handle)
 
     def _update(self, value: Any, how: str) -> Self:
+        if leaves_no_trace():
+            return self
         with scope.entered(None), torch.no_grad():
             if not isinstance(value, torch.Tensor):
                 exact = self.dtype.is_floating_point or self.dtype.is_complex

@@ -56,6 +56,8 @@ class Arguments:
         self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *shipment.captures)))
         # Only the user's function has inference mode, by its shipment: a replica's state must not.
         self._modes = modes.present(True)._replace(inference_mode=False)
+        #: As in its `Order`. Its maker sets it, before anything else has it.
+        self.settings: Sequence[Any] = ()
 
     @property
     def can_wait(self) -> bool:
@@ -71,11 +73,17 @@ class Arguments:
         deals = [_deal(item, places) for item in self._items]
         batches = [deal for deal in deals if deal.rows is not None]
         rows = min(batches, key=lambda deal: deal.inherited).rows if batches else None
-        name = self.shipment.name
-        return [
-            Order(crew, number, name, rows, self._pickle, [d.values[i] for d in deals], (*forget,))
-            for i in range(len(places.devices))
-        ]
+        handles = [each for each in self.stateful if hasattr(each, "_opmesh_replicated")]
+        dealt = (i for i, x in enumerate(self._items) if isinstance(x, PerReplica | PackedTensor))
+        order = Order(
+            *(crew, number, self.shipment.name, rows, self._pickle, [], (*forget,)),
+            given=tuple(getattr(handle, "_key", 0) for handle in handles),
+            dealt=tuple((slot, deals[slot].axes) for slot in dealt),
+            has_copies=len(handles) < len(self.stateful),
+            settings=self.settings,
+        )
+        ranks = range(len(places.devices))
+        return [order._replace(contents=[deal.values[i] for deal in deals]) for i in ranks]
 
     def modes(self) -> contextlib.AbstractContextManager[None]:
         """A scope whose calls take along the modes and settings that the caller had."""

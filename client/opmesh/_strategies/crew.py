@@ -8,12 +8,13 @@ import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opmesh._core import raising
 from opmesh._core.ambient import current_client, current_executor
 from opmesh._core.peer import Device
+from opmesh._replica import drift, entries
 from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.dispatch import Pending
 from opmesh._strategies.driver import LOOK_SECONDS, Driver
@@ -76,12 +77,13 @@ class Crew:
         with self._working():
             self._driver.form(quorum=True)
 
-    def submit(self, arguments: Arguments) -> Run:
+    def submit(self, arguments: Arguments, timed: bool = False) -> Run:
+        """A run of the user's own function is `timed`."""
         for argument in arguments.per_replica:
             argument._await()
         for manager in arguments.managers:
             manager.add(_Notice(weakref.ref(self), manager.key))
-        run = Run(arguments)
+        run = Run(arguments, timed)
         with self._working():
             if not self._log.has_room(run):
                 self._let_it_shrink()
@@ -186,6 +188,17 @@ class Crew:
                     if not self._squad.losses():
                         raise
 
+    def check_alike(self, handles: Sequence[Any]) -> None:
+        """Before one replica's objects are taken for those of all. Raises if they differ."""
+        if self.places().total == 1:
+            return
+        for rough in (False, True):
+            own = self.ask(entries.digests, self.id, list(handles), rough, everywhere=True)
+            if not drift.differing(own):
+                return
+        if (error := drift.compare(own, self._squad.names)) is not None:
+            raise error
+
     def paused(self) -> contextlib.AbstractContextManager[object]:
         """Keeps other threads from queuing runs."""
         return self._lock
@@ -209,6 +222,10 @@ class Crew:
             except Halt as halt:
                 self._halt(halt)
                 raise self._log.report() from None
+            except KeyboardInterrupt:
+                for run in self._log:
+                    run.given_up = True
+                raise
             finally:
                 if self._log.failure is None and self._log.head() is None:
                     self.client.backlogs.discard(self)

@@ -85,6 +85,10 @@ def portions(call: Call | common_pb2.Error, count: int, stop: Callable[[int], ob
     return [Portion(dispatch, place) for place in range(count)]
 
 
+def call_of(pending: Pending) -> Call:
+    return pending._dispatch.call if isinstance(pending, Portion) else pending
+
+
 def awaited(call: object) -> bool:
     """Whether its answer is still to come. It never will if Ctrl-C kept it from being queued."""
     return isinstance(call, Pending) and not call.settled.done and call.queued

@@ -16,9 +16,11 @@ from opmesh._strategies.failures import Halt, own_error, too_few, too_many_losse
 from opmesh._strategies.log import Log
 from opmesh._strategies.run import Run
 from opmesh._strategies.squad import Squad
+from opmesh._strategies.stalls import StallPolicy
 from opmesh._strategies.values import Places
+from opmesh._strategies.watchdog import Watchdog
 from opmesh_runtime import status
-from opmesh_runtime.errors import OpmeshError
+from opmesh_runtime.errors import CancelledError, OpmeshError
 
 _log = logging.getLogger("opmesh")
 
@@ -35,6 +37,8 @@ class Driver:
 
     def __init__(self, squad: Squad, log: Log) -> None:
         self._squad, self._log = squad, log
+        self._stalls = StallPolicy()
+        self._watchdog = Watchdog(squad.id, log, squad.roster.timeout, self._stalls)
         self._formed = False
         self._suspect: Run | None = None  # The run that the latest loss stopped.
         self._run_failed = False  # By its own fault, since the last regrouping.
@@ -145,6 +149,7 @@ class Driver:
             for place, run in enumerate(runs):
                 run.calls = [part[place] for part in parts]
             squad.send(calls, number)
+        self._watchdog.wake()
         for run in runs:
             run.orders, run.due = None, False
         self._formed = True
@@ -162,17 +167,21 @@ class Driver:
             return
         answers = self._await(run)
         if all(isinstance(answer, Done) for answer in answers):
+            self._stalls.finished(run.name, answers[0].seconds)
             run.conclude()
             run.calls = []
             if all(answer.synchronized for answer in answers):
                 self._log.commit(run.number)
             return
         self._formed = False
-        error = own_error(answers, lost=bool(self._squad.losses()))
+        error = own_error(answers, bool(self._squad.losses()), self.places().first)
         if error is not None:
             self._run_failed = True
             self._recall(run.number)
+            given_up = all(each.given_up for each in self._log if not each.over)
             self._log.fail(run, error)
+            if given_up and run.ended_by_ctrl_c and error.code == CancelledError.code.value[0]:
+                _log.warning("%s", self._log.report())  # The program has had its exception.
         elif self._squad.roster.elastic:
             self._suspect = run
         else:
@@ -238,12 +247,7 @@ class Driver:
             if (error := own_error(run.calls, lost=True)) is not None:
                 self._log.fail(run, error)
                 break
-            if run.conclude() < len(run.calls):
-                _log.warning(
-                    "The results of one run of %s lack those of a replica that was lost just "
-                    "after it had given its gradients. The run itself was applied whole.",
-                    run.name,
-                )
+            run.conclude()
         self._log.commit(point)
         suspect, self._suspect = self._suspect, None
         if suspect is not None and cause != "departure":

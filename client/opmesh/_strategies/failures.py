@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opmesh._core import raising
-from opmesh._replica.messages import INTERRUPTED, Stopped
+from opmesh._replica.messages import INTERRUPTED, Activity, Done, Stopped
+from opmesh._replica.run import BUFFERS, ENDING
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime import status
 from opmesh_runtime.errors import InvalidArgumentError, OpmeshError, UnavailableError
@@ -56,16 +58,17 @@ class Failure:
         return exception
 
 
-def own_error(answers: Sequence[Any], lost: bool) -> common_pb2.Error | None:
+def own_error(answers: Sequence[Any], lost: bool, first: int = 0) -> common_pb2.Error | None:
     """The error among a run's answers that running it again would not mend, if there is one.
 
     What a function raised comes before what the collectives said. Where a replica has been `lost`,
-    that may well be why its function found something unavailable.
+    that may well be why its function found something unavailable. `first` is the rank of the
+    replica whose answer comes first.
     """
     errors = [answer for answer in answers if isinstance(answer, common_pb2.Error)]
     errors = [error for error in errors if not lost or error.code != UNAVAILABLE]
-    errors += [_advised(error) for error in collective_errors(answers) if error.code != UNAVAILABLE]
-    return errors[0] if errors else None
+    failed = (error for error in collective_errors(answers) if error.code != UNAVAILABLE)
+    return next(itertools.chain(errors, (_explained(e, answers, first) for e in failed)), None)
 
 
 def collective_errors(answers: Sequence[Any]) -> list[common_pb2.Error]:
@@ -106,10 +109,45 @@ def too_many_losses(run: Run, squad: Squad) -> common_pb2.Error:
     )
 
 
-def _advised(error: common_pb2.Error) -> common_pb2.Error:
-    if error.code == InvalidArgumentError.code.value[0] and not error.pickled_exception:
+def _explained(error: common_pb2.Error, answers: Sequence[Any], first: int) -> common_pb2.Error:
+    """Says what the step did, where the replicas' collectives do not match."""
+    if error.code != InvalidArgumentError.code.value[0] or error.pickled_exception:
+        return error
+    stopped = (a.doing if isinstance(a, Stopped) else None for a in answers)
+    doing = {rank: activity for rank, activity in enumerate(stopped, first) if activity}
+    doing |= {r: Activity(ENDING, "") for r, a in enumerate(answers, first) if isinstance(a, Done)}
+    forms = [each.buffers for each in doing.values() if each.buffers is not None]
+    names = [name for form in forms for name in form if len({f.get(name) for f in forms}) > 1]
+    deeds: dict[str, list[int]] = {}
+    for rank, each in sorted(doing.items()):
+        deeds.setdefault(_deed(each), []).append(rank)
+    story = ", and ".join(f"{_replicas(ranks)} {deed}" for deed, ranks in deeds.items())
+    if names:
+        shapes = " and ".join(sorted({form.get(names[0], "absent") for form in forms}))
         error.message = (
-            "The replicas' collectives do not match. Every replica must call backward(), "
-            f"set_weight and all_reduce equally often, and in one order. {error.message}"
+            f"The step has left the buffer {names[0]} as {shapes} on different replicas. A "
+            "persistent buffer must keep one shape and dtype on all. If it belongs to one "
+            "replica's rows, register it with persistent=False."
         )
+    elif len(deeds) > 1 or len(doing) < 2 or forms:
+        error.message = (
+            f"The replicas took different ways through the step: {story}. Every replica must call "
+            "backward(), set_weight, all_reduce, all_gather and batch norm equally often, and in "
+            "one order. To skip a batch, decide together, as in "
+            '`if om.replica_context().all_reduce(loss.isnan(), op="max"): return`.'
+        )
+    else:
+        error.message = f"The replicas' tensors do not match where {story}. {error.message}"
     return error
+
+
+def _deed(activity: Activity) -> str:
+    if activity.what == ENDING:
+        return "had ended the step"
+    what = "the end of backward()" if activity.what == BUFFERS else activity.what
+    return f"came to {what} at {activity.where}"
+
+
+def _replicas(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:4])) + ", ..." * (len(ranks) > 4)
+    return f"replica{'s' * (len(ranks) > 1)} {listed}"

@@ -62,6 +62,20 @@ class Replicated(Generic[T]):
             + _INSTEAD.get(name, usual)
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            self._refuse_change(f"setattr(x, {name!r}, value)")
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._refuse_change(f"delattr(x, {name!r})")
+
+    def _refuse_change(self, change: str) -> NoReturn:
+        raise AttributeError(
+            f"This is the handle of a replicated {self._kind.__name__}, and no replica would see "
+            f"a change to it. Use strategy.run(lambda x: {change}, handle)."
+        )
+
     def __deepcopy__(self, memo: Any) -> Replicated[T]:
         return self
 
@@ -78,10 +92,12 @@ class Replicated(Generic[T]):
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         """Copies of it and of its kin among `others`, by id. They keep the links between them."""
         kin = [each for each in others if type(each) is type(self) and each._crew is self._crew]
-        (values,) = self._crew.ask(entries.copy_of, kin, take=_local)
+        with self._crew.paused():
+            self._crew.check_alike(kin)
+            (values,) = self._crew.ask(entries.parts_of, kin, take=_local)
         return dict(zip(map(id, kin), values, strict=True))
 
 
 def _local(parts: snapshots.Parts) -> Any:
     with scope.entered(None):
-        return snapshots.put_together(parts, local=True)
+        return snapshots.put_together(snapshots.freeze(parts), local=True)

@@ -19,10 +19,12 @@ _log = logging.getLogger("opmesh")
 
 
 class OneDeviceStrategy(Strategy):
-    """One replica, on the named device."""
+    """One replica, on the named device. `exact` and `timeout` are as for `MirroredStrategy`."""
 
-    def __init__(self, device: str | DeviceSpec) -> None:
-        super().__init__(Roster([scope.resolve(device)]))
+    def __init__(
+        self, device: str | DeviceSpec, *, exact: bool = True, timeout: float | None = 1800
+    ) -> None:
+        super().__init__(Roster([scope.resolve(device)]), exact, timeout)
 
 
 class MirroredStrategy(Strategy):
@@ -36,6 +38,9 @@ class MirroredStrategy(Strategy):
         elastic: Whether to go on after a loss and take in new tasks, or to raise UnavailableError.
         min_replicas: With fewer, it waits for more.
         wait_timeout: How long it waits for them, in seconds, before it raises UnavailableError.
+        exact: Whether a step must give one process's result. False gives DDP's rules: shares
+            are weighted by rows, batch norm sees one share, and the step is not tried.
+        timeout: How long one run may take, in seconds, or None for no limit.
 
     Example:
         >>> strategy = om.MirroredStrategy()
@@ -52,6 +57,8 @@ class MirroredStrategy(Strategy):
         elastic: bool = True,
         min_replicas: int = 1,
         wait_timeout: float | None = 600,
+        exact: bool = True,
+        timeout: float | None = 1800,
     ) -> None:
         minimum, patience = operator.index(min_replicas), seconds(wait_timeout, 600)
         if minimum < 1:
@@ -59,7 +66,9 @@ class MirroredStrategy(Strategy):
         client = current_client()
         if devices is None and client.engine.directory is not None:
             client.engine.directory.refresh()
-            super().__init__(JobRoster(client, check_job(job), elastic, minimum, patience))
+            super().__init__(
+                JobRoster(client, check_job(job), elastic, minimum, patience), exact, timeout
+            )
             return
         if devices is None:
             if address := os.environ.get("OPMESH_ADDRESS"):
@@ -70,7 +79,7 @@ class MirroredStrategy(Strategy):
                 )
             own = list(client.engine.devices)
             devices = [name for name in own if ":GPU:" in name] or own
-        super().__init__(Roster(_resolve(devices, minimum), elastic, minimum))
+        super().__init__(Roster(_resolve(devices, minimum), elastic, minimum), exact, timeout)
 
 
 def _resolve(names: Iterable[str | DeviceSpec], minimum: int) -> list[Device]:

@@ -13,7 +13,7 @@ from opmesh._cluster.role import role_of
 from opmesh._core.ambient import current_client
 from opmesh._replica.messages import Seat
 from opmesh._strategies.peers import LOSS, Peers
-from opmesh._strategies.roster import COLLECTIVE_TIMEOUT, Roster
+from opmesh._strategies.roster import Roster
 from opmesh._strategies.strategy import H, Strategy
 from opmesh._strategies.values import Part, Places
 from opmesh._tensor import scope
@@ -33,6 +33,8 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     Args:
         resolver: This process's place. By default it comes from `TF_CONFIG`, or from torchrun.
+        exact: As for `MirroredStrategy`.
+        timeout: As for `MirroredStrategy`.
 
     Example:
         >>> strategy = om.MultiWorkerMirroredStrategy()
@@ -41,7 +43,13 @@ class MultiWorkerMirroredStrategy(Strategy):
         ...     losses = strategy.run(step, model, opt, batch)
     """
 
-    def __init__(self, resolver: ClusterResolver | None = None) -> None:
+    def __init__(
+        self,
+        resolver: ClusterResolver | None = None,
+        *,
+        exact: bool = True,
+        timeout: float | None = 1800,
+    ) -> None:
         if resolver is None:
             resolver = ClusterResolver.from_env()
         elif not isinstance(resolver, ClusterResolver):
@@ -52,9 +60,11 @@ class MultiWorkerMirroredStrategy(Strategy):
         self._shared = None if role is None else SharedRoster(join(role))
         if self._shared is None:
             own = list(current_client().engine.devices)
-            super().__init__(Roster([scope.resolve(name) for name in _gpus(own) or own]))
+            super().__init__(
+                Roster([scope.resolve(name) for name in _gpus(own) or own]), exact, timeout
+            )
         else:
-            super().__init__(self._shared)
+            super().__init__(self._shared, exact, timeout)
             self._shared.peers.watch(self._crew)
 
     def barrier(self) -> None:
@@ -124,7 +134,7 @@ class SharedRoster(Roster):
     def seats(self, devices: Sequence[str]) -> list[Seat]:
         key = next(self._keys)
         return [
-            Seat(key, rank, self._all, True, COLLECTIVE_TIMEOUT, (name,))
+            Seat(key, rank, self._all, True, self.collective_timeout, (name,), self.exact)
             for rank, name in enumerate(devices, self._first)
         ]
 

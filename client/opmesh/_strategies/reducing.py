@@ -3,15 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from opmesh._replica.exact import means
+from opmesh._replica.exact.means import Addends
 from opmesh._strategies.values import Part, join
-from opmesh._tensor.transfer import fetch
+from opmesh._tensor.transfer import fetch, map_structure
 from opmesh_runtime.collectives.reduction import reduction_for
 from opmesh_runtime.errors import InvalidArgumentError
+
+
+class _Mean:
+    """Stands for a scalar of a result, of which the replica knows what it is a mean over."""
+
+    def __init__(self, value: Any, addends: Addends) -> None:
+        self.value, self.addends = value, addends
+
+
+def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
+    """A result for `reduce` and `gather`. `known` is as `Done.means`."""
+    places = itertools.count()
+
+    def mark(leaf: Any) -> Any:
+        addends = known.get(next(places))
+        return leaf if addends is None else _Mean(leaf, addends)
+
+    return map_structure(value, mark) if known else value
 
 
 def reduce(parts: Sequence[Part], op: str) -> Any:
@@ -41,6 +62,9 @@ def _reduce(op: str, weights: list[float], leaves: list[Any]) -> Any:
             "inside the function, or use strategy.gather."
         )
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    known = [leaf.addends if isinstance(leaf, _Mean) else () for leaf in leaves]
+    if op == "mean" and means.alike(known):
+        return torch.tensor(means.combine([t.item() for t in tensors], known, weights), dtype=dtype)
     if op == "mean":
         wide = torch.promote_types(dtype, torch.float64)
         total = sum(w * tensor.to(wide) for w, tensor in zip(weights, tensors, strict=True))
@@ -65,6 +89,7 @@ def _gather(leaves: list[Any]) -> Any:
 
 def _tensors(leaves: list[Any], verb: str) -> list[torch.Tensor]:
     def tensor(leaf: Any) -> torch.Tensor:
+        leaf = leaf.value if isinstance(leaf, _Mean) else leaf
         if isinstance(leaf, torch.Tensor):
             return fetch(leaf).to_dense()  # type: ignore[no-any-return]
         try:

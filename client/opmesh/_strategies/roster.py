@@ -19,6 +19,7 @@ from opmesh_runtime.ids import random_id
 
 #: How long a replica waits for the others in a collective, in seconds. A loss ends it sooner.
 COLLECTIVE_TIMEOUT = 1800.0
+_HALTING_SECONDS = 120.0
 
 
 class Roster:
@@ -35,6 +36,7 @@ class Roster:
     """
 
     shared = False
+    exact = True
     stateless = False
     process = 0
     steps_per_run = 1
@@ -46,6 +48,11 @@ class Roster:
         self.elastic, self.minimum = elastic, minimum
         #: How long to wait for more devices when there are too few, in seconds.
         self.patience = 0.0
+
+    @property
+    def collective_timeout(self) -> float:
+        """A run's own timeout comes first, since it can say who is stuck, and where."""
+        return max(COLLECTIVE_TIMEOUT, self.timeout) + _HALTING_SECONDS
 
     def devices(self) -> list[Device]:
         """Those that are up and mean to stay, in the order of their ranks."""
@@ -87,7 +94,7 @@ class Roster:
         """For one regrouping."""
         key, names = random_id(), tuple(devices)
         return [
-            Seat(key, rank, names, False, COLLECTIVE_TIMEOUT, self.cores(name))
+            Seat(key, rank, names, False, self.collective_timeout, self.cores(name), self.exact)
             for rank, name in enumerate(names)
         ]
 

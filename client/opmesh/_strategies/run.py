@@ -11,15 +11,21 @@ from opmesh._replica.messages import Done, Order
 from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.dispatch import awaited
 from opmesh._strategies.failures import Failure
+from opmesh._strategies.reducing import with_means
 from opmesh._strategies.values import Deal, Part, PerReplica, Places
 from opmesh._tensor.transfer import leaves_of
+from opmesh_runtime.errors import UnavailableError
 
 
 class Run:
     """Its crew's lock guards it, until it has an outcome."""
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Arguments, timed: bool = False) -> None:
         self.name = arguments.shipment.name
+        #: Whether the strategy's timeout applies, and whether Ctrl-C has ended a wait for it.
+        self.timed, self.given_up = timed, False
+        #: It has then been told to end. The watchdog's thread sets this.
+        self.ended_by_ctrl_c = False
         #: None once it cannot be replayed.
         self.arguments: Arguments | None = arguments
         self.nbytes = arguments.nbytes
@@ -45,6 +51,8 @@ class Run:
         #: Its outcome is one of these two. A replay does not change it.
         self.answers: list[tuple[Done, bool]] | None = None
         self.failure: Failure | None = None
+        #: Whether it was applied, but a lost replica has taken its part of the result with it.
+        self.partial = False
 
     @property
     def over(self) -> bool:
@@ -54,12 +62,12 @@ class Run:
     def answered(self) -> bool:
         return not self.held and not any(map(awaited, self.calls))
 
-    def conclude(self) -> int:
-        """Takes the answers of the replicas that have finished it, and returns how many have."""
+    def conclude(self) -> None:
+        """Takes the answers of the replicas that have finished it."""
         if self.answers is None:
-            pairs = zip(self.calls, self.rows or itertools.repeat(1), strict=False)
+            pairs = list(zip(self.calls, self.rows or itertools.repeat(1), strict=False))
+            self.partial = any(rows and not isinstance(done, Done) for done, rows in pairs)
             self.answers = [(done, not rows) for done, rows in pairs if isinstance(done, Done)]
-        return len(self.answers)
 
     def retire(self) -> None:
         self.arguments, self.orders, self.calls = None, None, []
@@ -73,7 +81,7 @@ class Result(PerReplica):
         self._unpacked: list[Part] | None = None
 
     def __repr__(self) -> str:
-        if self._run.answers is not None:
+        if self._run.answers is not None and not self._run.partial:
             return f"PerReplica({self.values!r})"
         run = self._run
         state = "failed" if run.over else "ended" if run.calls and run.answered else "pending"
@@ -88,6 +96,7 @@ class Result(PerReplica):
 
     def _deal(self, places: Places) -> Deal:
         """What was computed from a batch weighs as that batch did."""
+        self._check_whole()
         deal, rows = super()._deal(places), self._run.all_rows
         if rows is None:
             return deal
@@ -97,6 +106,30 @@ class Result(PerReplica):
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.
         pairs = zip(deal.values, rows, strict=True)
         return Deal([value if count else deal.values[0] for value, count in pairs], rows, True)
+
+    def _check_whole(self) -> None:
+        self._await()
+        if self._run.partial:
+            raise UnavailableError(
+                f"This run of {self._run.name} was applied whole, but a replica was lost before it "
+                "had sent its part of the result, and the update cannot be taken back to compute "
+                'that again. strategy.reduce(result, op="mean") covers the other replicas\' rows. '
+                "For a total that no loss can cut short, use a replicated metric, or "
+                "om.replica_context().all_reduce(x) in the step."
+            )
+
+    def _values(self) -> list[Any]:
+        """What was made of a borrowed row is left out."""
+        self._check_whole()
+        return [part.value for part in self._parts() if not part.void]
+
+    def _parts_to_combine(self) -> list[Part]:
+        parts = self._parts()
+        assert self._run.answers is not None
+        pairs = zip(parts, self._run.answers, strict=True)
+        return [
+            part._replace(value=with_means(part.value, done.means)) for part, (done, _) in pairs
+        ]
 
     def _parts(self) -> list[Part]:
         if self._unpacked is None:

@@ -43,9 +43,11 @@ class StallPolicy:
 
     def threshold(self, function: Hashable) -> float:
         """After how many seconds a call of that function is reported."""
-        # The low median, since a first call that compiles is no guide to the second.
-        usual = statistics.median_low(self._durations.get(function) or (0.0,))
-        return max(STALL_SECONDS, _USUAL_DURATIONS * usual)
+        return max(STALL_SECONDS, _USUAL_DURATIONS * self.usual(function))
+
+    def usual(self, function: Hashable) -> float:
+        """The low median, since a first call that compiles is no guide to the second."""
+        return statistics.median_low(self._durations.get(function) or (0.0,))
 
 
 def calls_on(device: Device) -> list[RunningCall] | None:

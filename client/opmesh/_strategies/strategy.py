@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from opmesh._calls import snapshots
+from opmesh._calls.future import seconds
 from opmesh._collectives.options import check_op
 from opmesh._input.from_client import ClientInput
 from opmesh._input.from_hosts import HostedInput
@@ -18,10 +19,10 @@ from opmesh._input.splitting import Split
 from opmesh._replica import entries, variable
 from opmesh._replica.inventory import Inventory
 from opmesh._strategies import reducing
-from opmesh._strategies.advice import Adviser
 from opmesh._strategies.arguments import Arguments
 from opmesh._strategies.crew import Crew
 from opmesh._strategies.handles import Replicated
+from opmesh._strategies.originals import Originals
 from opmesh._strategies.roster import Roster
 from opmesh._strategies.run import Result
 from opmesh._strategies.shipments import Shipments, managers_of
@@ -38,13 +39,18 @@ H = TypeVar("H", bound=Replicated[Any])
 class Strategy:
     """Runs one function on several replicas, with the result of running it on the whole batch."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, exact: bool, timeout: float | None) -> None:
+        if not isinstance(exact, bool):
+            raise TypeError(f"`exact` is True or False, not {exact!r}.")
+        roster.exact, roster.timeout = exact, seconds(timeout)
+        if not roster.timeout:
+            raise ValueError("A strategy's `timeout` must be above 0, or None for no limit.")
         self._crew = Crew(roster)
         self._keys = itertools.count(1)  # Of replicated objects, and alike in every process.
         self._shipments = Shipments(
             "strategy.run", lambda fn: functools.partial(entries.execute, fn)
         )
-        self._adviser = Adviser()
+        self._originals = Originals()
         self._crew.muster()
 
     def __repr__(self) -> str:
@@ -83,9 +89,10 @@ class Strategy:
         if not objects:
             raise TypeError("strategy.replicate needs at least one object.")
         _check_replicable(objects)
-        self._adviser.on_replicate(objects)
+        tensors = self._originals.check_together(objects)
         handles = self._install(objects, Replicated)
         self._shipments.followed.add(objects)
+        self._originals.note(objects, handles, tensors)
         return handles[0] if len(handles) == 1 else tuple(handles)
 
     def variable(
@@ -113,8 +120,8 @@ class Strategy:
             learns = bool(trainable) and (tensor.is_floating_point() or tensor.is_complex())
             first = variable.make(tensor, name, aggregation, learns)
         (handle,) = self._install([first], MirroredVariable)
-        handle.name, handle.aggregation, handle.trainable = name, aggregation, learns
-        handle.shape, handle.dtype, handle._run = tensor.shape, tensor.dtype, self.run
+        vars(handle).update(name=name, aggregation=aggregation, trainable=learns)
+        vars(handle).update(shape=tensor.shape, dtype=tensor.dtype, _run=self.run)
         return handle
 
     def distribute(
@@ -165,20 +172,22 @@ class Strategy:
         """
         with scope.entered(None):
             arguments = Arguments(self._shipments.of(fn), args, kwargs, managers_of(fn))
-            self._adviser.on_run(arguments.shipment.name, arguments.stateful)
-            return Result(self._crew.submit(arguments), self._crew.wait)
+            arguments.settings = self._originals.changes(arguments.stateful)
+            return Result(self._crew.submit(arguments, fn is not entries.install), self._crew.wait)
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """Waits, and reduces the replicas' values to a local one, leaf by leaf.
 
-        "mean" has the weights of the gradients. A replica whose share was empty does not count.
+        "mean" gives the whole batch's value of a mean. It weights a cross entropy by its labels, a
+        masked mean by its mask, and anything else by the replica's rows or `set_weight`. A replica
+        whose share was empty does not count.
         """
         check_op(op)
-        return self._combine(value, functools.partial(reducing.reduce, op=op))
+        return self._combine(value, functools.partial(reducing.reduce, op=op), op != "mean")
 
     def gather(self, value: Any) -> Any:
         """Waits, and joins the replicas' tensors on axis 0, locally. Scalars make a vector."""
-        return self._combine(value, reducing.gather)
+        return self._combine(value, reducing.gather, whole=True)
 
     def barrier(self) -> None:
         """Waits for every queued run, and raises a failure that has not been reported."""
@@ -192,9 +201,11 @@ class Strategy:
         """Those of every replica, given those of the ones that this process drives."""
         return parts
 
-    def _combine(self, value: Any, combine: Callable[[list[Part]], Any]) -> Any:
+    def _combine(self, value: Any, combine: Callable[[list[Part]], Any], whole: bool) -> Any:
         def each(leaf: Any) -> Any:
             if isinstance(leaf, PerReplica):
+                if whole:
+                    leaf._check_whole()
                 return combine(self._all_parts(leaf._parts_to_combine()))
             return combine([Part(fetch(leaf))] * self.num_replicas)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
+from opmesh._input.layout import ROOT
 from opmesh._tensor.transfer import fetch, leaves_of, map_structure
 from opmesh_runtime.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -31,6 +32,8 @@ class Deal(NamedTuple):
     rows: tuple[int, ...] | None = None
     #: They are those of the batch that it was computed from, so a run's own batch comes first.
     inherited: bool = False
+    #: By path, the axis on which each part that has rows has them. None if nothing is known.
+    axes: dict[str, int] | None = None
 
 
 class Part(NamedTuple):
@@ -58,8 +61,11 @@ class PerReplica(abc.ABC):
 
     @property
     def values(self) -> list[Any]:
-        """Waits, and returns the replicas' values in order."""
-        return [part.value for part in self._parts()]
+        """Waits, and returns the replicas' values in order.
+
+        A run's result has none for a replica whose share of the batch was empty.
+        """
+        return self._values()
 
     def keys(self) -> list[Any]:
         """Waits, and returns the keys of the replicas' values, which must be mappings."""
@@ -102,6 +108,12 @@ class PerReplica(abc.ABC):
     @abc.abstractmethod
     def _parts(self) -> list[Part]:
         """Those of the replicas that this process drives."""
+
+    def _values(self) -> list[Any]:
+        return [part.value for part in self._parts()]
+
+    def _check_whole(self) -> None:  # noqa: B027
+        """Raises if a replica's part has been lost."""
 
     def _parts_to_combine(self) -> list[Part]:
         """For `reduce` and `gather`."""
@@ -159,6 +171,12 @@ class _Item(PerReplica):
     def _parts_to_combine(self) -> list[Part]:
         return self._picked(self._whole._parts_to_combine())
 
+    def _values(self) -> list[Any]:
+        return [value[self._key] for value in self._whole._values()]
+
+    def _check_whole(self) -> None:
+        self._whole._check_whole()
+
     def _picked(self, parts: list[Part]) -> list[Part]:
         return [part._replace(value=part.value[self._key]) for part in parts]
 
@@ -173,7 +191,11 @@ class _Item(PerReplica):
 
     def _deal(self, places: Places) -> Deal:
         deal = self._whole._deal(places)
-        return deal._replace(values=[value[self._key] for value in deal.values])
+        path = f"{ROOT}[{self._key!r}]"
+        within = (pair for pair in (deal.axes or {}).items() if pair[0].startswith(path))
+        axes = deal.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}
+        values = [value[self._key] for value in deal.values]
+        return deal._replace(values=values, axes=axes)
 
 
 def join(values: Sequence[Any], combine: Any) -> Any:

@@ -45,6 +45,8 @@ class XLAStrategy(Strategy):
             is one replica, now and as workers come and go.
         steps_per_run: How many consecutive runs of one function go to a replica in one call. Runs
             are held until there are that many, or until anything waits for the strategy.
+        exact: As for `MirroredStrategy`.
+        timeout: As for `MirroredStrategy`.
 
     Example:
         >>> strategy = om.XLAStrategy(steps_per_run=8)
@@ -54,7 +56,12 @@ class XLAStrategy(Strategy):
     """
 
     def __init__(
-        self, device_assignment: DeviceAssignment | None = None, steps_per_run: int = 1
+        self,
+        device_assignment: DeviceAssignment | None = None,
+        steps_per_run: int = 1,
+        *,
+        exact: bool = True,
+        timeout: float | None = 1800,
     ) -> None:
         steps = positive("steps_per_run", steps_per_run)
         roster: Roster
@@ -70,7 +77,7 @@ class XLAStrategy(Strategy):
                 "om.xla.DeviceAssignment(om.xla.initialize_system(), [[0, 1], [2, 3]])."
             )
         roster.steps_per_run = steps
-        super().__init__(roster)
+        super().__init__(roster, exact, timeout)
 
     @property
     def steps_per_run(self) -> int:
