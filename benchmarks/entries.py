@@ -63,6 +63,8 @@ ENTRIES = (
     Entry("Monarch: tensor engine", "with_monarch_tensors", ("ops",), "torchmonarch"),
     Entry(OURS, "opmesh_recovery", ("recovery",)),
     Entry("torchrun", "with_torchrun", ("recovery",), "torch"),
+    Entry(OURS, "opmesh_memory", _rows("memory")),
+    Entry("DDP", "with_ddp_memory", ("memory in training", "memory in a restore"), "torch"),
     Entry(OURS, "opmesh_distilgpt2", ("distilgpt2",)),
     Entry(OURS, "opmesh_growth", tuple(r for r in _rows("idle", "growth") if r not in _MEMBERS)),
     Entry(OURS, "opmesh_members", _MEMBERS),

@@ -33,6 +33,7 @@ UNITS = {
     "GPU step h=1024": "ms",
     "distilgpt2": "ms",
     "recovery": "ms",
+    **{f"memory in {when}": "times AdamW's" for when in ("training", "a join", "a restore")},
     **{
         f"growth of {kind} in {cost}": unit
         for kind in GROWING
@@ -80,6 +81,9 @@ TARGETS = (
     Target("remote step h=1024", "speed", 0.9, "DDP"),
     Target("distilgpt2", "cost", 1.15, LOCAL),
     Target("recovery", "cost", 0.25, "torchrun"),
+    Target("memory in training", "excess", 1.4, None),
+    Target("memory in a join", "excess", 1.5, None),
+    Target("memory in a restore", "excess", 1.5, None),
     *(Target(row, "cost", 12, TENTH) for row in UNITS if row.startswith("growth")),
     Target("idle worker", "excess", 80, BARE),
     Target("idle coordinator", "excess", 100, None),
