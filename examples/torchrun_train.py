@@ -18,7 +18,7 @@ def prepare() -> tuple[nn.Module, torch.optim.Optimizer, DataLoader[tuple[Tensor
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))
     x = torch.linspace(-2, 2, 500).unsqueeze(1)
-    # Every process reads the same global batches, so they must all shuffle alike.
+    # Every process reads the same global batches, shuffled as the chief shuffles them.
     order = torch.Generator().manual_seed(0)
     loader = DataLoader(TensorDataset(x, x.tanh()), batch_size=64, shuffle=True, generator=order)
     return model, torch.optim.SGD(model.parameters(), lr=0.05), loader

@@ -13,29 +13,44 @@ import opmesh as om
 pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/finetune_gpt2.py"
-TINY = "--epochs 2 --lines 16 --batch 4 --layers 1 --freeze-embeddings"
+TINY = "--epochs 2 --lines 15 --batch 4 --layers 1 --freeze-embeddings"
 
 
-@pytest.mark.timeout(600)
-def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(
-    services, fresh, tmp_path, monkeypatch, capsys
-):
-    def run(folder, flags=""):
-        """Each run is a new client with a new context, and imports transformers only once."""
-        arguments = ["--checkpoint", str(tmp_path / folder), *f"{TINY} {flags}".split()]
-        monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
-        runpy.run_path(str(EXAMPLE), run_name="__main__")
+@pytest.fixture
+def run(fresh, monkeypatch, capsys):
+    """Each run is a new client with a new context, and imports transformers only once."""
+
+    def run(flags):
+        monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *f"{TINY} {flags}".split()])
+        try:
+            runpy.run_path(str(EXAMPLE), run_name="__main__")
+        except SystemExit as stop:
+            assert not stop.code
         om.reset()
         return capsys.readouterr().out
 
+    return run
+
+
+def test_it_ends_with_the_model_of_one_process_through_a_kill_and_a_join(run, monkeypatch):
+    monkeypatch.delenv("OPMESH_ADDRESS", raising=False)
+    output = run("")
+    assert "".join(re.findall(r"on (.) replicas", output)) == "33222333"
+    ours, theirs = map(float, re.findall(r"(?:perplexity:|gives) (\d+\.\d+)", output))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert float(re.search(r"differ by (\S+)", output)[1]) < 1e-3
+
+
+def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(
+    services, run, tmp_path, monkeypatch
+):
     monkeypatch.setenv("OPMESH_ADDRESS", services.address)
     monkeypatch.setenv("OPMESH_TOKEN", services.token)
-    losses = re.findall(r"held-out loss (.*)", run("whole"))
-    assert float(losses[1]) < float(losses[0])
-    assert "Epoch" not in run("broken", "--stop-after 1")
-    output = run("broken")
-    assert "Resumed after update 1 of 4" in output
-    assert re.findall(r"held-out loss (.*)", output) == losses
+    flags = f"--dropout 0.1 --save-every 3 --checkpoint {tmp_path}"
+    result = run(f"{flags}/whole").splitlines()[-1]
+    assert "perplexity" not in run(f"{flags}/broken --stop-after 4")
+    output = run(f"{flags}/broken")
+    assert "Resumed after step 3 of 8" in output and result in output
     whole, broken = om.restore(tmp_path / "whole"), om.restore(tmp_path / "broken")
     torch.testing.assert_close(broken["model"], whole["model"], rtol=0, atol=0)
     torch.testing.assert_close(broken["opt"]["state"], whole["opt"]["state"], rtol=0, atol=0)
