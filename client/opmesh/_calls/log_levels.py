@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 # No logger can have these names. The second is for `logging.disable`.
 _ROOT, _DISABLED = "", "."
 
-_lock = threading.Lock()  # Guards the two below.
-#: The description of each call that is running, oldest first. The latest is in force.
-_calls: list[str] = []
+_IN_FORCE = f"{__name__} in force"
+
+_lock = threading.Lock()  # Guards the field below.
 #: The worker's own levels, of the loggers that have another now.
 _replaced: dict[str, int] = {}
 
@@ -28,20 +26,13 @@ def describe() -> str:
     return description
 
 
-@contextlib.contextmanager
-def in_force(description: str) -> Iterator[None]:
-    with _lock:
-        if _calls[-1:] != [description]:
-            _apply(description)
-        _calls.append(description)
-    try:
-        yield
-    finally:
+def take_on(description: str) -> None:
+    """They stay until another call brings others, since each change visits every logger."""
+    cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
+    if cache.get(_IN_FORCE) != description:
         with _lock:
-            latest = _calls[-1]
-            _calls.remove(description)
-            if _calls[-1:] != [latest]:
-                _apply(_calls[-1] if _calls else "{}")
+            _apply(description or "{}")
+            cache[_IN_FORCE] = description
 
 
 def _levels() -> dict[str, int]:
@@ -61,6 +52,11 @@ def _levels() -> dict[str, int]:
 
 def _apply(description: str) -> None:
     levels: dict[str, int] = json.loads(description)
+    # Not by `logging.disable`, which would silence the worker's own log too.
+    floor = levels.pop(_DISABLED, -1) + 1
+    if floor:
+        levels.setdefault(_ROOT, logging.WARNING)
+        levels = {name: max(level, floor) for name, level in levels.items()}
     for name in _replaced.keys() - levels.keys():
         _exchange(name, _replaced.pop(name))
     for name, level in levels.items():
@@ -70,10 +66,7 @@ def _apply(description: str) -> None:
 
 
 def _exchange(name: str, level: int) -> int:
-    if name == _DISABLED:
-        old = logging.root.manager.disable
-        logging.disable(level)
-    else:
-        old = logging.getLogger(name).level
-        logging.getLogger(name).setLevel(level)
+    logger = logging.getLogger(name)
+    if (old := logger.level) != level:
+        logger.setLevel(level)
     return old

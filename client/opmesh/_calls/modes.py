@@ -90,8 +90,7 @@ def scope(call: Invocation) -> Scope:
     if gate.open and message.settings:
         found.append(lease := Lease(message.settings, message.name))
         call.token.add(lease.end)
-        if message.log_levels:
-            found.append(log_levels.in_force(message.log_levels))
+        log_levels.take_on(message.log_levels)
     if message.autocast or message.autocast_by_type:
         found.append(_autocast(message, call.device))
     if message.inference_mode:
