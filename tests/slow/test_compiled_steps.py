@@ -2,9 +2,17 @@ import shutil
 
 import pytest
 import torch
+from torch import nn
 
 import opmesh as om
-from tests.strategies.training import assert_same_model, batches, network, step, train_here
+from tests.strategies.training import (
+    assert_same_model,
+    batches,
+    network,
+    step,
+    train_here,
+    with_sgd,
+)
 from tests.support import W0, W1
 
 pytestmark = pytest.mark.slow
@@ -37,3 +45,23 @@ def test_torch_compile_works_inside_a_step(cluster, function):
         strategy.run(function or step, *handles, batch)
     trained = om.fetch(handles[0])
     assert_same_model(getattr(trained, "_orig_mod", trained), train_here(step, objects, data)[0][0])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_with_batch_norm(cluster, in_place):
+    def objects(compiled):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 3))
+        given, opt = with_sgd(model.double())
+        if compiled and in_place:
+            model.compile(backend="aot_eager")
+        elif compiled:
+            given = torch.compile(model, backend="aot_eager")
+        return given, opt
+
+    strategy, data = om.MirroredStrategy([W0, W1]), batches(6, 6, 5)
+    handles = strategy.replicate(*objects(compiled=True))
+    for batch in strategy.distribute(data):
+        strategy.run(step, *handles, batch)
+    trained, expected = om.fetch(handles[0]), train_here(step, objects(False), data)[0][0]
+    assert_same_model(getattr(trained, "_orig_mod", trained), expected)

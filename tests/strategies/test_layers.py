@@ -296,9 +296,26 @@ def test_metrics_cover_the_whole_batch(three):
         [metric.reset() for metric in objects[2].values()]
 
 
-def flip(tensor, replica=1):
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [
+        (torchmetrics.SumMetric, lambda metric, x: metric.update(x.mean() * len(x))),
+        (torchmetrics.MeanMetric, lambda metric, x: metric.update(value=x.mean())),
+        (torchmetrics.MeanMetric, lambda metric, x: metric(x.mean())),
+    ],
+)
+def test_a_metric_of_one_number_for_each_batch(three, kind, use):
+    metric, data = kind(), [x.float() for x, _ in DATA]
+    handle = three.replicate(metric)
+    for batch, whole in zip(three.distribute(data), data, strict=True):
+        three.run(use, handle, batch)
+        use(metric, whole)
+    torch.testing.assert_close(om.fetch(handle).compute(), metric.compute())
+
+
+def flip(tensor, replica=1, bit=20):
     if om.replica_context().replica_id == replica:
-        tensor.data.view(-1).view(torch.int64)[-1] ^= 1 << 20
+        tensor.data.view(-1).view(torch.int64)[-1] ^= 1 << bit
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -328,10 +345,13 @@ def test_a_flipped_bit_is_found_soon_and_before_a_fetch_or_a_save(fresh, tmp_pat
 def test_rounding_on_unlike_hardware_is_evened_out(three, monkeypatch):
     monkeypatch.setattr("opmesh._replica.drift._hardware", lambda: om.device_of(torch.ones(())))
     model, opt = three.replicate(*with_sgd(network()))
-    three.run(lambda m: flip(m[0].weight), model)
+    three.run(lambda m: flip(m[0].weight, bit=0), model)
     om.fetch(model)
     three.run(step, model, opt, next(iter(three.distribute(DATA))))
     assert_in_step(three, model)
+    three.run(lambda m: flip(m[0].weight), model)  # More than rounding would.
+    with pytest.raises(FailedPreconditionError, match="drifted apart"):
+        om.fetch(model)
 
 
 @pytest.mark.parametrize("reduced", [False, True])

@@ -65,6 +65,18 @@ def fresh_zero(model, x, y):
     return F.cross_entropy(model(x), y)
 
 
+def offloaded(model, x, y):
+    """Each saved tensor can be taken back only once."""
+    store = {}
+
+    def pack(tensor):
+        store[key := object()] = tensor.detach()
+        return key
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, store.pop):
+        return model(x).square().mean()
+
+
 MEANS = {
     "ignored labels": lambda m, x, y: F.cross_entropy(m(x), y),
     "class weights": lambda m, x, y: nn.CrossEntropyLoss(WEIGHTS)(m(x), y),
@@ -83,6 +95,8 @@ MEANS = {
     "largest": lambda m, x, y: om.replica_context().all_reduce(m(x).max(), "max"),
     "reduced loss": lambda m, x, y: om.replica_context().all_reduce(per_row(m, x, y).sum()) ** 2,
     "fresh zero": fresh_zero,
+    "offloaded": offloaded,
+    "positives": lambda m, x, y: m(x).square().sum() / (y > 0).sum().clamp(min=1),
 }
 SUMS = {
     "sum": lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum"),
@@ -102,6 +116,8 @@ REFUSED = {
     "spread": lambda m, x, y: m(x).var(),
     "largest": lambda m, x, y: m(x).max(),
     "centred": lambda m, x, y: m(x - x.mean(0)).square().mean(),
+    "normalized": lambda m, x, y: contrastive(F.normalize(m(x))),
+    "with a draw": lambda m, x, y: contrastive(m(x) + torch.randint(9, ())),
     "with dropout": lambda m, x, y: contrastive(F.dropout(m(x + torch.randn_like(x)))),
 }
 
@@ -163,6 +179,42 @@ def test_a_loss_that_is_only_wrong_for_later_batches_is_refused_at_the_first_of_
     three.reduce(three.run(stepping(squared), *handles, full))
     with pytest.raises(InvalidArgumentError, match="how the batch is split"):
         three.reduce(three.run(stepping(squared), *handles, padded))
+
+
+def test_a_term_that_is_warmed_up_from_zero_is_refused_once_it_counts(three):
+    def step(model, opt, beta, batch):
+        def loss(model, x, y):
+            return F.cross_entropy(model(x), y) + beta * model(x).softmax(1).mean(0).square().sum()
+
+        return stepping(loss)(model, opt, batch)
+
+    handles = three.replicate(*sgd(network()))
+    (batch,) = three.distribute(batches(6))
+    three.reduce(three.run(step, *handles, 0.0, batch))
+    with pytest.raises(InvalidArgumentError, match="how the batch is split"):
+        three.reduce(three.run(step, *handles, 1.0, batch))
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_backward_pass_in_two_stages(three, exact):
+    def step(model, opt, batch):
+        opt.zero_grad()
+        hidden = model[0](batch[0])
+        cut = hidden.detach().requires_grad_()
+        F.cross_entropy(model[1:](cut), batch[1]).backward()
+        hidden.backward(cut.grad)
+        opt.step()
+
+    train(om.MirroredStrategy(exact=exact), step, sgd(network()), batches(6, 7))
+
+
+def test_a_trial_takes_back_an_assignment_to_data(three):
+    def step(model, opt, batch):
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.9
+        stepping(MEANS["ignored labels"])(model, opt, batch)
+
+    train(three, step, sgd(network()), batches(6, 7))
 
 
 def test_a_large_batch_is_tried_on_a_few_rows(three, monkeypatch):
@@ -278,6 +330,15 @@ def test_each_leaf_of_a_result_has_its_own_weights(three):
     for batch, whole in zip(three.distribute(PADDED), PADDED, strict=True):
         ours = three.reduce(three.run(evaluate, model, batch), "mean")
         assert list(map(float, ours)) == pytest.approx(list(map(float, evaluate(network(), whole))))
+
+
+def test_equal_numbers_of_a_result_are_not_taken_for_each_other(three):
+    def evaluate(right):
+        return right.mean().item(), right.all(1).float().mean().item()
+
+    right = torch.tensor([[1.0] * 8, [1.0] * 4 + [0.0] * 4, [0.0] * 7 + [1.0]])
+    (batch,) = three.distribute([right.repeat_interleave(2, 0)])
+    assert three.reduce(three.run(evaluate, batch), "mean") == pytest.approx(evaluate(right))
 
 
 def test_a_mean_in_a_step_is_weighted_by_rows(fresh):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
@@ -88,7 +89,7 @@ def test_a_steps_traceback_begins_in_the_step(script):
 def test_training_the_originals_is_refused(script, names, copied, captured):
     model, opt = (getattr(script, name) for name in names.split())
     run = (lambda batch: step(model, opt, batch),) if captured else (step, model, opt)
-    with pytest.raises(InvalidArgumentError, match=f"trains a copy of this process's {copied}"):
+    with pytest.raises(InvalidArgumentError, match=f"changes a copy of this process's {copied}"):
         script.strategy.reduce(script.strategy.run(*run, script.batch))
     assert torch.equal(om.fetch(script.model).weight, script.net.weight)
 
@@ -98,7 +99,7 @@ def test_training_a_plain_model_by_hand_is_refused(script):
         net(batch).mean().backward()
         net.weight.data -= net.weight.grad
 
-    with pytest.raises(InvalidArgumentError, match="trains a copy of this process's Linear"):
+    with pytest.raises(InvalidArgumentError, match="changes a copy of this process's Linear"):
         script.strategy.reduce(script.strategy.run(by_hand, script.net, script.batch))
 
 
@@ -123,11 +124,26 @@ def test_a_scheduler_that_stays_in_the_client_is_refused_unless_the_step_is_told
     strategy.reduce(script.loss())
     with pytest.raises(InvalidArgumentError, match="copy of this process's StepLR"):
         strategy.reduce(strategy.run(lambda: schedule.step()))
+    bias = script.net.bias.item()
+    script.net.load_state_dict(om.fetch(script.model).state_dict())  # As if to evaluate here.
     schedule.step()
     with pytest.raises(InvalidArgumentError, match=r"set lr to 0\.05 in its own SGD.*has 0\.1"):
         strategy.reduce(script.loss())
     strategy.run(told, script.model, script.opt, script.batch)
-    assert om.fetch(script.model).bias.item() == pytest.approx(script.net.bias.item() - 0.15)
+    assert om.fetch(script.model).bias.item() == pytest.approx(bias - 0.15)
+
+
+def test_a_metric_or_a_scaler_that_stays_in_the_client_is_refused(script):
+    metric, scaler = torchmetrics.MeanMetric(), torch.amp.GradScaler("cpu")
+
+    def scaled(model, opt, batch):
+        scaler.scale(model(batch).mean()).backward()
+        scaler.step(opt)
+        scaler.update()
+
+    for name, function in ("MeanMetric", lambda *_: metric.update(1.0)), ("GradScaler", scaled):
+        with pytest.raises(InvalidArgumentError, match=f"copy of this process's {name}"):
+            _ = script.strategy.run(function, script.model, script.opt, script.batch).values
 
 
 def test_local_modules_and_optimizers_have_their_uses(script, caplog):

@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+import opmesh as om
 from opmesh._replica.inventory import Inventory
 from opmesh._replica.undo import Habits, Undo
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.randomness import RandomStream
+from tests.support import split_cpu
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,3 +108,21 @@ def test_a_gradient_that_is_not_a_number_costs_no_copies():
         undo.before_backward()
         undo.before_collective()
     assert not habits.early and not undo.holds(weight)
+
+
+def test_large_gradients_from_earlier_runs_outlive_a_step_that_fails_after_two_passes(fresh):
+    def accumulate(model, batch, fails):
+        for _ in range(2):
+            model(batch).square().mean().backward()
+        if fails:
+            raise ValueError("a bad batch")
+        return model.weight.grad.clone()
+
+    split_cpu(2)
+    strategy = om.MirroredStrategy()
+    model = strategy.replicate(nn.Linear(600, 600))
+    (batch,) = strategy.distribute([torch.randn(6, 600)])
+    before = strategy.run(accumulate, model, batch, False).values
+    with pytest.raises(ValueError, match="a bad batch"):
+        strategy.reduce(strategy.run(accumulate, model, batch, True))
+    torch.testing.assert_close(strategy.run(lambda m: m.weight.grad, model).values, before)

@@ -96,31 +96,42 @@ def test_accumulating_over_several_buckets_on_two_types_of_device():
     check(om.MirroredStrategy([xla(0), W1]), accumulate, objects, batches(5, 5, 5, 5))
 
 
-@pytest.mark.parametrize("table", [[[2]], [[2], [6]]], ids=["one", "two"])
-def test_a_repeated_step_compiles_nothing_more_and_a_shorter_batch_once(table):
+@pytest.mark.parametrize(
+    ("table", "exact", "graphs"),
+    # Each collective cuts the graph: the gradients', the weights', and two for the batch norm.
+    [([[2]], True, 1), ([[2], [6]], False, 2), ([[2], [6]], True, 5)],
+    ids=["one", "two", "two exact"],
+)
+def test_a_repeated_step_compiles_nothing_more_and_a_shorter_batch_once(table, exact, graphs):
     model = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Dropout(0.1), nn.Linear(7, 3))
-    strategy = assigned(table)
+    strategy = assigned(table, exact=exact)
     handles, seen = strategy.replicate(*with_adam(model)), []
     for batch in strategy.distribute(batches(*[8] * 6, 7)):
         strategy.reduce(strategy.run(scheduled, *handles, batch))
         seen.append([(compiles(task), executions(task)) for task in range(len(table))])
     for counts in zip(*seen, strict=True):
         compiled, executed = zip(*counts, strict=True)
-        assert compiled[0] == compiled[5] >= compiled[6] - 1
-        assert executed[6] - executed[0] == 6 * len(table)  # With others, it has two halves.
+        assert compiled[1] == compiled[5] and executed[5] - executed[1] == 4 * graphs
+        if graphs <= 2:  # Otherwise the first step is tried, and so are uneven shares.
+            assert compiled[0] == compiled[1]
+            assert compiled[6] <= compiled[5] + 1 and executed[6] - executed[5] == graphs
     assert_in_step(strategy, handles[0])
     assert om.fetch(handles[0])[1].num_batches_tracked == 7
 
 
-@pytest.mark.parametrize(("table", "graphs"), [([[3]], 1), ([[3], [7]], 4)], ids=["one", "two"])
+@pytest.mark.parametrize(
+    ("table", "exact", "graphs"),
+    [([[3]], True, 1), ([[3], [7]], False, 4), ([[3], [7]], True, 7)],
+    ids=["one", "two", "two exact"],
+)
 def test_steps_per_run_steps_are_one_call_and_are_cut_only_at_collectives(
-    xla_cluster, no_notices, table, graphs
+    xla_cluster, no_notices, table, exact, graphs
 ):
     def counts():
         return calls(xla_cluster), compiles(), executions()
 
     strategy, objects, data = (
-        assigned(table, steps_per_run=3),
+        assigned(table, steps_per_run=3, exact=exact),
         with_adam(network()),
         batches(*[4] * 9),
     )

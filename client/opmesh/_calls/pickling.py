@@ -152,8 +152,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             )
         elif isinstance(obj, torch.nn.Module):
             return self._module(obj)
-        elif isinstance(obj, GradScaler) and amp.is_disabled_here(obj):
-            return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
+        elif isinstance(obj, GradScaler):
+            self.stateful.append(obj)
+            if amp.is_disabled_here(obj):
+                return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
         elif (reduce := getattr(kind, "_opmesh_reduce", None)) is not None:
             if hasattr(kind, "_opmesh_replicated"):
                 self.stateful.append(obj)

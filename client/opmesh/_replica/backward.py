@@ -12,7 +12,7 @@ from opmesh._core.inside import current_run
 from opmesh._replica import interception
 from opmesh._replica.exact import terms
 from opmesh._replica.exact.terms import Source
-from opmesh._replica.exact.weighting import SUM, Report, Rule, Table
+from opmesh._replica.exact.weighting import SUM, By, Report, Rule, Table
 from opmesh._replica.gradients import Gradients, Pass, plainly
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import users_code
@@ -69,27 +69,28 @@ class Passes:
 
     def synchronize(self, run: RunContext) -> None:
         """Sums what `no_sync` has left."""
-        self.gradients.synchronize(self._pass(run, weightless=False))
+        self.gradients.synchronize(self._pass(run, 1.0))
         run.after_summing()
 
     def _backward(
         self, run: RunContext, call: Callable[..., Any], roots: Sequence[Any], seeds: Sequence[Any]
     ) -> None:
-        run.before_backward()
         sources: list[Source] = []
         if run.exact:
             with plainly():
-                sources = terms.read(roots, seeds)
+                sources = terms.read(roots, seeds, first=not self.count)
                 loss, table = self._exchange(run, roots, sources)
             # Only now are the others known to have sent the results of their earlier runs.
             run.undo.before_backward()
             rule = self._judge(run, table, roots)
             shares = [table.shares(weight)[run.team.rank] for weight in rule]
             self.summed = rule == (SUM,)
-            if len(rule) == 1 and not self.summed and loss is not None:
-                run.means.note_loss(loss, shares[0])
+            if len(rule) == 1 and loss is not None:
+                weights = table.weights(rule[0]) if rule[0].by is By.TERM_UNLESS_ZERO else None
+                weight = shares[0] if weights is None else weights[run.team.rank]
+                run.means.note_loss(loss, None if self.summed else weight)
         else:
-            shares = [run.share()]
+            shares = [1.0]
             run.undo.before_backward()
         with plainly():
             if len(set(shares)) == 1 and (shares[0] or not sources):
@@ -99,31 +100,39 @@ class Passes:
                 roots = [source.edge for source in sources]
                 seeds = list(map(_scaled, sources, shares * len(sources)))
         backward = functools.partial(call, roots, seeds)
-        weightless = run.borrowed or not (any(shares) or run.shares_gradients)
+        # As under DDP, an inexact pass is the replica's own until it reaches the parameters.
+        scale = 1.0 if run.exact else run.share()
+        if run.borrowed or not (any(shares) or run.shares_gradients):
+            scale = 0.0
         if run.trial is not None:
-            run.trial.backward(backward, self, weightless)
+            run.trial.backward(backward, self, weightless=not scale)
         else:
-            self.gradients.backward(backward, self._pass(run, weightless))
+            self.gradients.backward(backward, self._pass(run, scale))
             if self.gradients.synchronized and run.syncing:
                 run.after_summing()
         self.count += 1
 
-    def _pass(self, run: RunContext, weightless: bool) -> Pass:
+    def _pass(self, run: RunContext, scale: float) -> Pass:
         meeting = functools.partial(run.meeting, WHAT)
-        return Pass(run.team, run.syncing, weightless, run.undo.holds, meeting)
+        return Pass(run.team, run.syncing, scale, run.undo.holds, meeting)
 
     def _exchange(
         self, run: RunContext, roots: Sequence[Any], sources: Sequence[Source]
     ) -> tuple[float | None, Table]:
         """The loss, if it is one number, and every replica's report."""
         counts, run.means.counts = run.means.counts, []
+        divisors, run.means.divisors = run.means.divisors, []
         scalar = len(roots) == 1 and torch.is_tensor(roots[0]) and roots[0].ndim == 0
         pairs = [(s.divisor, 1 if s.seed.ndim else s.seed) for s in sources]
         wanted = [roots[0] if scalar else 1, *counts, *(each for pair in pairs for each in pair)]
-        loss, *numbers = _read(wanted)
+        loss, *numbers = _read([*wanted, *divisors])
+        zero = 0 in (loss, *numbers[len(wanted) - 1 :])
+        del numbers[len(wanted) - 1 :]
         rest = numbers[len(counts) :]
         found = tuple(map(terms.term, sources, rest[::2], rest[1::2]))
-        own = Report(run.mode.code(), found, tuple(numbers[: len(counts)]), loss == 0, run.given)
+        # A term that counts the other way, as under `abs`, is as if it came from other code.
+        code = hash((run.mode.code(), *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
+        own = Report(code, found, tuple(numbers[: len(counts)]), zero, run.given)
         with run.meeting(WHAT):
             rows = run.team.gather_numbers(own.row())
         return loss if scalar else None, Table(list(map(Report.from_row, rows)), run.rows)
@@ -141,7 +150,7 @@ def _read(numbers: Sequence[Any]) -> list[float]:
 
     def value(each: Any) -> float:
         if not torch.is_tensor(each):
-            return float(each)
+            return float(each.real)
         return float(each.item().real) if each.is_cpu else next(values)
 
     return list(map(value, numbers))

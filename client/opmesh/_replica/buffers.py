@@ -52,12 +52,16 @@ class Buffers:
             for tensor, value, old in zip(small, values, pieces, strict=False):
                 # XLA shares an uploaded scalar with equal constants, which changes the next graph.
                 if not torch.equal(value, old):
-                    value = value.clone().view(tensor.dtype).view(tensor.shape)
-                    changed += [tensor] * _take(tensor, value.to(tensor.device))
+                    value, old = (v.clone().view(tensor.dtype) for v in (value, old))
+                    changed += [tensor] * _differs(old, value)
+                    # Through `.data`, so that a graph which has saved it can be differentiated.
+                    tensor.data.copy_(value.view(tensor.shape).to(tensor.device))
         for tensor, flag in zip(large, flags.tolist(), strict=True):
             if flag:
                 for piece in [tensor] if team.device.lazy else pieces_of([tensor]):
-                    changed += [tensor] * _take(piece, team.run(BROADCAST, piece, source=lead))
+                    value = team.run(BROADCAST, piece, source=lead)
+                    changed += [tensor] * _differs(piece, value)
+                    piece.data.copy_(value)
                 self._seen[id(tensor)] = (tensor, tensor._version)
         named = self.named() if changed else ()
         return next((label for label, tensor in named if tensor is changed[0]), "")
@@ -79,13 +83,9 @@ def _is_usual(tensor: Any) -> bool:
     return plain and not tensor.is_inference() and 0 not in tensor.stride()
 
 
-def _take(tensor: torch.Tensor, value: torch.Tensor) -> bool:
-    """Says whether that has changed it by more than rounding."""
-    if tensor.is_floating_point() and tensor.numel():
-        room = torch.finfo(tensor.dtype).eps ** 0.5 * value.nan_to_num(0, 0, 0).abs().max()
-        differs = ((tensor - value).abs() > room).any()
-    else:
-        differs = (tensor != value).any()
-    # Through `.data`, so that a graph which has saved it can still be differentiated.
-    tensor.data.copy_(value)
-    return bool(differs)
+def _differs(own: torch.Tensor, value: torch.Tensor) -> bool:
+    """By more than rounding."""
+    if not (own.is_floating_point() and own.numel()):
+        return not torch.equal(own, value)
+    room = torch.finfo(own.dtype).eps ** 0.5 * value.nan_to_num(0, 0, 0).abs().max()
+    return bool(((own - value).abs() > room).any())

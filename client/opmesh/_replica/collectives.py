@@ -72,9 +72,9 @@ def _mean_of_scalar(run: RunContext, tensor: Tensor, addends: Addends | None) ->
     addends = addends if addends and run.given is None else (Addend(None, None),)
     value = tensor.item()
     row = [value, run.weight, len(addends)]
-    for own, count, sure in addends:
-        row += [value if own is None else own, -1 if count is None else count, sure]
-    row += [0] * (3 + 3 * MAX_ADDENDS - len(row))
+    for own, count, sure, floored, _ in addends:
+        row += [value if own is None else own, -1 if count is None else count, sure, floored or 0]
+    row += [0] * (3 + 4 * MAX_ADDENDS - len(row))
     with run.meeting(_WHAT):
         table = run.team.gather_numbers(row)
     live = [rank for rank, row in enumerate(table) if row[1]] or [run.lead]
@@ -91,9 +91,10 @@ def _mean_of_scalar(run: RunContext, tensor: Tensor, addends: Addends | None) ->
 
 
 def _addends_in(row: list[float]) -> Addends:
-    places = range(3, 3 + 3 * int(row[2]), 3)
+    places = range(3, 3 + 4 * int(row[2]), 4)
     return tuple(
-        Addend(row[i], None if row[i + 1] < 0 else row[i + 1], bool(row[i + 2])) for i in places
+        Addend(row[i], None if row[i + 1] < 0 else row[i + 1], bool(row[i + 2]), row[i + 3])
+        for i in places
     )
 
 

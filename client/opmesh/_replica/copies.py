@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -84,8 +85,9 @@ class _Guard:
 
     def _refusal(self, copy: Any) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"{self._order.signature} trains a copy of this process's {type(copy).__name__}, which "
-            f"is thrown away afterwards. Replicate it, as in {TOGETHER}, and use the handles."
+            f"{self._order.signature} changes a copy of this process's {type(copy).__name__}, "
+            f"which is thrown away afterwards. Replicate it, as in {TOGETHER}, and use the "
+            "handles."
         )
 
 
@@ -104,7 +106,7 @@ class _Finder(Packer):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._known or isinstance(obj, torch.Tensor):
             return tuple, ()
-        if isinstance(obj, nn.Module | Optimizer | LRScheduler):
+        if isinstance(obj, nn.Module | Optimizer | LRScheduler | GradScaler):
             self.found.append(obj)
             return (
                 (tuple, ()) if isinstance(obj, nn.Module) else (list, (list(vars(obj).values()),))
@@ -113,13 +115,16 @@ class _Finder(Packer):
 
 
 def _state_of(copy: Any, known: set[int]) -> Any:
-    """It changes when the copy is trained or stepped."""
+    """It changes when the copy is trained, stepped or updated."""
     if isinstance(copy, LRScheduler):
         return getattr(copy, "last_epoch", None), copy.state_dict().get("_last_lr")
+    if isinstance(copy, GradScaler):
+        return copy.state_dict()
     if isinstance(copy, Optimizer):
         return [plain_setting(group.get("lr")) for group in copy.param_groups]
     learning = (p for p in copy.parameters() if p.requires_grad and id(p) not in known)
-    return [
+    updates = [vars(each).get("_update_count") for each in copy.modules()]  # A metric's.
+    return updates, [
         (version_of(p), 0.0 if p.is_meta else p.detach().sum().nan_to_num().item())
         for p in learning
     ]

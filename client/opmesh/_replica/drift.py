@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from opmesh._core.ambient import current_body
 from opmesh._replica.buffers import persistent
 from opmesh._replica.checksums import checksum
+from opmesh._replica.exact.sketches import fold
 from opmesh._replica.inventory import is_object, slots_of
 from opmesh._replica.spill import pieces_of
 from opmesh._replica.team import BROADCAST
@@ -33,12 +34,18 @@ if TYPE_CHECKING:
 
 #: Every so many runs, one of so many parts of the tensors is compared. So all are, in 32 runs.
 _PERIOD, _PARTS = 8, 4
-# On unlike hardware, values this close are taken to differ by rounding.
-_ROUNDING = 1e-3
+# On unlike hardware, values are taken to differ by rounding if they are this many roundings apart,
+# and no further than this.
+_ROUNDINGS, _FURTHEST = 128, 1e-2
 _LISTED = 3
 
 #: Values by the place of their object among those given, and their own name.
 State = dict[tuple[int, str], Any]
+
+
+class _Outline(NamedTuple):
+    sketch: list[float]
+    epsilon: float
 
 
 class Digests(NamedTuple):
@@ -46,26 +53,33 @@ class Digests(NamedTuple):
 
     #: Equal for replicas that round alike.
     hardware: str
-    #: For a tensor its checksum, and its norm if that was asked for. Any other value as text.
-    entries: dict[tuple[int, str], tuple[int | str, float]]
+    #: For a tensor its checksum, and for any other value its text. Then perhaps its `_Outline`.
+    entries: dict[tuple[int, str], tuple[int | str, _Outline | None]]
 
 
 class Drift:
     """One replica's. It is due at the same runs on all."""
 
     def __init__(self) -> None:
+        #: Whether gradients have been summed since it last looked.
+        self.training = False
         self._last = self._turn = 0
 
     def restart(self, point: int) -> None:
         """As the replicas regroup."""
-        self._last, self._turn = point - point % _PERIOD, point // _PERIOD
+        self.training, self._last, self._turn = False, point - point % _PERIOD, point // _PERIOD
 
-    def is_due(self, run: RunContext) -> bool:
-        return run.team.number >= self._last + _PERIOD
+    def check_if_due(self, run: RunContext) -> None:
+        """As a call begins, when a lazy device has computed all that it is to read.
 
-    def check_next_part(self, run: RunContext, what: str) -> None:
-        self._last, self._turn = run.team.number, self._turn + 1
-        self.check(run, what, self._turn % _PARTS)
+        Other runs than those of training are let through, so that they can mend a difference.
+        """
+        gap = run.team.number - self._last
+        if gap >= _PERIOD and run.step.given and (run.has_batch or self.training):
+            self.training, self._last, self._turn = False, run.team.number, self._turn + 1
+            self.check(
+                run, "the start of the step", self._turn % _PARTS if gap < 2 * _PERIOD else None
+            )
 
     def check(self, run: RunContext, what: str, part: int | None = None) -> None:
         """Raises on every replica if they differ. Unlike hardware's rounding is evened out."""
@@ -103,13 +117,15 @@ def state_of(objects: Sequence[Any], everything: bool, buffers: bool) -> State:
 
 
 def digests_of(state: State, rough: bool) -> Digests:
-    def digest(value: Any) -> tuple[int | str, float]:
+    def digest(value: Any) -> tuple[int | str, _Outline | None]:
         if isinstance(value, np.ndarray):
-            return zlib.crc32(value.tobytes()), 0.0
+            return zlib.crc32(value.tobytes()), None
         if not torch.is_tensor(value):
-            return repr(value)[:200], value if isinstance(value, float) else math.nan
-        measured = rough and value.is_floating_point() and not value.is_sparse
-        return checksum(value), value.detach().norm().item() if measured else math.nan
+            # It may have been read from a float32 tensor.
+            return repr(value)[:200], _Outline([value], 1e-7) if isinstance(value, float) else None
+        if not (rough and value.is_floating_point()):
+            return checksum(value), None
+        return checksum(value), _Outline(fold(value).tolist(), torch.finfo(value.dtype).eps)
 
     return Digests(_hardware(), {key: digest(value) for key, value in state.items()})
 
@@ -138,7 +154,8 @@ def compare(everyone: Sequence[Digests], devices: Sequence[str]) -> FailedPrecon
         f"The replicas have drifted apart: {keys[0][1]} differs {who}.{also} A step must change "
         "replicated objects alike on every replica. Where a change depends on the replica's own "
         "rows, as a scheduler's does on its loss, compute it from "
-        'om.replica_context().all_reduce(x, op="mean"). If no step is to blame, suspect that '
+        'om.replica_context().all_reduce(x, op="mean"). A gradient from torch.autograd.grad '
+        "is the replica's own too. If no step is to blame, suspect that "
         "replica's hardware. To go on, restore a checkpoint, or make the values equal in a run."
     )
 
@@ -148,8 +165,11 @@ def _marks(everyone: Sequence[Digests], key: tuple[int, str]) -> list[int | str 
 
 
 def _roughly_equal(everyone: Sequence[Digests], key: tuple[int, str]) -> bool:
-    first, *others = (each.entries.get(key, (None, math.nan))[1] for each in everyone)
-    return all(math.isclose(first, other, rel_tol=_ROUNDING, abs_tol=1e-12) for other in others)
+    first, *others = (each.entries.get(key, (None, None))[1] for each in everyone)
+    if first is None:
+        return False
+    room = min(_ROUNDINGS * first.epsilon, _FURTHEST) * math.hypot(*first.sketch)
+    return all(other and math.dist(first.sketch, other.sketch) <= room for other in others)
 
 
 class _Walker:

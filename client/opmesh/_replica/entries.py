@@ -73,7 +73,7 @@ def halt(device: str, crew: int, number: int, error: bytes) -> None:
     if running is not None and running.number == number and not running.halt(cause):
         # Its thread may yet wake up, so nothing that it holds is used again.
         replica.note_raised(running)
-        replica.memory.forget_objects()
+        replica.memory.forget_objects(running.thread)
         if running.team.seat.shared:
             running.team.inquest(for_the_others(running.team, cause))
         running.abandon()

@@ -8,6 +8,7 @@ keeps that, so accumulating, `no_sync` and `zero_grad` need nothing more.
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,8 +32,8 @@ class Pass(NamedTuple):
     team: Team
     #: False under `no_sync`.
     syncing: bool
-    #: This replica's gradients count for nothing, and may not be numbers.
-    weightless: bool
+    #: What its gradients have yet to be multiplied by. If that is 0, they may not be numbers.
+    scale: float
     #: Whether a parameter's present gradient must not be added to in place.
     protected: Callable[[torch.Tensor], bool]
     #: The scope of its collectives.
@@ -54,6 +55,7 @@ class Gradients:
         self._intake: Intake | None = None
         self._summing: Summing | None = None
         self._arrivals: dict[int, None] = {}
+        self._abandoned_by: int | None = None
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -87,6 +89,8 @@ class Gradients:
                     self._hooked[id(tensor)] = hooked
                 elif tensor.is_floating_point() or tensor.is_complex():
                     self._hooked[id(tensor)] = _Hooked(tensor, self)
+        if old:
+            self._plan = None
         for hooked in self._hooked.values():
             hooked.had_gradient = hooked.parameter.grad is not None
         self._sparse = {
@@ -173,6 +177,10 @@ class Gradients:
         """Lets go of the parameters, until the next `watch`."""
         self._hooked, self._modules, self._plan = {}, [], None
 
+    def abandon(self, thread: int) -> None:
+        """From any thread. It is not used again, but drops all that this one may yet compute."""
+        self._abandoned_by, self._summing = thread, None
+
     def _finish(self, summing: Summing, this: Pass) -> list[torch.Tensor]:
         with this.meeting(), plainly():
             used = summing.finish()
@@ -210,11 +218,15 @@ class Gradients:
                 parameter.grad = None
             elif parameter.grad is not None and this.protected(parameter):
                 parameter.grad = parameter.grad.detach().clone()
-        return torch.zeros_like(gradient) if this.weightless else gradient
+        if this.scale == 1:
+            return gradient
+        return gradient * this.scale if this.scale else torch.zeros_like(gradient)
 
     @untraced
     def _arriving(self, parameter: torch.Tensor, gradients: tuple[Any, ...]) -> Any:
         (gradient,) = gradients
+        if self._abandoned_by is not None:
+            return (None,) if threading.get_ident() == self._abandoned_by else None
         if not self.in_run or gradient is None:
             return None
         if self._intake is None:

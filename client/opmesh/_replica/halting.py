@@ -34,7 +34,7 @@ class Running:
         self.halted: OpmeshError | None = None
         #: Whether an optimizer was at work when it ended.
         self.updating = False
-        self._thread, self._started = threading.get_ident(), time.monotonic()
+        self.thread, self._started = threading.get_ident(), time.monotonic()
         self._lock = threading.Lock()  # Guards `_over`, which one thread gets to set.
         self._over = False
 
@@ -43,7 +43,7 @@ class Running:
         return time.monotonic() - self._started
 
     def progress(self) -> Progress | None:
-        stack = format_stack(frame_of(self._thread))
+        stack = format_stack(frame_of(self.thread))
         progress = Progress(self.number, self.team.rank, self.seconds, self.team.waits, stack)
         return None if self._over else progress
 
@@ -70,7 +70,10 @@ class Running:
                     told = True
                     self.team.abort(error)
             time.sleep(_LOOK_SECONDS / 10)
-        return not self.end()
+        run = self.run
+        if (abandoned := self.end()) and run is not None:
+            run.abandoned = True
+        return not abandoned
 
     def abandon(self) -> None:
         """Gives the lane a new thread. The old one is stuck in C code, or will not stop."""

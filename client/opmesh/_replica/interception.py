@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_every_update
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_update
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -29,7 +32,10 @@ _EXPOSING = frozenset({_GET_DATA, _SET_DATA})
 _OF_SCALARS = means.OF_SCALARS
 _WATCHED = frozenset({*layers.LAYERS, *means.OF_TENSORS, _GET_GRADIENT, *_EXPOSING})
 _OPERATORS = ("__matmul__", "__getitem__")
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson")
+_RANDOM = re.compile(
+    r"(rand|randn|randint|randperm|random|(log_)?normal|uniform|bernoulli|multinomial|exponential"
+    r"|poisson|geometric|cauchy)(_like|_)?"
+)
 
 
 class StepMode(TorchFunctionMode):
@@ -69,9 +75,19 @@ class StepMode(TorchFunctionMode):
         """What TorchDynamo is to put in a compiled graph."""
         if not self._exact:
             return func(*args, **kwargs)
-        if any(func is layer for layer in _LAYERS) and layers.needs_all_rows(func, kwargs):
-            return torch.compiler.disable(self._watch, reason=_UNCOMPILED)(func, args, kwargs)
-        return self._means.call_compiled(func, args, kwargs)
+        for layer, names in _PARAMETERS:
+            # Here the arguments come as the caller has written them.
+            if func is layer:
+                options = {**dict(zip(names, args, strict=False)), **kwargs}
+                if layer is F.cross_entropy or layer is F.nll_loss:
+                    result = func(*args, **kwargs)
+                    self._means.note_compiled(result, layer, (None, options["target"]), options)
+                    return result
+                if layers.needs_all_rows(layer, options):
+                    torch._dynamo.graph_break(_UNCOMPILED)
+        result = func(*args, **kwargs)
+        self._means.note_compiled(result, func, args, kwargs)
+        return result
 
     def _watch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (run := current_replica.get()) is None:
@@ -83,13 +99,16 @@ class StepMode(TorchFunctionMode):
             run.undo.expose(args[0])
         elif self._exact and func in means.OF_TENSORS:
             return self._means.call(func, args, kwargs)
-        elif self._exact and run.team.size > 1 and layers.needs_all_rows(func, kwargs):
+        elif self._exact and layers.needs_all_rows(func, kwargs):
             with torch._C._DisableAutocast():
                 return layers.LAYERS[func](run, *args, **kwargs)
         return passed_on(func, args, kwargs)
 
 
-_LAYERS = tuple(layers.LAYERS)
+_PARAMETERS = tuple(
+    (function, tuple(inspect.signature(function).parameters))
+    for function in (*layers.LAYERS, F.cross_entropy, F.nll_loss)
+)
 _UNCOMPILED = "This layer exchanges statistics with the other replicas, unless exact=False."
 
 
@@ -122,6 +141,10 @@ def install() -> None:
     A mode cannot do this part: PyTorch 2.9 does not show it `torch.autograd.backward`.
     """
     autograd: Any = torch.autograd
+    # TorchDynamo may trace through the mode, but must not compile it as a function of its own.
+    frames: Any = torch._C._dynamo.eval_frame
+    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(StepMode.__torch_function__.__code__, never)
     if not hasattr(autograd._engine_run_backward, "_opmesh_engine"):
         autograd._engine_run_backward = _through_the_run(autograd._engine_run_backward)
         before_every_update(_before_update)
@@ -175,4 +198,4 @@ def _describe(functions: frozenset[Any]) -> tuple[int, bool]:
     names = sorted({getattr(function, "__name__", "") for function in functions})
     # Attributes and writes in place are left out, since `zero_grad` has none in a first step.
     ops = [name for name in names if not name.endswith("_") or name in _OPERATORS]
-    return zlib.crc32(" ".join(ops).encode()), any(name.startswith(_RANDOM) for name in names)
+    return zlib.crc32(" ".join(ops).encode()), any(map(_RANDOM.fullmatch, names))

@@ -39,6 +39,8 @@ class Inventory:
         self.optimizers: list[torch.optim.Optimizer] = []
         #: Learning-rate schedulers and gradient scalers.
         self.schedulers: list[Any] = []
+        #: Those that keep their position in no attribute, as Python's own do.
+        self.iterators: list[Any] = []
         #: Dicts, lists, sets and deques, among them each object's attributes.
         self.containers: list[Any] = []
         #: Instances of `STATEFUL`, and objects with `__slots__`.
@@ -83,6 +85,8 @@ class Inventory:
             self.schedulers.append(value)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             parts.append(attributes)
+        elif kind is _Kind.OBJECT and hasattr(value, "__next__"):
+            self.iterators.append(value)
         return parts
 
 

@@ -229,6 +229,8 @@ class Replica:
         gradients, outer = memory.gradients, current_replica.set(run)
         gradients.in_run = team.size > 1
         try:
+            if team.size > 1 and not (place or step.served):
+                memory.drift.check_if_due(run)
             result = step.perform(run)
             means = results.means_in(result, run)
             data, contents = results.pack(result, order.signature, defer=place is not None)

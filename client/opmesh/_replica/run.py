@@ -93,6 +93,8 @@ class RunContext(SoleRun):
         self.has_met = False
         #: An optimizer is changing the parameters. Other threads read it.
         self.updating = False
+        #: It was ended from outside, and its thread must leave the replica alone. Others set it.
+        self.abandoned = False
         #: Set it on every replica to end an accumulation, so that this run is never replayed later.
         self.final = False
         #: As in its `Order`.
@@ -177,15 +179,12 @@ class RunContext(SoleRun):
 
     # What PyTorch does for the step.
 
-    def before_backward(self) -> None:
-        if self.trial is None and self.step.memory.drift.is_due(self):
-            self.step.memory.drift.check_next_part(self, "backward()")
-
     def after_summing(self) -> None:
         self.has_met = True
         self.undo.repeatable &= not self.step.served
         if self.buffers:
             self._follow_buffers(BUFFERS)
+        self.step.memory.drift.training = True
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.trial is not None:
@@ -246,8 +245,7 @@ class RunContext(SoleRun):
 
     def finish(self) -> None:
         """A run that has summed no gradient ends by meeting the others, so that it is whole."""
-        due = self.has_batch and self.step.memory.drift.is_due(self)
-        meets = not self.has_met or self.compares or due or self.team.seat.shared
+        meets = not self.has_met or self.compares or self.team.seat.shared
         if self._finished or self.team.size == 1 or not meets:
             return
         with self.ending():
@@ -257,8 +255,6 @@ class RunContext(SoleRun):
                 self._follow_buffers(ENDING)
             if self.compares:
                 self.step.memory.drift.check(self, ENDING)
-            elif due:
-                self.step.memory.drift.check_next_part(self, ENDING)
             if self.team.seat.shared:
                 # Each client sees only its own replicas, so none may finish unless all do.
                 self.team.run(ALL_REDUCE, torch.zeros(1))

@@ -30,7 +30,10 @@ class Snapshot:
         self._others = [(each, state_of(each)) for each in inventory.others]
         self._modules = inventory.modules
         self._leaves = [tensor for tensor in inventory.tensors if tensor.is_leaf]
+        self._learning = [tensor.requires_grad for tensor in self._leaves]
         self._hooks = [(table, dict(table)) for table in self._hook_tables() if table]
+        #: False if there is state that no copy can be put back into, such as an iterator's.
+        self.complete = not inventory.iterators
         light, self.heavy = _by_weight(inventory)
         self._copies = [(tensor, copy_of(tensor, computed)) for tensor in light]
 
@@ -45,6 +48,9 @@ class Snapshot:
             set_state(value, state)
         for tensor, old in self._copies:
             write_back(tensor, old)
+        for tensor, learning in zip(self._leaves, self._learning, strict=True):
+            if tensor.requires_grad != learning and tensor.is_leaf:
+                tensor.requires_grad_(learning)
         self.rewind_randomness()
 
     def rewind_randomness(self) -> None:

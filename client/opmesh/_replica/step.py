@@ -55,9 +55,12 @@ class Memory:
             del self._habits[next(iter(self._habits))]
         return habits
 
-    def forget_objects(self) -> None:
-        """They are about to be replaced."""
-        self.gradients.release()
+    def forget_objects(self, abandoned: int | None = None) -> None:
+        """They are about to be replaced, or the thread with that id is left to itself."""
+        if abandoned is None:
+            self.gradients.release()
+        else:
+            self.gradients.abandon(abandoned)
         self.gradients, self._habits = Gradients(), {}
 
     def share_verdicts(self, team: Team, counts: Sequence[int]) -> None:

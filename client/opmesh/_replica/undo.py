@@ -63,6 +63,7 @@ class Undo:
         self.repeatable = True
         #: Those of the finished runs before it, which hold on to the same gradients.
         self.earlier: deque[Undo] = deque()
+        self._before_first_pass = True
         self._habits, self._computed = habits, computed
         self._gradients = {t: t.grad for t in inventory.tensors if t.is_leaf and _is_real(t)}
         self._heavy = {id(tensor): tensor for tensor in self.snapshot.heavy}
@@ -94,7 +95,8 @@ class Undo:
 
     def before_backward(self) -> None:
         """Lets go of the gradients that the step has begun by clearing, as it would again."""
-        if self._cheap or self.gradients_read:
+        first, self._before_first_pass = self._before_first_pass, False
+        if self._cheap or self.gradients_read or not first:
             return
         for tensor, old in self._gradients.items():
             key = -id(tensor)
@@ -163,7 +165,7 @@ class Undo:
     def _written(self) -> set[int]:
         heavy = self._heavy
         keys = {key for key, old in self._versions.items() if version_of(heavy[key]) != old}
-        if not self.gradients_read:  # Then it has only cleared them, as it would again.
+        if not self.gradients_read:  # Then it can only have cleared them, as it would again.
             keys = {key for key in keys if key > 0}
         for key, old in self._checksums.items():
             if old is not None and checksum(heavy[key]) != old:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opmesh._replica.copies import TOGETHER, plain_setting
 from opmesh._replica.inventory import Inventory
-from opmesh._replica.snapshot import version_of
+from opmesh._replica.untraced import untraced
 from opmesh._strategies.handles import Replicated
 from opmesh_runtime.errors import InvalidArgumentError
 
 _Groups = list[dict[str, Any]]
+#: This process's optimizers that have stepped since they were last replicated.
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class _Original:
@@ -25,14 +29,15 @@ class _Original:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = weakref.ref(optimizer)
         self._groups = copy.deepcopy(_settings_of(optimizer))
-        self._wear = _wear_of(optimizer)
+        _watch_steps()
+        _stepped.discard(optimizer)
 
     def changes(self) -> _Groups | None:
         """Its new settings, unless it has been stepped too, and so has a life of its own."""
         optimizer = self.optimizer()
-        if optimizer is None or (groups := _settings_of(optimizer)) == self._groups:
+        if optimizer is None or optimizer in _stepped:
             return None
-        if _wear_of(optimizer) != self._wear:
+        if (groups := _settings_of(optimizer)) == self._groups:
             return None
         pairs = zip(groups, self._groups, strict=False)
         return [{k: new[k] for k in old if new.get(k, old[k]) != old[k]} for new, old in pairs]
@@ -98,7 +103,6 @@ def _settings_of(optimizer: Optimizer) -> _Groups:
     return [{k: plain_setting(v) for k, v in g.items() if k != "params"} for g in groups]
 
 
-def _wear_of(optimizer: Optimizer) -> list[tuple[int, bool]]:
-    """It changes when the optimizer's own parameters are trained."""
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return [(version_of(each), each.grad is None) for each in parameters]
+@functools.cache
+def _watch_steps() -> None:
+    register_optimizer_step_post_hook(untraced(lambda optimizer, *_: _stepped.add(optimizer)))

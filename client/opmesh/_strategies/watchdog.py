@@ -92,11 +92,12 @@ class Watchdog:
         if waited < min(limit, report_at):
             return reported
         states = _side_by_side(lambda call: _Replica(call, self._crew), calls)
+        states = list(filter(None, states))
         # The others wait for those that do not. A call may have several runs, one after another.
         stuck = [each for each in states if not (each.progress and each.progress.waits)] or states
-        seconds = max(each.progress.seconds if each.progress else waited for each in stuck)
-        if all(call.settled.done for call in calls):
+        if not states or all(call.settled.done for call in calls):
             return reported
+        seconds = max(each.progress.seconds if each.progress else waited for each in stuck)
         if seconds >= limit:
             self._end(run, [each for each in stuck if each.is_past(limit, waited)], limit)
         if seconds < report_at:

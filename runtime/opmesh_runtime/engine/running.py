@@ -69,6 +69,8 @@ def format_stack(innermost: FrameType | None) -> str:
         called = bool(users) and inside[-1][0].f_back is users[-1][0]
         places = dict.fromkeys(map(_name, (inside[-1], inside[0]) if called else inside[:1]))
         lines.append(f"  Inside opmesh: {', which waits in '.join(places)}\n")
+    elif not users:  # Such as an import, while the function is being loaded.
+        lines = traceback.StackSummary.extract(iter(frames[-_MAX_FRAMES // 2 :])).format()
     return "".join(lines)[-_MAX_CHARACTERS:].rstrip()
 
 

@@ -29,6 +29,10 @@ class Addend(NamedTuple):
     over: Any
     #: False if the count may have nothing to do with the batch, as in `x.mean(0).mean()`.
     sure: bool = True
+    #: What it has been divided by instead, if the count has been given a floor.
+    floored: Any = None
+    #: It has been multiplied, as by the number of rows, which would make a total of it.
+    multiplied: bool = False
 
 
 Addends = tuple[Addend, ...]
@@ -51,13 +55,14 @@ _MEANS = _named("mean") | {
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 }
 _COPIES = _named("detach", "clone", "cpu", "to", "double", "contiguous") | {Tensor.float}
-_READS = frozenset({Tensor.item, Tensor.__float__, Tensor.tolist})
+_READS = frozenset({Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.tolist})
+_FLOORS = _named("clamp", "clamp_min", "clip", "maximum")
 _ADDS, _SUBTRACTS = _named("add", "radd"), _named("sub")
 _MULTIPLIES, _DIVIDES = _named("mul", "rmul"), _named("div", "truediv", "true_divide")
 _NEGATES = _named("neg")
 _ARITHMETIC = _COPIES | _READS | _ADDS | _SUBTRACTS | _MULTIPLIES | _DIVIDES | _NEGATES
 #: The functions that `Means.call` is for, if their first argument is a scalar or not.
-OF_SCALARS, OF_TENSORS = _ARITHMETIC, _CROSS_ENTROPIES | _MEANS
+OF_SCALARS, OF_TENSORS = _ARITHMETIC | _FLOORS, _CROSS_ENTROPIES | _MEANS
 
 
 class Means:
@@ -68,24 +73,35 @@ class Means:
         self._hold = hold
         #: What differentiable means have been divided by since the last backward pass.
         self.counts: list[Any] = []
+        #: The scalars that have been read or given a floor since then, as a divisor often is.
+        self.divisors: list[Any] = []
+        self._floored: dict[int, tuple[Tensor, Tensor]] = {}  # With what each was before.
         self._by_identity: dict[int, tuple[weakref.ref[Tensor], int, Addends]] = {}
-        # For Python's floats, and for what compiled code makes of a loss.
+        self._floats: dict[int, tuple[float, Addends]] = {}
+        # For losses, of which compiled code makes copies unseen.
+        self._sums: set[str] = set()
         self._by_value: dict[str, Addends] = {}
         self._compiled: list[tuple[Tensor, Any]] = []
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _FLOORS:
+            return self._floor(func, args, kwargs)
         addends = self._operate(func, args, kwargs) if func in _ARITHMETIC else None
         result = func(*args, **kwargs)
         if func in _READS:
+            if not args[0].requires_grad:
+                self.divisors.append(result)
             if addends and isinstance(result, float):
-                self._by_value[repr(result)] = addends
+                self._floats[id(result)] = (result, addends)
             return result
         if not _is_scalar(result):
             return result
         if func in _MEANS and kwargs.get("reduction", "mean") == "mean" and args:
             addends = (Addend(None, args[0].numel(), sure=False),)
         elif addends is None and (count := _count_of(func, args, kwargs)) is not None:
-            addends = (Addend(None, count, sure=func in _CROSS_ENTROPIES),)
+            raw = self._floored.get(id(args[1]), (None, count))[1]
+            floored = None if raw is count else count
+            addends = (Addend(None, raw, func in _CROSS_ENTROPIES or raw is not count, floored),)
             self._hold(count)
             if result.requires_grad:
                 self.counts.append(count)
@@ -93,18 +109,26 @@ class Means:
             self._by_identity[id(result)] = (weakref.ref(result), version_of(result), addends)
         return result
 
-    def call_compiled(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def note_compiled(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """The part of `call` that TorchDynamo can trace."""
-        result = func(*args, **kwargs)
         if _is_scalar(result) and (count := _count_of(func, args, kwargs)) is not None:
             self._compiled.append((result.detach(), count))
             if result.requires_grad:
                 self.counts.append(count)
-        return result
 
-    def note_loss(self, value: float, count: float) -> None:
-        """For a loss whose gradients have been weighted by that count."""
-        self._by_value[repr(value)] = (Addend(None, count),)
+    def note_loss(self, value: float, count: float | None) -> None:
+        """For a loss whose gradients have been weighted by that count, or else added up."""
+        if count is None:
+            self._sums.add(repr(value))
+        else:
+            self._by_value[repr(value)] = (Addend(None, count),)
+
+    def way_to_combine(self, value: Any) -> str | None:
+        """The op that gives one process's value of a scalar, if that is known."""
+        if addends := self.of(value):
+            return None if any(addend.multiplied for addend in addends) else "mean"
+        scalar = isinstance(value, float) or _is_scalar(value)
+        return "sum" if scalar and repr(_number(value)) in self._sums else None
 
     def of(self, value: Any) -> Addends | None:
         """What is known of a scalar, in Python's numbers."""
@@ -113,12 +137,21 @@ class Means:
         while self._compiled:
             loss, count = self._compiled.pop()
             self._by_value.setdefault(repr(loss.item()), (Addend(None, count),))
-        addends = self._known(value)
+        addends = self._floats[id(value)][1] if id(value) in self._floats else self._known(value)
         if not (addends or self._by_value):
             return None
         if addends is None or not addends[0].sure:
             addends = self._by_value.get(repr(_number(value)), addends)
-        return addends and tuple(Addend(_number(a), _number(b), c) for a, b, c in addends)
+        return addends and tuple(Addend(*map(_number, addend)) for addend in addends)
+
+    def _floor(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if args[0].requires_grad or type(args[0]) is not Tensor:
+            return func(*args, **kwargs)
+        self.divisors.append(raw := args[0].clone())
+        self._hold(raw)
+        result = func(*args, **kwargs)
+        self._floored[id(result)] = (result, raw)
+        return result
 
     def _known(self, value: Any) -> Addends | None:
         entry = self._by_identity.get(id(value))
@@ -131,7 +164,7 @@ class Means:
         first = self._known(args[0])
         if func in _COPIES or func in _READS:
             return first
-        operand = -1 if func in _NEGATES else args[1] if len(args) == 2 and not kwargs else None
+        operand = -1.0 if func in _NEGATES else args[1] if len(args) == 2 and not kwargs else None
         second = self._known(operand)
         if not (first or second) or not (isinstance(operand, int | float) or _is_scalar(operand)):
             return None
@@ -139,7 +172,7 @@ class Means:
             if not isinstance(operand, Tensor) and not operand:
                 return first
             ours, theirs = _valued(first, args[0]), _valued(second, operand)
-            addends = ours + (theirs if func in _ADDS else _scaled(theirs, -1))
+            addends = ours + (theirs if func in _ADDS else _scaled(theirs, -1.0))
             return addends if len(addends) <= MAX_ADDENDS else None
         if first and not second:
             factor = operand.detach() if isinstance(operand, Tensor) else operand
@@ -162,7 +195,10 @@ def combine(values: Sequence[float], means: Sequence[Addends], rows: Sequence[fl
 def shares_of(column: Sequence[Addend], rows: Sequence[float]) -> list[float]:
     """By how much each replica's value of one mean counts."""
     counts = [addend.over for addend in column]
-    usable = all(count is not None and 0 <= count < math.inf for count in counts) and any(counts)
+    usable = all(count is not None and 0 <= count < math.inf for count in counts)
+    if usable and all(floors := [addend.floored for addend in column]):
+        return [each / max(sum(counts), min(floors)) for each in floors]
+    usable = usable and any(counts)
     if not usable or (len(set(counts)) == 1 and not all(addend.sure for addend in column)):
         counts = list(rows)
     return [count / sum(counts) for count in counts]
@@ -198,6 +234,9 @@ def _valued(addends: Addends | None, scalar: Any) -> Addends:
 
 def _scaled(addends: Addends, factor: Any, divide: bool = False) -> Addends:
     scale = torch.div if divide else torch.mul
+    whole = isinstance(factor, int) or (torch.is_tensor(factor) and not factor.is_floating_point())
+    if whole and not divide:
+        addends = tuple(each._replace(multiplied=True) for each in addends)
     return tuple(
         each if each.value is None else each._replace(value=scale(each.value, factor))
         for each in addends

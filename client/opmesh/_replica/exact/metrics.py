@@ -40,6 +40,7 @@ class Metrics:
         self._open: dict[int, dict[str, list[Any]]] = {}
         self._own: list[dict[str, Any]] = []
         self._in_forward = False
+        self._whole: torch.Tensor | None = None  # What the last update was given in a loss's place.
 
     @classmethod
     def among(cls, given: Sequence[Any], everything: Inventory) -> Metrics | None:
@@ -88,28 +89,32 @@ class Metrics:
             args, kwargs = _of_all(run, (args, kwargs))
         else:
             self._begin(run, index)
-            aggregates = isinstance(metric, sys.modules["torchmetrics.aggregation"].BaseAggregator)
-            if aggregates and args and run.exact and run.means.of(args[0]):
-                # Such as a loss, which one process would add once, unless it comes with a weight.
-                mean = run.reduce(torch.as_tensor(args[0]).detach(), "mean", args[0])
-                args = (mean.to(metric.device), *args[1:])
+            if (whole := _whole_value(run, metric, args, kwargs)) is not None:
+                self._whole, args = whole, (whole, *args[1:])
+                kwargs = {name: each for name, each in kwargs.items() if name != "value"}
+                # One process would add it once, unless it comes with each replica's own weight.
                 if run.team.rank != run.lead and len(args) + len(kwargs) == 1:
                     return
+            if run.borrowed and not run.team.rank:  # Any other's state is left out of the merge.
+                return
         update(*args, **kwargs)
 
     def _forward(self, index: int, forward: Any, run: RunContext, args: Any, kwargs: Any) -> Any:
         metric = self._metrics[index]
         if run.has_batch and _can_merge(metric):
             self._begin(run, index)
-        outer, self._in_forward = self._in_forward, True
+        outer, self._in_forward, self._whole = self._in_forward, True, None
         try:
-            return forward(*args, **kwargs)
+            value = forward(*args, **kwargs)
         finally:
             self._in_forward = outer
+        return value if self._whole is None else self._whole.to(value)
 
     def _compute(self, index: int, compute: Any, run: RunContext, args: Any, kwargs: Any) -> Any:
         if not self._in_forward:
             self.merge(run)
+        else:  # Its update may have been left to another replica.
+            self._metrics[index]._update_count = max(self._metrics[index]._update_count, 1)
         return compute(*args, **kwargs)
 
     def _begin(self, run: RunContext, index: int) -> None:
@@ -167,6 +172,16 @@ class _Wrapper:
 
     def __reduce__(self) -> Any:
         return functools.partial, (self.__wrapped__,)
+
+
+def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """For an aggregator that is given a loss or another mean, that of the whole batch."""
+    if not isinstance(metric, sys.modules["torchmetrics.aggregation"].BaseAggregator):
+        return None
+    value = args[0] if args else kwargs.get("value")
+    if not run.exact or (op := run.means.way_to_combine(value)) is None:
+        return None
+    return run.reduce(torch.as_tensor(value).detach(), op, value).to(metric.device)
 
 
 def _of_all(run: RunContext, own: Any) -> Any:

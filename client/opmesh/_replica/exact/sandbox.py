@@ -6,6 +6,7 @@ import contextlib
 import random
 import sys
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
@@ -79,6 +80,8 @@ class Sandbox(Mode):
                 value = 0.6 * given("from", 0.0) + 0.4 * given("to", 1.0)
             case "exponential":
                 value = 1 / given("lambd", 1.0)
+            case "randint" | "random" if drawn.numel() == 1:  # A choice for the whole batch.
+                value = given("low", given("from", 0))
             case _:
                 self.random = True
                 return drawn
@@ -114,10 +117,10 @@ def _without_dropout(schema: Schema, args: Any, kwargs: dict[str, Any]) -> tuple
     return args, kwargs, False
 
 
-def host_randomness() -> bytes:
+def host_randomness() -> int:
     """It changes when Python's or NumPy's global generator is drawn from."""
     _, keys, *rest = np.random.get_state()
-    return repr((hash(random.getstate()[1]), rest)).encode() + np.asarray(keys).tobytes()
+    return zlib.crc32(repr((hash(random.getstate()[1]), rest)).encode() + bytes(np.asarray(keys)))
 
 
 class _Quiet:

@@ -38,14 +38,14 @@ class Sketches:
         self._arrived: list[tuple[int, torch.Tensor]] = []
 
     def add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._arrived.append((self._index[id(parameter)], _fold(gradient)))
+        self._arrived.append((self._index[id(parameter)], fold(gradient)))
 
     def values(self, buffers: Named) -> Values:
         """Of the gradients that have been added, and of those buffers."""
         numbered = enumerate(buffers, self._count)
-        folds = self._arrived + [(row, _fold(t)) for row, (_, t) in numbered if t is not None]
+        folds = self._arrived + [(row, fold(t)) for row, (_, t) in numbered if t is not None]
         values = np.zeros((self._count + len(buffers), _BINS + 1))
-        for device in {fold.device for _, fold in folds}:
+        for device in {each.device for _, each in folds}:
             rows, there = zip(*(pair for pair in folds if pair[1].device == device), strict=True)
             host = to_host(torch.stack(there)).double().numpy()
             sizes = np.linalg.norm(host, axis=1, keepdims=True)
@@ -55,15 +55,22 @@ class Sketches:
     def blank(self) -> Values:
         return np.zeros((len(self._names), _BINS + 1))
 
-    def contribution(self, values: Values, lead: bool, failed: bool) -> Values:
+    def contribution(self, values: Values, lead: bool, failed: bool, noisy: bool) -> Values:
         """What a replica adds to the others'. Buffers are the lead's."""
-        own = np.vstack([values, np.full(_BINS + 1, float(failed))])
+        own = np.vstack([values, [failed, noisy, *[0] * (_BINS - 1)]])
         if not lead:
             own[self._count : -1] = 0
         return own
 
     def any_failed(self, total: Values) -> bool:
         return bool(total[-1, 0])
+
+    def any_noisy(self, total: Values) -> bool:
+        return bool(total[-1, 1])
+
+    def any_zero(self, values: Values) -> bool:
+        """Whether one of the gradients that have been added is all zero."""
+        return any(not values[row, -1] for row, _ in self._arrived)
 
     def tell(self, whole: Values, parts: Values) -> bool:
         """Whether the gradients can show anything: they are numbers, and not all zero."""
@@ -96,7 +103,8 @@ def _floor(tensor: torch.Tensor | None) -> float:
     return float(torch.finfo(tensor.dtype).eps ** 0.5) if tensor is not None and inexact else 1e-6
 
 
-def _fold(tensor: torch.Tensor) -> torch.Tensor:
+def fold(tensor: torch.Tensor) -> torch.Tensor:
+    """The sketch of one tensor, on its device."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         rows = tensor.coalesce() if tensor.sparse_dim() == 1 else tensor.to_dense().to_sparse(1)

@@ -8,6 +8,7 @@ and `mask.sum()` for a masked mean.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class Kind(enum.IntEnum):
     SUM = 2
     #: The graph does not say how it treats the rows.
     OTHER = 3
+    #: It goes on from gradients that an earlier pass has made, and which have their weights.
+    CONTINUED = 4
 
 
 class Term(NamedTuple):
@@ -47,8 +50,8 @@ class Source(NamedTuple):
     size: int
 
 
-def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None]) -> list[Source]:
-    """The terms of a backward pass, in the order in which they were computed."""
+def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None], first: bool) -> list[Source]:
+    """The terms of a run's `first` backward pass or a later one, in the order they were made."""
     pending: dict[Any, dict[int, torch.Tensor]] = {}
 
     def reach(node: Any, output: int, seed: torch.Tensor | None) -> None:
@@ -71,6 +74,8 @@ def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None]) -> list[Sou
                 reach(earlier, output, _shaped(gradient, earlier, output))
         else:
             found += [_source(node, output, seed) for output, seed in outputs.items()]
+    if not first and all(seed is not None and seed.ndim for seed in seeds):
+        found = [source._replace(kind=Kind.CONTINUED) for source in found]
     return found[::-1]
 
 
@@ -100,8 +105,22 @@ def _order(node: Any) -> int:
     return int(node._sequence_nr()) if node.next_functions else -1
 
 
+def _is_opaque(node: Any) -> bool:
+    """Whether reading it would run the user's code, or a checkpoint's, one time too many."""
+    kind: type = type(node)
+    saved = (getattr(node, name) for name in _saved_names(kind))
+    hooked = (getattr(each, "unpack_hook", None) for each in saved)
+    return isinstance(node, BackwardCFunction) or any(hook is not None for hook in hooked)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    custom = issubclass(kind, BackwardCFunction)
+    return [] if custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def _combines_scalars(node: Any, detour: int) -> bool:
-    if isinstance(node, BackwardCFunction) or len(node._input_metadata) != 1:
+    if _is_opaque(node) or len(node._input_metadata) != 1:
         return False
     inputs = [(earlier, output) for earlier, output in node.next_functions if earlier is not None]
     if not inputs or _numel(node._input_metadata[0]) > 64:
@@ -136,7 +155,7 @@ def _source(node: Any, output: int, seed: torch.Tensor) -> Source:
     edge, name = GradientEdge(node, output), node.name()
     inputs = [each._input_metadata[at] for each, at in node.next_functions if each is not None]
     size = max(map(_numel, inputs), default=1)
-    if seed.ndim or isinstance(node, BackwardCFunction):
+    if seed.ndim or _is_opaque(node):
         return Source(edge, seed, Kind.OTHER, 1, size)
     reduction = getattr(node, "_saved_reduction", None)
     if reduction == _MEAN and name.startswith("NllLoss"):

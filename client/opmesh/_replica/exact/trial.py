@@ -24,8 +24,9 @@ from opmesh._replica.exact import sample, sandbox, terms, weighting
 from opmesh._replica.exact.sketches import Sketches
 from opmesh._replica.exact.weighting import Report, Rule, Table
 from opmesh._replica.inventory import Inventory
-from opmesh._replica.snapshot import Snapshot
+from opmesh._replica.snapshot import Snapshot, is_lazy
 from opmesh._replica.team import ALL_REDUCE, Team
+from opmesh_runtime.engine.failures import memory_key
 from opmesh_runtime.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -59,11 +60,13 @@ class Verdicts:
             return rule
         if len(table.live) == 1 or self.trials.get(function, 0) >= _MAX_TRIALS:
             return self.likeliest(function, table)
-        finding = _Examination(step, run, table, self).find(terms.activation_bytes(roots))
+        finding = _Finding(None)
+        if step.start.complete:
+            finding = _Examination(step, run, table, self).find(terms.activation_bytes(roots))
         rule = finding.rule or self.likeliest(function, table)
         self.count, run.compares = self.count + 1, True
         self.trials[function] = self.trials.pop(function, 0) + 1
-        if finding.lasts:
+        if finding.lasts and not (finding.blind and self.trials[function] == 1):
             self.rules.setdefault(function, {})[situation] = rule
             self.rules[function][table.kinds, table.given] = rule
         if len(self.trials) > _FUNCTIONS_KEPT:
@@ -106,6 +109,8 @@ class _Finding(NamedTuple):
     rule: Rule | None
     #: False if another batch may say more.
     lasts: bool = True
+    #: Some gradients were all zero, as behind a layer that starts at zero.
+    blind: bool = False
 
 
 class _Outcome(NamedTuple):
@@ -117,6 +122,9 @@ class _Outcome(NamedTuple):
     random: bool
     #: That of the least precise floats that it has computed with.
     epsilon: float
+    blind: bool
+    #: Where it has left Python's and NumPy's generators.
+    drawn: int
 
 
 class _Rows(NamedTuple):
@@ -216,14 +224,15 @@ class _Examination:
         for index in itertools.count():
             if index and index >= len(rules):
                 break
-            parts, table = self._in_parts(rows, to_update, whole.report, rules, index)
+            parts, table = self._in_parts(rows, to_update, whole, rules, index)
             if parts is None or table is None or not self._is_comparable(whole.report, table):
                 return _Finding(rules[0] if rules else None)
             telling = sketches.tell(whole.values, parts)
-            if whole.random or not (telling or index):
-                return _Finding(rules[0], lasts=whole.random)
+            noisy = whole.random or sketches.any_noisy(parts)
+            if noisy or not (telling or index):
+                return _Finding(rules[0], lasts=noisy)
             if telling and not sketches.differing(whole.values, parts):
-                return _Finding(rules[index], lasts=table.nonzero > 1)
+                return _Finding(rules[index], table.nonzero > 1, whole.blind)
             if telling:
                 tried[rules[index]] = parts
         control = self._whole(rows, to_update, jitter=True)
@@ -250,14 +259,14 @@ class _Examination:
         return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
 
     def _in_parts(
-        self, rows: _Rows, to_update: bool, whole: Report, rules: list[Rule], index: int
+        self, rows: _Rows, to_update: bool, whole: _Outcome, rules: list[Rule], index: int
     ) -> tuple[np.ndarray[Any, Any] | None, Table | None]:
         """Under the rule with that index. The first attempt finds out which `rules` there are."""
 
         usual = self._verdicts.likeliest(self._step.identity, self._real)
 
         def choose(table: Table) -> Rule:
-            rules[:] = rules or weighting.candidates(whole, table, self._real, usual)
+            rules[:] = rules or weighting.candidates(whole.report, table, self._real, usual)
             return rules[index]
 
         team = self._team
@@ -266,12 +275,13 @@ class _Examination:
         try:
             outcome, table = self._attempt(team, rows.counts, rows.own, to_update, False, choose)
             own = sketches.blank() if outcome is None else outcome.values
-            row = sketches.contribution(own, team.rank == self._run.lead, failed=outcome is None)
+            noisy = outcome is not None and (outcome.random or outcome.drawn != whole.drawn)
+            row = sketches.contribution(own, team.rank == self._run.lead, outcome is None, noisy)
             while True:  # It ends the attempt of any replica that waits in a collective.
                 with contextlib.suppress(TrialEnded), self._run.meeting(_WHAT):
                     total = team.run(ALL_REDUCE, torch.from_numpy(row)).numpy()
                     break
-                row = sketches.contribution(sketches.blank(), lead=False, failed=True)
+                row = sketches.contribution(sketches.blank(), lead=False, failed=True, noisy=False)
         finally:
             team.tolerant = False
         if sketches.any_failed(total):
@@ -304,22 +314,37 @@ class _Examination:
             return choose(table)
 
         run = self._run.for_trial(team, counts, attempt, judge)
+        if step.has_process:  # Then draws for a batch as a whole are the same in every attempt.
+            random.seed(0)
+            np.random.seed(0)
         box, drawn = sandbox.Sandbox(step.start.heavy, jitter), sandbox.host_randomness()
+        memories = [(tensor, tensor.data) for tensor in step.start.heavy if not is_lazy(tensor)]
         outer = current_replica.set(run)
         try:
             with contextlib.suppress(Exception, TrialEnded):
                 step.again(run, contents, box)
         finally:
             current_replica.reset(outer)
+            for tensor, data in memories:  # An assignment to `.data` is no op.
+                if memory_key(tensor) != memory_key(data) and not tensor.is_sparse:
+                    tensor.data = data
         self._run.check_going_on()
         if not attempt.passes or attempt.table is None:
             return None, None
         values = attempt.sketches.values(self._buffers())
-        drew = (
-            box.random or drawn != sandbox.host_randomness() or step.start.generators_have_moved()
-        )
+        now = sandbox.host_randomness()
+        shared = now != drawn and not step.has_process
+        drew = box.random or shared or step.start.generators_have_moved()
         report = attempt.table.reports[team.rank]
-        return _Outcome(report, values, attempt.passes, drew, box.epsilon), attempt.table
+        return _Outcome(
+            report,
+            values,
+            attempt.passes,
+            drew,
+            box.epsilon,
+            attempt.sketches.any_zero(values),
+            now * step.has_process,
+        ), attempt.table
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -335,12 +360,13 @@ class _Examination:
             with sandbox.trying(), interception.modes(()), versions:
                 yield
         finally:
-            now.restore()
-            for parameter, gradient in zip(self._parameters, gradients, strict=True):
-                parameter.grad = gradient
-            if self._step.has_process:
-                random.setstate(python)
-                np.random.set_state(numpy)
+            if not self._run.abandoned:
+                now.restore()
+                for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                if self._step.has_process:
+                    random.setstate(python)
+                    np.random.set_state(numpy)
 
 
 def _by_rows(table: Table) -> Rule:

@@ -19,6 +19,8 @@ MAX_COUNTS = 4
 _ROUNDING = 1e-6
 # The same for a guess that a trial goes on to check, and for losses of 16 bits.
 _ROUGHLY = 2e-2
+# A term that has grown this much beside the first makes a new situation.
+_GROWTH = 30
 
 
 class Report(NamedTuple):
@@ -29,7 +31,7 @@ class Report(NamedTuple):
     terms: tuple[Term, ...]
     #: What its cross entropies and ratios were divided by. The graph may not show those.
     counts: tuple[float, ...]
-    #: Whether the loss is exactly 0.
+    #: Whether the loss is exactly 0, or a scalar was that may have become its divisor.
     zero: bool
     #: What the step has given to `set_weight`.
     given: float | None
@@ -62,7 +64,7 @@ class By(enum.Enum):
     SUM = enum.auto()
     #: The weight of the term with some index.
     TERM = enum.auto()
-    #: The same, but a loss of 0 has none. Such a step has put a floor under its divisor.
+    #: The same, but a report that says `zero` adds none. Its divisor has been given a floor.
     TERM_UNLESS_ZERO = enum.auto()
     #: The count with some index.
     COUNT = enum.auto()
@@ -89,7 +91,7 @@ class Table:
         kinds = {report.kinds for report in self.live}
         #: Those of the terms, if they are the same on every replica, and few enough.
         self.kinds = kinds.pop() if len(kinds) == 1 and len(self.live[0].terms) <= MAX_TERMS else ()
-        #: How many have a loss. With fewer than two, a sum looks like a mean.
+        #: With fewer than two of these, a sum can look like a mean.
         self.nonzero = sum(not report.zero for report in self.live)
         self.given = any(report.given is not None for report in self.live)
 
@@ -104,6 +106,9 @@ class Table:
         weights = self.weights(weight)
         if not any(weights) and weight.by is By.GIVEN:
             return weights
+        if weight.by is By.TERM_UNLESS_ZERO:
+            own = self.weights(weight._replace(by=By.TERM))
+            return [each / (sum(weights) or max(own) or 1) for each in own]
         by_rows = _normalized(self.rows)
         shares = _normalized(weights) if any(weights) else by_rows
         return by_rows if _close(shares, by_rows, _ROUNDING) else shares
@@ -118,7 +123,10 @@ class Table:
             known.append(_normalized(self.weights(column)))
             pattern += [_close(known[-1], other, _ROUNDING) for other in known[:-1]]
         codes = frozenset((report.code, report.zero) for report in self.live)
-        return codes, self.kinds, self.given, tuple(pattern)
+        # A term that is being warmed up was too small to show anything.
+        totals = [sum(self.weights(Weight(By.TERM, at))) for at in range(len(self.kinds))]
+        sizes = [int(math.log(t / totals[0], _GROWTH)) for t in totals[1:] if t and totals[0]]
+        return codes, self.kinds, self.given, tuple(pattern), tuple(sizes)
 
     def guess(self) -> Rule:
         """The likeliest rule, for a step that cannot be tried."""
@@ -134,6 +142,8 @@ class Table:
         """The replicas weigh the same, unless their losses say that they are over more or less."""
         if self.given:
             return (GIVEN,)
+        if set(self.kinds) == {Kind.CONTINUED}:
+            return (SUM,)
         counted = all(len(report.counts) == len(report.terms) == 1 for report in self.live)
         return (Weight(By.COUNT) if counted else ROWS,)
 
@@ -154,8 +164,8 @@ class Table:
 
     def _guess_term(self, at: int) -> Weight:
         terms = [report.terms[at] for report in self.live]
-        if self.kinds[at] is Kind.OTHER:
-            return ROWS
+        if self.kinds[at] in (Kind.OTHER, Kind.CONTINUED):
+            return ROWS if self.kinds[at] is Kind.OTHER else SUM
         rows = [count for count in self.rows if count]
         sizes = [term.size for term in terms]
         if len(set(sizes)) == 1 < len(set(rows)):
@@ -208,8 +218,13 @@ def _rules(whole: Report, parts: Table) -> Iterator[Sequence[Weight]]:
 def _classify(whole: Term, parts: Table, at: int) -> Weight | None:
     """None for a term that is the same size whatever the rows, which says nothing."""
     terms = [report.terms[at] for report in parts.live]
+    if whole.kind is Kind.CONTINUED:
+        return SUM
     if adds_up(whole.weight, [term.weight for term in terms]):
         return Weight(By.TERM, at)
+    floored = Weight(By.TERM_UNLESS_ZERO, at)
+    if whole.weight != 1 and adds_up(whole.weight, parts.weights(floored)):
+        return floored
     constant = all(math.isclose(term.weight, whole.weight, rel_tol=_ROUGHLY) for term in terms)
     if constant and whole.kind is Kind.SUM and whole.size == sum(term.size for term in terms):
         return SUM
