@@ -118,6 +118,8 @@ REFUSED = {
     "centred": lambda m, x, y: m(x - x.mean(0)).square().mean(),
     "normalized": lambda m, x, y: contrastive(F.normalize(m(x))),
     "with a draw": lambda m, x, y: contrastive(m(x) + torch.randint(9, ())),
+    "with timesteps": lambda m, x, y: contrastive(m(x * torch.randint(50, (len(x), 1)) / 25)),
+    "with columns shuffled": lambda m, x, y: contrastive(m(x[:, torch.randperm(4)])),
     "with dropout": lambda m, x, y: contrastive(F.dropout(m(x + torch.randn_like(x)))),
 }
 
@@ -179,6 +181,16 @@ def test_a_loss_that_is_only_wrong_for_later_batches_is_refused_at_the_first_of_
     three.reduce(three.run(stepping(squared), *handles, full))
     with pytest.raises(InvalidArgumentError, match="how the batch is split"):
         three.reduce(three.run(stepping(squared), *handles, padded))
+
+
+def test_two_floored_divisors_that_are_zero_in_turn(three):
+    def loss(model, x, y):
+        return sum(
+            (per_row(model, x, y) * on).sum() / max(1, int(on.sum())) for on in (y > 0, y < 2)
+        )
+
+    data = labelled([0, 2] * 3, [0, 0, 1, 2, 0, 2], [2, 2, 1, 2, 0, 2], [2, 2, 1, 0, 0, 2])
+    train(three, stepping(loss), sgd(network()), data)
 
 
 def test_a_term_that_is_warmed_up_from_zero_is_refused_once_it_counts(three):
@@ -249,6 +261,9 @@ RANDOM = {
     "dropout": lambda x: F.dropout(x),
     "noise": lambda x: x + torch.randn_like(x) * torch.rand(len(x), 1),
     "shuffle": lambda x: x + x[torch.randperm(len(x))],
+    "other rows": lambda x: x + x[torch.randint(len(x), (len(x),))],
+    "some rows": lambda x: x[torch.randperm(len(x))[:1]],
+    "timesteps": lambda x: x * torch.randint_like(x[:, :1], 1, 9),
     "numpy": lambda x: x + torch.from_numpy(np.random.rand(*x.shape)),
     "python": lambda x: x * random.random(),
 }

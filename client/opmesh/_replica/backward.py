@@ -126,12 +126,14 @@ class Passes:
         pairs = [(s.divisor, 1 if s.seed.ndim else s.seed) for s in sources]
         wanted = [roots[0] if scalar else 1, *counts, *(each for pair in pairs for each in pair)]
         loss, *numbers = _read([*wanted, *divisors])
-        zero = 0 in (loss, *numbers[len(wanted) - 1 :])
+        empty = tuple(at for at, number in enumerate(numbers[len(wanted) - 1 :]) if not number)
+        zero = bool(empty) or not loss
         del numbers[len(wanted) - 1 :]
         rest = numbers[len(counts) :]
         found = tuple(map(terms.term, sources, rest[::2], rest[1::2]))
-        # A term that counts the other way, as under `abs`, is as if it came from other code.
-        code = hash((run.mode.code(), *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
+        # A term that counts the other way, as under `abs`, is as if it came from other code. So is
+        # one whose divisor is zero, of several that might be.
+        code = hash((run.mode.code(), empty, *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
         own = Report(code, found, tuple(numbers[: len(counts)]), zero, run.given)
         with run.meeting(WHAT):
             rows = run.team.gather_numbers(own.row())

@@ -28,8 +28,10 @@ class Sandbox(Mode):
     def __init__(self, heavy: Sequence[torch.Tensor], jitter: bool) -> None:
         """With `jitter`, each differentiable result is off by a little more than its rounding."""
         super().__init__()
-        #: Whether the step has drawn numbers that no constant can stand in for, such as indexes.
+        #: Whether the step has drawn numbers that no constant can stand in for.
         self.random = False
+        #: Those of the indexes that it has drawn. They differ with the rows if they are of rows.
+        self.bounds: set[int] = set()
         #: That of the least precise floats that it has computed with.
         self.epsilon = 0.0
         self._jitter = torch.Generator().manual_seed(0) if jitter else None
@@ -80,8 +82,14 @@ class Sandbox(Mode):
                 value = 0.6 * given("from", 0.0) + 0.4 * given("to", 1.0)
             case "exponential":
                 value = 1 / given("lambd", 1.0)
-            case "randint" | "random" if drawn.numel() == 1:  # A choice for the whole batch.
-                value = given("low", given("from", 0))
+            case "random" if drawn.numel() == 1:  # A choice for the whole batch.
+                value = given("from", 0)
+            case "randint" if isinstance(high := given("high", None), int):
+                self.bounds.add(high)
+                value = (given("low", 0) + high) // 2
+            case "randperm":
+                self.bounds.add(len(drawn))
+                value = torch.arange(len(drawn))
             case _:
                 self.random = True
                 return drawn

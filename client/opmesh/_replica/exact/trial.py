@@ -123,7 +123,7 @@ class _Outcome(NamedTuple):
     #: That of the least precise floats that it has computed with.
     epsilon: float
     blind: bool
-    #: Where it has left Python's and NumPy's generators.
+    #: Where it has left Python's and NumPy's generators, and the bounds of its random indexes.
     drawn: int
 
 
@@ -343,7 +343,7 @@ class _Examination:
             drew,
             box.epsilon,
             attempt.sketches.any_zero(values),
-            now * step.has_process,
+            hash((now * step.has_process, *sorted(box.bounds))),
         ), attempt.table
 
     @contextlib.contextmanager
