@@ -1,5 +1,7 @@
 """What a strategy's objects show, and what they tell a newcomer who uses them as DDP's."""
 
+import types
+
 import pytest
 import torch
 import torchmetrics
@@ -144,6 +146,35 @@ def test_a_metric_or_a_scaler_that_stays_in_the_client_is_refused(script):
     for name, function in ("MeanMetric", lambda *_: metric.update(1.0)), ("GradScaler", scaled):
         with pytest.raises(InvalidArgumentError, match=f"copy of this process's {name}"):
             _ = script.strategy.run(function, script.model, script.opt, script.batch).values
+
+
+def test_a_step_that_counts_in_what_it_has_captured_is_refused(script):
+    count, state, meter, cache = 0, {"steps": 0}, types.SimpleNamespace(total=0.0), {"size": 1}
+    kept = script.strategy.replicate({"steps": 0})
+
+    def by_name():
+        nonlocal count
+        count += 1
+
+    def run(extra):
+        def counting(model, opt, batch):
+            extra()
+            return step(model, opt, batch)
+
+        script.strategy.reduce(
+            script.strategy.run(counting, script.model, script.opt, script.batch)
+        )
+
+    for name, extra in {
+        "count": by_name,
+        r"state\['steps'\]": lambda: state.update(steps=1),
+        r"meter\.total": lambda: setattr(meter, "total", 0.5),
+    }.items():
+        with pytest.raises(InvalidArgumentError, match=f"changes {name}, which it has captured"):
+            run(extra)
+    assert torch.equal(om.fetch(script.model).weight, script.net.weight)
+    run(lambda: (cache.setdefault("table", 7), kept.update(steps=1)))
+    assert om.fetch(kept) == {"steps": 1}
 
 
 def test_local_modules_and_optimizers_have_their_uses(script, caplog):

@@ -17,6 +17,7 @@ from opmesh._core.ambient import current_body
 from opmesh._replica import copies, interception
 from opmesh._replica.backward import Passes
 from opmesh._replica.buffers import Buffers
+from opmesh._replica.counters import Counters
 from opmesh._replica.drift import Drift
 from opmesh._replica.exact import trial
 from opmesh._replica.exact.metrics import Metrics
@@ -124,10 +125,18 @@ class Step:
         """Calls the user's own function."""
         if run.trial is not None:
             return self._call_among_others(run, function, args, kwargs)
+        counters, body = None, current_body.get()
+        if any(isinstance(each, Optimizer) for each in self.given):
+            assert body is not None
+            counters = Counters(function, self.objects, names_only=bool(body.call.captures))
         with copies.guarded(self.order, (function, args, kwargs), self.objects):
             if run.team.size == 1:
-                return users_code(function, args, kwargs)
-            return self._call_among_others(run, function, args, kwargs)
+                result = users_code(function, args, kwargs)
+            else:
+                result = self._call_among_others(run, function, args, kwargs)
+        if counters is not None:
+            counters.check(self.name)
+        return result
 
     def again(self, run: RunContext, contents: list[Any], box: Sandbox) -> None:
         """For a trial, with other contents in the slots of its arguments."""
