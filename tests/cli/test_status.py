@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import time
 
 import pytest
 import torch
@@ -57,14 +58,23 @@ def test_status_shows_the_stacks_of_long_calls(cluster, shell):
     def waiting():
         queue.dequeue()
 
+    def asleep():
+        time.sleep(3600)
+
+    def long_calls(cancelled=False):
+        calls = shell.json("status")["calls"]
+        return [call for call in calls if call["name"].endswith("(cancelled)") == cancelled]
+
     with om.device(W2):
         queue = om.FIFOQueue(1)
     with om.device(W0):
         futures = [om.function(looping).submit()]
     with om.device(W1):
         futures.append(om.function(waiting).submit())
+    with om.device(W2):
+        futures.append(om.function(asleep).submit())
     try:
-        calls = eventually(lambda: len(calls := shell.json("status")["calls"]) == 3 and calls)
+        calls = eventually(lambda: len(calls := long_calls()) == 4 and calls)
         page = shell.run("status")
     finally:
         for future in futures:
@@ -78,7 +88,8 @@ def test_status_shows_the_stacks_of_long_calls(cluster, shell):
     assert second["stack"][2].startswith("  Inside opmesh: FIFOQueue.dequeue")
     assert f"waiting on {full(W1)} in context {second['context']} has been running for" in page
     assert "\n".join(second["stack"]) in page
-    eventually(lambda: not shell.json("status")["calls"])
+    eventually(lambda: not long_calls())
+    assert any("asleep" in call["name"] for call in long_calls(cancelled=True))
 
 
 def test_evicting_a_client_frees_its_memory_and_tells_it_why(cluster, shell):

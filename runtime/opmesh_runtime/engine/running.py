@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.engine.invocation import Invocation, users_code
 from opmesh_runtime.frames import frame_of
 
 if TYPE_CHECKING:
@@ -41,14 +41,22 @@ def running_calls(context: Context) -> list[RunningCall]:
 
 
 def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list[RunningCall]:
-    """Those that have run for at least that long, the longest first."""
-    now = time.perf_counter()
-    begun = list(engine.running.copy().values())[:limit]
-    return [
-        RunningCall(name, device, context, request, now - started, format_stack(frame_of(thread)))
-        for name, device, context, request, thread, started in begun
-        if now - started >= seconds
-    ]
+    """Those that have run for at least that long, the longest first.
+
+    Last come those that were cancelled in C code, and have not come out of it.
+    """
+    now, found = time.perf_counter(), []
+    begun = sorted(engine.running.copy().items(), key=lambda each: _is_cancelled(each[0]))
+    for call, (name, device, context, request, thread, started) in begun:
+        if now - started >= seconds and len(found) != limit:
+            name += " (cancelled)" if _is_cancelled(call) else ""
+            stack = format_stack(frame_of(thread))
+            found.append(RunningCall(name, device, context, request, now - started, stack))
+    return found
+
+
+def _is_cancelled(call: object) -> bool:
+    return isinstance(call, Invocation) and call.token.error is not None
 
 
 def format_stack(innermost: FrameType | None) -> str:
