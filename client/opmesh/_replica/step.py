@@ -127,7 +127,7 @@ class Step:
             return self._call_among_others(run, function, args, kwargs)
         counters, body = None, current_body.get()
         if any(isinstance(each, Optimizer) for each in self.given):
-            assert body is not None
+            assert body is not None and body.call is not None
             counters = Counters(function, self.objects, names_only=bool(body.call.captures))
         with copies.guarded(self.order, (function, args, kwargs), self.objects):
             if run.team.size == 1:

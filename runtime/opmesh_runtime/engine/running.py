@@ -45,7 +45,8 @@ def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list
 
     Last come those that were cancelled in C code, and have not come out of it.
     """
-    now, found = time.perf_counter(), []
+    now = time.perf_counter()
+    found: list[RunningCall] = []
     begun = sorted(engine.running.copy().items(), key=lambda each: _is_cancelled(each[0]))
     for call, (name, device, context, request, thread, started) in begun:
         if now - started >= seconds and len(found) != limit:
