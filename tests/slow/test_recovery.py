@@ -101,7 +101,7 @@ def test_kills_in_the_middle_and_at_the_end_of_an_accumulation(cluster, tmp_path
     ]
     results = training.run(DATA, faults, accumulate=4)
     training.check(1, faults)
-    assert [len(result.values) for result in results[:6]] == [3] * 6
+    assert [len(result.values) for result in results[:6]] == [3, 3, 2, 3, 3, 3]  # Two rows.
 
 
 def test_a_second_kill_during_the_recovery(cluster, tmp_path):
