@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opmesh as om
+from opmesh._replica.gradients import Gradients
+from opmesh._replica.inventory import Inventory
 from tests.strategies.training import (
     UNEVEN,
     check,
@@ -151,3 +154,23 @@ def test_buckets_leave_while_the_backward_pass_still_runs(cluster):
         for _ in range(2):
             gate.enqueue(torch.ones(()))
     strategy.barrier()
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_hooks_that_a_failed_run_has_kept_alive_do_nothing(released):
+    weight, arrivals = torch.nn.Parameter(torch.ones(())), []
+    old, new = Gradients(), Gradients()
+    old.watch(Inventory([weight]))
+    cycle = [*old._hooked.values()]  # As the frames of an exception would.
+    cycle.append(cycle)
+    if released:
+        old.release()
+        new = old
+    new.watch(Inventory([weight]))
+    new.in_run = True
+    del old, cycle
+    with new.diverted(lambda parameter, gradient: arrivals.append(gradient.item())):
+        (2 * weight).backward()
+        gc.collect()
+        (3 * weight).backward()
+    assert arrivals == [2, 3]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from opmesh._replica.buckets import Plan, Summing
 from opmesh._replica.inventory import Inventory
@@ -89,7 +90,10 @@ class Gradients:
                     self._hooked[id(tensor)] = hooked
                 elif tensor.is_floating_point() or tensor.is_complex():
                     self._hooked[id(tensor)] = _Hooked(tensor, self)
-        if old:
+                if hooked is not None and self._hooked.get(id(tensor)) is not hooked:
+                    hooked.unhook()
+        for hooked in old.values():
+            hooked.unhook()
             self._plan = None
         for hooked in self._hooked.values():
             hooked.had_gradient = hooked.parameter.grad is not None
@@ -175,6 +179,8 @@ class Gradients:
 
     def release(self) -> None:
         """Lets go of the parameters, until the next `watch`."""
+        for hooked in self._hooked.values():
+            hooked.unhook()
         self._hooked, self._modules, self._plan = {}, [], None
 
     def abandon(self, thread: int) -> None:
@@ -265,20 +271,28 @@ class _Hooked:
         #: At the start of the run. Converting a module converts such a gradient too.
         self.had_gradient = False
         # Weak, because Python's collector cannot see a cycle through a node.
-        gradients, own = weakref.proxy(owner), weakref.proxy(self)
+        gradients, own = weakref.ref(owner), weakref.ref(self)
+
+        def call(method: Callable[..., Any], *args: Any) -> Any:
+            them, hooked = gradients(), own()
+            return method(them, hooked.parameter, *args) if them and hooked else None
+
         frozen = not parameter.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
             parameter.requires_grad_()
             self._node = torch.autograd.graph.get_gradient_edge(parameter).node
             parameter.requires_grad_(not frozen)
-        self._hooks = [
-            self._node.register_prehook(lambda given: gradients._arriving(own.parameter, given)),
-            self._node.register_hook(lambda *_: gradients._arrived(own.parameter)),
+        hooks = [
+            self._node.register_prehook(lambda given: call(Gradients._arriving, given)),
+            self._node.register_hook(lambda *_: call(Gradients._arrived)),
         ]
+        # Not `__del__`: in a cycle, the collector would first clear the handles' weak references.
+        self.unhook = weakref.finalize(self, _remove, hooks)
 
-    def __del__(self) -> None:
-        for hook in getattr(self, "_hooks", ()):
-            hook.remove()
+
+def _remove(hooks: Sequence[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
 
 
 def _whole(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
