@@ -19,6 +19,7 @@ from tests.strategies.training import (
 from tests.support import eventually
 
 
+@pytest.mark.slow
 def test_training_survives_workers_and_resumes_after_a_server(processes, strategy, tmp_path):
     def first_time(name):
         try:

@@ -22,6 +22,7 @@ def environment(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.mark.slow
 def test_two_processes_train_fail_and_leave_together(tmp_path):
     with Launcher(tmp_path, worker=2) as launcher:
         scripts = [launcher.task("worker", index, "everything") for index in (1, 0)]
