@@ -33,6 +33,8 @@ _log = logging.getLogger("opmesh")
 _ATTEMPTS = 3
 # How long the coordinator gets to say who is lost, before it counts as away.
 _NEWS_SECONDS = 2.0
+# How much later than the client the workers may find that it is back.
+_RECONNECT_SECONDS = 10.0
 
 
 class Squad:
@@ -147,7 +149,7 @@ class Squad:
         return point
 
     def _meet(self, wanted: int, dismissed: list[Device], cause: RecoveryCause | None) -> int:
-        attempts, deadline = 0, time.monotonic() + self.roster.patience
+        attempts, deadline, excused = 0, time.monotonic() + self.roster.patience, 0.0
         cuts: set[frozenset[str]] = set()  # Pairs of tasks, of which one has missed the other.
         while True:
             self._recruit(wanted, dismissed)
@@ -177,7 +179,9 @@ class Squad:
             error = root_cause(errors.values())
             if not self.roster.elastic:
                 raise self.loss_for_good([error])
-            if not in_touch and time.monotonic() < deadline:
+            if not in_touch:
+                excused = time.monotonic() + _RECONNECT_SECONDS
+            if time.monotonic() < min(excused, deadline):
                 continue  # No group forms without the coordinator.
             cuts |= {frozenset((_task(d), e.task)) for d, e in errors.items() if e.task}
             if (attempts := attempts + 1) >= _ATTEMPTS:
