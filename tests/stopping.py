@@ -3,7 +3,7 @@
 import os
 import signal
 
-from opmesh._core import ambient
+from opmesh._session import ambient
 from tests.support import eventually
 
 

@@ -14,21 +14,21 @@ from typing import Any
 import torch
 
 import opmesh as om
-from opmesh._calls.function import Function
 from opmesh._cluster.connection import Connection
 from opmesh._cluster.local import LocalCluster
-from opmesh._core.configuring import DeviceName
-from opmesh._input.distributed import DistributedInput, InputIterator
-from opmesh._input.pipeline import InputContext
-from opmesh._input.replicated import DatasetCopy, DatasetIterator
-from opmesh._packing.packed import PackedTensor
-from opmesh._replica.context import ReplicaContext
-from opmesh._replica.variable import ReplicaVariable
-from opmesh._servers.resources import PerWorker
-from opmesh._strategies.handles import Replicated
-from opmesh._strategies.strategy import Strategy
-from opmesh._strategies.variable import MirroredVariable
+from opmesh._functions.function import Function
+from opmesh._parameter_server.resources import PerWorker
+from opmesh._session.configuring import DeviceName
+from opmesh._state.packed import PackedTensor
 from opmesh._tensor.remote import RemoteTensor
+from opmesh._training.data.distributed import DistributedInput, InputIterator
+from opmesh._training.data.pipeline import InputContext
+from opmesh._training.data.replicated import DatasetCopy, DatasetIterator
+from opmesh._training.replica.context import ReplicaContext
+from opmesh._training.replica.variable import ReplicaVariable
+from opmesh._training.strategies.handles import Replicated
+from opmesh._training.strategies.strategy import Strategy
+from opmesh._training.strategies.variable import MirroredVariable
 
 #: Classes that users get from the API and cannot import. Their members are public.
 UNEXPORTED: tuple[type, ...] = (

@@ -1,6 +1,6 @@
 """The errors that opmesh raises. An exception from a user's function keeps its own class."""
 
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     AbortedError,
     AlreadyExistsError,
     CancelledError,

@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from opmesh._cluster.processes import LocalProcesses
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     UnavailableError,
 )
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.credentials import Credentials
 from tests.coordinator.harness import PATIENCE, environment, gone, scrape, task, until
 

@@ -21,7 +21,7 @@ IN_TERMINAL = [
 
 CONNECT = """
     import os
-    from opmesh_runtime.cluster.directory import Directory
+    from opmesh_runtime.membership.directory import Directory
     from opmesh_runtime.rpc.credentials import Credentials
 
     def tasks():

@@ -5,11 +5,11 @@ import datetime
 import pytest
 
 from opmesh._cli import evict, tables
-from opmesh._cli.summary import summarise
-from opmesh._cli.waits import Absent, merge_groups, merge_waits
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse
 from opmesh_protos.v1.report_pb2 import WaitReport
-from opmesh_runtime.errors import InvalidArgumentError, NotFoundError
+from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
+from opmesh_runtime.status.summary import summarise
+from opmesh_runtime.status.waits import Absent, merge_groups, merge_waits
 
 FORMING, AGREEING = WaitReport.STAGE_FORMING, WaitReport.STAGE_AGREEING
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._calls.shipping import Shipment
-from opmesh._core import ambient
+from opmesh._functions.shipping import Shipment
+from opmesh._session import ambient
 from tests.captures import CHANGES
 from tests.support import W0
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.link import dialer
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.transport import dialer
 from tests.support import W0, W1, eventually, metric
 
 pytestmark = pytest.mark.usefixtures("fresh")

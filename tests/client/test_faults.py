@@ -170,7 +170,7 @@ def test_local_workers_share_the_cores(services, fresh):
 
 def test_clients_share_no_handles_and_no_groups(cluster):
     def handle_ids():
-        from opmesh._core.ambient import current_client
+        from opmesh._session.ambient import current_client
 
         return set(current_client().context.table.tensors)
 

@@ -17,7 +17,7 @@ import torch
 import opmesh as om
 from opmesh._cluster.local import LocalCluster
 from opmesh._cluster.processes import LocalProcesses
-from opmesh._core import process
+from opmesh._session import process
 from tests.support import HOST, W0, W1, W2, eventually, full, metric
 
 W3 = "/job:worker/task:3"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._core import amp
+from opmesh._session import amp
 from tests import modes
 from tests.support import W0, eventually
 

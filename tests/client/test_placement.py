@@ -20,7 +20,7 @@ def test_a_tensor_made_on_one_worker_is_used_on_another():
 
 
 def test_bytes_go_from_worker_to_worker_and_not_through_the_client(cluster):
-    from opmesh._core import process
+    from opmesh._session import process
 
     received = process.client().engine.metrics.received_bytes._value
     before = [metric(cluster, task, "opmesh_received_bytes_total") for task in (W0, W1)]

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import opmesh as om
-from opmesh._core import process
+from opmesh._session import process
 from tests.support import CPU1, DEVICE_TYPE, W0, W1, eventually, metric, split_cpu
 
 pytestmark = pytest.mark.any_device

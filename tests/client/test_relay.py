@@ -9,12 +9,12 @@ from prometheus_client import CollectorRegistry
 
 import opmesh as om
 from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
-from opmesh_runtime.link import dialer, route
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.naming import RELAY_HEADER
 from opmesh_runtime.rpc.server import Server
+from opmesh_runtime.transport import dialer, route
 from tests.coordinator.harness import Stage, scrape, task
 from tests.support import W0, W1, eventually, metric
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.link import ring
+from opmesh_runtime.transport import ring
 from tests.support import W0, W1, eventually, metric
 
 VALUES = torch.arange(3_000_001)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.cluster.identity import identify, is_busy
+from opmesh_runtime.membership.identity import identify, is_busy
 from opmesh_runtime.rpc.credentials import Credentials
 from tests import manual
 from tests.certificates import Authority, Identity

@@ -9,7 +9,7 @@ import torch
 
 import opmesh as om
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime import versions
+from opmesh_runtime.base import versions
 from tests.support import W0, W1
 
 OURS = importlib.metadata.version("opmesh")

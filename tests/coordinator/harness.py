@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from opmesh_coordinator import assembly
 from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1 import common_pb2, worker_pb2, worker_pb2_grpc
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.cluster.registration import Offer, Registration
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.registration import Offer, Registration
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server

@@ -8,8 +8,8 @@ from opmesh_coordinator.cluster import Cluster
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1.coordinator_pb2 import WatchResponse
-from opmesh_runtime.cluster.view import View
-from opmesh_runtime.errors import FailedPreconditionError, UnavailableError
+from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
+from opmesh_runtime.membership.view import View
 from tests.coordinator.harness import task
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from opmesh_coordinator.contexts import Announce, Contexts, Dismiss, EndNamespace, Welcome
-from opmesh_runtime.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
 
 ID = 0xAB
 

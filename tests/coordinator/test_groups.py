@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry
 from opmesh_coordinator import store
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
-from opmesh_runtime import status
-from opmesh_runtime.errors import ResourceExhaustedError
-from opmesh_runtime.limits import MAX_STORE_VALUE_BYTES
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import ResourceExhaustedError
+from opmesh_runtime.base.limits import MAX_STORE_VALUE_BYTES
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
@@ -87,7 +87,7 @@ def test_a_member_that_is_lost_is_named_to_the_others(service):
     service.await_gauge("group_joins_waiting", 2)
     going.cancel()
     service.servicer.task_lost("/job:worker/replica:0/task:1", 101)
-    assert status.sent_by_peer(staying.exception()).task == "/job:worker/task:1"
+    assert error_codec.sent_by_peer(staying.exception()).task == "/job:worker/task:1"
 
 
 def test_a_read_waits_for_its_key(service):

@@ -6,14 +6,14 @@ import pytest
 from opmesh_coordinator import membership
 from opmesh_coordinator.actions import Admit, Applicant, Head, Supersede, Update
 from opmesh_coordinator.membership import Membership
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     AbortedError,
     AlreadyExistsError,
     FailedPreconditionError,
     InvalidArgumentError,
     UnavailableError,
 )
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.ids import random_id
 from tests.coordinator.harness import task
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from opmesh_coordinator.actions import Admit, Applicant, Commit, Head, Lose, Supersede, Update
 from opmesh_coordinator.membership import Membership
-from opmesh_runtime.cluster.view import place
-from opmesh_runtime.errors import AbortedError, OpmeshError
+from opmesh_runtime.base.errors import AbortedError, OpmeshError
+from opmesh_runtime.membership.view import place
 from tests.coordinator.harness import task
 
 NAMES = [task(index, job) for job in ("worker", "ps") for index in range(4)]

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from opmesh_protos import v1
 from opmesh_protos.v1 import coordinator_pb2, groups_pb2, worker_pb2
-from opmesh_runtime.errors import UnauthenticatedError
+from opmesh_runtime.base.errors import UnauthenticatedError
 from opmesh_runtime.rpc import options
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials

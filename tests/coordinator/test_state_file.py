@@ -7,7 +7,7 @@ import pytest
 
 from opmesh_coordinator.actions import Commit, Head
 from opmesh_coordinator.state_file import StateFile
-from opmesh_runtime.errors import DataLossError, FailedPreconditionError
+from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError
 from tests.coordinator.harness import task
 
 

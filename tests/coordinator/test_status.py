@@ -4,7 +4,7 @@ import pytest
 
 from opmesh_coordinator import servicer
 from opmesh_protos.v1 import common_pb2, coordinator_pb2, report_pb2
-from opmesh_runtime.cluster.attachment import Attachment
+from opmesh_runtime.membership.attachment import Attachment
 from tests.coordinator.harness import PATIENCE, Stage, task
 
 

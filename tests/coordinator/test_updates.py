@@ -5,8 +5,12 @@ from prometheus_client import CollectorRegistry
 
 from opmesh_coordinator import updates
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cluster.spec import ServerDef, server_def_from_proto, server_def_to_proto
-from opmesh_runtime.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from opmesh_runtime.base.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server

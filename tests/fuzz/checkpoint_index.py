@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 
 from opmesh._checkpoint import index, layouts, opening, shards, stored, trees
-from opmesh_runtime.device_spec import LOCAL_TASK
-from opmesh_runtime.errors import DataLossError, FailedPreconditionError
+from opmesh_runtime.base.device_spec import LOCAL_TASK
+from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError
 from tests.fuzz import mutation
 
 FOLDER = Path(__file__).parents[1] / "checkpoint" / "format_1"

@@ -2,8 +2,8 @@
 
 import json
 
-from opmesh_runtime.cluster import files
-from opmesh_runtime.cluster.spec import server_def_from_proto, server_def_to_proto
+from opmesh_runtime.membership import files
+from opmesh_runtime.membership.spec import server_def_from_proto, server_def_to_proto
 from tests.fuzz import mutation
 
 SEEDS = [

@@ -1,8 +1,8 @@
 """A name is refused with a ValueError, or means the same as its canonical form."""
 
-from opmesh_runtime import device_spec
-from opmesh_runtime.device_spec import DeviceSpec, matches
-from opmesh_runtime.limits import MAX_DEVICES
+from opmesh_runtime.base import device_spec
+from opmesh_runtime.base.device_spec import DeviceSpec, matches
+from opmesh_runtime.base.limits import MAX_DEVICES
 from opmesh_runtime.rpc.address import Address
 from tests.fuzz import mutation
 

@@ -14,10 +14,14 @@ from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_protos.v1 import worker_pb2 as pb
+from opmesh_runtime.base.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.devices.parts import cpus
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from opmesh_runtime.promise import Promise
 from tests.fuzz import mutation
 
 # None has a result that is larger than its inputs, broadcast.

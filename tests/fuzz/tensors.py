@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from opmesh_protos.v1.tensor_pb2 import Tensor
-from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.rpc import screening
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import dtype_name

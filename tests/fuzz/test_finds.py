@@ -5,8 +5,8 @@ import json
 import pytest
 
 from opmesh._checkpoint import index, opening, shards
-from opmesh_runtime.cluster import files
-from opmesh_runtime.errors import DataLossError
+from opmesh_runtime.base.errors import DataLossError
+from opmesh_runtime.membership import files
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.tensors.meta import dtype_named
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.collectives.backend import Promised
-from opmesh_runtime.collectives.nccl import NcclBackend
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.backends.nccl import NcclBackend
+from opmesh_runtime.collectives.control.backend import Promised
 from tests.gpu.probes import gpu, need_gpus
 from tests.runtime.collectives.test_values import FLOATS, INTEGERS, OPS, oracle, sample
 from tests.support import W0, W1, eventually, full
@@ -20,7 +20,9 @@ PAIR = [gpu(0), gpu(1)]
 
 
 def _backends():
-    from opmesh_runtime.collectives.exit_guard import exit_guard  # A global would be sent a copy.
+    from opmesh_runtime.collectives.backends.exit_guard import (
+        exit_guard,  # A global would be sent a copy.
+    )
 
     return [owner for owner in list(exit_guard.owners) if isinstance(owner, NcclBackend)]
 

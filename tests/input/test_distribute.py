@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import opmesh as om
-from opmesh._strategies.values import Places
+from opmesh._training.controller.values import Places
 from tests.support import CPU1, HOST, W0, W1, eventually, full
 
 PAIRS = [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]

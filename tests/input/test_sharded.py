@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._input.from_client import ClientInput
-from opmesh._input.from_hosts import HostedInput
-from opmesh._strategies.values import Places
+from opmesh._training.controller.values import Places
+from opmesh._training.data.from_client import ClientInput
+from opmesh._training.data.from_hosts import HostedInput
 from tests.support import HOST
 
 SHARDS = [[], [torch.tensor([1, 2]), torch.tensor([3])], [torch.tensor([4, 5, 6])]]

@@ -1,6 +1,6 @@
 import pytest
 
-from opmesh_runtime.device_spec import (
+from opmesh_runtime.base.device_spec import (
     LOCAL_TASK,
     DeviceSpec,
     host_of,

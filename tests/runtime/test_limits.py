@@ -8,14 +8,18 @@ import pytest
 
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_protos.v1 import worker_pb2 as pb
-from opmesh_runtime import limits
+from opmesh_runtime.base import limits
+from opmesh_runtime.base.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.parts import cpus
 from opmesh_runtime.engine import session
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.ops import values
 from opmesh_runtime.rpc import screening
+from opmesh_runtime.tensors import values
 from tests.support import eventually, full
 
 PAGE = Path(__file__).parents[2] / "docs" / "limits.md"

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from opmesh_runtime import threads
-from opmesh_runtime.errors import ResourceExhaustedError
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.errors import ResourceExhaustedError
 
 
 def test_work_that_gets_no_thread_is_refused_unless_it_may_wait(monkeypatch):

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._servers import serving
-from opmesh._servers.shard import Shard
-from opmesh._servers.worker import Worker
-from opmesh._servers.working_copy import WorkingCopy
-from opmesh_runtime.errors import UnavailableError
+from opmesh._parameter_server import serving
+from opmesh._parameter_server.shard import Shard
+from opmesh._parameter_server.worker import Worker
+from opmesh._parameter_server.working_copy import WorkingCopy
+from opmesh_runtime.base.errors import UnavailableError
 from tests.servers.training import PS0, PS1, WORKERS, Tally
 from tests.strategies.training import assert_same_model, batches, network, step
 from tests.support import eventually, full

@@ -14,8 +14,8 @@ from safetensors import safe_open
 from torch import nn
 
 import opmesh as om
-from opmesh._replica import cancelling
-from opmesh._servers import serving
+from opmesh._parameter_server import serving
+from opmesh._training.replica import cancelling
 from tests import manual
 from tests.servers.training import PS0, PS1, WORKERS, Tally, id_batches, where
 from tests.strategies.training import (

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._servers.journal import Entry, Journal
-from opmesh._servers.messages import Turn
-from opmesh._servers.receipts import Issuer, Receipts
+from opmesh._parameter_server.journal import Entry, Journal
+from opmesh._parameter_server.messages import Turn
+from opmesh._parameter_server.receipts import Issuer, Receipts
 
 
 @dataclasses.dataclass(eq=False)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._servers.resources import _context_of
+from opmesh._parameter_server.resources import _context_of
 from tests.servers.training import PS0, PS1, WORKERS, Tally, where
 from tests.support import W0, eventually
 
@@ -253,7 +253,7 @@ def test_a_stall_is_logged_and_then_fails_with_its_stack(strategy, scheduler, mo
         started = om.FIFOQueue(1)
     stuck = scheduler.schedule(loop_for_ever, model, started)
     started.dequeue()
-    monkeypatch.setattr("opmesh._strategies.stalls.STALL_SECONDS", 0.0)
+    monkeypatch.setattr("opmesh._training.controller.stalls.STALL_SECONDS", 0.0)
     (line,) = eventually(logged)
     assert "/job:worker/" in line and "in loop_for_ever" in line and not stuck.done()
 

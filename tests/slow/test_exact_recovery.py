@@ -127,7 +127,7 @@ def test_a_replica_that_holds_the_gil_past_the_timeout_is_given_up(fresh, monkey
     def stuck():
         return om.replica_context().replica_id and 7 ** (7**11)
 
-    monkeypatch.setattr("opmesh._strategies.watchdog._SILENCE", 1.0)
+    monkeypatch.setattr("opmesh._training.controller.watchdog._SILENCE", 1.0)
     with om.local_cluster(workers=2) as cluster:
         strategy = om.MirroredStrategy(timeout=1)
         kept = strategy.replicate([1])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._strategies import exclusions
+from opmesh._training.protocol import exclusions
 from tests.chaos.training import Training
 from tests.outages import WORKERS, check_loss_and_return, issue_reduction, loss_of, reduce_once
 from tests.slow.network import Network

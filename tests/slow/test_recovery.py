@@ -13,7 +13,7 @@ import torch
 
 import opmesh as om
 from opmesh._cluster.processes import LocalProcesses
-from opmesh_runtime.collectives import coordinator as groups_client
+from opmesh_runtime.collectives.control import coordinator as groups_client
 from tests.strategies.faults import Fault, faulty_step
 from tests.strategies.training import assert_in_step, assert_same_model, batches, network
 from tests.support import W0, W1, W2, eventually, full
@@ -146,7 +146,7 @@ def test_a_kill_after_a_run_has_changed_a_large_models_parameters(cluster, tmp_p
 def test_an_evaluation_loses_no_row_to_a_kill_just_after_it(cluster):
     def count(batch, victim, number):
         if os.getpid() == victim and number == 3:
-            from opmesh._replica import replica
+            from opmesh._training.replica import replica
 
             # It has met the others, who have all finished, and dies before it answers.
             replica.Done = lambda *_: os.kill(victim, signal.SIGKILL)

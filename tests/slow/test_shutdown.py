@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._core import ambient
+from opmesh._session import ambient
 from tests.client.test_relay import divert, relayed_streams
 from tests.coordinator.harness import Stage, scrape
 from tests.stopping import ending, terminate, terminate_own_worker, warnings_in

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 import opmesh as om
-from opmesh._replica import replica, sharing
-from opmesh_runtime.collectives.gloo import GlooBackend
-from opmesh_runtime.collectives.in_process import InProcessBackend
-from opmesh_runtime.collectives.shared_memory import SharedMemoryBackend
+from opmesh._training.replica import replica, sharing
+from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.in_process import InProcessBackend
+from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from tests.strategies.training import assert_in_step, assert_same_model, batches, loss_of, network
 
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import opmesh as om
-from opmesh._calls.calling import Call
-from opmesh._strategies.exclusions import Exclusions
-from opmesh._strategies.values import Places
-from opmesh_runtime.promise import Promise
+from opmesh._functions.calling import Call
+from opmesh._training.controller.values import Places
+from opmesh._training.protocol.exclusions import Exclusions
+from opmesh_runtime.base.promise import Promise
 from tests.strategies.training import (
     assert_same_model,
     batches,

@@ -1,4 +1,4 @@
-from opmesh._replica.election import Choice, Standing, elect
+from opmesh._training.protocol.election import Choice, Standing, elect
 
 
 def test_the_earliest_point_that_loses_nothing_wins():

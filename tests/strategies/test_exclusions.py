@@ -3,12 +3,12 @@
 import pytest
 
 import opmesh as om
-from opmesh._replica import entries
-from opmesh._strategies.exclusions import Exclusions, worst_connected
-from opmesh._strategies.squad import Squad
-from opmesh_runtime import status
-from opmesh_runtime.groups.naming import cut_off
-from opmesh_runtime.link.departure import TOLD_TO_STOP, lost_error
+from opmesh._training.controller.squad import Squad
+from opmesh._training.protocol.exclusions import Exclusions, worst_connected
+from opmesh._training.replica import entries
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.naming import cut_off
+from opmesh_runtime.transport.departure import TOLD_TO_STOP, lost_error
 from tests.support import W0, W1, full
 
 
@@ -43,7 +43,7 @@ def test_of_two_that_cannot_reach_each_other_the_one_that_stays_is_kept(
 
     def across_a_cut(squad, entry, devices, each, number=None):
         if entry is entries.regroup and len(devices) == 2:
-            return [status.to_proto(cut_off("It", *ends)) for ends in ((W0, W1), (W1, W0))]
+            return [error_codec.to_proto(cut_off("It", *ends)) for ends in ((W0, W1), (W1, W0))]
         return ask(squad, entry, devices, each, number)
 
     strategy = om.MirroredStrategy([W0, W1])

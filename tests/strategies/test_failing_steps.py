@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._calls.inputs import Inputs
-from opmesh._strategies.log import WINDOW
+from opmesh._execution.inputs import Inputs
+from opmesh._training.controller.log import WINDOW
 from tests.strategies.training import (
     assert_in_step,
     assert_same_model,

@@ -1,5 +1,5 @@
-from opmesh._replica.messages import INTERRUPTED
-from opmesh._strategies.failures import root_cause
+from opmesh._training.controller.failures import root_cause
+from opmesh._training.replica.messages import INTERRUPTED
 from opmesh_protos.v1.common_pb2 import Error
 
 

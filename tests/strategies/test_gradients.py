@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opmesh as om
-from opmesh._replica.gradients import Gradients
-from opmesh._replica.inventory import Inventory
+from opmesh._training.replica.gradients import Gradients
+from opmesh._training.replica.inventory import Inventory
 from tests.strategies.training import (
     UNEVEN,
     check,
@@ -127,7 +127,7 @@ def test_many_buckets_and_activation_checkpoints(fresh, monkeypatch, reentrant):
         opt.step()
         return loss.detach()
 
-    monkeypatch.setattr("opmesh._replica.buckets.BUCKET_BYTES", 64)
+    monkeypatch.setattr("opmesh._training.replica.buckets.BUCKET_BYTES", 64)
     split_cpu(3)
     for parts in (slice(None), slice(None, None, -1)):
         model = Tangle()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._calls.calling import Call
+from opmesh._functions.calling import Call
 from tests.strategies.training import (
     assert_in_step,
     assert_same_model,

@@ -85,7 +85,7 @@ def test_batch_norm_among_buckets_that_leave_at_different_times(three, monkeypat
         opt.step()
         return loss.detach()
 
-    monkeypatch.setattr("opmesh._replica.buckets.BUCKET_BYTES", 64)
+    monkeypatch.setattr("opmesh._training.replica.buckets.BUCKET_BYTES", 64)
     check(three, sometimes, with_sgd(nn.ModuleList([normalized("1d"), network()])), DATA)
 
 
@@ -343,7 +343,9 @@ def test_a_flipped_bit_is_found_soon_and_before_a_fetch_or_a_save(fresh, tmp_pat
 
 
 def test_rounding_on_unlike_hardware_is_evened_out(three, monkeypatch):
-    monkeypatch.setattr("opmesh._replica.drift._hardware", lambda: om.device_of(torch.ones(())))
+    monkeypatch.setattr(
+        "opmesh._training.replica.drift._hardware", lambda: om.device_of(torch.ones(()))
+    )
     model, opt = three.replicate(*with_sgd(network()))
     three.run(lambda m: flip(m[0].weight, bit=0), model)
     om.fetch(model)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._core import process
-from opmesh._replica.replica import replica_of
+from opmesh._session import process
+from opmesh._training.replica.replica import replica_of
 from tests.strategies.faults import faulty_step
 from tests.strategies.training import assert_same_model, batches, network
 from tests.support import split_cpu
@@ -55,7 +55,7 @@ def test_runs_that_were_abandoned_with_their_context_do_not_fail_a_later_wait(st
 
 
 def test_an_accumulation_that_does_not_end_does_not_keep_every_run(strategy, monkeypatch):
-    monkeypatch.setattr("opmesh._replica.replica._LONGEST_REPLAY", 4)
+    monkeypatch.setattr("opmesh._training.replica.replica._LONGEST_REPLAY", 4)
     objects, handles = training(strategy)
     data = batches(*[5, 3] * 7)
     for number, batch in enumerate(strategy.distribute(data)):

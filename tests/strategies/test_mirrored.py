@@ -153,7 +153,7 @@ def test_dropping_a_handle_frees_its_object(strategy):
     kept, dropped = strategy.replicate([1], [2])
     crew = strategy._crew.id
     del dropped
-    from opmesh._replica.replica import replica_of
+    from opmesh._training.replica.replica import replica_of
 
     assert strategy.run(lambda: list(replica_of(crew).objects.values())).values == [[[1]]] * 3
     assert om.fetch(kept) == [1]

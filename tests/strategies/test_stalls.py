@@ -94,8 +94,8 @@ def test_the_timeout_ends_a_wait_for_a_queue(fresh, make):
 def test_a_stall_is_logged_unasked_and_ctrl_c_ends_it(cluster, caplog, monkeypatch):
     strategy = om.MirroredStrategy(timeout=None)
     handles, batch = prepare(strategy)
-    monkeypatch.setattr("opmesh._strategies.stalls.STALL_SECONDS", 0.3)
-    monkeypatch.setattr("opmesh._strategies.watchdog._AFTER_CTRL_C", 0.1)
+    monkeypatch.setattr("opmesh._training.controller.stalls.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("opmesh._training.controller.watchdog._AFTER_CTRL_C", 0.1)
     result = strategy.run(stuck, *handles, batch, "before", spin, [2])
     strategy.run(step, *handles, batch)
     line = eventually(lambda: next((m for m in caplog.messages if "in spin" in m), None))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._calls.calling import Call
-from opmesh._core.lane import Lane
+from opmesh._functions.calling import Call
+from opmesh._session.lane import Lane
 from tests.strategies.training import assert_same_model, batches, network, step, train_here
 from tests.support import W0, W1, eventually, full, metric
 
@@ -104,7 +104,7 @@ def test_a_replica_that_finishes_a_step_too_soon_hangs_nobody(strategy, monkeypa
         if om.replica_context().replica_id and number == at:
             om.replica_context().all_reduce(1)
 
-    monkeypatch.setattr("opmesh._strategies.driver._SUSPICION_SECONDS", 0.1)
+    monkeypatch.setattr("opmesh._training.controller.driver._SUSPICION_SECONDS", 0.1)
     model = strategy.replicate(network())
     for number in range(3):
         strategy.run(unequal, model, number)

@@ -92,7 +92,9 @@ def test_with_no_xla_devices_the_error_says_how_to_get_some(start, fresh, reques
 
 
 def test_a_second_initialization_warns_until_a_reset(fresh, monkeypatch):
-    monkeypatch.setattr("opmesh._strategies.xla.list_devices", lambda: [full(W0), name(0, 0)])
+    monkeypatch.setattr(
+        "opmesh._training.strategies.xla.list_devices", lambda: [full(W0), name(0, 0)]
+    )
     assert om.xla.initialize_system() == topology(1)
     with pytest.warns(UserWarning, match="already been initialized"):
         om.xla.initialize_system()

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import opmesh as om
-from opmesh._replica.inventory import Inventory
-from opmesh._replica.undo import Habits, Undo
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.undo import Habits, Undo
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.randomness import RandomStream

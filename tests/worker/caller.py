@@ -11,8 +11,8 @@ import pytest
 from opmesh_protos.v1 import worker_pb2 as pb
 from opmesh_protos.v1.common_pb2 import Context
 from opmesh_protos.v1.tensor_pb2 import Tensor, TensorMeta, Value
-from opmesh_runtime.link.outbox import field_header
 from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.transport.outbox import field_header
 from tests.coordinator.harness import CREDENTIALS, PATIENCE
 
 Code = grpc.StatusCode

@@ -8,7 +8,7 @@ import pytest
 
 from opmesh_protos.v1 import worker_pb2 as pb
 from opmesh_protos.v1.tensor_pb2 import Tensor, TensorMeta, Value
-from opmesh_runtime import limits
+from opmesh_runtime.base import limits
 from tests.coordinator.harness import Stage
 from tests.worker.caller import (
     EXHAUSTED,

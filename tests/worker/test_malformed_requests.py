@@ -9,7 +9,7 @@ from opmesh_protos.v1 import worker_pb2 as pb
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Context
 from opmesh_protos.v1.tensor_pb2 import Tensor, TensorMeta, Value
-from opmesh_runtime import limits
+from opmesh_runtime.base import limits
 from tests.worker.caller import (
     EXHAUSTED,
     INVALID,

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.cluster.task_info import TaskInfo
+from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.errors import UnavailableError
+from opmesh_runtime.membership.task_info import TaskInfo
 from opmesh_worker.post import Post
 from tests.coordinator.harness import PATIENCE, task
 

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from opmesh._calls.calling import Call
-from opmesh._calls.shipping import Shipment
-from opmesh._core.ambient import current_client, current_executor
-from opmesh._core.executor import Executor
-from opmesh._core.executor_scope import executor_scope
-from opmesh._core.peer import Device
-from opmesh._strategies.roster import Roster
+from opmesh._functions.calling import Call
+from opmesh._functions.shipping import Shipment
+from opmesh._session.ambient import current_client, current_executor
+from opmesh._session.executor import Executor
+from opmesh._session.executor_scope import executor_scope
+from opmesh._session.peer import Device
 from opmesh._tensor import scope
-from opmesh_runtime import status
-from opmesh_runtime.errors import CancelledError, OpmeshError
+from opmesh._training.controller.roster import Roster
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import CancelledError, OpmeshError
 
 T = TypeVar("T")
 
@@ -96,13 +96,13 @@ def together(roster: Roster | None, purpose: str, work: Callable[[], T]) -> list
     except Exception as error:
         told = error if isinstance(error, OpmeshError) else OpmeshError(repr(error))
         with contextlib.suppress(OpmeshError):
-            roster.exchange((status.to_proto(told), None), purpose)
+            roster.exchange((error_codec.to_proto(told), None), purpose)
         raise
     outcomes = roster.exchange((None, value), purpose)
     for process, (failure, _) in enumerate(outcomes):
         if failure is not None:
             failure.message = f"In process {process}: {failure.message}"
-            raise status.from_proto(failure)
+            raise error_codec.from_proto(failure)
     return [value for _, value in outcomes]
 
 

@@ -13,7 +13,7 @@ import torch
 
 from opmesh._checkpoint import layouts, shards, trees
 from opmesh._checkpoint.stored import NUMPY, File, Stored
-from opmesh_runtime.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
 from opmesh_runtime.tensors.meta import dtype_named
 
 _DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}

@@ -15,11 +15,11 @@ from opmesh._checkpoint import calls, index, layouts, trees
 from opmesh._checkpoint.protocol import Gradients, Snapshot
 from opmesh._checkpoint.snapshots import identity
 from opmesh._checkpoint.trees import Key
-from opmesh._core.peer import Device
-from opmesh._packing.packed import PackedTensor
+from opmesh._session.peer import Device
+from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import device_of
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors.meta import dtype_name
 
 POLICIES = ("none", "save_variable_devices", "expand_distributed_variables")

@@ -14,8 +14,8 @@ from opmesh._checkpoint.encoding import component_key
 from opmesh._checkpoint.protocol import Snapshot
 from opmesh._checkpoint.stored import NUMPY, Stored
 from opmesh._checkpoint.trees import Key
-from opmesh._packing.packed import PackedTensor
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh._state.packed import PackedTensor
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 # Keys that schedulers and named parameters add to an optimizer's groups.
 _ADDED = {

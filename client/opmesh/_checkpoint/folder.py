@@ -17,8 +17,13 @@ from typing import Any
 import torch
 
 from opmesh._checkpoint import index, shards
-from opmesh_runtime.errors import AbortedError, FailedPreconditionError, NotFoundError, OpmeshError
-from opmesh_runtime.limits import MAX_CHECKPOINT_INDEX_BYTES
+from opmesh_runtime.base.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    NotFoundError,
+    OpmeshError,
+)
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_INDEX_BYTES
 
 _MARK = re.compile(r"opmesh-([0-9a-f]{16})\.(pending|abandoned)")
 _NOT_A_FOLDER = " That is a file, and om.save makes folders. If torch.save made it, use torch.load."

@@ -9,7 +9,7 @@ import torch
 
 from opmesh._checkpoint import stored, trees
 from opmesh._checkpoint.protocol import Gradients
-from opmesh._packing.packed import PackedTensor
+from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving
 
 

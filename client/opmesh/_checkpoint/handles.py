@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from opmesh._calls.calling import Call
-from opmesh._calls.reference import Ref
-from opmesh._calls.shipping import Shipment
 from opmesh._checkpoint import loading, snapshots, trees
 from opmesh._checkpoint.protocol import Gradients, Participant, Snapshot
-from opmesh._core.inside import current_replica
-from opmesh._replica import entries
-from opmesh._strategies.arguments import Arguments
-from opmesh._strategies.crew import Crew
-from opmesh._strategies.handles import Replicated
-from opmesh._strategies.roster import Roster
-from opmesh._strategies.variable import MirroredVariable
+from opmesh._functions.calling import Call
+from opmesh._functions.reference import Ref
+from opmesh._functions.shipping import Shipment
+from opmesh._session.inside import current_replica
 from opmesh._tensor import remote
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.crew import Crew
+from opmesh._training.controller.roster import Roster
+from opmesh._training.replica import entries
+from opmesh._training.strategies.handles import Replicated
+from opmesh._training.strategies.variable import MirroredVariable
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 
 def participant(key: trees.Key, value: Any) -> Participant:

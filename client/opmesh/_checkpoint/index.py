@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from opmesh._checkpoint import shards
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from opmesh_runtime.limits import MAX_CHECKPOINT_INDEX_BYTES
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_INDEX_BYTES
 
 FORMAT = 2
 NAME = "opmesh-index.json"

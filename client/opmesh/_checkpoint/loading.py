@@ -12,8 +12,8 @@ from opmesh._checkpoint import fitting, gradients, layouts, stored, trees
 from opmesh._checkpoint.protocol import Gradients
 from opmesh._checkpoint.snapshots import identity, parameters_of
 from opmesh._checkpoint.stored import Stored
-from opmesh._core.peer import Device
-from opmesh._packing.packed import PackedTensor
+from opmesh._session.peer import Device
+from opmesh._state.packed import PackedTensor
 from opmesh._state.variable import Variable
 from opmesh._tensor import moving
 

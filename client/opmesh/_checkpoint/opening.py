@@ -12,10 +12,10 @@ from opmesh._checkpoint.fitting import Shapes
 from opmesh._checkpoint.protocol import Gradients
 from opmesh._checkpoint.stored import NUMPY, File, Stored
 from opmesh._checkpoint.trees import Key
-from opmesh._core.ambient import home_name
+from opmesh._session.ambient import home_name
 from opmesh._tensor import scope
-from opmesh_runtime.device_spec import DeviceSpec
-from opmesh_runtime.errors import DataLossError
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import DataLossError
 
 
 class Process(NamedTuple):

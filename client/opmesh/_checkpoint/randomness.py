@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from opmesh._checkpoint import calls
-from opmesh._core import generators
-from opmesh._core.ambient import current_client, home_name
-from opmesh._core.peer import Device
+from opmesh._session import generators
+from opmesh._session.ambient import current_client, home_name
+from opmesh._session.peer import Device
 from opmesh._tensor import scope
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 
 #: By a digest of the name of a task or a device, since only a policy puts names in an index. Each
 #: has a generator's compressed `state`. A device also says whether functions draw from its `own`,

@@ -12,10 +12,10 @@ from opmesh._checkpoint import calls, fitting, handles, loading, randomness, sto
 from opmesh._checkpoint.opening import Process, open_checkpoint
 from opmesh._checkpoint.protocol import Gradients, Participant
 from opmesh._checkpoint.saving import entries_of, folder_of
-from opmesh._core.ambient import current_executor
-from opmesh._input.distributed import DistributedInput, InputIterator
-from opmesh_runtime.device_spec import DeviceSpec
-from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
+from opmesh._session.ambient import current_executor
+from opmesh._training.data.distributed import DistributedInput, InputIterator
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 
 
 def restore(

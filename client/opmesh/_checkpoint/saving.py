@@ -15,15 +15,15 @@ import torch
 
 from opmesh._checkpoint import calls, folder, handles, index, randomness, trees
 from opmesh._checkpoint.encoding import POLICIES, Encoder
-from opmesh._core.ambient import home_name
-from opmesh._core.peer import Device
+from opmesh._session.ambient import home_name
+from opmesh._session.peer import Device
 from opmesh._state.variable import Variable
-from opmesh._strategies.crew import Crew
 from opmesh._tensor import moving, scope
 from opmesh._tensor.transfer import fetch
-from opmesh_runtime.device_spec import DeviceSpec, short_task
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, UnavailableError
-from opmesh_runtime.promise import Promise
+from opmesh._training.controller.crew import Crew
+from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import Promise
 
 # How long after another task the client may hear that a replica is lost, in looks and seconds.
 _LOOKS, _LOOK_SECONDS = 100, 0.05

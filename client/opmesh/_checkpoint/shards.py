@@ -16,11 +16,15 @@ from typing import Any, NamedTuple
 import safetensors
 import torch
 
-from opmesh._core.ambient import current_client
+from opmesh._session.ambient import current_client
 from opmesh._tensor import moving
-from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.device_spec import short_task
-from opmesh_runtime.errors import DataLossError, FailedPreconditionError, ResourceExhaustedError
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+)
 from opmesh_runtime.tensors.raw import as_bytes
 
 # Any other dtype is stored as a vector of its bytes. The format fixes this table.

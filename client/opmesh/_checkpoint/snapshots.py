@@ -9,7 +9,7 @@ import torch
 
 from opmesh._checkpoint import gradients, trees
 from opmesh._checkpoint.protocol import Snapshot
-from opmesh._packing.packed import PackedTensor
+from opmesh._state.packed import PackedTensor
 from opmesh._state.variable import Variable
 from opmesh._tensor import remote
 

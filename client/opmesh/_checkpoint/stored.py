@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from opmesh._checkpoint import calls, layouts, shards, trees
-from opmesh._core.ambient import current_client
-from opmesh._core.peer import Device
+from opmesh._session.ambient import current_client
+from opmesh._session.peer import Device
 from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import current_device
 

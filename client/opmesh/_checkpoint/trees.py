@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opmesh._checkpoint.protocol import Snapshot
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.limits import MAX_CHECKPOINT_DEPTH
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH
 
 #: The keys and indices that lead to a value.
 Key = tuple[Any, ...]

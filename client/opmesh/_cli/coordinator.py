@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from opmesh._cli import options
 from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc
-from opmesh_runtime.cluster.directory import diagnose, not_a_coordinator
-from opmesh_runtime.cluster.spec import ServerDef, server_def_from_proto, server_def_to_proto
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
     UnavailableError,
     UnimplementedError,
 )
+from opmesh_runtime.membership.directory import diagnose, not_a_coordinator
+from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
 from opmesh_runtime.rpc import unary
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from opmesh._cli import options, tables
 from opmesh._cli.coordinator import Coordinator
-from opmesh._cli.summary import ContextSummary, summarise
-from opmesh_runtime.errors import InvalidArgumentError, NotFoundError
+from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
+from opmesh_runtime.status.summary import ContextSummary, summarise
 
 
 def add_to(commands: options.Commands) -> None:

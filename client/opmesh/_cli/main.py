@@ -44,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
-    from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
+    from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 
     words = list(sys.argv[1:] if argv is None else argv)
     if not words:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from opmesh_runtime.device_spec import parse_devices
+from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.service import tls_flags
 from opmesh_runtime.service.flags import Given
 from opmesh_runtime.service.settings import TOKEN_FILE, TOKEN_VARIABLE

@@ -12,7 +12,7 @@ import sys
 from opmesh._cli import options
 from opmesh._cli.script import Script
 from opmesh._cluster.processes import LocalProcesses, without_tls
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 
 def add_to(commands: options.Commands) -> None:

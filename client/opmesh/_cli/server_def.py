@@ -10,10 +10,10 @@ import yaml
 
 from opmesh._cli import options
 from opmesh._cli.coordinator import Coordinator
-from opmesh_runtime.cluster import files
-from opmesh_runtime.cluster.spec import ServerDef
-from opmesh_runtime.errors import AbortedError, InvalidArgumentError
-from opmesh_runtime.limits import MAX_CLUSTER_FILE_BYTES
+from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
+from opmesh_runtime.membership import files
+from opmesh_runtime.membership.spec import ServerDef
 from opmesh_runtime.service.flags import integer
 
 _STDIN = "-"

@@ -10,8 +10,8 @@ import time
 
 from opmesh._cli import options, tables
 from opmesh._cli.coordinator import Coordinator
-from opmesh._cli.summary import summarise
-from opmesh_runtime.errors import UnavailableError
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.status.summary import summarise
 
 _REFRESH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from opmesh._cli.summary import CallSummary, ContextSummary, Summary, TaskSummary
-from opmesh._cli.waits import Group, Wait
-from opmesh_runtime.device_spec import DeviceSpec
-from opmesh_runtime.groups.naming import listing
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.naming import listing
+from opmesh_runtime.status.summary import CallSummary, ContextSummary, Summary, TaskSummary
+from opmesh_runtime.status.waits import Group, Wait
 
 _MAX_GROUPS = 30
 _NOTHING = "-"

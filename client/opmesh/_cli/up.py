@@ -14,11 +14,11 @@ from opmesh._cli import options
 from opmesh._cluster import containers
 from opmesh._cluster.fleet import COORDINATOR, LOOPBACK, Fleet
 from opmesh._cluster.processes import LocalProcesses
-from opmesh_runtime.cancellation import CancelToken, current_token
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.device_spec import short_task
-from opmesh_runtime.errors import CancelledError, InvalidArgumentError, UnavailableError
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service.settings import read_token

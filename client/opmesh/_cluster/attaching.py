@@ -6,14 +6,14 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 
-from opmesh._core import process
-from opmesh._core.client import Client
+from opmesh._session import process
+from opmesh._session.client import Client
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime import versions
-from opmesh_runtime.cluster.attachment import Attachment
-from opmesh_runtime.cluster.directory import Directory, TaskInfo
-from opmesh_runtime.device_spec import LOCAL_TASK
-from opmesh_runtime.errors import FailedPreconditionError
+from opmesh_runtime.base import versions
+from opmesh_runtime.base.device_spec import LOCAL_TASK
+from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.membership.attachment import Attachment
+from opmesh_runtime.membership.directory import Directory, TaskInfo
 
 
 def join(client: Client, directory: Directory, timeout: float, lease: float, name: str) -> None:

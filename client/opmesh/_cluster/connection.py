@@ -9,21 +9,21 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import NoReturn, Self
 
-from opmesh._calls.future import seconds
 from opmesh._cluster import attaching
 from opmesh._collectives.options import integer
-from opmesh._core import process
-from opmesh._core.ambient import current_body, current_client
-from opmesh._core.settings import settings
-from opmesh_runtime import versions
-from opmesh_runtime.cluster.directory import Directory, TaskInfo
-from opmesh_runtime.device_spec import DeviceSpec, short_task
-from opmesh_runtime.errors import (
+from opmesh._functions.future import seconds
+from opmesh._session import process
+from opmesh._session.ambient import current_body, current_client
+from opmesh._session.settings import settings
+from opmesh_runtime.base import versions
+from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
     UnauthenticatedError,
 )
+from opmesh_runtime.membership.directory import Directory, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.tls import TLS

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from opmesh._cluster.interfaces import outward_ip
-from opmesh_runtime.device_spec import DeviceSpec, check_job, parse_devices, task_name
-from opmesh_runtime.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
+from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices, task_name
+from opmesh_runtime.base.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.service import report

@@ -16,16 +16,16 @@ from opmesh._cluster.process_group import ProcessGroup
 from opmesh._cluster.processes import environment
 from opmesh._cluster.role import Role, device_choice
 from opmesh._cluster.service_process import ServiceProcess
-from opmesh._core import classes, process
-from opmesh_runtime.cluster.directory import Directory, TaskInfo
-from opmesh_runtime.device_spec import DeviceSpec, short_task
-from opmesh_runtime.errors import (
+from opmesh._session import classes, process
+from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     OpmeshError,
     UnavailableError,
 )
-from opmesh_runtime.groups.naming import listing
+from opmesh_runtime.base.naming import listing
+from opmesh_runtime.membership.directory import Directory, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service import tls_flags

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from opmesh._cluster import connection, containers
 from opmesh._cluster.fleet import COORDINATOR, Fleet
 from opmesh._cluster.processes import LocalProcesses
-from opmesh._core import process
-from opmesh_runtime.device_spec import short_task, task_name
+from opmesh._session import process
+from opmesh_runtime.base.device_spec import short_task, task_name
 from opmesh_runtime.rpc.credentials import Credentials
 
 # How long news of a change gets to reach this process. It takes milliseconds.

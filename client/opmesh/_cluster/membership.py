@@ -5,19 +5,19 @@ from __future__ import annotations
 import numbers
 
 from opmesh._cluster import attaching
-from opmesh._core.ambient import current_body, current_client
+from opmesh._session.ambient import current_body, current_client
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.cluster.identity import identify
-from opmesh_runtime.cluster.spec import ServerDef, server_def_from_proto, server_def_to_proto
-from opmesh_runtime.device_spec import LOCAL_TASK, task_name
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.device_spec import LOCAL_TASK, task_name
+from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     OpmeshError,
     UnavailableError,
 )
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.identity import identify
+from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
 
 # How long a coordinator that is restarting is waited for, and how long it has for an update.
 _RETURN_SECONDS = 5.0

@@ -12,8 +12,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import TCPStore
 
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.errors import UnavailableError
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 

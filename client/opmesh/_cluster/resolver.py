@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
-from opmesh_runtime.cluster.files import read_tf_config, respelt, spelling
-from opmesh_runtime.cluster.spec import ClusterSpec, Jobs, task_index
-from opmesh_runtime.device_spec import check_job
-from opmesh_runtime.limits import MAX_INDEX
+from opmesh_runtime.base.device_spec import check_job
+from opmesh_runtime.base.limits import MAX_INDEX
+from opmesh_runtime.membership.files import read_tf_config, respelt, spelling
+from opmesh_runtime.membership.spec import ClusterSpec, Jobs, task_index
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service.flags import integer
 

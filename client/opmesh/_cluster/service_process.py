@@ -10,9 +10,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from opmesh._cluster.process_group import ProcessGroup
-from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.errors import DeadlineExceededError, OpmeshError, UnavailableError
-from opmesh_runtime.promise import WAIT_SLICE
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE
 from opmesh_runtime.service import report
 
 START_SECONDS = 300.0

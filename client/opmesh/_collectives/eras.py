@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from opmesh._calls.exceptions import pickle_exception
-from opmesh._core import raising
-from opmesh._core.ambient import current_body, current_client
+from opmesh._execution.exceptions import pickle_exception
+from opmesh._session import raising
+from opmesh._session.ambient import current_body, current_client
 from opmesh_protos.v1 import collective_pb2
-from opmesh_runtime import errors, status
+from opmesh_runtime.base import error_codec, errors
 
 
 def abort(error: BaseException) -> None:
@@ -24,9 +24,11 @@ def abort(error: BaseException) -> None:
             f"not {error!r}."
         )
     if isinstance(error, errors.OpmeshError):
-        message = status.to_proto(error)
+        message = error_codec.to_proto(error)
     else:
-        message = status.to_proto(errors.AbortedError(f"Collectives were aborted with {error!r}"))
+        message = error_codec.to_proto(
+            errors.AbortedError(f"Collectives were aborted with {error!r}")
+        )
     if type(error).__module__ != errors.__name__:
         message.pickled_exception = pickle_exception(error)
     context, body = current_client().context, current_body.get()
@@ -70,4 +72,4 @@ def failed(error: errors.OpmeshError) -> BaseException:
     """
     if (body := current_body.get()) is not None:
         body.collective_failed = True
-    return raising.exception_for([status.to_proto(error)])
+    return raising.exception_for([error_codec.to_proto(error)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opmesh._collectives.options import integer
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 
 def assign_group(group_assignment: Any, device_index: Any, base_key: Any = 1) -> tuple[int, int]:

@@ -11,20 +11,26 @@ from typing import Any
 import torch
 
 from opmesh._collectives import eras, overtaking
-from opmesh._core import copies
-from opmesh._core.ambient import ambient, current_body, current_client, current_executor, home_name
-from opmesh._core.client import Client
-from opmesh._core.handle import Handle, Use
-from opmesh._core.inside import end_any_trial
-from opmesh._core.lane import Lane
-from opmesh._core.peer import Device
-from opmesh._packing import packed
+from opmesh._session import copies
+from opmesh._session.ambient import (
+    ambient,
+    current_body,
+    current_client,
+    current_executor,
+    home_name,
+)
+from opmesh._session.client import Client
+from opmesh._session.handle import Handle, Use
+from opmesh._session.inside import end_any_trial
+from opmesh._session.lane import Lane
+from opmesh._session.peer import Device
+from opmesh._state import packed
 from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import device_of
 from opmesh_protos.v1 import worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.collectives.spec import result_shape, validate
-from opmesh_runtime.errors import OpmeshError, UnimplementedError
+from opmesh_runtime.base.errors import OpmeshError, UnimplementedError
+from opmesh_runtime.collectives.control.spec import result_shape, validate
 from opmesh_runtime.tensors.meta import Meta, row_major
 
 # Held while one call's parts are queued, so that two threads' calls stand in one order everywhere.

@@ -7,11 +7,11 @@ import math
 import operator
 from typing import Any
 
-from opmesh._calls.future import seconds
+from opmesh._functions.future import seconds
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.collectives.spec import IMPLEMENTATIONS, OPS
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.collectives.control.spec import IMPLEMENTATIONS, OPS
 
 # Far beyond any wait, and within what a protobuf Duration can hold.
 _FOREVER = 1e10

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from opmesh._core.ambient import current_executor
-from opmesh._core.executor import Executor
-from opmesh._core.executor_scope import executor_scope
-from opmesh._core.lane import Lane
-from opmesh._core.peer import Device
+from opmesh._session.ambient import current_executor
+from opmesh._session.executor import Executor
+from opmesh._session.executor_scope import executor_scope
+from opmesh._session.lane import Lane
+from opmesh._session.peer import Device
 from opmesh._tensor import moving
 
 

@@ -9,11 +9,11 @@ import torch
 
 from opmesh._collectives import issuing, whole
 from opmesh._collectives.options import Options, OrderingToken, integer, make_spec
-from opmesh._core.ambient import current_body, home_name
-from opmesh._packing.packed import PackedTensor
+from opmesh._session.ambient import current_body, home_name
+from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving, remote, scope
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.device_spec import DeviceSpec
+from opmesh_runtime.base.device_spec import DeviceSpec
 
 # A pack costs two copies of its tensors, which from about this size outweigh the calls it saves.
 _BYTES_PER_PACK = 4 << 20

@@ -10,13 +10,13 @@ import torch
 
 from opmesh._collectives import issuing
 from opmesh._collectives.options import Options, make_spec
-from opmesh._core.ambient import current_client
-from opmesh._packing.packed import PackedTensor
+from opmesh._session.ambient import current_client
+from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving, scope
 from opmesh._tensor.transfer import device_of
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.ids import random_id
 
 
 def all_reduce(

@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._calls import errands, snapshots
-from opmesh._core.ambient import current_body, current_client, home_name
-from opmesh._core.handle import Handle
-from opmesh._core.inside import leaves_no_trace
+from opmesh._functions import errands
+from opmesh._serialization import snapshots
+from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.handle import Handle
+from opmesh._session.inside import leaves_no_trace
 from opmesh._tensor import scope
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
+from opmesh_runtime.base.promise import Promise
 
 _call = functools.partial(errands.run, "FIFOQueue.")
 

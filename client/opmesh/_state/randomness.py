@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from opmesh._core.ambient import ambient, current_body, current_client, current_executor
+from opmesh._session.ambient import ambient, current_body, current_client, current_executor
 from opmesh._state.variable import Variable
 from opmesh._tensor import moving, remote, scope
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime.ops import shared_state
+from opmesh_runtime.tensors import shared_state
 
 Shape = int | Sequence[int]
 

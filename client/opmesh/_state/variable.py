@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from opmesh._calls.pickling import Packer
-from opmesh._core import copies
-from opmesh._core.ambient import ambient, current_body
-from opmesh._core.handle import Handle
-from opmesh._core.inside import leaves_no_trace
+from opmesh._serialization.pickling import Packer
+from opmesh._session import copies
+from opmesh._session.ambient import ambient, current_body
+from opmesh._session.handle import Handle
+from opmesh._session.inside import leaves_no_trace
 from opmesh._tensor import moving, remote, scope
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.ops import shared_state
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.tensors import shared_state
 
 #: Makes the assignments instead, in a function that may be run again.
 assigner: ContextVar[Callable[[Variable, torch.Tensor, str], None] | None] = ContextVar(

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from opmesh._core.ambient import ambient, current_body, current_executor
-from opmesh._core.handle import Handle, Storage, Use
-from opmesh._core.lane import closed_error
-from opmesh._core.peer import Device
-from opmesh._core.settings import log_placement, settings
+from opmesh._session.ambient import ambient, current_body, current_executor
+from opmesh._session.handle import Handle, Storage, Use
+from opmesh._session.lane import closed_error
+from opmesh._session.peer import Device
+from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import moving, overrides, placement, plans, remote, unplanned
 from opmesh._tensor.ops import Op
 from opmesh._tensor.plans import INT64

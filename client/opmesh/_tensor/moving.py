@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from opmesh._core import copies
-from opmesh._core.ambient import current_body
-from opmesh._core.peer import Device
+from opmesh._session import copies
+from opmesh._session.ambient import current_body
+from opmesh._session.peer import Device
 from opmesh._tensor import remote
-from opmesh_runtime.errors import UnimplementedError
+from opmesh_runtime.base.errors import UnimplementedError
 
 #: The attributes in which a tensor keeps its hooks.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from opmesh_runtime.devices import rewrites
-from opmesh_runtime.ops.schema import schema_of
+from opmesh_runtime.tensors.schema import schema_of
 
 # The values of their scalars decide their results' shapes.
 _SHAPED_BY_SCALARS = {"aten::arange", "aten::range"}

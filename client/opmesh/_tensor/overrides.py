@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opmesh._core.ambient import ambient
+from opmesh._session.ambient import ambient
 from opmesh._tensor import dispatch, moving, remote, scope
 from opmesh._tensor.ops import Op
 

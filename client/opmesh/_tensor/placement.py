@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from opmesh._core.ambient import current_body, home_name
-from opmesh._core.peer import Device
-from opmesh._core.settings import log_placement, settings
+from opmesh._session.ambient import current_body, home_name
+from opmesh._session.peer import Device
+from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import dispatch, moving, plans, remote, scope
 from opmesh._tensor.ops import Op
-from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
-from opmesh_runtime.ops.schema import leaves
+from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.tensors.schema import leaves
 
 
 def stays_on(op: Op, device: Device) -> bool:

@@ -12,9 +12,9 @@ import torch
 
 from opmesh._tensor.ops import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
-from opmesh_runtime.ops import faults, values
-from opmesh_runtime.ops.schema import leaves
+from opmesh_runtime.tensors import faults, values
 from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.schema import leaves
 
 _MAX_PLANS = 16384
 # Up to this many elements, running the real kernel costs less than its meta kernel does.

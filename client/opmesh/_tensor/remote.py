@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from opmesh._core import copies
-from opmesh._core.handle import Handle
-from opmesh._core.inside import current_body
+from opmesh._session import copies
+from opmesh._session.handle import Handle
+from opmesh._session.inside import current_body
 from opmesh._tensor import dispatch, moving, scope
-from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors.meta import Meta
 
 #: In a `deepcopy` memo, asks for local copies.

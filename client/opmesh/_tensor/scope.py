@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opmesh._core.ambient import ambient, current_client, home_name
-from opmesh._core.peer import Device
+from opmesh._session.ambient import ambient, current_client, home_name
+from opmesh._session.peer import Device
 from opmesh._tensor import dispatch
-from opmesh_runtime.device_spec import DeviceSpec
+from opmesh_runtime.base.device_spec import DeviceSpec
 
 _graph_task = torch._C._current_graph_task_id
 

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from opmesh._core import copies
-from opmesh._core.ambient import current_body, current_client, home_name
-from opmesh._core.peer import Device
+from opmesh._session import copies
+from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.peer import Device
 from opmesh._tensor import holders, moving, remote, scope
-from opmesh_runtime.device_spec import DeviceSpec
-from opmesh_runtime.errors import FailedPreconditionError
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import FailedPreconditionError
 
 T = TypeVar("T")
 

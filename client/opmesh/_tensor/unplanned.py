@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from opmesh._core.ambient import current_executor
-from opmesh._core.handle import Handle, Use
-from opmesh._core.peer import Device
+from opmesh._session.ambient import current_executor
+from opmesh._session.handle import Handle, Use
+from opmesh._session.peer import Device
 from opmesh._tensor import dispatch, plans, remote, scope
 from opmesh._tensor.ops import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
-from opmesh_runtime.link.link import Answer, Request
-from opmesh_runtime.ops import values
-from opmesh_runtime.ops.schema import leaves
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.tensors import values
 from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.schema import leaves
+from opmesh_runtime.transport.link import Answer, Request
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from opmesh._tracing.gathering import Part
 from opmesh_protos.v1.trace_pb2 import Span
-from opmesh_runtime.device_spec import LOCAL_TASK, short_task
+from opmesh_runtime.base.device_spec import LOCAL_TASK, short_task
 
 Event = dict[str, Any]
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opmesh._core.client import Client
+from opmesh._session.client import Client
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.trace_pb2 import TraceAnswer, TraceControl
-from opmesh_runtime.errors import DeadlineExceededError, OpmeshError
-from opmesh_runtime.link.link import Link, Request
+from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError
 from opmesh_runtime.tracing import recorder
+from opmesh_runtime.transport.link import Link, Request
 
 # How long workers get to answer, in seconds.
 _PATIENCE = 30.0

@@ -12,14 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from opmesh._core.ambient import current_body, current_client, current_executor
-from opmesh._core.client import Client
+from opmesh._session.ambient import current_body, current_client, current_executor
+from opmesh._session.client import Client
 from opmesh._tracing import events
 from opmesh._tracing.gathering import Part, gather
-from opmesh_runtime import promise
-from opmesh_runtime.errors import FailedPreconditionError
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.tracing import recorder, spans
+from opmesh_runtime.base import promise
+from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.engine import spans
+from opmesh_runtime.tracing import recorder
 
 _log = logging.getLogger("opmesh")
 

@@ -1,1 +1,1 @@
-"""Runs collectives: joins the group, agrees on each instance, then moves the data."""
+"""Collectives among the devices of a cluster."""

@@ -10,7 +10,7 @@ from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.budget import Budget
 from opmesh_runtime.devices.device import Device, Kernel
 from opmesh_runtime.devices.parts import Part
-from opmesh_runtime.ops.schema import Schema
+from opmesh_runtime.tensors.schema import Schema
 
 
 class Accelerator(Device):

@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from opmesh_runtime.errors import ResourceExhaustedError
+from opmesh_runtime.base.errors import ResourceExhaustedError
 from opmesh_runtime.tensors.raw import dense_parts
 
 

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from opmesh_runtime import status, threads
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.errors import FailedPreconditionError, InternalError
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.devices import staging
 from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.device import Generator, Queue, Scope
 from opmesh_runtime.devices.parts import Part
-from opmesh_runtime.errors import FailedPreconditionError, InternalError
-from opmesh_runtime.promise import Promise
 from opmesh_runtime.tensors.raw import dense_parts
 
 #: Fails once a kernel has ruined this process's CUDA context, which nothing but a restart mends.
@@ -168,7 +168,7 @@ def _wait(work: torch.cuda.Stream | torch.cuda.Event) -> None:
             )
         )
         assert ruined.error is not None
-        raise status.fresh(ruined.error) from None
+        raise error_codec.fresh(ruined.error) from None
 
 
 def _grow_in_place() -> None:

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 
 from opmesh_runtime.devices.parts import Part
-from opmesh_runtime.ops.schema import Schema
 from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.schema import Schema
 
 NOTHING = contextlib.nullcontext()
 Scope = contextlib.AbstractContextManager[Any]

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.devices import cuda, xla_runtime
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import CPU, Part, Physical, cpus
 from opmesh_runtime.devices.xla import XlaDevice
-from opmesh_runtime.errors import InvalidArgumentError
 
 _CLASSES: dict[str, type[Device]] = {"CPU": Device, "GPU": cuda.CudaDevice, "XLA": XlaDevice}
 

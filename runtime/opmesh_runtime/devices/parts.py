@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opmesh_runtime.limits import MAX_DEVICES
+from opmesh_runtime.base.limits import MAX_DEVICES
 
 #: A physical device: its type and its index.
 Physical = tuple[str, int]

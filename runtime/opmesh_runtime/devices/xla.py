@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.devices import xla_layouts, xla_runtime
 from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.device import Generator, Kernel, Scope
 from opmesh_runtime.devices.parts import Part
-from opmesh_runtime.errors import UnimplementedError
-from opmesh_runtime.ops.schema import Schema, leaves
 from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.schema import Schema, leaves
 
 
 class XlaDevice(Accelerator):

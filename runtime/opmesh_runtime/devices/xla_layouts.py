@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from opmesh_runtime.errors import UnimplementedError
+from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.tensors.meta import Meta
 
 # Attributes of a tensor: its layout, the tensor that owns a view's memory, and whether XLA would

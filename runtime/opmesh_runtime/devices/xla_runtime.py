@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from opmesh_runtime import status
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
 from opmesh_runtime.devices import xla_wiring
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError
-from opmesh_runtime.ops import faults
+from opmesh_runtime.tensors import faults
 
 INSTALL = (
     "Install the `xla` extra, which brings torch_xla and the torch 2.9 that it needs: "
@@ -178,7 +178,7 @@ class Tracer:
                     bindings()._xla_step_marker(self._name, [], wait=wait, reset_scope=False)
             except RuntimeError as error:
                 self.fault = faults.classify(error, f"A graph on {self._name}")
-                raise status.fresh(self.fault) from None
+                raise error_codec.fresh(self.fault) from None
 
     def computed(self, tensor: torch.Tensor) -> torch.Tensor:
         """Inside the scope: the tensor, or if it is pending, a copy that is not.

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
-from opmesh_runtime.cancellation import CancelToken
-from opmesh_runtime.cluster.lease import lease_of
-from opmesh_runtime.collectives.eras import Eras
+from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.control.eras import Eras
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Ledger, Skipped
 from opmesh_runtime.engine.inbox import Inbox
@@ -21,11 +22,10 @@ from opmesh_runtime.engine.lane import Lane
 from opmesh_runtime.engine.links import Links
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.engine.table import Table
-from opmesh_runtime.errors import FailedPreconditionError, NotFoundError, UnavailableError
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.promise import Promise
-from opmesh_runtime.tracing.control import Tracing
+from opmesh_runtime.engine.tracing import Tracing
+from opmesh_runtime.membership.lease import lease_of
 from opmesh_runtime.tracing.recorder import Recorder
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.engine import Engine

@@ -10,10 +10,15 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from opmesh_protos.v1 import common_pb2, report_pb2, worker_pb2
-from opmesh_runtime import status
-from opmesh_runtime.cluster.directory import Directory, TaskInfo
-from opmesh_runtime.collectives.service import Collectives
-from opmesh_runtime.device_spec import DeviceSpec, matches
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.device_spec import DeviceSpec, matches
+from opmesh_runtime.base.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnavailableError,
+)
+from opmesh_runtime.collectives.control.service import Collectives
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.discovery import make_devices
 from opmesh_runtime.devices.parts import Part
@@ -21,13 +26,8 @@ from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.report import describe
-from opmesh_runtime.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    UnavailableError,
-)
-from opmesh_runtime.link.departure import lost_error
+from opmesh_runtime.membership.directory import Directory, TaskInfo
+from opmesh_runtime.transport.departure import lost_error
 
 #: Unpickles a call, runs it and pickles its result. It is the client's, because a body may use
 #: the whole API.
@@ -169,7 +169,7 @@ class Engine:
 
     def _check_open(self, id: int) -> None:
         if self._end is not None:
-            raise status.fresh(self._end)
+            raise error_codec.fresh(self._end)
         if id in self._ended:
             raise self._ended_error(self._ended[id])
 

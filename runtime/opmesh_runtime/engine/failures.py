@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterable
 import torch
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.ids import random_id
 
 
 class Failure:

@@ -8,7 +8,7 @@ from collections import deque
 import torch
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.tensors.parcel import Parcel
 
 Content = torch.Tensor | Parcel | common_pb2.Error | None

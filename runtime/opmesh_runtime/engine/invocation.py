@@ -11,18 +11,18 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime import status, threads
-from opmesh_runtime.cancellation import CancelToken, current_token
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import CancelledError, InternalError, OpmeshError
+from opmesh_runtime.base.frames import frame_of
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
 from opmesh_runtime.devices.device import Device
+from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.inbox import Content
 from opmesh_runtime.engine.lane import Lane
-from opmesh_runtime.errors import CancelledError, InternalError, OpmeshError
-from opmesh_runtime.frames import frame_of
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.promise import WAIT_SLICE, Promise, after_all
 from opmesh_runtime.tensors.parcel import Parcel, decode_slots
-from opmesh_runtime.tracing import spans
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
@@ -116,7 +116,7 @@ class Invocation:
         except BaseException as exception:
             error = exception if isinstance(exception, OpmeshError) else None
             error = error or InternalError(f"{self.call.name} could not be run: {exception!r}")
-            reply = worker_pb2.Reply(error=status.to_proto(error))
+            reply = worker_pb2.Reply(error=error_codec.to_proto(error))
         del running[self]
         if not self.commit():
             raise threads.Retire
@@ -164,7 +164,7 @@ class Invocation:
         self.token.cancel(error)
         if unaware:
             self.raise_in_body(_Interrupted)
-        reply = worker_pb2.Reply(error=status.to_proto(error))
+        reply = worker_pb2.Reply(error=error_codec.to_proto(error))
         after_all(self.last_wishes, lambda: self._reply(reply))
         if was is _State.RUNNING:
             threads.spawn(self._insist, "opmesh-interrupt")

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status, threads
-from opmesh_runtime.cancellation import CancelToken, current_token
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import OpmeshError, ResourceExhaustedError
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Failure
-from opmesh_runtime.errors import OpmeshError, ResourceExhaustedError
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
@@ -69,7 +69,7 @@ class Lane:
             try:
                 self.issued.drain()
             except OpmeshError as error:
-                reply = worker_pb2.Reply(error=status.to_proto(error))
+                reply = worker_pb2.Reply(error=error_codec.to_proto(error))
         (link.reply_at_once if self._queue.empty() else link.reply)(request, reply)
 
     def advance(self) -> None:

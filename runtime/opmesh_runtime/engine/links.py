@@ -10,19 +10,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime import status, threads
-from opmesh_runtime.cluster.attachment import summon
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.cluster.recent import RecentIds
-from opmesh_runtime.device_spec import LOCAL_TASK
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.device_spec import LOCAL_TASK
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.versions import own_versions, refusal
 from opmesh_runtime.engine.session import Session
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError, UnavailableError
-from opmesh_runtime.link.departure import lost_error
-from opmesh_runtime.link.dialer import dial
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.link.outbox import Write
-from opmesh_runtime.promise import Promise
-from opmesh_runtime.versions import own_versions, refusal
+from opmesh_runtime.membership.attachment import summon
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.recent import RecentIds
+from opmesh_runtime.transport.departure import lost_error
+from opmesh_runtime.transport.dialer import dial
+from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.outbox import Write
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
@@ -125,7 +125,7 @@ class Links:
         from_client = hello.sender.task == LOCAL_TASK and bool(hello.link)
         with self._lock:
             if self._end is not None:
-                raise status.fresh(self._end)
+                raise error_codec.fresh(self._end)
             if (link := self._served.get(hello.link)) is not None:
                 return link
             if hello.resume:

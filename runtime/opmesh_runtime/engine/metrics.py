@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime.collectives.metrics import Metrics
-from opmesh_runtime.metrics import BUCKETS
+from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.service.metrics import BUCKETS
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context

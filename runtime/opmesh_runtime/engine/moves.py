@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
-from opmesh_runtime import status
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.inbox import Content
 from opmesh_runtime.engine.lane import Lane
 from opmesh_runtime.engine.ops import failure_of
-from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
-from opmesh_runtime.link.link import Answer, Link
-from opmesh_runtime.promise import Promise
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.tracing import spans
+from opmesh_runtime.transport.link import Answer, Link
 
 Step = Callable[[], worker_pb2.Reply | None]
 
@@ -46,7 +46,7 @@ def decode(message: tensor_pb2.Tensor, link: Link) -> torch.Tensor | common_pb2.
     try:
         return codec.decode(message, link.transfers.claim)
     except OpmeshError as error:
-        return status.to_proto(error)
+        return error_codec.to_proto(error)
 
 
 def put(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
@@ -80,7 +80,7 @@ def send(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
     message, request = item.send, item.request
 
     def confirm(delivered: Promise[Answer]) -> None:
-        error = None if delivered.error is None else status.to_proto(delivered.error)
+        error = None if delivered.error is None else error_codec.to_proto(delivered.error)
         link.reply(request, worker_pb2.Reply(error=error))
 
     def work() -> None:
@@ -116,7 +116,7 @@ def collective(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
             tensor = context.read(message.input, lane)
         except (Skipped, OpmeshError) as problem:
             # The other members must hear of it, or they would wait for this one.
-            skipped = isinstance(problem, Skipped) and status.from_proto(problem.failure.error)
+            skipped = isinstance(problem, Skipped) and error_codec.from_proto(problem.failure.error)
             try:
                 run(skipped or problem)  # type: ignore[arg-type]
             finally:

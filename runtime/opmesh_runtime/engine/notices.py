@@ -6,21 +6,21 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine import moves
 from opmesh_runtime.engine.inbox import Content
-from opmesh_runtime.errors import OpmeshError
-from opmesh_runtime.link.departure import TOLD_TO_STOP, lost_error
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.promise import Promise
 from opmesh_runtime.tensors.parcel import Parcel
+from opmesh_runtime.transport.departure import TOLD_TO_STOP, lost_error
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
 
 
 def refuse(link: Link, item: worker_pb2.Item, error: OpmeshError) -> None:
-    link.reply(item.request, worker_pb2.Reply(error=status.to_proto(error)))
+    link.reply(item.request, worker_pb2.Reply(error=error_codec.to_proto(error)))
 
 
 def _retain(context: Context, link: Link, item: worker_pb2.Item) -> None:

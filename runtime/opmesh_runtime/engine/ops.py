@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
-from opmesh_runtime import status
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.device import Device
+from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Failure, Skipped
 from opmesh_runtime.engine.lane import Lane
 from opmesh_runtime.engine.program import Program
-from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.ops import faults, values
-from opmesh_runtime.tracing import spans
+from opmesh_runtime.tensors import faults, values
 
 
 def run_packed(lane: Lane, programs: dict[int, Program], run: worker_pb2.OpRun) -> None:
@@ -117,7 +117,7 @@ def failure_of(lane: Lane, exception: Exception, what: str, id: int = 0) -> Fail
     text = "" if ours else "".join(traceback.format_exception(exception))
     error = exception if isinstance(exception, OpmeshError) and not what else None
     error = error or faults.classify(exception, f"{what or 'Work'} on {lane.device.name}")
-    message = status.to_proto(error, text)
+    message = error_codec.to_proto(error, text)
     message.failure = id or lane.fault
     return lane.meet(lane.context.ledger.record(message, lane.id))
 

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
-from opmesh_runtime import status, versions
+from opmesh_runtime.base import error_codec, versions
+from opmesh_runtime.base.errors import (
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpmeshError,
+)
+from opmesh_runtime.base.limits import MAX_NAME_CHARACTERS, MAX_OPERANDS
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.engine.settings_gate import gate
-from opmesh_runtime.errors import InternalError, InvalidArgumentError, NotFoundError, OpmeshError
-from opmesh_runtime.limits import MAX_NAME_CHARACTERS, MAX_OPERANDS
-from opmesh_runtime.ops import schema as schemas
-from opmesh_runtime.ops import shared_state, values  # noqa: F401 - It defines ops.
-from opmesh_runtime.tensors import codec
+from opmesh_runtime.tensors import codec, values
+from opmesh_runtime.tensors import schema as schemas
 from opmesh_runtime.tensors.meta import Meta
 
 
@@ -64,7 +68,7 @@ class Program:
             self._decode(signature, claim)
             self._bind()
         except OpmeshError as error:
-            self._fault = status.fresh(error)
+            self._fault = error_codec.fresh(error)
 
     def run(
         self, operands: list[Any], device: Device, stream: RandomStream, gated: bool = False
@@ -147,7 +151,7 @@ class Program:
         """In the op's turn, because an import may be slow, and the link's reader must not be."""
         assert self._fault is not None
         if not isinstance(self._fault, NotFoundError) or not self._library:
-            raise status.fresh(self._fault)
+            raise error_codec.fresh(self._fault)
         with contextlib.suppress(ImportError):
             importlib.import_module(self._library)
         self._bind()

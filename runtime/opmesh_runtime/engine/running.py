@@ -8,8 +8,8 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
+from opmesh_runtime.base.frames import frame_of
 from opmesh_runtime.engine.invocation import Invocation, users_code
-from opmesh_runtime.frames import frame_of
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
@@ -19,7 +19,7 @@ _MAX_FRAMES = 40
 _MAX_CHARACTERS = 8_000
 _OWN_PACKAGES = ("opmesh", "opmesh_runtime", "opmesh_worker")
 # Every wait ends in these, so they say nothing of what is waited for.
-_WAITING_MODULES = ("opmesh_runtime.promise", "opmesh_runtime.threads", "threading")
+_WAITING_MODULES = ("opmesh_runtime.base.promise", "opmesh_runtime.base.threads", "threading")
 
 _Frame = tuple[FrameType, int]
 

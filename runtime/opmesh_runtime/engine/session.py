@@ -9,25 +9,24 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status, threads
-from opmesh_runtime.engine import moves, notices, ops
-from opmesh_runtime.engine.failures import Failure
-from opmesh_runtime.engine.invocation import Function, Invocation
-from opmesh_runtime.engine.lane import Lane
-from opmesh_runtime.engine.program import Program
-from opmesh_runtime.errors import (
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
     NotFoundError,
     OpmeshError,
     ResourceExhaustedError,
 )
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.limits import MAX_CALLS_OUTSIDE_LANES, MAX_LANES, MAX_SIGNATURES
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.promise import Promise, after_all
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.limits import MAX_CALLS_OUTSIDE_LANES, MAX_LANES, MAX_SIGNATURES
+from opmesh_runtime.base.promise import Promise, after_all
+from opmesh_runtime.engine import moves, notices, ops, spans
+from opmesh_runtime.engine.failures import Failure
+from opmesh_runtime.engine.invocation import Function, Invocation
+from opmesh_runtime.engine.lane import Lane
+from opmesh_runtime.engine.program import Program
 from opmesh_runtime.tensors.parcel import Parcel
-from opmesh_runtime.tracing import spans
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context
@@ -130,7 +129,7 @@ class Session:
         except OpmeshError as unusable:
             lane = Lane(item.lane, self._context, engine.device(""))
             lane.fault = random_id()
-            lane.token.cancel(status.fresh(unusable))
+            lane.token.cancel(error_codec.fresh(unusable))
         with self._lock:
             self._lanes[item.lane] = lane
             end = self._end

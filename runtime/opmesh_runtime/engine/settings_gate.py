@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import torch
 
-from opmesh_runtime import torch_settings
-from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.promise import WAIT_SLICE, holding
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.promise import WAIT_SLICE, holding
+from opmesh_runtime.tensors import torch_settings
 
 T = TypeVar("T")
 

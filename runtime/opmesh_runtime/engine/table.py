@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opmesh_runtime import threads
+from opmesh_runtime.base import threads
 from opmesh_runtime.engine.failures import Failure, memory_key
 from opmesh_runtime.tensors.raw import dense_parts
 

@@ -7,7 +7,7 @@ import re
 import socket
 from dataclasses import dataclass
 
-from opmesh_runtime.limits import check_name
+from opmesh_runtime.base.limits import check_name
 
 _HOST_NAME = re.compile(r"([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
 _ZONE = re.compile(r"[A-Za-z0-9_.-]{1,63}")

@@ -13,8 +13,8 @@ import grpc
 from google.protobuf import descriptor_pool
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime import status
-from opmesh_runtime.errors import UnauthenticatedError
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import UnauthenticatedError
 from opmesh_runtime.rpc.credentials import HEADER, Credentials
 
 _HEALTH = "/grpc.health.v1.Health/"
@@ -44,7 +44,7 @@ class Authenticator(grpc.ServerInterceptor):
         )
         # As a stream, whatever the method's real shape, so that gRPC waits for no request.
         return grpc.stream_stream_rpc_method_handler(
-            lambda _, context: status.abort(context, error)
+            lambda _, context: error_codec.abort(context, error)
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opmesh_runtime.limits import MAX_MESSAGE_BYTES
+from opmesh_runtime.base.limits import MAX_MESSAGE_BYTES
 
 #: Within how many seconds a silent peer is noticed, unless the coordinator is told otherwise.
 LIVENESS_TIMEOUT = 10.0

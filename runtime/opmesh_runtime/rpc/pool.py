@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from opmesh_runtime import threads
+from opmesh_runtime.base import threads
 
 
 class UnboundedPool(ThreadPoolExecutor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import ssl
 
-from opmesh_runtime.errors import OpmeshError, UnauthenticatedError, UnavailableError
+from opmesh_runtime.base.errors import OpmeshError, UnauthenticatedError, UnavailableError
 from opmesh_runtime.rpc import tls as certificates
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.tls import TLS

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from opmesh_runtime import threads
+from opmesh_runtime.base import threads
 
 _RENEW_SECONDS = 1.0
 

@@ -11,8 +11,8 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from opmesh_runtime import limits, status
-from opmesh_runtime.errors import InvalidArgumentError, ResourceExhaustedError
+from opmesh_runtime.base import error_codec, limits
+from opmesh_runtime.base.errors import InvalidArgumentError, ResourceExhaustedError
 
 M = TypeVar("M", bound=Message)
 
@@ -42,7 +42,7 @@ class Screen(grpc.ServerInterceptor):
         behaviour, kind = getattr(handler, shape), _request_class(details.method)
 
         def screened(data: bytes, context: grpc.ServicerContext) -> Any:
-            with status.from_errors(context):
+            with error_codec.from_errors(context):
                 request = parse(data, kind)
             return behaviour(request, context)
 

@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
-from opmesh_runtime.errors import FailedPreconditionError, OpmeshError
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
 from opmesh_runtime.rpc import forking, tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from opmesh_runtime import status
-from opmesh_runtime.errors import InternalError, OpmeshError, UnavailableError
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 
 Response = TypeVar("Response")
 
@@ -85,7 +85,7 @@ class StandingCall(Generic[Response]):
                 self._on_response(response)
             return UnavailableError(f"The stream from {self._peer} ended.")
         except grpc.RpcError as failure:
-            return status.from_rpc(failure, self._peer)
+            return error_codec.from_rpc(failure, self._peer)
         except OpmeshError as error:
             return error
         except Exception as error:

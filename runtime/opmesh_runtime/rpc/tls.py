@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import grpc
 
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 Pem = str | bytes | os.PathLike[str]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
-from opmesh_runtime import status
-from opmesh_runtime.errors import UnavailableError
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.credentials import Credentials
 
 
@@ -29,6 +29,6 @@ def call(method: Any, request: Any, credentials: Credentials, peer: str, timeout
         finished.wait()
         return future.result()
     except grpc.RpcError as failure:
-        raise status.from_rpc(failure, peer) from None
+        raise error_codec.from_rpc(failure, peer) from None
     finally:
         future.cancel()

@@ -10,15 +10,15 @@ import sys
 import threading
 from collections.abc import Callable
 
-from opmesh_runtime import threads
-from opmesh_runtime.cancellation import CancelToken, current_token
-from opmesh_runtime.errors import CancelledError, InvalidArgumentError, OpmeshError
-from opmesh_runtime.metrics import MetricsEndpoint, new_registry
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.rpc.server import Server, check_bindable
 from opmesh_runtime.service import report
 from opmesh_runtime.service.flags import Given
 from opmesh_runtime.service.logs import Lines
+from opmesh_runtime.service.metrics import MetricsEndpoint, new_registry
 from opmesh_runtime.service.settings import LOG_FORMAT, LOG_LEVEL, READY_FD, ServiceSettings
 
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime import status
-from opmesh_runtime.errors import OpmeshError
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import OpmeshError
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def encode(outcome: Ready | OpmeshError) -> bytes:
     if isinstance(outcome, Ready):
         fields = dataclasses.asdict(outcome)
     else:
-        message = status.to_proto(outcome)
+        message = error_codec.to_proto(outcome)
         fields = {"error": message.message, "code": message.code}
     return json.dumps(fields).encode() + b"\n"
 
@@ -31,5 +31,7 @@ def encode(outcome: Ready | OpmeshError) -> bytes:
 def decode(line: bytes) -> Ready | OpmeshError:
     fields = json.loads(line)
     if "error" in fields:
-        return status.from_proto(common_pb2.Error(code=fields["code"], message=fields["error"]))
+        return error_codec.from_proto(
+            common_pb2.Error(code=fields["code"], message=fields["error"])
+        )
     return Ready(**fields)

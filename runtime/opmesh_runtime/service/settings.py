@@ -7,7 +7,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service import tls_flags

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc import tls
 from opmesh_runtime.service.flags import Flag, Given, switch
 

@@ -9,11 +9,14 @@ from collections.abc import Callable
 import torch
 
 from opmesh_protos.v1 import tensor_pb2
+from opmesh_runtime.base.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from opmesh_runtime.base.limits import MAX_MESSAGE_BYTES
 from opmesh_runtime.devices.host import to_host
-from opmesh_runtime.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from opmesh_runtime.limits import MAX_MESSAGE_BYTES
-from opmesh_runtime.ops import faults
-from opmesh_runtime.tensors import sparse
+from opmesh_runtime.tensors import faults, sparse
 from opmesh_runtime.tensors.meta import Meta
 
 #: Larger values go ahead in chunks.

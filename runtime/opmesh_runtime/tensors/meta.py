@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opmesh_protos.v1 import tensor_pb2
-from opmesh_runtime.errors import InvalidArgumentError, UnimplementedError
-from opmesh_runtime.limits import MAX_DIMENSIONS
+from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.base.limits import MAX_DIMENSIONS
 
 _DTYPES = {
     str(value).removeprefix("torch."): value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.limits import MAX_EMPTY_ENTRIES
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_EMPTY_ENTRIES
 
 
 def assemble(

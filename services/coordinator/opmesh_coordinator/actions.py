@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.cluster.filters import Filters
-from opmesh_runtime.cluster.task_info import TaskInfo
+from opmesh_runtime.membership.filters import Filters
+from opmesh_runtime.membership.task_info import TaskInfo
 
 
 @dataclass(frozen=True)

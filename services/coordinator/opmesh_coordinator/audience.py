@@ -13,9 +13,9 @@ from opmesh_coordinator.journal import Journal
 from opmesh_coordinator.membership import Membership
 from opmesh_coordinator.outbox import Outbox
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.errors import CancelledError, OpmeshError
-from opmesh_runtime.ids import random_id
+from opmesh_runtime.base.errors import CancelledError, OpmeshError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.membership.task_info import TaskInfo
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opmesh_runtime.link.departure import TOLD_TO_STOP
+from opmesh_runtime.transport.departure import TOLD_TO_STOP
 
 DISCONNECTED = "its connection to the coordinator closed or went silent"
 OVERDUE = "it did not come back after the coordinator had been away"

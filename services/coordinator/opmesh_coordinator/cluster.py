@@ -19,10 +19,10 @@ from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.errors import InternalError, OpmeshError, UnavailableError
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.task_info import TaskInfo
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opmesh_runtime.cluster.recent import RecentIds
-from opmesh_runtime.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from opmesh_runtime.membership.recent import RecentIds
 
 
 @dataclass(frozen=True)

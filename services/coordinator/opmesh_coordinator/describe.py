@@ -5,8 +5,8 @@ from __future__ import annotations
 from opmesh_coordinator.contexts import Contexts
 from opmesh_coordinator.membership import Membership
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.cluster import filters
-from opmesh_runtime.cluster.view import place
+from opmesh_runtime.membership import filters
+from opmesh_runtime.membership.view import place
 
 
 def server_def(members: Membership) -> pb.ServerDef:

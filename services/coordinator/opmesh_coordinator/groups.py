@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry, Gauge
 from opmesh_coordinator import requests
 from opmesh_coordinator.store import Store
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
-from opmesh_runtime import status
-from opmesh_runtime.errors import CancelledError, UnavailableError
-from opmesh_runtime.groups.former import Former
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import CancelledError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.protocol.former import Former
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def Join(
         self, request: groups_pb2.JoinRequest, context: grpc.ServicerContext
     ) -> groups_pb2.JoinResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             requests.check_join(request)
         joined = self._former.join(request)
 
@@ -71,14 +71,14 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def StoreSet(
         self, request: groups_pb2.StoreSetRequest, context: grpc.ServicerContext
     ) -> groups_pb2.StoreSetResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             self._store.set(request.key, request.value)
         return groups_pb2.StoreSetResponse()
 
     def StoreGet(
         self, request: groups_pb2.StoreGetRequest, context: grpc.ServicerContext
     ) -> groups_pb2.StoreGetResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             reader = self._store.get(request.key)
         value = _await(reader, context, lambda: self._store.give_up(request.key, reader))
         return groups_pb2.StoreGetResponse(value=value)
@@ -88,5 +88,5 @@ def _await(promise: Promise[T], context: grpc.ServicerContext, give_up: Callable
     """`give_up` is called if the RPC ends first, and must settle the promise."""
     if not promise.done and not context.add_callback(give_up):
         give_up()
-    with status.from_errors(context):
+    with error_codec.from_errors(context):
         return promise.result()

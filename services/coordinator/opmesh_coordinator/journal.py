@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.cluster.task_info import TaskInfo
+from opmesh_runtime.membership.task_info import TaskInfo
 
 
 class Journal:

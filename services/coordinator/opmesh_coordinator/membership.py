@@ -18,9 +18,9 @@ from opmesh_coordinator.actions import (
     Supersede,
     Update,
 )
-from opmesh_runtime.cluster.recent import RecentIds
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.device_spec import DeviceSpec
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.membership.recent import RecentIds
+from opmesh_runtime.membership.task_info import TaskInfo
 
 #: How many spares that are not connected stay on record. One that has been told says so itself.
 ABSENT_SPARES = 1024

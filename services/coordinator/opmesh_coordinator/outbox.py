@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from opmesh_runtime import status
-from opmesh_runtime.errors import OpmeshError
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import OpmeshError
 
 T = TypeVar("T")
 
@@ -45,4 +45,4 @@ class Outbox(Generic[T]):
             yield batch
             time.sleep(pause())
         if self._error is not None:
-            raise status.fresh(self._error)
+            raise error_codec.fresh(self._error)

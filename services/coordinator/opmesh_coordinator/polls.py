@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from opmesh_protos.v1 import report_pb2
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
 
 
 @dataclass

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.device_spec import short_task
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import (
     AbortedError,
     AlreadyExistsError,
     FailedPreconditionError,
     InvalidArgumentError,
     UnavailableError,
 )
+from opmesh_runtime.membership.task_info import TaskInfo
 
 UNCHANGED = "The server_def was not changed."
 

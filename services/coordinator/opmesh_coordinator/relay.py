@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 from opmesh_coordinator.cluster import Cluster
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime.errors import OpmeshError
+from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.naming import RELAY_HEADER

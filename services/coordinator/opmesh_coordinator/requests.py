@@ -7,11 +7,11 @@ from google.protobuf.duration_pb2 import Duration
 from opmesh_coordinator.actions import Applicant, Update
 from opmesh_coordinator.refusals import UNCHANGED
 from opmesh_protos.v1 import collective_pb2, common_pb2, coordinator_pb2, groups_pb2
-from opmesh_runtime.cluster.lease import lease_of
-from opmesh_runtime.cluster.spec import server_def_from_proto
-from opmesh_runtime.device_spec import DeviceSpec, check_job, parse_devices
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.limits import MAX_GROUP_SIZE, MAX_INDEX
+from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_GROUP_SIZE, MAX_INDEX
+from opmesh_runtime.membership.lease import lease_of
+from opmesh_runtime.membership.spec import server_def_from_proto
 from opmesh_runtime.rpc import screening
 from opmesh_runtime.rpc.address import Address
 

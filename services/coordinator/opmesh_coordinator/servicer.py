@@ -15,7 +15,7 @@ from opmesh_coordinator.outbox import Outbox
 from opmesh_coordinator.polls import Polls
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_protos.v1 import coordinator_pb2_grpc
-from opmesh_runtime import status
+from opmesh_runtime.base import error_codec
 from opmesh_runtime.rpc.credentials import Credentials
 
 T = TypeVar("T")
@@ -53,38 +53,38 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Register(
         self, request: pb.RegisterRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.RegisterResponse]:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             outbox = self._cluster.register(requests.applicant(request))
             yield from map(coalesce.register, self._batches(outbox, context))
 
     def Resign(self, request: pb.ResignRequest, context: grpc.ServicerContext) -> pb.ResignResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             self._cluster.leave(request.process)
         return pb.ResignResponse()
 
     def GetRevision(
         self, request: pb.GetRevisionRequest, context: grpc.ServicerContext
     ) -> pb.GetRevisionResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             return pb.GetRevisionResponse(revision=self._cluster.revision())
 
     def GetServerDef(
         self, request: pb.GetServerDefRequest, context: grpc.ServicerContext
     ) -> pb.GetServerDefResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             return pb.GetServerDefResponse(server_def=self._cluster.server_def())
 
     def UpdateServerDef(
         self, request: pb.UpdateServerDefRequest, context: grpc.ServicerContext
     ) -> pb.UpdateServerDefResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             server_def = updates.apply(self._cluster, requests.update(request), self._credentials)
         return pb.UpdateServerDefResponse(server_def=server_def)
 
     def GetStatus(
         self, request: pb.GetStatusRequest, context: grpc.ServicerContext
     ) -> pb.GetStatusResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             response = self._cluster.status()
             with self._polls.open(describe.engines(response)) as poll:
                 self._cluster.poll(poll.id)
@@ -99,22 +99,22 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Attach(
         self, request: pb.AttachRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.AttachResponse]:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             outbox = self._cluster.attach(*requests.attachment(request))
             yield from map(coalesce.attach, self._batches(outbox, context))
 
     def Detach(self, request: pb.DetachRequest, context: grpc.ServicerContext) -> pb.DetachResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             self._cluster.detach(request.context)
         return pb.DetachResponse()
 
     def Summon(self, request: pb.SummonRequest, context: grpc.ServicerContext) -> pb.SummonResponse:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             self._cluster.summon(*requests.summons(request))
         return pb.SummonResponse()
 
     def _watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with status.from_errors(context):
+        with error_codec.from_errors(context):
             outbox = self._cluster.watch()
             for batch in self._batches(outbox, context):
                 yield self._cluster.news(outbox, batch) + self._policy

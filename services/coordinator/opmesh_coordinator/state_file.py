@@ -8,9 +8,9 @@ from pathlib import Path
 
 from opmesh_coordinator.actions import Commit, Head
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cluster import filters
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.errors import DataLossError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.membership import filters
+from opmesh_runtime.membership.task_info import TaskInfo
 
 #: Kept in SQLite's `user_version`. Raise it whenever older code would misread the file.
 FORMAT = 1

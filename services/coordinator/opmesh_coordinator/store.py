@@ -8,14 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from opmesh_protos.v1.groups_pb2 import StoreKey
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
     OpmeshError,
     ResourceExhaustedError,
 )
-from opmesh_runtime.limits import MAX_STORE_BYTES, MAX_STORE_VALUE_BYTES
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.limits import MAX_STORE_BYTES, MAX_STORE_VALUE_BYTES
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc import screening
 
 #: Values matter only while a communicator connects, which takes far less than this many seconds.

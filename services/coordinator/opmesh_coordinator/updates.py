@@ -13,14 +13,14 @@ from opmesh_coordinator import refusals
 from opmesh_coordinator.actions import Update
 from opmesh_coordinator.cluster import Cluster
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cluster.identity import identify
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     OpmeshError,
     UnauthenticatedError,
     UnavailableError,
 )
+from opmesh_runtime.membership.identity import identify
+from opmesh_runtime.membership.task_info import TaskInfo
 from opmesh_runtime.rpc.credentials import Credentials
 
 T = TypeVar("T")

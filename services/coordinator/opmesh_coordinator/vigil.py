@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from opmesh_coordinator.cluster import Cluster
-from opmesh_runtime.cluster.identity import is_busy
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.errors import UnavailableError
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.membership.identity import is_busy
+from opmesh_runtime.membership.task_info import TaskInfo
 from opmesh_runtime.rpc.credentials import Credentials
 
 _SHORTEST_PAUSE = 0.1

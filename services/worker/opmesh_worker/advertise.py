@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opmesh_runtime.errors import FailedPreconditionError
+from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.routes import local_ip
 

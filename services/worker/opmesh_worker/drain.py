@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from opmesh_protos.v1 import worker_pb2
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.session import Session
-from opmesh_runtime.link.link import Link, Request
-from opmesh_runtime.promise import WAIT_SLICE, Promise
+from opmesh_runtime.transport.link import Link, Request
 
 # How long a caller whose stream has broken is given to dial again, in seconds.
 _REDIAL_SECONDS = 5.0

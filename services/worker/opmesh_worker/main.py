@@ -9,17 +9,17 @@ import os
 import time
 from collections.abc import Sequence
 
-from opmesh_runtime.cancellation import check_cancelled
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.cluster.registration import Offer, Registration
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.memory import allocator
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.registration import Offer, Registration
 from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.naming import health_name
 from opmesh_runtime.service import flags
 from opmesh_runtime.service.program import Program
 from opmesh_runtime.service.settings import ServiceSettings
+from opmesh_runtime.tensors import allocator
 from opmesh_worker.advertise import advertised_address
 from opmesh_worker.settings import FLAGS, Settings
 
@@ -51,8 +51,8 @@ def _serve(given: flags.Given, program: Program) -> None:
 
     # These import torch, which takes seconds: after the checks, so that bad settings fail at once,
     # and before registering, so that a worker is usable as soon as it is listed.
+    from opmesh_runtime.base.versions import own_versions
     from opmesh_runtime.devices import cuda, discovery, parts
-    from opmesh_runtime.versions import own_versions
     from opmesh_worker.servicer import WorkerServicer
 
     check_cancelled()

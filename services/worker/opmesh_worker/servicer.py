@@ -10,22 +10,22 @@ from typing import Any
 import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
-from opmesh._calls import output, serving
-from opmesh._core import process
+from opmesh._execution import output, serving
+from opmesh._session import process
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime import status, threads
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.device_spec import short_task
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.versions import own_versions
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
-from opmesh_runtime.errors import OpmeshError
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.link.departure import TOLD_TO_STOP
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.service.logs import Lines
-from opmesh_runtime.versions import own_versions
+from opmesh_runtime.transport.departure import TOLD_TO_STOP
 from opmesh_worker import streams, unary
 from opmesh_worker.drain import drain
 from opmesh_worker.post import Post
@@ -134,7 +134,7 @@ def _handler(method: Callable[[Any, Any], Any], request_class: Any) -> Any:
         try:
             return method(request, rpc)
         except OpmeshError as error:
-            status.abort(rpc, error)
+            error_codec.abort(rpc, error)
 
     return grpc.unary_unary_rpc_method_handler(
         handle, request_class.FromString, lambda response: response.SerializeToString()

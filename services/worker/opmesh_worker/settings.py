@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opmesh_runtime.device_spec import check_job, parse_devices
-from opmesh_runtime.errors import InvalidArgumentError
-from opmesh_runtime.limits import MAX_INDEX
+from opmesh_runtime.base.device_spec import check_job, parse_devices
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service.flags import Flag, Given, integer, seconds
 from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag

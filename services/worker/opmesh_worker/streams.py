@@ -9,13 +9,13 @@ from typing import Any
 import grpc
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime import status, threads, versions
+from opmesh_runtime.base import error_codec, threads, versions
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.links import fenced
-from opmesh_runtime.errors import InvalidArgumentError, OpmeshError
-from opmesh_runtime.link.link import Link
-from opmesh_runtime.link.outbox import Write
 from opmesh_runtime.rpc import screening
+from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.outbox import Write
 from opmesh_worker.post import Post
 
 
@@ -31,7 +31,7 @@ class Stream:
             try:
                 self._serve(requests, rpc, write)
             except OpmeshError as error:
-                status.abort(rpc, error)
+                error_codec.abort(rpc, error)
             write(None)
 
         # With this, gRPC passes `write`, which a lane's own thread can call too.
@@ -64,7 +64,7 @@ class Stream:
             write(frame)
             del frame
         if link.error is not None:
-            raise status.fresh(link.error)
+            raise error_codec.fresh(link.error)
 
 
 class Streams(grpc.GenericRpcHandler):

@@ -13,22 +13,21 @@ import grpc
 import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, tensor_pb2, worker_pb2
-from opmesh_runtime import status
-from opmesh_runtime.cancellation import CancelToken, current_token
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    OpmeshError,
+)
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.program import Program
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.errors import (
-    CancelledError,
-    InvalidArgumentError,
-    OpmeshError,
-)
-from opmesh_runtime.ops import faults, values
 from opmesh_runtime.rpc import screening
-from opmesh_runtime.tensors import codec
+from opmesh_runtime.tensors import codec, faults, values
 
 
 def remote_call(
@@ -119,7 +118,7 @@ def _read(context: Context | None, id: int) -> torch.Tensor:
     try:
         return context.read(id, None)
     except Skipped as skipped:
-        raise status.from_proto(skipped.failure.error) from None
+        raise error_codec.from_proto(skipped.failure.error) from None
 
 
 @contextlib.contextmanager

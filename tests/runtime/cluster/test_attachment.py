@@ -1,13 +1,13 @@
 import pytest
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.cluster.attachment import Attachment, summon
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     UnavailableError,
 )
+from opmesh_runtime.membership.attachment import Attachment, summon
 from tests.coordinator.harness import PATIENCE, Stage, task, until
 
 ENDPOINT = common_pb2.Endpoint(task=task(0), address="w0:1", incarnation=5)

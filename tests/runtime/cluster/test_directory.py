@@ -4,13 +4,13 @@ import threading
 import pytest
 from prometheus_client import CollectorRegistry
 
-from opmesh_runtime.cancellation import CancelToken, current_token
-from opmesh_runtime.cluster.directory import Directory
-from opmesh_runtime.errors import CancelledError, UnauthenticatedError, UnavailableError
-from opmesh_runtime.metrics import MetricsEndpoint
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import CancelledError, UnauthenticatedError, UnavailableError
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
+from opmesh_runtime.service.metrics import MetricsEndpoint
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, Stage, task, until
 
 

@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from opmesh_runtime.cluster.files import as_meant, read_as_typed, read_server_def, to_document
-from opmesh_runtime.cluster.spec import ServerDef
-from opmesh_runtime.limits import MAX_CLUSTER_FILE_BYTES
+from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
+from opmesh_runtime.membership.files import as_meant, read_as_typed, read_server_def, to_document
+from opmesh_runtime.membership.spec import ServerDef
 
 JOBS = {"ps": {10: "10:22"}, "no": ["[::1]:7471", "node-b:7471"]}
 JSON = json.dumps(JOBS, indent="\t") + "\n"

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.errors import AlreadyExistsError, InvalidArgumentError
+from opmesh_runtime.base.errors import AlreadyExistsError, InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.server import Server
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, Stage, task, until

@@ -6,7 +6,7 @@ import pytest
 
 from opmesh import ClusterSpec, ServerDef
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cluster.spec import server_def_from_proto, server_def_to_proto
+from opmesh_runtime.membership.spec import server_def_from_proto, server_def_to_proto
 
 
 def test_every_spelling_of_a_cluster_is_the_same_cluster():

@@ -1,7 +1,7 @@
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.cluster.directory import TaskInfo
-from opmesh_runtime.cluster.recent import RecentIds
-from opmesh_runtime.cluster.view import View
+from opmesh_runtime.membership.directory import TaskInfo
+from opmesh_runtime.membership.recent import RecentIds
+from opmesh_runtime.membership.view import View
 from tests.coordinator.harness import task
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from opmesh_runtime.collectives.exit_guard import exit_guard
+from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from tests.runtime.collectives.rig import Rig, until
 from tests.runtime.collectives.stand_ins import Nccl
 

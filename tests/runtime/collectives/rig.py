@@ -11,13 +11,13 @@ from prometheus_client import CollectorRegistry
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.cancellation import current_token
-from opmesh_runtime.cluster.task_info import TaskInfo
-from opmesh_runtime.collectives.eras import Eras
-from opmesh_runtime.collectives.metrics import Metrics
-from opmesh_runtime.collectives.service import Collectives
-from opmesh_runtime.ids import random_id
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.cancellation import current_token
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.control.eras import Eras
+from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.collectives.control.service import Collectives
+from opmesh_runtime.membership.task_info import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server

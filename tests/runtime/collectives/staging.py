@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opmesh_runtime import errors
+from opmesh_runtime.base import errors
 from tests.runtime.collectives.rig import reduce, until
 
 ONES = torch.ones(4)

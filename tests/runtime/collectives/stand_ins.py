@@ -7,7 +7,7 @@ import types
 import torch
 import torch.distributed as dist
 
-from opmesh_runtime.collectives import gpus
+from opmesh_runtime.collectives.control import gpus
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from opmesh_runtime.collectives.board import Board
-from opmesh_runtime.memory.segment import Segment
+from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.tensors.segment import Segment
 
 
 @pytest.fixture

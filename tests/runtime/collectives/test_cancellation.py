@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from opmesh_protos.v1.collective_pb2 import Eras
-from opmesh_runtime import errors, status
-from opmesh_runtime.cancellation import CancelToken
+from opmesh_runtime.base import error_codec, errors
+from opmesh_runtime.base.cancellation import CancelToken
 from tests.runtime.collectives.rig import PATIENCE, until
 from tests.runtime.collectives.staging import ONES, STOP, stall_moving, works
 
@@ -91,7 +91,7 @@ def test_cancelling_while_data_moves_leaves_the_communicator_working(rig):
 def test_an_abort_while_data_moves_ends_the_wait_and_spares_the_next_era(rig):
     leader, follower = rig.worker(0), rig.worker(1)
     waiter, late = stall_moving(leader, follower)
-    abort = status.to_proto(errors.UnavailableError("peer down"))
+    abort = error_codec.to_proto(errors.UnavailableError("peer down"))
     leader.eras.learn(Eras(aborted_below=1, abort=abort))
     assert waiter.exception().message == "peer down"
     follower.awake.set()

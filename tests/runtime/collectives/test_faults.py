@@ -6,10 +6,10 @@ from concurrent.futures import wait
 
 import pytest
 
-from opmesh_runtime import errors
-from opmesh_runtime.collectives import attempt, moving, process
-from opmesh_runtime.collectives.gloo import GlooBackend
-from opmesh_runtime.collectives.process_group import _Operation
+from opmesh_runtime.base import errors
+from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.process_group import _Operation
+from opmesh_runtime.collectives.control import attempt, moving, process
 from tests.runtime.collectives.rig import Link, start_all, until
 from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works
 

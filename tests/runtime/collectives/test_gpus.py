@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from opmesh_protos.v1.collective_pb2 import Eras
-from opmesh_runtime import errors, status
-from opmesh_runtime.cancellation import CancelToken
-from opmesh_runtime.collectives import moving, supervised
-from opmesh_runtime.collectives.gloo import GlooBackend
-from opmesh_runtime.collectives.nccl import NcclBackend
+from opmesh_runtime.base import error_codec, errors
+from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.collectives.backends import supervised
+from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.nccl import NcclBackend
+from opmesh_runtime.collectives.control import moving
 from tests.runtime.collectives.rig import PATIENCE, reduce, start_all, until
 from tests.runtime.collectives.staging import ONES, STOP, works
 
@@ -135,7 +136,7 @@ def test_a_timeout_aborts_the_operation(nccl, pair):
 
 def test_an_abort_ends_the_operation(nccl, pair):
     futures = stall(nccl, pair, no_timeout=True)
-    abort = status.to_proto(errors.UnavailableError("peer down"))
+    abort = error_codec.to_proto(errors.UnavailableError("peer down"))
     pair[1].engine.eras.learn(Eras(aborted_below=1, abort=abort))
     assert [future.exception().message for future in futures] == ["peer down"] * 2
     assert_rebuilt(nccl, pair, era=1)

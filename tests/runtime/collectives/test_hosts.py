@@ -1,6 +1,6 @@
 import pytest
 
-from opmesh_runtime.collectives.hosts import reachable_ip
+from opmesh_runtime.collectives.backends.hosts import reachable_ip
 
 
 @pytest.mark.parametrize(

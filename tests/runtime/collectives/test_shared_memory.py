@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from opmesh_protos.v1.common_pb2 import SharedSegment
-from opmesh_runtime import errors
-from opmesh_runtime.cancellation import CancelToken
-from opmesh_runtime.collectives import board
-from opmesh_runtime.collectives.gloo import GlooBackend
-from opmesh_runtime.collectives.loan import Loan
-from opmesh_runtime.collectives.reduction import reduction_for
-from opmesh_runtime.collectives.shared_memory import SharedMemoryBackend
-from opmesh_runtime.memory.segment import Segment
+from opmesh_runtime.base import errors
+from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.collectives.backends import board
+from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
+from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.tensors.segment import Segment
 from tests.runtime.collectives.rig import reduce, until
 
 ONES = torch.ones(4)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime import errors
+from opmesh_runtime.base import errors
 from tests.runtime.collectives.rig import reduce, start_all
 
 OPS = ["sum", "mean", "prod", "min", "max"]

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from opmesh_runtime.devices import rewrites
-from opmesh_runtime.ops import schema as schemas
+from opmesh_runtime.tensors import schema as schemas
 from tests.models import MODELS, forward_and_backward
 
 aten = torch.ops.aten

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from opmesh_protos.v1.collective_pb2 import Announcement, Group, Proposal, Retirement, Withdrawal
-from opmesh_runtime import errors, status
-from opmesh_runtime.groups.agreement import Agreement, Notice, Verdict
+from opmesh_runtime.base import error_codec, errors
+from opmesh_runtime.collectives.protocol.agreement import Agreement, Notice, Verdict
 
-CANCELLED = status.to_proto(errors.CancelledError("cancelled"))
-POISON = status.to_proto(errors.InvalidArgumentError("division by zero"))
+CANCELLED = error_codec.to_proto(errors.CancelledError("cancelled"))
+POISON = error_codec.to_proto(errors.InvalidArgumentError("division by zero"))
 
 
 def group_of(identity, tasks, private_keys=False):
@@ -58,7 +58,7 @@ class Scenario:
         self.apply(self.agreement.withdraw(Withdrawal(ticket=ticket, waited={"seconds": 2})))
 
     def error(self, ticket):
-        return status.from_proto(self.answers[ticket].error)
+        return error_codec.from_proto(self.answers[ticket].error)
 
     def apply(self, actions):
         for action in actions:

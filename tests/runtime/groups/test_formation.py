@@ -5,10 +5,10 @@ import pytest
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Group, GroupMember, Withdrawal
 from opmesh_protos.v1.common_pb2 import Endpoint
 from opmesh_protos.v1.groups_pb2 import JoinRequest
-from opmesh_runtime import errors, status
-from opmesh_runtime.groups.formation import Formation
+from opmesh_runtime.base import error_codec, errors
+from opmesh_runtime.collectives.protocol.formation import Formation
 
-CANCELLED = status.to_proto(errors.CancelledError("cancelled"))
+CANCELLED = error_codec.to_proto(errors.CancelledError("cancelled"))
 
 
 def task_name(task):

@@ -1,7 +1,7 @@
 import pytest
 
 from opmesh_protos.v1.collective_pb2 import Announcement, Group
-from opmesh_runtime.groups.routing import Route, choose
+from opmesh_runtime.collectives.protocol.routing import Route, choose
 
 
 def route(processes, ring=()):

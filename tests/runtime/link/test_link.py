@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime.errors import UnavailableError
-from opmesh_runtime.link.link import Link
+from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.tensors import codec
+from opmesh_runtime.transport.link import Link
 
 
 def numbered(number):

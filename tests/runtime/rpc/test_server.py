@@ -7,20 +7,20 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry
 
-from opmesh_runtime import status
-from opmesh_runtime.cancellation import CancelToken, current_token
-from opmesh_runtime.errors import (
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import (
     CancelledError,
     FailedPreconditionError,
     NotFoundError,
     UnauthenticatedError,
 )
-from opmesh_runtime.metrics import MetricsEndpoint
 from opmesh_runtime.rpc import unary
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
+from opmesh_runtime.service.metrics import MetricsEndpoint
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, TOKEN, scrape, until
 
 ANY = Address("127.0.0.1", 0)
@@ -56,7 +56,7 @@ class Echo:
 
     def _one(self, request, context):
         if request == b"fail":
-            status.abort(context, NotFoundError("No such thing."))
+            error_codec.abort(context, NotFoundError("No such thing."))
         if request == b"hang":
             ended = threading.Event()
             context.add_callback(ended.set)

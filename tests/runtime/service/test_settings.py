@@ -1,7 +1,7 @@
 import pytest
 
 from opmesh_coordinator import settings as coordinator
-from opmesh_runtime.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import flags
 from opmesh_worker import settings as worker

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from opmesh._cluster.fleet import LOOPBACK, Fleet
-from opmesh_runtime.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from opmesh_runtime.rpc.address import Address
 
 DEFAULT_IMAGE = "opmesh"

@@ -18,13 +18,13 @@ from docker.errors import APIError
 from opmesh._cluster.containers import sweep
 from opmesh._cluster.containers.engine import Engine, explained
 from opmesh._cluster.service_process import START_SECONDS, describe_exit
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     OpmeshError,
     UnavailableError,
 )
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import report
 

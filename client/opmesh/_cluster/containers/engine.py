@@ -17,13 +17,13 @@ from docker.errors import APIError, DockerException
 
 from opmesh._cluster.containers import sweep
 from opmesh._cluster.process_group import ProcessGroup
-from opmesh_runtime.errors import (
+from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InternalError,
     OpmeshError,
     UnavailableError,
 )
-from opmesh_runtime.promise import Promise
+from opmesh_runtime.base.promise import Promise
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from opmesh._cluster.containers.engine import Engine
 from opmesh._cluster.containers.network import Network
 from opmesh._cluster.fleet import LOOPBACK, Fleet, Service
 from opmesh._cluster.processes import service_variables, without_tls
-from opmesh_runtime.device_spec import parse_devices
+from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.rpc.address import Address
 
 # A new volume takes the permissions of the image's folder, and any user may write to this one.

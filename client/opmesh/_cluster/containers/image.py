@@ -14,7 +14,7 @@ from docker.errors import APIError, NotFound
 
 from opmesh._cluster.containers import sweep
 from opmesh._cluster.containers.engine import Engine, ask
-from opmesh_runtime.errors import FailedPreconditionError, NotFoundError
+from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError
 
 _log = logging.getLogger("opmesh")
 

@@ -15,7 +15,7 @@ from docker.errors import APIError
 from docker.types import IPAMConfig, IPAMPool
 
 from opmesh._cluster.containers.engine import Engine
-from opmesh_runtime.errors import ResourceExhaustedError
+from opmesh_runtime.base.errors import ResourceExhaustedError
 
 _TRIES = 8
 # Places in the subnet.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opmesh_runtime.devices.rewrites import attention, batch_norm, lstm, norms, on_host, packing
-from opmesh_runtime.ops.schema import Schema
+from opmesh_runtime.tensors.schema import Schema
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "aten::_pack_padded_sequence": packing.pack,

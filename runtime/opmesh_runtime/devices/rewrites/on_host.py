@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from opmesh_runtime.ops.schema import Schema, leaves
+from opmesh_runtime.tensors.schema import Schema, leaves
 
 #: PyTorch has no CUDA kernel for these.
 CPU_ONLY = frozenset(

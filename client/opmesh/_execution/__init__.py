@@ -1,0 +1,1 @@
+"""Runs a function's body on a device."""

@@ -1,0 +1,206 @@
+"""The surroundings of a function's body while it runs on a device."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from opmesh._session.ambient import ambient, current_body
+from opmesh._session.client import Client
+from opmesh._session.executor import Executor
+from opmesh._session.handle import Handle, Mark, Storage
+from opmesh._session.lane import Lane
+from opmesh._tensor.scope import Mode
+from opmesh_protos.v1 import tensor_pb2, worker_pb2
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError
+from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.devices.device import Device
+from opmesh_runtime.engine.context import Context
+from opmesh_runtime.engine.invocation import Invocation, passed_on
+from opmesh_runtime.engine.randomness import RandomStream
+from opmesh_runtime.tensors.schema import schema_of
+from opmesh_runtime.transport.link import Link, Request
+
+if TYPE_CHECKING:
+    from opmesh._execution.inputs import Inputs
+
+NOTHING = contextlib.nullcontext()
+
+# How long a failed body's part in a collective waits for the other members, in seconds.
+_GRACE_SECONDS = 0.5
+
+
+def client_of(context: Context) -> Client:
+    with context.lock:
+        if context.client is None:
+            context.client = Client(context)
+        client: Client = context.client
+    return client
+
+
+class Body:
+    """The thread that runs the body owns it, but for `cancel`."""
+
+    def __init__(
+        self, context: Context, device: Device, link: Link | None = None, request: int = 0
+    ) -> None:
+        self.client: Client = context.client or client_of(context)
+        self.home = device.name
+        self.device = device
+        #: The other devices of this task that it has run plain tensors on, and the one it does now.
+        self.cores: set[Device] = set()
+        self.core: Device | None = None
+        #: Where its output goes, if it has a caller that listens.
+        self.link, self.request = link, request
+        #: What it runs for, unless it is a published function.
+        self.call: Invocation | None = None
+        #: That call's, while its function runs.
+        self.inputs: Inputs | None = None
+        #: What it has printed since the last newline: stdout's, then stderr's.
+        self.unfinished_lines = ["", ""]
+        #: The era of its collectives, and whether the last one that it waited for has failed.
+        self.era = context.eras.state.current
+        self.collective_failed = False
+        #: Called if the call fails, which it still can once the function has returned.
+        self.on_failure: Callable[[], object] | None = None
+        #: For each of its copies of a remote tensor, tells whether that is still as it came.
+        self.read_only: list[Callable[[], bool]] = []
+        #: The places of the single members of collectives that it has queued.
+        self.members: list[Mark] = []
+        self.executor = Executor()
+        #: Every executor that has queued work from inside it.
+        self.executors = [self.executor]
+        self._stream = context.random_stream(device)
+        self._storages: dict[int, Storage] = {}
+        self._borrowed: list[weakref.ref[Handle]] = []
+
+    def __enter__(self) -> None:
+        self._outer = ambient.scope, ambient.executor, current_body.set(self)
+        ambient.scope, ambient.executor = None, self.executor
+
+    def __exit__(self, *exception: object) -> None:
+        ambient.scope, ambient.executor, token = self._outer
+        del self._outer
+        current_body.reset(token)
+
+    def fresh_function(self) -> Any:
+        """A copy of its call's function as that was sent, which shares nothing with any other."""
+        assert self.inputs is not None
+        return self.inputs.fresh_function()
+
+    def unchanged_function(self) -> Any:
+        """Its call's function as that was sent: the copy in use, unless running has changed it."""
+        assert self.inputs is not None
+        return self.inputs.unchanged_function()
+
+    def draw_from(self, seed: int) -> None:
+        """Gives it a random stream of its own, instead of its device's."""
+        self._stream = RandomStream(self.device, is_process_stream=False)
+        self._stream.seed(seed)
+
+    def randomness(self) -> contextlib.AbstractContextManager[Any]:
+        """Slows every op a little, so it is used only where a seed asks for it."""
+        stream = self._stream
+        needed = stream.seeded and not stream.is_process_stream
+        return _DeviceRandomness(stream) if needed else NOTHING
+
+    def launch(self) -> None:
+        """Starts what it has left on accelerators, and raises what they have to report."""
+        for device in (self.device, *self.cores):
+            device.launch()
+
+    def commit(self) -> None:
+        """After this, the call can no longer be cancelled. It raises if it has been."""
+        if self.call is None:
+            check_cancelled()
+        elif not self.call.commit():
+            raise CancelledError(f"{self.call.call.name} was cancelled.")
+
+    def owns(self, lane: int) -> bool:
+        return any(executor._has_lane(lane) for executor in self.executors)
+
+    def borrow(self, message: tensor_pb2.Handle) -> Handle:
+        """A handle that the caller keeps alive until the reply."""
+        storage = self._storages.setdefault(message.storage, Storage(message.storage))
+        handle = self.client.handle(message, storage)
+        handle.borrow()
+        self._borrowed.append(weakref.ref(handle))
+        return handle
+
+    def finish(self) -> None:
+        """Waits for all that the body queued, from any thread, and raises what has failed."""
+        for executor in self.executors:
+            if executor._may_have_work():
+                executor.wait()
+        if self._storages:
+            wait_for_uses(self._storages.values())
+        if self.read_only:
+            checks, self.read_only = self.read_only, []
+            if not all(unchanged() for unchanged in checks):
+                raise InvalidArgumentError(
+                    "A step, or a scheduled function, wrote in place to a remote tensor that it "
+                    "was given or had captured. It has only a copy, and the tensor is unchanged. "
+                    "Write to a clone, or keep the value in a strategy.variable."
+                )
+
+    def unwind(self) -> None:
+        """Instead of `finish`, once it has raised: the others of a collective may never come."""
+        self.read_only, members, self.members = [], self.members, []
+        pending = [(lane, lane.reached(at - 1), lane.reached(at)) for lane, at in members]
+        while pending := [member for member in pending if not member[2].done]:
+            begun = [(lane, ended) for lane, reached, ended in pending if reached.done]
+            if not begun:
+                pending[0][1].wait(WAIT_SLICE)
+            elif not begun[0][1].wait(_GRACE_SECONDS):
+                stuck = begun[0][0]
+                for executor in self.executors:
+                    executor._cancel_lane(stuck)
+                pending = [member for member in pending if member[0] is not stuck]
+                # Or the caller's next use of those keys could meet this member.
+                self.client.wait_for_notices()
+                begun[0][1].wait()
+        self.finish()
+
+    def keep_borrowed(self) -> list[Request]:
+        """Takes a reference of its own to each borrowed handle that is still held somewhere."""
+        requests = []
+        borrowed, self._borrowed = self._borrowed, []
+        for reference in borrowed:
+            if (handle := reference()) is not None:
+                requests.append(retain(handle))
+                handle.own()
+        return requests
+
+    def cancel(self, error: object) -> None:
+        for executor in self.executors:
+            # One that the user made may be kept for later calls.
+            executor._cancel(for_good=executor is self.executor)
+
+
+def retain(handle: Handle) -> Request:
+    item = worker_pb2.Item(retain=worker_pb2.Retain(ids=[handle.id]))
+    return handle.device.peer.link.request(item)
+
+
+def wait_for_uses(storages: Iterable[Storage]) -> None:
+    latest: dict[Lane, int] = {}
+    for storage in storages:
+        for lane, position in storage.marks():
+            latest[lane] = max(position, latest.get(lane, 0))
+    for request in [lane.reached(position) for lane, position in latest.items()]:
+        request.wait()
+
+
+class _DeviceRandomness(Mode):
+    def __init__(self, stream: RandomStream) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema = schema_of(func)
+        if schema.random and not types:
+            return self._stream.draw(schema, args, kwargs or {})
+        return passed_on(func, args, kwargs or {})

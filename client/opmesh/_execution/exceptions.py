@@ -1,0 +1,126 @@
+"""Packs the exception of a user's function, to be raised again in its caller."""
+
+from __future__ import annotations
+
+import io
+import traceback
+from typing import Any
+
+import cloudpickle
+import torch
+
+from opmesh._session import classes, raising
+from opmesh_protos.v1 import common_pb2
+from opmesh_runtime.base import error_codec, versions
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
+from opmesh_runtime.devices.host import to_host
+from opmesh_runtime.engine.invocation import Invocation, users_code
+from opmesh_runtime.tensors import faults
+
+_MAX_PICKLE = 1 << 20
+
+
+def describe(exception: BaseException, call: Invocation) -> common_pb2.Error:
+    where = f"{call.call.name} on {call.device.name}"
+    if isinstance(exception, torch.OutOfMemoryError):
+        exception = faults.classify(exception, where).with_traceback(exception.__traceback__)
+    if isinstance(exception, ImportError) and isinstance(exception.msg, str):
+        exception.msg = f"{exception.msg}. {_contrast(call)}"
+        exception.args = (exception.msg,)
+    summary = "".join(traceback.format_exception_only(exception)).strip()
+    lines = traceback.format_exception(type(exception), exception, _from_body(exception))
+    error = exception if isinstance(exception, OpmeshError) else None
+    message = error_codec.to_proto(
+        error or OpmeshError(f"{where} raised {summary}"), f"In {where}:\n{''.join(lines).rstrip()}"
+    )
+    message.failure, message.lane = vars(exception).pop(raising.INHERITED, (0, 0))
+    message.pickled_exception = pickle_exception(exception)
+    return message
+
+
+def cannot_load(exception: Exception, call: Invocation) -> OpmeshError:
+    """For a function or an argument that could not be unpickled."""
+    if isinstance(exception, torch.OutOfMemoryError):
+        return faults.classify(exception, f"Loading {call.call.name} on {call.device.name}")
+    error = FailedPreconditionError(
+        f"{call.call.name} could not be loaded on {call.device.name}: "
+        f"{type(exception).__name__}: {exception}. {_contrast(call)} Install the same packages on "
+        "both."
+    )
+    message = error_codec.to_proto(error, "".join(traceback.format_exception(exception)))
+    message.python_class = type(exception).__name__ if isinstance(exception, ImportError) else ""
+    return error_codec.from_proto(message)
+
+
+def check_python(call: Invocation) -> None:
+    if not versions.same_python(call.link.peer_versions):
+        raise FailedPreconditionError(
+            f"{call.call.name} cannot run on {call.device.name}, because code does not travel "
+            f"between minor versions of Python. {_contrast(call)} Use the same on both."
+        )
+
+
+def _contrast(call: Invocation) -> str:
+    return versions.contrast(call.context.engine.endpoint.task, call.link.peer_versions)
+
+
+def _from_body(exception: BaseException) -> Any:
+    """A strategy's step is the user's code inside a body of opmesh's own, which is left out too."""
+    frames = start = exception.__traceback__
+    entered = False
+    while frames is not None:
+        if frames.tb_frame.f_code is users_code.__code__:
+            start, entered = frames.tb_next, True
+        elif entered and not frames.tb_frame.f_globals.get("__name__", "").startswith("opmesh."):
+            break
+        frames = frames.tb_next
+    return start
+
+
+def pickle_exception(exception: BaseException) -> bytes:
+    """Keeps as much as will travel: a class with its own `__init__` often does not unpickle."""
+    cls = type(exception)
+    if classes.travels_by_value(cls.__module__):
+        classes.note_sent(cls)
+    forms = (
+        exception,
+        _Rebuilt(cls, exception.args, vars(exception)),
+        _Rebuilt(cls, exception.args, {}),
+        _Rebuilt(cls, (str(exception)[:10_000],), {}),
+    )
+    for form in forms:
+        try:
+            file = io.BytesIO()
+            _HostPickler(file).dump(form)
+            data = file.getvalue()
+            again = classes.ClassKeepingUnpickler(io.BytesIO(data)).load()
+            faithful = form is not exception or str(again) == str(exception)
+            if len(data) <= _MAX_PICKLE and type(again) is cls and faithful:
+                return data
+        except Exception:
+            continue
+    return b""
+
+
+class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The caller may have no accelerator on which to load an exception's tensors."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and not obj.is_cpu and not obj.is_meta:
+            return to_host(obj).__reduce_ex__(self.proto)
+        return super().reducer_override(obj)
+
+
+class _Rebuilt:
+    def __init__(self, cls: type[BaseException], args: Any, state: dict[str, Any]) -> None:
+        self._parts = (cls, args, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(cls: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
+    exception = cls.__new__(cls)
+    exception.args = args
+    vars(exception).update(state)
+    return exception

@@ -1,0 +1,181 @@
+"""Runs one call on a device: the engine's runner."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from opmesh._execution import exceptions, modes, output
+from opmesh._execution.body import NOTHING, Body, retain, wait_for_uses
+from opmesh._execution.inputs import Inputs
+from opmesh._execution.landing import surroundings
+from opmesh._execution.tape import Tape
+from opmesh._execution.turns import turns
+from opmesh._serialization.pickling import Packer
+from opmesh._tensor import remote
+from opmesh_protos.v1 import tensor_pb2, worker_pb2
+from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.devices.device import Device
+from opmesh_runtime.engine.failures import Skipped, memory_key
+from opmesh_runtime.engine.invocation import Invocation
+from opmesh_runtime.engine.table import Resident
+from opmesh_runtime.tensors.meta import Meta, check_supported
+from opmesh_runtime.tensors.parcel import Parcel, Slot
+from opmesh_runtime.transport.link import Request
+
+
+def run(call: Invocation) -> worker_pb2.Reply:
+    exceptions.check_python(call)
+    body = Body(call.context, call.device, call.link, call.request)
+    body.era = call.call.era
+    body.call = call
+    if call.call.seed:
+        body.draw_from(call.call.seed)
+
+    def cancel(error: OpmeshError) -> None:
+        body.cancel(error)
+        call.last_wishes += body.keep_borrowed()
+
+    call.token.add(cancel)
+    retained: list[Request] = []
+    with body:
+        try:
+            reply = _run(call, body, retained)
+        finally:
+            body.inputs = None
+            output.finish(body)
+            # By now only what the body has stored somewhere still holds a borrowed handle.
+            if call.commit():
+                retained += body.keep_borrowed()
+    call.token.remove(cancel)
+    for request in retained:
+        request.wait()
+    return reply
+
+
+def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Reply:
+    body.client.catch_up(call.call.server_def_version)
+    inputs = body.inputs = Inputs(call, body)
+    tracing = call.device.tracing()
+    try:
+        with tracing:
+            function, (args, kwargs) = inputs.function(), inputs.arguments()
+        inputs.finish_loading()
+    except (OpmeshError, Skipped):
+        raise
+    except Exception as exception:
+        raise exceptions.cannot_load(exception, call) from None
+    try:
+        with turns(inputs.turns) if inputs.turns else NOTHING:
+            result = _in_callers_modes(call, body, function, args, kwargs)
+            taping = (inputs.leaves or inputs.turns) and call.call.grad_enabled
+            packer = _ResultPacker(inputs) if taping else Packer()
+            with tracing:
+                gradients, written = inputs.changes()
+                data = packer.pack((result, gradients, written), f"The result of {call.call.name}")
+        body.finish()
+        kept = _at_home(call.device, packer.items) if packer.items else []
+        if not call.device.plain:
+            body.launch()
+    except BaseException as exception:
+        if body.on_failure is not None:
+            body.on_failure()
+        try:
+            body.unwind()
+        except Exception as also:
+            if call.token.error is None:
+                exception.add_note(f"Work that it had queued failed too: {also}")
+        return worker_pb2.Reply(error=exceptions.describe(exception, call))
+    body.commit()
+    inputs.give_back()
+    slots = _keep(call, inputs, packer, kept, retained) if packer.items else []
+    reply = worker_pb2.Reply()
+    if gradients:
+        reply.sets_gradients = True
+    Parcel(data, slots).encode_into(reply.parcel, call.link.ship)
+    return reply
+
+
+def _in_callers_modes(call: Invocation, body: Body, function: Any, args: Any, kwargs: Any) -> Any:
+    """Neither outlasts the body, whatever it sets."""
+    outer, scope = torch.is_grad_enabled(), modes.scope(call)
+    torch._C._set_grad_enabled(call.call.grad_enabled)  # Its context manager takes far longer.
+    try:
+        with scope, surroundings(body):
+            return call.body(function, args, kwargs)
+    finally:
+        torch._C._set_grad_enabled(outer)
+
+
+def _at_home(device: Device, items: list[Any]) -> list[tuple[torch.Tensor, Meta]]:
+    """The result's plain tensors as the device will keep them, once no handle has work pending."""
+    handles = [remote.find_handle(item) for item in items]
+    wait_for_uses(handle.storage for handle in handles if handle is not None)
+    plain = [item for item, handle in zip(items, handles, strict=True) if handle is None]
+    for tensor in plain:
+        check_supported(tensor)
+    with device.tracing():
+        return [(kept := device.adopt(_ordinary(tensor)), Meta.of(kept)) for tensor in plain]
+
+
+class _ResultPacker(Packer):
+    """For a call that is differentiable."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self._leaves = {id(leaf) for leaf in inputs.leaves}
+        #: The slots through which gradients can flow back to the inputs.
+        self.taped: list[int] = []
+
+    def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
+        if tensor.requires_grad and rebuild is None:
+            passed_on = id(tensor) in self._leaves and not remote.is_parameter(tensor)
+            if passed_on or not tensor.is_leaf:
+                self.taped.append(len(self.items))
+        return super().tensor(tensor, rebuild)
+
+
+def _keep(
+    call: Invocation,
+    inputs: Inputs,
+    packer: Packer,
+    kept: list[tuple[torch.Tensor, Meta]],
+    retained: list[Request],
+) -> list[Slot]:
+    """Gives the caller one reference to each of the result's tensors and handles."""
+    slots, table, next_id = [], call.context.table, random_id()
+    home = {"device": call.device.name, "owner": call.context.engine.endpoint}
+    order = packer.taped if isinstance(packer, _ResultPacker) else []
+    plain, taped = iter(kept), set(order)
+    for index, item in enumerate(packer.items):
+        if (handle := remote.find_handle(item)) is not None:
+            retained.append(retain(handle))
+            message = handle.describe()
+        else:
+            id = next_id + index
+            tensor, meta = next(plain)
+            storage, _ = inputs.storages.setdefault(memory_key(item), (id, item))
+            table.tensors[id] = tensor
+            message = tensor_pb2.Handle(id=id, meta=meta.proto, storage=storage, **home)  # type: ignore[arg-type]
+        slots.append(Slot(message, index in taped))
+    if taped:
+        id = next_id + len(slots)
+        outputs = [packer.items[index] for index in order]
+        table.objects[id] = Resident(Tape(inputs.leaves, outputs, inputs.turns, inputs.hooks))
+        slots.append(Slot(tensor_pb2.Handle(id=id, storage=id, shared=True, **home)))  # type: ignore[arg-type]
+    return slots
+
+
+def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without a history, in a tensor that any later op may write."""
+    if not tensor.is_inference() or tensor.is_sparse:
+        return tensor.detach()
+    if tensor.device.type == "xla":  # Its memory cannot be given to another tensor.
+        return tensor.clone()
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(empty, tensor.is_conj())
+    torch._C._set_neg(empty, tensor.is_neg())
+    return empty

@@ -1,0 +1,304 @@
+"""Notices when a function, or anything that it has captured, has changed."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import itertools
+import logging
+import re
+import zlib
+from collections.abc import Callable
+from functools import partial
+from operator import call, is_
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from opmesh._serialization import compiled
+from opmesh._serialization.pickling import Packer
+from opmesh._serialization.stamps import stamp
+from opmesh._session import classes, streams
+from opmesh._session.handle import Handle
+from opmesh._tensor import remote
+
+Prefixes = str | tuple[str, ...]
+
+_ABSENT = object()
+_CODE = (FunctionType, type, ModuleType)
+_CONSTANTS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, re.Pattern, logging.Logger}
+    | {torch.dtype, torch.device, torch.Size}
+)
+_MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+# A dataclass's `__repr__` holds a set, to notice cycles.
+_BOOKKEEPING = ("_abc_", "__repr__")
+# A piece of a fingerprint that is larger is kept as its checksum.
+_VERBATIM_BYTES = 4096
+
+
+class Watch:
+    """A function as it was when this was made. Immutable.
+
+    Names are compared by identity, which is all that most functions need. The values that can
+    change in place are pickled again, without their code, and compared by that fingerprint.
+    """
+
+    def __init__(self, function: Any, received: bool = False) -> None:
+        """`received` is for the copy that a device has unpickled."""
+        self._received = received
+        self._looks: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
+        #: By id. Holding them keeps the ids in a fingerprint from being used again.
+        self._met: dict[int, Any] = {}
+        #: The user's classes that have come with a received function, each with its members.
+        self._classes: list[tuple[type, dict[str, Any]]] = []
+        #: The classes that it may do more with than use their attributes, by id.
+        self._whole: set[int] = set()
+        self._fingerprint: list[Any] | None = []
+        try:
+            self._add(function)
+            while self._values:
+                count, probe = len(self._values), _Probe(received)
+                self._fingerprint = probe.fingerprint(self._values)
+                for each in probe.identified:
+                    self._whole.add(id(each))
+                    self._meet(each)
+                if len(self._values) == count:
+                    break
+        except Exception:  # Pickling it in earnest will say why.
+            self._fingerprint = None
+        if received and self._may_write_unseen():
+            self._fingerprint = None
+        self._seen = list(map(call, self._looks))
+
+    @property
+    def constant(self) -> bool:
+        """Whether running the function cannot change it."""
+        owned = (each for each in self._met.values() if isinstance(each, _CODE))
+        return not self._values and all(
+            isinstance(each, FunctionType) and not _stores(each.__code__)
+            for each in filter(classes.is_pickled_whole, owned)
+        )
+
+    def namespaces(self) -> set[int]:
+        """The ids of its classes that a copy would do for, since it only uses their attributes.
+
+        A process has one copy of any other class, which calls that run side by side then share.
+        """
+        own = (
+            each
+            for each in self._met.values()
+            if type(each) is type and id(each) not in self._whole
+        )
+        return {
+            id(cls) for cls in own if classes.is_pickled_whole(cls) and classes.is_namespace(cls)
+        }
+
+    def unchanged(self) -> bool:
+        try:
+            if self._fingerprint is None or not all(map(is_, map(call, self._looks), self._seen)):
+                return False
+            values = self._values
+            return not values or _Probe(self._received).fingerprint(values) == self._fingerprint
+        except Exception:
+            return False
+
+    def restore_classes(self) -> None:
+        """A process has one copy of each class, which any other function may have set since."""
+        for cls, members in self._classes:
+            classes.set_members(cls, members)
+
+    def _may_write_unseen(self) -> bool:
+        """On an accelerator, a stamp does not show a write through `.data`."""
+        met = self._met.values()
+        return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in met) and any(
+            isinstance(each, FunctionType) and "data" in each.__code__.co_names for each in met
+        )
+
+    def _add(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _CONSTANTS or value is _ABSENT:
+            return
+        if kind is tuple or kind is frozenset:
+            parts = value
+        elif isinstance(value, _CODE):
+            self._whole.add(id(value))
+            self._meet(value)
+            return
+        elif kind is partial:
+            parts = (value.func, *value.args)
+            self._entries(value.keywords)
+            self._entries(vars(value))
+        elif kind is MethodType:
+            parts = (value.__func__, value.__self__)
+        elif kind is BuiltinFunctionType:
+            parts = (value.__self__,)
+        elif kind is staticmethod or kind is classmethod:
+            parts = (value.__func__,)
+        elif kind is property:
+            parts = (value.fget, value.fset, value.fdel)
+        elif isinstance(value, enum.Enum):
+            parts = (kind,)
+        else:
+            self._values.append(value)
+            return
+        for part in parts:
+            self._add(part)
+
+    def _meet(self, obj: Any) -> None:
+        if id(obj) in self._met:
+            return
+        self._met[id(obj)] = obj
+        if not isinstance(obj, _CODE) or not classes.is_pickled_whole(obj):
+            return
+        if isinstance(obj, FunctionType) and compiled.is_wrapper(obj):
+            self._add(compiled.parts_of(obj)[0])
+        elif isinstance(obj, FunctionType):
+            self._function(obj)
+        elif isinstance(obj, ModuleType):
+            self._entries(vars(obj), skip="__")
+        elif not self._received:
+            self._entries(vars(obj), skip=_BOOKKEEPING, only_code="__")
+            self._add(obj.__bases__)
+        elif not classes.is_native(obj):
+            self._classes.append((obj, members := dict(vars(obj))))
+            self._entries(members, skip=_BOOKKEEPING, only_code="__")
+            self._add(obj.__bases__)
+
+    def _function(self, function: FunctionType) -> None:
+        code, variables = function.__code__, function.__globals__
+        names = cloudpickle.cloudpickle._extract_code_globals(code)
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        looks = [(name, partial(variables.get, name, _ABSENT)) for name in names]
+        for name, look in looks + [(name, partial(_content, cell)) for name, cell in cells]:
+            self._looks.append(look)
+            value = look()
+            if (
+                type(value) is type
+                and classes.is_namespace(value)
+                and name not in _used_whole(code)
+            ):
+                self._meet(value)
+            else:
+                self._add(value)
+        self._looks.append(partial(getattr, function, "__code__"))
+        self._look(partial(getattr, function, "__defaults__"))
+        self._look(partial(getattr, function, "__kwdefaults__"))
+        self._entries(vars(function))
+
+    def _entries(self, table: Any, skip: Prefixes = (), only_code: Prefixes = ()) -> None:
+        """Looks at all of a dict, but for names that begin with `skip`.
+
+        Of those that begin with `only_code`, it looks inside none but functions.
+        """
+        self._looks.append(partial(_has_size, table, len(table)))
+        for name, value in list(table.items()):
+            if not name.startswith(skip):
+                self._looks.append(partial(table.get, name, _ABSENT))
+                descriptor = hasattr(type(value), "__objclass__") or name.startswith(only_code)
+                if isinstance(value, FunctionType) or not descriptor:
+                    self._add(value)
+
+    def _look(self, look: Callable[[], Any]) -> None:
+        self._looks.append(look)
+        self._add(look())
+
+
+class _Pieces(list[Any]):
+    def write(self, data: Any) -> None:
+        size = memoryview(data).nbytes
+        if size > _VERBATIM_BYTES:
+            self.append((size, zlib.crc32(data.raw() if hasattr(data, "raw") else data)))
+        else:
+            self.append(bytes(data))
+
+
+class _Probe(Packer):
+    """Makes a pickle that is only ever compared. Code and handles stand in it by their ids."""
+
+    def __init__(self, received: bool) -> None:
+        self._pieces, self._received = _Pieces(), received
+        super().__init__(file=self._pieces)
+        self.identified: list[Any] = []
+
+    def fingerprint(self, values: list[Any]) -> list[Any]:
+        self.dump(values)
+        self.clear_memo()
+        return self._pieces
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is tuple:
+            return NotImplemented
+        state: Any
+        if isinstance(obj, _CODE) or type(obj) is Handle:
+            state = None
+        elif isinstance(obj, torch.Tensor):
+            state = self._tensor_state(obj)
+        elif isinstance(obj, torch.nn.Module) and compiled.is_module(obj):
+            state = [obj._orig_mod]
+        elif isinstance(obj, torch.nn.Module) and _is_ordinary(obj):
+            # Most of its tables are empty, and would take most of the time.
+            members = {k: v for k, v in vars(obj).items() if k not in _MODULE_TABLES or v}
+            state = type(obj), members
+        elif hasattr(type(obj), "_opmesh_reduce"):
+            state = obj._opmesh_state() if hasattr(type(obj), "_opmesh_state") else None
+        elif self._received and isinstance(obj, streams.GENERATORS):
+            state = None
+        else:
+            return super().reducer_override(obj)
+        self.identified.append(obj)
+        return tuple, (id(obj),), state
+
+    def _tensor_state(self, tensor: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            state = [type(tensor), tensor.requires_grad, remote.attributes(tensor)]
+            if tensor.is_leaf:
+                hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+                state += (remote.gradient_now(tensor), *hooks)
+            if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+                state += (str(tensor.dtype), tuple(tensor.shape), tensor.is_conj(), tensor.is_neg())
+                state.append(stamp(tensor, self._received))
+        return state
+
+
+def _is_ordinary(module: torch.nn.Module) -> bool:
+    return type(module).__getstate__ is torch.nn.Module.__getstate__
+
+
+@functools.lru_cache(maxsize=1024)
+def _stores(code: CodeType) -> bool:
+    """Whether it assigns to a global, a captured variable or an attribute, such as its own."""
+    inner = (item for item in code.co_consts if isinstance(item, CodeType))
+    return any(map(_stores, inner)) or any(
+        step.opname.endswith(("_GLOBAL", "_ATTR")) or step.argval in code.co_freevars
+        for step in dis.get_instructions(code)
+        if step.opname.startswith(("STORE_", "DELETE_"))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _used_whole(code: CodeType) -> frozenset[str]:
+    """The variables that it loads for anything but one of their attributes."""
+    inner = (_used_whole(item) for item in code.co_consts if isinstance(item, CodeType))
+    steps = (s for s in dis.get_instructions(code) if s.opname not in ("COPY", "EXTENDED_ARG"))
+    return frozenset(
+        step.argval
+        for step, following in itertools.pairwise(steps)
+        if step.opname.endswith(("_GLOBAL", "_GLOBALS", "DEREF", "_NAME"))
+        and not following.opname.endswith(("_ATTR", "_METHOD"))
+    ).union(*inner)
+
+
+def _has_size(table: Any, size: int) -> bool:
+    return len(table) == size
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT

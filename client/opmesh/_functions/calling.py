@@ -1,0 +1,367 @@
+"""Issues one call, and follows it to its reply."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from opmesh._execution import output
+from opmesh._functions import results
+from opmesh._functions.arguments import Arguments
+from opmesh._functions.shipping import Shipment
+from opmesh._session.ambient import current_body, current_executor
+from opmesh._session.executor import Executor
+from opmesh._session.handle import Handle, Use
+from opmesh._session.inside import end_any_trial
+from opmesh._session.lane import Lane
+from opmesh._session.peer import Device
+from opmesh._session.settings import log_placement, settings
+from opmesh._tensor import remote, unplanned
+from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.cancellation import CancelToken, check_cancelled, current_token
+from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, OpmeshError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.engine import spans
+from opmesh_runtime.tensors import codec
+from opmesh_runtime.transport.link import Answer, Request
+
+#: The tokens of the cancellation managers that cover the calls made from here.
+managers: ContextVar[tuple[CancelToken, ...]] = ContextVar("opmesh_managers", default=())
+
+_RUNS_IN_HAND = 4
+_SHOW = functools.partial(output.show, None)
+
+
+class Call:
+    """Its caller's thread builds it. After that it changes only by `settled` settling."""
+
+    #: Whether it runs beside its executor's calls on other devices, even if they share a tensor.
+    alongside = False
+    #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
+    cancelled_if_interrupted = True
+    # If it was submitted: the remote tensors whose `.grad` it may set, and its result, once read.
+    _owed: Sequence[torch.Tensor] = ()
+    _unpacked: Sequence[Any] = ()
+
+    def __init__(
+        self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None = None
+    ) -> None:
+        end_any_trial()
+        self.name = shipment.name
+        own = current_token.get()
+        self._tokens = managers.get() if own is None else (*managers.get(), own)
+        # Dropped at the reply. Until then it keeps the call's handles alive.
+        self._arguments: Arguments | None = Arguments(shipment, args, kwargs, device)
+        self.device = self._arguments.device
+        self.differentiable = self._arguments.differentiable
+        self._graph = results.CallersGraph(self._arguments, self.name)
+        if settings.log_placement:
+            log_placement(f"function {self.name}", self.device.name)
+        self.settled: Promise[results.Result] = Promise()
+        self._settling = threading.RLock()  # A cancellation and the reply race for this.
+        #: Takes a result that came only after a cancellation, on a thread of its own.
+        self.on_unread: Callable[[Any], object] | None = None
+        self._key = object()
+        self._request = Request()
+        body = current_body.get()
+        self._request.on_output = _SHOW if body is None else functools.partial(output.show, body)
+        self._lane: Lane | None = None
+        self._position = 0
+        self._executor: Executor | None = None  # Set if it was submitted.
+        # Each gets the result before its user can, to order a call that is waiting for it.
+        self._arrived: Promise[results.Result] = Promise()
+
+    @property
+    def queued(self) -> bool:
+        """Whether it has a place in a lane, even if Ctrl-C came before `submit` had returned."""
+        return self._position > 0
+
+    def repeatable(self) -> Call:
+        """In `torch.utils.checkpoint`, has the body draw the same numbers when it is run again."""
+        if unplanned.may_be_recomputed():
+            assert self._arguments is not None
+            self._arguments.seed = unplanned.draw_ticket()
+        return self
+
+    def submit(self) -> None:
+        self._executor = current_executor()
+        self._graph.queue()
+        self._in_lane(self._executor, queued=True)
+        if self._graph.leaves and not self.alongside:
+            self._owe_gradients()
+        assert self._lane is not None
+        self._lane.make_room()
+
+    def run(self) -> Any:
+        if (recorder := self.device.peer.client.context.recorder) is None:
+            return self._run()
+        with spans.wait(recorder, f"wait for {self.name}", device=self.device.name):
+            return self._run()
+
+    def _run(self) -> Any:
+        self._in_lane(current_executor(), queued=False)
+        return self._wait(math.inf, math.inf)
+
+    def run_outside_lanes(self, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        self._check_tokens()
+        self.device.peer.check()
+        executor, arguments = current_executor(), self._arguments
+        assert arguments is not None
+        marks = arguments.bind(executor)
+        if executor._horizon is not None:
+            marks = [(lane, executor._horizon.clamp(lane, at)) for lane, at in marks]
+        ready = [lane.reached(at) for lane, at in marks if at > lane.done]
+        if all(request.wait(deadline - time.monotonic()) for request in ready):
+            self._send(arguments, lambda item: self.device.peer.link.request(item, self._request))
+        return self._wait(deadline - time.monotonic(), timeout)
+
+    def read(self) -> Any:
+        """The result of a call that has settled. An error is raised, and so reported."""
+        self._note_heard()
+        if self.settled.value is not None:
+            return self._value(self.settled.value)
+        if (refusal := self._refusal()) is not None:
+            raise self.device.peer.client.report([refusal])
+        return self.settled.result()
+
+    def _value(self, result: results.Result) -> Any:
+        if not self._owed:
+            return result.unpack(self._graph)
+        with self._unpacking:
+            if not self._unpacked:
+                self._unpacked = [result.unpack(self._graph)]
+                self._end_debts()
+            return self._unpacked[0]
+
+    def pay_gradients(self) -> None:
+        """Waits, and sets the gradients that the body has given its caller's tensors."""
+        self.settled.wait()
+        if self.settled.value is not None and self.settled.value.sets_gradients:
+            self._value(self.settled.value)
+
+    def needs_gradients(self) -> bool:
+        """Whether it had to wait for other functions' gradients, and so must be made again.
+
+        Those of one function add up instead, and calls that share a variable may have to meet.
+        """
+        leaves = (t for t in self._graph.leaves if type(t) is remote.RemoteTensor)
+        debtors = [c for leaf in leaves for c in list(leaf._debtors) if c.name != self.name]
+        for call in debtors:
+            call.pay_gradients()
+            call._end_debts()
+        return bool(debtors)
+
+    def _owe_gradients(self) -> None:
+        self._owed = [
+            t for t in self._graph.leaves if isinstance(t, remote.RemoteTensor) and t.is_leaf
+        ]
+        self._unpacking = threading.RLock()
+        for leaf in self._owed:
+            vars(leaf).setdefault("_debtors", {})[self] = None
+        self.settled.on_done(
+            lambda done: None if done.value and done.value.sets_gradients else self._end_debts()
+        )
+
+    def _end_debts(self) -> None:
+        for leaf in self._owed:
+            vars(leaf).get("_debtors", {}).pop(self, None)
+
+    def take_error(self) -> common_pb2.Error:
+        """Instead of `read`, for a call that has failed. It counts as reported."""
+        self._note_heard()
+        if (refusal := self._refusal()) is None:
+            assert self.settled.error is not None
+            return error_codec.to_proto(self.settled.error)
+        self.device.peer.client.dismiss([refusal.failure] if refusal.failure else [])
+        return refusal
+
+    def _refusal(self) -> common_pb2.Error | None:
+        return self._request.refusal if self.settled.error is self._request.error else None
+
+    def _note_heard(self) -> None:
+        if self._executor is not None:
+            self._executor._forgive(self._key)
+        lost = self.device.peer.link.error is not None
+        if self._lane is not None and lost and self.settled.error and not self._refusal():
+            self._lane.heard = self._lane.position
+
+    def cancel(self, error: OpmeshError) -> bool:
+        peer = self.device.peer
+        with self._settling:
+            if self.settled.done:
+                return False
+            if self._request.id:
+                cancel = worker_pb2.Cancel(request=self._request.id)
+                peer.client.notify(peer, worker_pb2.Item(cancel=cancel))
+                if self._executor is not None:
+                    peer.client.dismiss([self._request.id])  # It may have failed meanwhile.
+            self._arrived.fail(error)
+            return self.settled.fail(error)
+
+    def _cancel_from_outside(self, error: OpmeshError) -> None:
+        """Whoever submitted it has not asked for this, and must hear of it."""
+        executor = self._executor
+        if executor is None:
+            self.cancel(error)
+            return
+        with self._settling:
+            if not self.settled.done:
+                executor._owe(self._key, self.device, error)
+                self.cancel(error)
+
+    def _check_tokens(self) -> None:
+        check_cancelled()
+        for token in self._tokens:
+            token.check()
+        if self.device.peer.client.context.notices:
+            self.device.peer.client.wait_for_notices()
+
+    def _in_lane(self, executor: Executor, queued: bool) -> None:
+        lane = self._lane = executor._lane(self.device)
+        if queued and (error := next(filter(None, (t.error for t in self._tokens)), None)):
+            self._cancel_from_outside(error)
+            return
+        self._check_tokens()
+        arguments = self._arguments
+        assert arguments is not None
+        marks = arguments.bind(executor)
+        if marks and self.alongside:
+            marks = [(other, at) for other, at in marks if other.owner != lane.owner]
+        conditions = lane.hold_back(marks) if marks else None
+        # A caller that waits cannot use the handles meanwhile, and other threads need not wait.
+        uses = arguments.uses if queued else ()
+
+        def add(item: worker_pb2.Item) -> None:
+            item.call.queued = queued
+            if conditions is not None:
+                item.call.MergeFrom(conditions)
+            here = uses and [(handle, use) for handle, use in uses if use is Use.WRITE]
+            # A replica with runs in hand can wait for several to share a frame.
+            flush = not (self.alongside and lane.position > lane.done + _RUNS_IN_HAND)
+            before = lane.position
+            try:
+                lane.add(item, here, self._request, arguments.nbytes(), flush)
+            finally:  # The peer's lock is held, so the lane has moved on only if it took the item.
+                self._position = lane.position if lane.position > before else 0
+
+        self._send(arguments, add)
+        for handle, use in uses:
+            if use is Use.LEND:
+                _lend(handle, lane, self._position)
+
+    def _send(self, arguments: Arguments, add: Callable[[worker_pb2.Item], object]) -> None:
+        self._request.on_done(self._on_reply)
+        try:
+            arguments.send(add)
+            for key, source in arguments.awaited.items():
+                source._arrived.on_done(functools.partial(self._forward, key, source))
+        except BaseException:
+            # One that takes futures would wait for ever for those that were not forwarded.
+            if self.cancelled_if_interrupted or (self.queued and arguments.awaited):
+                self.cancel(CancelledError(f"{self.name} was interrupted."))
+            raise
+        if self._tokens:
+            for token in self._tokens:
+                token.add(self._cancel_from_outside)
+            self.settled.on_done(self._unwatch)
+
+    def _unwatch(self, settled: object) -> None:
+        for token in self._tokens:
+            token.remove(self._cancel_from_outside)
+
+    def _wait(self, left: float, timeout: float) -> Any:
+        try:
+            if not self.settled.wait(left):
+                self.cancel(
+                    DeadlineExceededError(
+                        f"{self.name} on {self.device.name} did not finish in {timeout:g} s, and "
+                        "was cancelled. Check what it is waiting for, or raise `timeout`."
+                    )
+                )
+        except BaseException:
+            self.cancel(CancelledError(f"{self.name} was interrupted."))
+            if self.settled.value is not None:
+                self._hand_on(self.settled.value)
+            raise
+        return self.read()
+
+    def _hand_on(self, result: results.Result) -> None:
+        if (taker := self.on_unread) is not None:
+            threads.spawn(lambda: taker(result.unpack(self._graph)), "opmesh-unread")
+
+    def _on_reply(self, reply: Promise[Answer]) -> None:
+        """On the link's reader. It takes the result's handles even if nobody will read them."""
+        arguments, self._arguments = self._arguments, None
+        assert arguments is not None
+        held = [handle for handle, _ in arguments.uses] if arguments.uses else []
+        for source in arguments.awaited.values():
+            held += source._arrived.value.handles if source._arrived.value else ()
+        if arguments.horizon is not None:
+            arguments.horizon.lift()
+        client, lane = self.device.peer.client, self._lane
+        error, result = reply.error, None
+        if reply.value is not None:
+            try:
+                result = results.Result(reply.value, client, held)
+            except OpmeshError as problem:
+                error = problem
+            if result is not None and arguments.awaited and result.taped:
+                self._join(arguments.awaited)
+            if lane is not None:
+                lane.note_done(self._position)
+        elif lane and self._executor and not self._request.refusal and not self.settled.done:
+            client.lost_calls[lane] = self._position
+        with self._settling:
+            for promise in (self._arrived, self.settled):
+                if result is not None:
+                    promise.resolve(result)
+                elif error is not None:
+                    promise.fail(error)
+        if result is not None and self.settled.value is None:
+            self._hand_on(result)
+
+    def _join(self, awaited: Mapping[int, Call]) -> None:
+        """Only now is it known which results of the futures that it took have gradients."""
+        leaves = list(self._graph.leaves)
+        with torch.inference_mode(False), torch.enable_grad():
+            for _, source in sorted(awaited.items()):
+                if (result := source._arrived.value) is not None:
+                    leaves += result.outputs(source._graph)
+        self._graph.leaves = leaves
+
+    def _forward(self, key: int, source: Call, arrived: Promise[results.Result]) -> None:
+        """Gives the device the result of a future that was among the arguments."""
+        link = self.device.peer.link
+        result = arrived.value
+        if result is None:
+            assert arrived.error is not None
+            refusal = source._request.refusal if arrived.error is source._request.error else None
+            error: common_pb2.Error = refusal or error_codec.to_proto(arrived.error)
+            link.send(worker_pb2.Item(delivery=worker_pb2.Delivery(key=key, error=error)), True)
+            return
+        if self._lane is not None and self._executor is not None:
+            for handle in result.handles:
+                _lend(handle, self._lane, self._position)
+
+        def deliver() -> None:
+            delivery = worker_pb2.Delivery(key=key, parcel=result.parcel.encode(link.ship))
+            link.send(worker_pb2.Item(delivery=delivery), flush=True)
+
+        if len(result.parcel.pickle) > codec.INLINE_BYTES:
+            threads.spawn(deliver, "opmesh-forward")  # It may have to wait for room.
+        else:
+            deliver()
+
+
+def _lend(handle: Handle, lane: Lane, position: int) -> None:
+    with handle.device.peer.lock:
+        handle.storage.note(lane, position, Use.LEND)

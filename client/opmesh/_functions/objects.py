@@ -1,0 +1,64 @@
+"""`om.place` and `om.create`: Python objects that live on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from opmesh._functions.calling import Call
+from opmesh._functions.following import Followed
+from opmesh._functions.reference import Ref
+from opmesh._functions.shipping import Shipment, name_of
+from opmesh._serialization import snapshots
+from opmesh._session.ambient import current_client, home_name
+from opmesh._tensor import scope
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.engine.invocation import users_code
+
+T = TypeVar("T")
+
+
+def place(obj: T, device: str | DeviceSpec) -> Ref[T]:
+    """Copies any Python object to a device, keeps it there, and returns a reference to it."""
+    return _following(Call(Shipment(_keep, "om.place"), (obj,), {}, scope.resolve(device)), obj)
+
+
+def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> Ref[T]:
+    """Builds `factory(*args)` on a device and keeps it there, so it need not be picklable."""
+    if not callable(factory):
+        raise TypeError(
+            f"om.create takes a class or a function to call, not a {type(factory).__name__}. For "
+            "an object that exists, use om.place."
+        )
+    shipment = Shipment(_create, f"om.create({name_of(factory)})", users_code=True)
+    given = (factory, *args)
+    return _following(Call(shipment, given, {}, scope.resolve(device)), given)
+
+
+def fetch_object(ref: Ref[T]) -> T:
+    with torch.no_grad():
+        parts = Call(Shipment(_take_apart, "om.fetch"), (ref,), {}).run()
+    return snapshots.put_together(parts, local=True)  # type: ignore[no-any-return]
+
+
+def _following(call: Call, sent: Any) -> Ref[Any]:
+    followed = Followed()
+    followed.add(sent)
+    reference: Ref[Any] = call.run()
+    reference._followed = followed
+    return reference
+
+
+def _keep(value: T) -> Ref[T]:
+    return Ref(current_client().keep(value, home_name()))
+
+
+def _create(factory: Callable[..., T], *args: Any) -> Ref[T]:
+    return _keep(users_code(factory, args, {}))
+
+
+def _take_apart(value: Any) -> snapshots.Parts:
+    """Copies the tensors during the object's turn, so that they are of one moment."""
+    return snapshots.freeze(snapshots.take_apart(value, "The object"))

@@ -1,1 +1,0 @@
-"""One value with a component on each of several devices."""

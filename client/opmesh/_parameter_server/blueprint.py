@@ -1,0 +1,178 @@
+"""A bundle's objects without their tensors: how that is drawn, and how it is built from."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from opmesh._parameter_server.cells import Cells
+from opmesh._parameter_server.messages import Address
+from opmesh._serialization import optimizers, snapshots
+from opmesh._serialization.pickling import Here, Packer, Unpacker, ask
+from opmesh._tensor import remote
+from opmesh._tensor.transfer import current_device
+from opmesh._training.replica.inventory import Inventory
+from opmesh_runtime.base.errors import InvalidArgumentError
+
+_ORDINARY = (torch.Tensor, nn.Parameter, remote.RemoteTensor)
+_MACHINERY = ("state", "param_groups", "state_dict", "step")
+
+
+class Slot(NamedTuple):
+    """A tensor that lives on a server. A table is the weight of a sparse embedding."""
+
+    kind: Literal["parameter", "table", "buffer", "other"]
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    server: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+class Blueprint(NamedTuple):
+    address: Address
+    #: The pickle of the objects, and of those of their optimizers that step on the servers.
+    data: bytes
+    #: For each of its slots: a `Slot`, the `Address` of a strategy's variable, or a constant.
+    contents: list[Any]
+    #: If the bundle is a strategy's variable, its name and aggregation.
+    variable: tuple[str | None, str] | None = None
+
+    @property
+    def slots(self) -> dict[int, Slot]:
+        return {i: content for i, content in enumerate(self.contents) if isinstance(content, Slot)}
+
+    @property
+    def variables(self) -> list[Address]:
+        return [content for content in self.contents if isinstance(content, Address)]
+
+
+class Drawing(Packer):
+    """Takes the user's objects apart, and changes nothing in them."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        super().__init__()
+        inventory = Inventory(objects)
+        self.optimizers = list(filter(_steps_on_servers, inventory.optimizers))
+        self.data = self.pack((list(objects), self.optimizers), "An object to replicate")
+        kinds = _kinds(inventory.modules)
+        self.contents = [_content(item, kinds) for item in self.items]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if hasattr(type(obj), "_opmesh_replicated"):
+            if not hasattr(obj, "_variable_address"):
+                raise InvalidArgumentError(
+                    f"An object to replicate holds {obj!r}. Replicate objects that refer to each "
+                    "other in one call."
+                )
+            return self.handle(obj)
+        reduction = super().reducer_override(obj)
+        if any(obj is optimizer for optimizer in self.optimizers):
+            reduction[2][0]["state"] = collections.defaultdict(dict)
+        return reduction
+
+    def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
+        reduction = super().tensor(tensor, rebuild)
+        *arguments, _gradient, rebuild = reduction[1]
+        return ask, (Here, *arguments[1:], None, rebuild), *reduction[2:]
+
+    def shard(self, slots: Sequence[int]) -> snapshots.Parts:
+        """What the server of those slots starts with."""
+        items = {slot: self.items[slot] for slot in slots}
+        states = [
+            {slot: optimizer.state[item] for slot, item in items.items() if item in optimizer.state}
+            for optimizer in self.optimizers
+        ]
+        tensors = {slot: item.detach() for slot, item in items.items()}
+        classes = list(map(type, self.optimizers))
+        return snapshots.take_apart((tensors, classes, states), "An optimizer's state")
+
+
+class Assembly:
+    """The objects of a blueprint, around the tensors that `make` gives for its slots."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        make: Callable[[int, Slot], torch.Tensor],
+        find: Callable[[Address], Any],
+    ) -> None:
+        contents = [
+            make(i, c) if isinstance(c, Slot) else find(c) if isinstance(c, Address) else _here(c)
+            for i, c in enumerate(blueprint.contents)
+        ]
+        builder = _Builder(blueprint.data, contents)
+        self.objects: list[Any]
+        self.optimizers: list[Optimizer]
+        self.objects, self.optimizers = builder.unpack()
+        self.tensors = {slot: builder.tensors[slot] for slot in blueprint.slots}
+        self.slot_of = {id(tensor): slot for slot, tensor in self.tensors.items()}
+        self.cells = Cells(self.objects, list(self.tensors.values()), self.optimizers)
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Its attributes, but for its parameters, their state, and its hooks."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in _MACHINERY
+        and not (name.startswith("_optimizer_") and name.endswith("hooks"))
+    }
+
+
+class _Builder(Unpacker):
+    def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
+        dressed = isinstance(self.contents[index], nn.Parameter)
+        return super().tensor(index, leaf, parameter and not dressed, grad, rebuild)
+
+
+def _here(constant: Any) -> Any:
+    plain = type(constant) is torch.Tensor
+    return constant.to(current_device()) if plain else constant
+
+
+def _steps_on_servers(optimizer: Optimizer) -> bool:
+    """One that needs all its parameters at once, such as LBFGS or a wrapper, runs on the worker."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    held = Inventory(settings_of(optimizer))
+    return (
+        optimizers.is_ordinary(optimizer)
+        and all(type(parameter) in _ORDINARY for parameter in parameters)
+        and set(map(id, optimizer.state)) <= set(map(id, parameters))
+        and not (held.optimizers or held.modules)
+        and set(map(id, held.tensors)).isdisjoint(map(id, parameters))
+    )
+
+
+def _kinds(modules: Sequence[nn.Module]) -> dict[int, Any]:
+    kinds: dict[int, Any] = {
+        id(b): "buffer" for module in modules for b in module._buffers.values()
+    }
+    for module in modules:
+        sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for name, parameter in module._parameters.items():
+            # A weight that is tied to a dense layer is needed whole.
+            table = sparse and name == "weight" and kinds.get(id(parameter)) != "parameter"
+            kinds[id(parameter)] = "table" if table else "parameter"
+    return kinds
+
+
+def _content(item: Any, kinds: dict[int, Any]) -> Any:
+    if hasattr(item, "_variable_address"):
+        return item._variable_address
+    content = snapshots._content(item)
+    if not isinstance(content, torch.Tensor):
+        return content
+    if content.layout is not torch.strided:
+        return content.clone()
+    layout = torch.empty_strided(content.shape, content.stride(), device="meta")
+    strides = torch.empty_like(layout).stride()  # Without gaps or overlaps.
+    return Slot(kinds.get(id(item), "other"), content.shape, strides, content.dtype)

@@ -1,0 +1,246 @@
+"""The Python state of a bundle's objects, as small values that can be written one by one.
+
+Every copy of a bundle starts from one pickle, so all number its containers alike. A *cell* is an
+entry of one of its dicts, such as an attribute, or all of a list, a set or a random generator. A
+value refers to the bundle's original objects by number, and carries anything else by value.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.optim import Optimizer
+
+from opmesh._parameter_server.messages import Cell, Key, News
+from opmesh._parameter_server.traced import plain as plain_number
+from opmesh._serialization import hooks
+from opmesh._session.classes import ClassKeepingUnpickler
+from opmesh._tensor import moving, remote
+from opmesh._tensor.transfer import current_device
+from opmesh._training.replica.inventory import _ATOMS, Inventory
+from opmesh._training.replica.snapshot import set_state, state_of
+from opmesh_protos.v1 import tensor_pb2
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.tensors import codec
+
+#: The value of a key that a dict does not have. It is encoded as no bytes.
+ABSENT: Any = object()
+_WHOLE = ""
+
+
+class Cells:
+    """The thread that is using the objects owns it."""
+
+    def __init__(
+        self, objects: list[Any], tensors: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]
+    ) -> None:
+        """The `optimizers` step on the servers, which have their state."""
+        inventory = Inventory(objects)
+        states = {id(optimizer.state) for optimizer in optimizers}
+        containers = [each for each in inventory.containers if id(each) not in states]
+        tables = hooks.tables_of(inventory.modules, tensors)
+        self._hook_tables = set(map(id, tables))
+        containers += tables
+        self._holders = [*containers, *inventory.others, *tensors]
+        self._holder_numbers = {id(holder): n for n, holder in enumerate(self._holders)}
+        self._containers = len(containers)
+        self._optimizers = {id(vars(optimizer)) for optimizer in optimizers}
+        self._originals = [*self._holders]
+        for each in containers:
+            if not isinstance(each, set):
+                self._originals += each.values() if isinstance(each, dict) else each
+        self._numbers = {
+            id(value): number
+            for number, value in enumerate(self._originals)
+            if type(value) not in _ATOMS
+        }
+        #: Each cell's value in the blueprint, and as it was last read from the server.
+        self._first = dict(self._scan())
+        self._base = dict(self._first)
+        #: The encodings of those in `_base` that can change without being assigned to.
+        self._encoded: dict[Cell, bytes] = {}
+        for cell, value in self._first.items():
+            self._note(cell, value)
+        self.stamps: dict[Key, int] = {}
+
+    def changes(self) -> dict[Cell, bytes]:
+        """The cells that differ from what was last read, encoded."""
+        changes, gone = {}, set(self._base)
+        for cell, value in self._scan():
+            gone.discard(cell)
+            base = self._base.get(cell, ABSENT)
+            if cell in self._encoded or not _same(value, base):
+                data = self._encode(value)
+                if data != (self._encoded.get(cell) or self._encode(base)):
+                    changes[cell] = data
+        return changes | dict.fromkeys(gone, b"")
+
+    def take(self, news: News) -> None:
+        for cell, (stamp, data) in news.items():
+            if not isinstance(cell, int):
+                self._settle(cell, self.decode(data))
+                self.stamps[cell] = stamp
+
+    def forget(self, cells: Iterable[Cell]) -> None:
+        """Puts them back as in the blueprint, so that the next read brings the server's values."""
+        for cell in cells:
+            self._settle(cell, self._first.get(cell, ABSENT))
+            self.stamps.pop(cell, None)
+
+    def forget_all(self) -> None:
+        self.forget({*self.changes(), *(c for c in self.stamps if not isinstance(c, int))})
+
+    def base(self, cell: Cell) -> Any:
+        if cell in self._encoded:
+            return self.decode(self._encoded[cell])
+        return self._base.get(cell, ABSENT)
+
+    def number_of(self, container: Any) -> int | None:
+        """The first half of its cells. None if it was not in the blueprint."""
+        return self._holder_numbers.get(id(container))
+
+    def place(self, cell: Cell) -> tuple[Any, Any]:
+        """Its holder and its key there, which is ABSENT if it is all of the holder."""
+        number, name = cell
+        holder = self._holders[number]
+        if not isinstance(holder, dict):
+            return holder, ABSENT
+        return holder, name if isinstance(name, str) else self.decode(name)
+
+    def has_been_written(self, container: Any, key: Any) -> bool:
+        """Whether a function has set that entry, or made the container."""
+        if (number := self.number_of(container)) is None:
+            return True
+        return (number, self._name(key) if isinstance(container, dict) else _WHOLE) in self.stamps
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            # Their pickles name their addresses.
+            return first is second or (first.device == second.device and first.equal(second))
+        return first is second or self._encode(first) == self._encode(second)
+
+    def read(self, cell: Cell) -> Any:
+        holder, key = self.place(cell)
+        return self._whole(cell[0]) if key is ABSENT else holder.get(key, ABSENT)
+
+    def write(self, cell: Cell, value: Any) -> None:
+        number, (holder, key) = cell[0], self.place(cell)
+        if isinstance(holder, torch.Tensor):
+            if holder.requires_grad != value:
+                holder.requires_grad_(value)
+        elif number >= self._containers:
+            set_state(holder, value)
+        elif isinstance(holder, dict):
+            if value is ABSENT:
+                holder.pop(key, None)
+            else:
+                holder[key] = value
+                if id(holder) in self._hook_tables:
+                    hooks.reserve(key)
+        else:
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(value)
+
+    def decode(self, data: bytes) -> Any:
+        return _Decoder(data, self._originals).load() if data else ABSENT
+
+    def _encode(self, value: Any) -> bytes:
+        return b"" if value is ABSENT else _Encoder(self._numbers).encode(value)
+
+    def _settle(self, cell: Cell, value: Any) -> None:
+        self.write(cell, value)
+        self._base.pop(cell, None)
+        self._encoded.pop(cell, None)
+        if value is not ABSENT:
+            self._base[cell] = value
+            self._note(cell, value)
+
+    def _note(self, cell: Cell, value: Any) -> None:
+        number = cell[0]
+        listed = number < self._containers and not isinstance(self._holders[number], dict)
+        parts = value if listed else (value,)
+        if any(type(part) not in _ATOMS and id(part) not in self._numbers for part in parts):
+            self._encoded[cell] = self._encode(value)
+
+    def _scan(self) -> Iterator[tuple[Cell, Any]]:
+        for number, holder in enumerate(self._holders):
+            if isinstance(holder, dict):
+                served = id(holder) in self._optimizers
+                for key, value in holder.items():
+                    if not (
+                        served and key in ("state", "state_dict", "step")
+                    ) and not moving.is_own_hook(value):
+                        yield (number, self._name(key)), value
+            else:
+                yield (number, _WHOLE), self._whole(number)
+
+    def _name(self, key: Any) -> str | bytes:
+        return key if type(key) is str else self._encode(plain_number(key))
+
+    def _whole(self, number: int) -> Any:
+        holder = self._holders[number]
+        if number < self._containers:
+            return _Items(holder)
+        return holder.requires_grad if isinstance(holder, torch.Tensor) else state_of(holder)
+
+
+class _Items(tuple[Any, ...]):
+    """The contents of a list, a set or a deque."""
+
+    __slots__ = ()
+
+
+def _same(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is _Items:
+        return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
+    return first is second
+
+
+class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, numbers: dict[int, int]) -> None:
+        self._file, self._numbers = io.BytesIO(), numbers
+        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            self.dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InvalidArgumentError(
+                f"A function has stored a {type(value).__name__} in a replicated object, and it "
+                f"cannot be pickled for the parameter servers: {error}. Keep it in a resource from "
+                "scheduler.per_worker instead."
+            ) from error
+        return self._file.getvalue()
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self._numbers.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor and not (obj.is_cpu or obj.is_meta):
+            # Its own pickle names this worker's hardware, which its reader may not have.
+            return _landed, (codec.Encoder().tensor(obj.detach()).SerializeToString(),)
+        if type(obj) is remote.RemoteTensor or (type(obj) is torch.Tensor and obj.grad_fn):
+            with torch.no_grad():
+                plain = moving.copy_value(obj, None)
+            if plain.is_cpu:
+                return plain.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return self.reducer_override(plain)
+        return super().reducer_override(obj)
+
+
+def _landed(data: bytes) -> torch.Tensor:
+    return codec.decode(tensor_pb2.Tensor.FromString(data)).to(current_device())
+
+
+class _Decoder(ClassKeepingUnpickler):
+    def __init__(self, data: bytes, originals: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._originals = originals
+
+    def persistent_load(self, pid: int) -> Any:
+        return self._originals[pid]

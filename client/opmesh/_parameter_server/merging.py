@@ -1,0 +1,234 @@
+"""Joins a scheduled function's changes to Python state with those that others made meanwhile."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from opmesh._parameter_server.cells import ABSENT, Cells
+from opmesh._parameter_server.messages import Cell, News
+from opmesh._parameter_server.metric_states import MetricStates, is_metric
+from opmesh._parameter_server.traced import NUMBERS, Traced, plain, recompute, trace
+from opmesh._training.replica.inventory import Inventory
+
+#: A container's id, and a key or an index in it.
+_Place = tuple[int, Any]
+#: A longer list is a record, and not worth searching for running sums at every call.
+_MAX_TRACED_ITEMS = 1024
+#: Those of the normalization layers, and of spectral norm.
+_ESTIMATES = ("running_mean", "running_var", "_u", "_v")
+_ADDABLE = (int, float, np.number, np.ndarray, torch.Tensor)
+
+
+class Merger:
+    """For one function, from its first pull on. The function's thread owns it."""
+
+    def __init__(self, cells: Cells, objects: list[Any]) -> None:
+        self._cells, self._objects = cells, objects
+        inventory = Inventory(objects)
+        self._metrics = [MetricStates(each) for each in inventory.modules if is_metric(each)]
+        self._metric_cells = {
+            (cells.number_of(metric.attributes), name)
+            for metric in self._metrics
+            for name in metric.names
+        }
+        #: The tensors and arrays that the containers held, and the numbers that are traced.
+        self._held: dict[_Place, torch.Tensor | np.ndarray[Any, Any]] = {}
+        self._traced: dict[_Place, tuple[Any, Traced]] = {}
+        #: Each contested cell's value before the function, and after it.
+        self._contested: dict[Cell, tuple[Any, Any]] = {}
+        #: How far the others have moved the traced numbers that this function has changed too.
+        self._moved: dict[Hashable, Any] = {}
+        steppers = [*inventory.optimizers, *_schedulers(inventory)]
+        self._settings = set(map(id, Inventory(steppers).containers))
+        self._trace(inventory)
+
+    def end(self) -> None:
+        """The function has ended. The numbers that it left alone become plain again."""
+        for (_, key), (container, traced) in self._traced.items():
+            present = key in container if isinstance(container, dict) else key < len(container)
+            if present and container[key] is traced:
+                container[key] = traced.plain
+        for metric in self._metrics:
+            metric.end()
+
+    def rebase(self, mine: dict[Cell, bytes], news: News) -> None:
+        """Leaves the objects as if the function had run after the others.
+
+        A learning-rate scheduler takes its steps again from where the others have left it, so that
+        it skips no position. A metric merges its own states.
+        """
+        cells, mine = self._cells, dict(mine)
+        behind = _overtaken_schedulers(cells, self._objects, mine, news)
+        redone = {cells.number_of(c) for each, _ in behind for c in Inventory(each).containers}
+        for cell in [cell for cell in mine if cell[0] in redone or cell in self._metric_cells]:
+            cells.write(cell, cells.base(cell))
+            del mine[cell]
+        contested = [cell for cell in mine if cell in news]
+        for cell in contested:
+            self._contested.setdefault(cell, (cells.base(cell), cells.read(cell)))
+        cells.take(news)
+        # The first pass finds all that has moved, which a mean needs of its sum and its count.
+        for cell in contested * 2:
+            (base, own), (holder, key) = self._contested[cell], cells.place(cell)
+            cells.write(cell, self._merge(base, own, cells.base(cell), holder, key))
+        for scheduler, steps in behind:
+            for _ in range(steps):
+                scheduler.step()
+        for metric in self._metrics:
+            metric.merge()
+
+    def _trace(self, inventory: Inventory) -> None:
+        """Leaves alone what is likely a constant, since torch.compile takes only plain numbers."""
+        cells = self._cells
+        in_modules = set(map(id, Inventory(inventory.modules).containers))
+        skipped = self._settings | {id(metric.attributes) for metric in self._metrics}
+        for container in inventory.containers:
+            if id(container) in skipped or not isinstance(container, dict | list):
+                continue
+            if isinstance(container, list) and len(container) > _MAX_TRACED_ITEMS:
+                continue
+            for key, value in list(_items(container)):
+                if isinstance(value, torch.Tensor | np.ndarray):
+                    self._held[id(container), key] = value
+                elif type(value) in NUMBERS:
+                    may_vary = id(container) not in in_modules and not (
+                        type(value) is int and value
+                    )
+                    if may_vary or cells.has_been_written(container, key):
+                        container[key] = traced = trace(value, {(id(container), key): 1})
+                        self._traced[id(container), key] = container, traced
+
+    def _merge(self, base: Any, own: Any, theirs: Any, holder: Any, key: Any) -> Any:
+        """`own` is what the function left at `holder[key]`, or with no key, all that is in it."""
+        if key is ABSENT and isinstance(holder, set):
+            return (set(theirs) - (set(base) - set(own))) | (set(own) - set(base))
+        if key is ABSENT and isinstance(holder, list | collections.deque):
+            return self._merge_items(base, own, theirs, holder)
+        if key is ABSENT and isinstance(holder, np.ndarray):
+            return _add_change(base, own, theirs)
+        if base is ABSENT and isinstance(holder, collections.Counter | collections.defaultdict):
+            base = type(plain(own))() if type(plain(own)) in (*NUMBERS, list, set, dict) else base
+            if type(base) in NUMBERS:
+                return _add_change(base, own, theirs)
+        if type(base) in NUMBERS:
+            return self._merge_number(base, own, theirs, (id(holder), key))
+        if isinstance(own, torch.Tensor | np.ndarray):
+            in_place = own is self._held.get((id(holder), key))
+            return _add_change(base, own, theirs) if in_place else own
+        if not (type(base) is type(own) is type(theirs)) or own is base:
+            return own
+        if type(own) in (list, set):
+            return type(own)(self._merge(base, own, theirs, own, ABSENT))
+        if isinstance(own, dict):
+            return self._merge_entries(base, own, theirs)
+        if (inner := Inventory(own).containers[:1]) and inner[0] is getattr(own, "__dict__", None):
+            merged = copy.copy(own)
+            merged.__dict__ = self._merge_entries(vars(base), vars(own), vars(theirs))
+            return merged
+        return own
+
+    def _merge_number(self, base: Any, own: Any, theirs: Any, place: _Place) -> Any:
+        if place not in self._traced:
+            counts = type(base) is type(plain(own)) is type(theirs) is int
+            sums = base == 0 and place[0] not in self._settings
+            return _add_change(base, own, theirs) if counts or sums else own
+        if type(theirs) in NUMBERS and math.isfinite(base):
+            self._moved[place] = theirs - base
+        if isinstance(own, Traced) and not self._moved.keys().isdisjoint(own.slopes):
+            return recompute(own, self._moved)
+        if isinstance(own, Traced) and place in own.slopes:  # Theirs has become a tensor.
+            return _add_change(base, own, theirs)
+        if not {type(own := plain(own)), type(theirs)} <= NUMBERS:
+            summed = self._traced[place][1].summed
+            return _add_change(base, own, theirs) if summed else own
+        # It was assigned, so either may win. The one that went further keeps a best value right.
+        return theirs if theirs < own < base or base < own < theirs else own
+
+    def _merge_items(self, base: Any, own: Any, theirs: Any, holder: Any) -> Any:
+        if len(own) < len(base) or len(theirs) < len(base) or getattr(holder, "maxlen", None):
+            return own
+        shared = zip(base, own, theirs, strict=False)
+        merged = [self._merge_part(*three, holder, index) for index, three in enumerate(shared)]
+        return [*merged, *theirs[len(base) :], *own[len(base) :]]
+
+    def _merge_entries(self, base: Any, own: Any, theirs: Any) -> Any:
+        merged = copy.copy(own)
+        for key, other in theirs.items():
+            if key in own:
+                merged[key] = self._merge_part(base.get(key, ABSENT), own[key], other, own, key)
+            elif key not in base:
+                merged[key] = other
+        return merged
+
+    def _merge_part(self, base: Any, own: Any, theirs: Any, holder: Any, key: Any) -> Any:
+        """Either may have left this part of a cell alone."""
+        if self._cells.are_equal(base, own):
+            return theirs
+        if self._cells.are_equal(base, theirs):
+            return own
+        return self._merge(base, own, theirs, holder, key)
+
+
+def estimates_in(objects: list[Any]) -> list[torch.Tensor | None]:
+    """The buffers in which each function leaves its estimate of one thing. They do not add up."""
+    return [
+        buffer
+        for module in Inventory(objects).modules
+        for name, buffer in module._buffers.items()
+        if name.endswith(_ESTIMATES) or type(module).__module__.startswith("torch.ao.")
+    ]
+
+
+def _add_change(base: Any, own: Any, theirs: Any) -> Any:
+    """Own, moved by as much as the others have moved the base. Where it cannot be, just own."""
+    own = plain(own)
+    if not all(isinstance(each, _ADDABLE) for each in (base, own, theirs)):
+        return own
+    try:
+        merged = own + (theirs - base)
+    except (TypeError, ValueError, RuntimeError):  # Their shapes or dtypes do not add.
+        return own
+    if isinstance(merged, torch.Tensor):
+        return torch.where(merged.isfinite(), merged, own)
+    if isinstance(merged, np.ndarray):
+        return np.where(np.isfinite(merged), merged, own)
+    return merged if math.isfinite(merged) or not math.isfinite(theirs) else own
+
+
+def _items(container: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def _schedulers(inventory: Inventory) -> list[LRScheduler]:
+    held = (c.values() if isinstance(c, dict) else c for c in inventory.containers)
+    return list(
+        {id(s): s for values in held for s in values if isinstance(s, LRScheduler)}.values()
+    )
+
+
+def _overtaken_schedulers(
+    cells: Cells, objects: list[Any], mine: dict[Cell, bytes], news: News
+) -> list[tuple[LRScheduler, int]]:
+    """Those that both have stepped, with this function's number of steps."""
+    found = list(filter(_counts_its_steps, _schedulers(Inventory(objects))))
+    inner = {id(child) for s in found for child in getattr(s, "_schedulers", ())}
+    overtaken = []
+    for scheduler in found:
+        number = cells.number_of(vars(scheduler))
+        if number is not None and id(scheduler) not in inner:
+            cell = (number, "last_epoch")
+            if cell in mine and cell in news and scheduler.last_epoch > cells.base(cell):
+                overtaken.append((scheduler, int(scheduler.last_epoch - cells.base(cell))))
+    return overtaken
+
+
+def _counts_its_steps(scheduler: LRScheduler) -> bool:
+    return not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")

@@ -1,0 +1,128 @@
+"""The functions that run on a parameter server, and how others call them."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opmesh._functions import errands
+from opmesh._functions.reference import Ref
+from opmesh._parameter_server.messages import Cell, Update
+from opmesh._parameter_server.shard import Shard
+from opmesh._serialization import snapshots
+from opmesh._session.ambient import current_client, home_name
+from opmesh._session.inside import current_replica
+from opmesh._tensor import moving, remote, scope
+from opmesh._tensor.transfer import map_structure
+from opmesh._training.replica import results
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.promise import Promise
+
+#: By bundle and device. Only the client has a `Ref` to each, so a lost worker leaks none.
+_shards: weakref.WeakValueDictionary[tuple[int, str], Shard] = weakref.WeakValueDictionary()
+
+
+class Request(NamedTuple):
+    """`method(shard, *args)`, on one server."""
+
+    server: str
+    bundle: int
+    method: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+
+def found(server: str, bundle: int, *contents: Any) -> Ref[Shard]:
+    """Makes a shard, which lives as long as the result."""
+    return _call(server, _found, bundle, *contents)  # type: ignore[no-any-return]
+
+
+def ask(requests: Sequence[Request], leave: bool = False) -> list[Any]:
+    """Asks the servers side by side. The answers' tensors are copied, unless `leave` is set."""
+    jobs = [functools.partial(_ask, request, leave) for request in requests]
+    pending = [_beside(job) for job in jobs[1:]]
+    outcomes = [*map(_attempt, jobs[:1]), *(promise.result() for promise in pending)]
+    errors = [error for _, error in outcomes if error is not None][:1]
+    if errors:
+        del outcomes, pending  # Or the error would hold the caller's frames in a cycle.
+        raise errors.pop()
+    return [answer for answer, _ in outcomes]
+
+
+def bring(data: bytes, contents: list[Any]) -> tuple[bytes, list[Any]]:
+    """Completes what `results.pack` has made with the tensors that it left on their device."""
+    left = remote.RemoteTensor
+    return data, [moving.copy_value(c, None) if type(c) is left else c for c in contents]
+
+
+def blueprint_of(shard: Shard) -> Any:
+    return shard.blueprint
+
+
+def contents_of(shard: Shard, slots: list[int], states: bool) -> Any:
+    """Those tensors, the optimizers' state if wanted, and the cells."""
+    tensors = {slot: shard.tensors[slot] for slot in slots}
+    # New containers, since an answer that leaves its tensors is pickled after the shard's turn.
+    return tensors, map_structure(shard.states, lambda x: x) if states else [], shard.cells()
+
+
+def overwrite(shard: Shard, cells: dict[Cell, bytes], states: dict[int, dict[int, Any]]) -> None:
+    """Completes a load whose tensors have been written through their handles."""
+    states = map_structure(states, lambda x: moving.bring(x, None) if torch.is_tensor(x) else x)
+    known = {cell: stamp for cell, (stamp, _) in shard.cells().items()}
+    shard.update(Update(cells=cells, states=states), known, [])
+    shard.touch()
+
+
+def _ask(request: Request, leave: bool) -> Any:
+    answer = _call(request.server, _serve, request.bundle, request.method, request.args, leave)
+    with scope.entered(None):
+        return answer if leave else results.unpack(*bring(*answer))
+
+
+def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
+    outer = current_replica.set(None)  # A step's trial may read rows. Its writes never come here.
+    try:
+        return errands.run("a parameter server's ", scope.resolve(server), entry, *args)
+    finally:
+        current_replica.reset(outer)
+
+
+def _attempt(job: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return job(), None
+    except Exception as error:
+        return None, error
+
+
+def _beside(job: Callable[[], Any]) -> Promise[tuple[Any, Exception | None]]:
+    promise: Promise[tuple[Any, Exception | None]] = Promise()
+    context = contextvars.copy_context()
+    threads.spawn(lambda: promise.resolve(context.run(_attempt, job)), "opmesh-server-call")
+    return promise
+
+
+def _found(bundle: int, parts: snapshots.Parts, tables: set[int], blueprint: Any) -> Ref[Shard]:
+    tensors, classes, states = snapshots.put_together(snapshots.freeze(parts), local=True)
+    shard = _shards[bundle, home_name()] = Shard(tensors, tables, classes, states, blueprint)
+    return Ref(current_client().keep(shard, home_name()))
+
+
+def _serve(bundle: int, method: Callable[..., Any], args: tuple[Any, ...], leave: bool) -> Any:
+    shard = _shards.get((bundle, home_name()))
+    if shard is None:
+        task = current_client().engine.endpoint.task
+        raise UnavailableError(
+            f"The parameter server {short_task(task)} was lost, and has come back without what it "
+            "held. Make a new strategy, and restore a checkpoint.",
+            task,
+        )
+    with shard.turn():
+        answer = method(shard, *args)
+        return answer if leave else results.pack(answer, "a parameter server")

@@ -1,0 +1,1 @@
+"""Pickles functions and values, with their tensors and handles kept apart."""

@@ -1,0 +1,319 @@
+"""Pickles a value with its tensors and handles taken out, and puts them back at the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch._utils import _get_obj_state, _set_obj_state
+from torch.amp.grad_scaler import GradScaler
+
+from opmesh._serialization import compiled, hooks, optimizers, parametrized, subclasses, whereabouts
+from opmesh._serialization.stamps import stamp
+from opmesh._session import amp, classes
+from opmesh._session.handle import Handle
+from opmesh._session.inside import current_body
+from opmesh._tensor import remote
+from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
+_UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
+_NO_FILE = "<dynamic-code>"
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value. What it takes out is in `items`: tensors, handles and futures.
+
+    A class takes part by defining `_opmesh_reduce(packer)`, which works like `__reduce__`.
+    """
+
+    #: Whether the remote tensors that it meets arrive as copies that must not be written.
+    read_only = False
+    #: Whether hooks that cannot be pickled are refused only if a backward pass comes to them.
+    excuses_hooks = False
+    #: The ids of the classes that are only namespaces, of which each unpickling makes its own.
+    namespaces: Collection[int] = ()
+
+    def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
+        #: Whether its items go into a call, which can wait for futures and bind callbacks.
+        self.for_a_call = for_a_call
+        self._file = io.BytesIO() if file is None else file
+        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._met_hooks = self._refuses_hooks = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self.items: list[Any] = []
+        #: The handles of the references met, whose objects the receiver is to get.
+        self.references: list[Handle] = []
+        #: The modules and optimizers met, and the handles of replicated objects.
+        self.stateful: list[Any] = []
+        #: The class of a tensor met that requires grad, but that no gradient can come back to.
+        self.cut_off = ""
+        #: Whether it has met `torch.compile`, or something compiled.
+        self.compiles = False
+        #: Whether it has met a packed tensor, whose components do not decide where a call runs.
+        self.packed = False
+        #: Whether what the pickle gives depends on when and where it is loaded.
+        self.varies = False
+
+    def pack(self, value: Any, what: str) -> bytes:
+        try:
+            self.dump(value)
+        except _UNPICKLABLE as error:
+            if self.excuses_hooks and self._met_hooks and not self._refuses_hooks:
+                self._refuses_hooks = True
+                self._file.truncate(self._file.seek(0))
+                self.clear_memo()
+                self._begin()
+                return self.pack(value, what)
+            raise InvalidArgumentError(
+                f"{what} cannot be sent, because {_culprit(value)} cannot be pickled: "
+                f"{error}. Make that part where it is needed, inside the function or with "
+                "om.create."
+            ) from error
+        finally:
+            self.clear_memo()
+        return self._file.getvalue()
+
+    def slot(self, item: Any) -> int:
+        self.items.append(item)
+        return len(self.items) - 1
+
+    def handle(self, item: Any) -> Any:
+        """A reduction that gives the item's handle, even on the handle's own device."""
+        return ask, (Here, "handle", self.slot(item))
+
+    def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
+        """`rebuild` makes the wrapper from a handle. Without it, one at home is a plain tensor."""
+        leaf, kind = tensor.is_leaf, type(tensor)
+        grad = remote.gradient_now(tensor) if leaf else None
+        flags = (tensor.requires_grad and leaf, remote.is_parameter(tensor))
+        extras, own_hooks = remote.attributes(tensor), hooks.of(tensor) if leaf else None
+        if own_hooks:
+            self._met_hooks = True
+            own_hooks = hooks.refusing(own_hooks) if self._refuses_hooks else own_hooks
+        if kind not in _PLAIN and subclasses.is_foreign(kind):
+            extras, tensor, rebuild = _get_obj_state(tensor), subclasses.plain(tensor), kind
+        state = (extras, own_hooks) if extras or own_hooks else None
+        method = "read_only" if self.read_only and kind is remote.RemoteTensor else "tensor"
+        return ask, (Here, method, self.slot(tensor), *flags, grad, rebuild), state, *_SET
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in _PLAIN:
+            return self.tensor(obj)
+        if kind is Handle:
+            return self.handle(obj)
+        if kind is OrderedDict:
+            return hooks.reduce_table(obj) if obj and hooks.is_table(obj) else NotImplemented
+        if kind is CodeType:
+            self.compiles |= compiled.may_compile(obj)
+            # cloudpickle drops the file's name, and a worker's traceback would not say where.
+            make, parts = self.dispatch_table[CodeType](obj)
+            return make, tuple(obj.co_filename if _is_no_file(p) else p for p in parts)
+        if kind is functools.cached_property:  # It holds a lock.
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if kind is torch.Generator and obj.device.type == "cpu":
+            return _generator, (obj.get_state().numpy().tobytes(),)
+        if kind is FunctionType and compiled.is_wrapper(obj) and classes.is_pickled_whole(obj):
+            return self._compiled(obj)
+        if id(obj) in self.namespaces:
+            return classes.reduce_apart(obj)
+        if kind is FunctionType or isinstance(obj, type):
+            if classes.travels_by_value(obj.__module__):
+                self.by_value(obj)
+        elif kind is ModuleType:
+            if classes.travels_by_value(obj.__name__):
+                self.by_value(obj)
+        elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
+        elif isinstance(obj, torch.optim.Optimizer):
+            self.stateful.append(obj)
+            return (
+                optimizers.reduce(obj)
+                if optimizers.is_ordinary(obj)
+                else optimizers.with_hooks(obj)
+            )
+        elif isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise UnimplementedError(
+                "What torch.jit has scripted, traced or loaded cannot be sent. Send the original, "
+                "or make it where it runs: inside the function, or with om.create."
+            )
+        elif isinstance(obj, torch.nn.Module):
+            return self._module(obj)
+        elif isinstance(obj, GradScaler):
+            self.stateful.append(obj)
+            if amp.is_disabled_here(obj):
+                return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
+        elif (reduce := getattr(kind, "_opmesh_reduce", None)) is not None:
+            if hasattr(kind, "_opmesh_replicated"):
+                self.stateful.append(obj)
+            return reduce(obj, self)
+        elif subclasses.is_foreign(kind):
+            if subclasses.is_simple(obj):
+                return self.tensor(obj)
+            self.cut_off = kind.__name__ if obj.requires_grad else self.cut_off
+            return subclasses.reduce_whole(obj)
+        return super().reducer_override(obj)
+
+    def _module(self, module: torch.nn.Module) -> Any:
+        if compiled.is_module(module):
+            return self._compiled(module)
+        self.stateful.append(module)
+        forward = vars(module).get("_compiled_call_impl")
+        if parametrized.is_parametrized(module):
+            reduction = parametrized.reduce(module)
+        elif forward is None:
+            return NotImplemented
+        else:
+            reduction = module.__reduce_ex__(self.proto)
+        if forward is not None and len(reduction) > 2 and isinstance(reduction[2], dict):
+            reduction[2]["_compiled_call_impl"] = forward  # `Module.__getstate__` drops it.
+        return reduction
+
+    def _compiled(self, obj: Any) -> Any:
+        self.compiles = True
+        return compiled.reduce(obj)
+
+    def by_value(self, code: Any) -> None:
+        """Told of each function, class and module of the user's own."""
+        if isinstance(code, type):
+            classes.note_sent(code)
+            self.compiles |= compiled.may_be_compiled(code)
+
+
+class _Witness(Packer):
+    """Pickles again what has failed, to see at which object."""
+
+    last: Any = None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if hasattr(type(obj), "_opmesh_reduce"):
+            return tuple, ()
+        self.last = obj
+        return super().reducer_override(obj)
+
+
+def _culprit(value: Any) -> str:
+    witness = _Witness()
+    with contextlib.suppress(Exception):
+        try:
+            witness.dump(value)
+        except _UNPICKLABLE:
+            if path := whereabouts.path_to(witness.last, value):
+                return f"`{path}`"
+    return "part of it"
+
+
+def _is_no_file(part: object) -> bool:
+    return isinstance(part, str) and part == _NO_FILE
+
+
+def is_plain(data: bytes | memoryview) -> bool:
+    """True only if the pickle names no class or function, and so needs no `Unpacker`."""
+    return type(data) is bytes and len(data) < 256 and pickle.STACK_GLOBAL not in data
+
+
+class Here:
+    """Unpickles as the `Unpacker` that is at work."""
+
+
+def ask(unpacker: Unpacker, method: str, *args: Any) -> Any:
+    """In a reduction, has the unpacker at the other end make the value."""
+    return getattr(unpacker, method)(*args)
+
+
+def _new(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
+def _generator(state: bytes) -> torch.Generator:
+    """As a tensor, the state would arrive on a body's accelerator, where it is of no use."""
+    return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _set_attributes(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:
+    extras, own_hooks = state
+    if extras and subclasses.is_foreign(type(tensor)):
+        _set_obj_state(tensor, extras)
+    elif extras:
+        vars(tensor).update(extras)
+    if own_hooks:
+        hooks.install(tensor, own_hooks)
+
+
+_SET = (None, None, _set_attributes)
+
+
+class Unpacker(classes.ClassKeepingUnpickler):
+    """`contents` has an entry for each slot: a tensor or a handle."""
+
+    def __init__(self, data: bytes | memoryview, contents: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.contents = contents
+        #: The tensors that it has made, by slot.
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def unpack(self) -> Any:
+        try:
+            return self.load()
+        finally:
+            self.memo.clear()  # It holds this unpacker, and so would keep the value in a cycle.
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == "Here":
+            return self
+        return super().find_class(module, name)
+
+    def handle(self, index: int) -> Any:
+        return self.contents[index]
+
+    def awaited(self, index: int) -> Any:
+        """The result of a future. Only a call's inputs hold those."""
+        raise NotImplementedError
+
+    def reference(self, index: int, rebuild: Callable[[Handle], Any], *classes: type) -> Any:
+        """Unpickling the `classes` has brought them up to date."""
+        return rebuild(self.contents[index])
+
+    def tensor(
+        self, index: int, leaf: bool, parameter: bool, grad: torch.Tensor | None, rebuild: Any
+    ) -> torch.Tensor:
+        kind = rebuild if isinstance(rebuild, type) else None
+        tensor = self.make_tensor(index, None if kind else rebuild)
+        if kind is not None:
+            tensor = subclasses.become(tensor, kind, leaf or self.needs_grad(index))
+        elif tensor.is_leaf:
+            tensor = remote.dress(tensor, leaf or self.needs_grad(index), parameter, {})
+        if grad is not None and tensor.is_leaf:
+            tensor.grad = grad
+        self.tensors[index % len(self.contents)] = tensor
+        return tensor
+
+    def read_only(self, index: int, *rest: Any) -> torch.Tensor:
+        """The copy of a remote tensor that a step, or a scheduled function, has."""
+        tensor, body = self.tensor(index, *rest), current_body.get()
+        assert body is not None
+        before = stamp(tensor, in_a_body=True)
+        body.read_only.append(lambda: stamp(tensor, in_a_body=True) == before)
+        return tensor
+
+    def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:
+        content = self.contents[index]
+        if isinstance(content, Handle):
+            return (rebuild or remote.wrap)(content)
+        return content  # type: ignore[no-any-return]
+
+    def needs_grad(self, index: int) -> bool:
+        return False

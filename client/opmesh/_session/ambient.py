@@ -1,0 +1,58 @@
+"""What the calling code is inside of: a client, a function's body, a scope and an executor."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from opmesh._session import process
+from opmesh._session.client import Client
+from opmesh._session.executor import Executor
+from opmesh._session.inside import current_body as current_body
+from opmesh_runtime.base.device_spec import LOCAL_TASK
+
+if TYPE_CHECKING:
+    from opmesh._state.parallel import ParallelDevice
+    from opmesh._tensor.scope import Scope
+
+LOCAL_HOST = f"{LOCAL_TASK}/device:CPU:0"
+
+
+class _Ambient(threading.local):
+    """Kept by thread, as PyTorch keeps the dispatch mode that a scope needs."""
+
+    scope: Scope | None = None
+    #: Set while the innermost scope is a `ParallelDevice`. `scope` is then None.
+    parallel: ParallelDevice | None = None
+    executor: Executor | None = None
+
+
+ambient = _Ambient()
+
+
+def current_client() -> Client:
+    body = current_body.get()
+    return process.client() if body is None else body.client
+
+
+def current_executor() -> Executor:
+    executor = ambient.executor
+    if executor is None:
+        executor = ambient.executor = Executor()
+    return executor
+
+
+def home_name() -> str:
+    """The device on which plain tensors are."""
+    body = current_body.get()
+    return LOCAL_HOST if body is None else body.home
+
+
+def _leave_all() -> None:
+    """A forked child, such as a DataLoader's, has none of its parent's threads or links."""
+    ambient.scope = ambient.parallel = ambient.executor = None
+    current_body.set(None)
+
+
+os.register_at_fork(after_in_child=_leave_all)

@@ -1,0 +1,226 @@
+"""The issuing side of one context: finds devices, and keeps a peer for each engine."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opmesh._session import raising, subprocesses
+from opmesh._session.backlog import Backlog
+from opmesh._session.handle import OBJECT, Handle, Storage
+from opmesh._session.inside import current_body
+from opmesh._session.lane import Lane
+from opmesh._session.peer import Device, Peer
+from opmesh._session.settings import settings
+from opmesh._session.streams import Streams
+from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.engine.context import Context
+from opmesh_runtime.engine.table import Resident
+from opmesh_runtime.membership.directory import TaskInfo
+from opmesh_runtime.membership.sight import Sight
+from opmesh_runtime.membership.view import View
+from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.transport.departure import lost_error
+from opmesh_runtime.transport.link import Link
+
+# How soon a handle that is dropped while nothing else happens is released, in seconds.
+_SWEEP_SECONDS = 0.05
+# How long later work waits for an engine that is slow to confirm a notice.
+_NOTICE_SECONDS = 2.0
+_NO_VIEW = View()
+_DEVICES_LISTED = 32
+
+
+class Client:
+    """The user's process has one. So does a worker, for the functions of each context."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.engine = context.engine
+        self._own = DeviceSpec.from_string(self.engine.endpoint.task)
+        self._lock = threading.Lock()  # Guards changes to `_peers`, which is replaced whole.
+        self._peers: dict[Link, Peer] = {}
+        # Each is valid for one view. Any thread may replace either pair, or add to the first.
+        self._resolved: tuple[object, dict[DeviceSpec, Device]] = (None, {})
+        self._seen = (_NO_VIEW, Sight(self.engine.endpoint.task, _NO_VIEW))
+        self._closing: Promise[None] = Promise()
+        self._sweeping = False
+        #: Lanes that were lost with submitted calls in them, and the position of the last.
+        self.lost_calls: dict[Lane, int] = {}
+        #: Those that have work pending or a failure to report.
+        self.backlogs: set[Backlog] = set()
+        #: A trace's last chance to ask the workers for their spans.
+        self.before_close: Callable[[], None] | None = None
+        #: The generators that its functions have captured.
+        self.streams = Streams()
+        #: The last copy of each function that compiles, by device and name. A call takes it out.
+        self.compiled: dict[tuple[str, str], Any] = {}
+        context.token.add(self._closing.fail)
+        subprocesses.send_code_by_value()
+
+    @property
+    def closed(self) -> bool:
+        return self._closing.done
+
+    def peers(self) -> list[Peer]:
+        return [peer for peer in self._peers.values() if peer.link.error is None]
+
+    def peer(self, endpoint: common_pb2.Endpoint) -> Peer:
+        link = self.context.link_to(endpoint)
+        if (peer := self._peers.get(link)) is not None:
+            return peer
+        with self._lock:
+            peers = {peer.link: peer for peer in self.peers()}
+            if link not in peers:
+                peers[link] = Peer(self, link)
+                if self.context.seed is not None:
+                    link.send(worker_pb2.Item(seed=self.context.seed))
+            self._peers = peers
+            self._forget_heard_losses()
+            start, self._sweeping = not self._sweeping, True
+        if start:
+            threads.spawn(self._sweep, "opmesh-releases")
+        return peers[link]
+
+    def tasks(self) -> Mapping[str, TaskInfo]:
+        """The tasks and devices that this task's filter lets it see."""
+        return self._sight().tasks
+
+    @property
+    def server_def_version(self) -> int:
+        return self.engine.directory.version if self.engine.directory else 0
+
+    def catch_up(self, version: int) -> None:
+        """Makes sure of a server_def that is at least that new, unless the coordinator is away."""
+        if self.engine.directory is not None and self.engine.directory.version < version:
+            self.engine.directory.refresh()
+
+    def resolve(self, spec: DeviceSpec) -> Device:
+        """The first device that the name matches. With no job, it is one of this task's."""
+        now = self.engine.directory.view if self.engine.directory else _NO_VIEW
+        view, devices = self._resolved
+        if view is not now:
+            devices = {}
+            self._resolved = (now, devices)
+        device = devices.get(spec)
+        if device is None or device.peer.link.error is not None:
+            device, exact = self._find(spec)
+            if exact:
+                devices[spec] = device
+        return device
+
+    def handle(self, message: tensor_pb2.Handle, storage: Storage | None = None) -> Handle:
+        """Takes over one reference to a handle that has no work queued on it."""
+        if not self._sight().sees(message.device):
+            raise self._unknown(DeviceSpec.from_string(message.device))
+        device = self.peer(message.owner).device(message.device)
+        meta = Meta.from_proto(message.meta) if message.HasField("meta") else OBJECT
+        storage = storage or Storage(message.storage)
+        storage.shared = storage.shared or message.shared
+        return Handle(device, message.id, meta, storage)
+
+    def keep(self, value: object, device_name: str) -> Handle:
+        """Gives an object to one of this process's own devices, without copying it."""
+        device = self.peer(self.engine.endpoint).device(device_name)
+        id = device.peer.new_id()
+        self.context.table.objects[id] = Resident(value)
+        handle = Handle(device, id, OBJECT, Storage(id))
+        handle.storage.shared = True
+        return handle
+
+    def report(self, errors: Sequence[common_pb2.Error]) -> BaseException:
+        """Tells every engine that the user has these failures, and returns what to raise.
+
+        A function is not the user. A failure that it only inherited goes on with its exception.
+        """
+        body = current_body.get()
+        failures = [error for error in errors if error.failure]
+        self.dismiss([e.failure for e in failures if body is None or body.owns(e.lane)])
+        exception = raising.exception_for(errors)
+        if body is not None and errors[0].failure and not body.owns(errors[0].lane):
+            vars(exception)[raising.INHERITED] = (errors[0].failure, errors[0].lane)
+        return exception
+
+    def dismiss(self, failures: Sequence[int]) -> None:
+        if failures:
+            for peer in self.peers():
+                self.notify(peer, worker_pb2.Item(reported=worker_pb2.Reported(failures=failures)))
+
+    def notify(self, peer: Peer, item: worker_pb2.Item) -> None:
+        """Sends a cancellation or a report, which later work on other links must not overtake."""
+        request = peer.link.request(item)
+        self.context.notices.add(request)
+        request.on_done(self.context.notices.discard)
+
+    def wait_for_notices(self) -> None:
+        """Call it before work that reaches engines by other links: functions and collectives."""
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        for request in self.context.notices.copy():
+            request.wait(deadline - time.monotonic())
+            self.context.notices.discard(request)
+
+    def _forget_heard_losses(self) -> None:
+        """Or a client would keep the peer of every worker that it has ever lost."""
+        for lane in list(self.lost_calls):
+            if not lane.unheard:
+                del self.lost_calls[lane]
+
+    def _sight(self) -> Sight:
+        now = self.engine.directory.view if self.engine.directory else _NO_VIEW
+        view, sight = self._seen
+        if view.tasks is not now.tasks or view.device_filters is not now.device_filters:
+            sight = Sight(self.engine.endpoint.task, now)
+            self._seen = (now, sight)
+        return sight
+
+    def _find(self, spec: DeviceSpec) -> tuple[Device, bool]:
+        home = self._own if spec.job is None else DeviceSpec(spec.job, 0, 0)
+        task = str(home.merge(DeviceSpec(None, spec.replica, spec.task)))
+        wanted = DeviceSpec(device_type=spec.device_type, device_index=spec.device_index)
+        names: Sequence[str] = ()
+        if task == self.engine.endpoint.task:
+            endpoint, names = self.engine.endpoint, list(self.engine.devices)
+        elif task == LOCAL_TASK:
+            # Only the client knows its devices, so it is left to refuse an unknown one.
+            endpoint = common_pb2.Endpoint(task=task, incarnation=self.context.id)
+            names = [f"{task}/device:{spec.device_type or 'CPU'}:{spec.device_index or 0}"]
+        elif (info := self._live_task(task)) is not None:
+            endpoint, names = info.endpoint, info.devices
+        for name in names:
+            if matches(wanted, DeviceSpec.from_string(name)):
+                return self.peer(endpoint).device(name), True
+        if names and settings.soft_placement and task == self.engine.endpoint.task:
+            return self.peer(endpoint).device(names[0]), False
+        raise self._unknown(spec)
+
+    def _live_task(self, task: str) -> TaskInfo | None:
+        info = self.tasks().get(task)
+        if (info is None or not info.alive) and self.engine.directory is not None:
+            self.engine.directory.refresh()
+            info = self.tasks().get(task)
+        if info is not None and not info.alive:
+            raise lost_error(task, "it is not running")
+        return info
+
+    def _unknown(self, spec: DeviceSpec) -> InvalidArgumentError:
+        own = list(self.engine.devices)
+        names = own + [n for info in self.tasks().values() for n in info.devices if n not in own]
+        listed = ", ".join(names[:_DEVICES_LISTED])
+        more = f" and {len(names) - _DEVICES_LISTED} more" if names[_DEVICES_LISTED:] else ""
+        hint = "" if self.engine.directory else " For workers, call om.connect() first."
+        if (parts := self._sight().filter) is not None:
+            task = short_task(self.engine.endpoint.task)
+            hint = f" The server_def gives {task} the device filter {list(parts)}."
+        return InvalidArgumentError(f"{spec} is an unknown device. There are {listed}{more}.{hint}")
+
+    def _sweep(self) -> None:
+        while not self._closing.wait(_SWEEP_SECONDS):
+            for peer in self.peers():
+                if peer.dropped or peer.dropped_lanes:
+                    peer.sweep()

@@ -1,1 +1,0 @@
-"""Strategies: one step function, run on many replicas."""

@@ -1,0 +1,1 @@
+"""Synchronous training on replicas that may be lost or join."""

@@ -1,0 +1,155 @@
+"""Which devices a strategy's replicas should be on."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opmesh._session.client import Client
+from opmesh._session.peer import Device
+from opmesh._training.controller.values import Places
+from opmesh._training.replica.messages import Seat
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.membership.task_info import TaskInfo
+
+#: How long a replica waits for the others in a collective, in seconds. A loss ends it sooner.
+COLLECTIVE_TIMEOUT = 1800.0
+_HALTING_SECONDS = 120.0
+
+
+class Roster:
+    """A given list of devices, which can shrink but never grows.
+
+    Attributes:
+        elastic: Whether the others go on when a replica is lost.
+        shared: Whether other processes drive replicas too.
+        process: This one's place among those that do. The chief's is 0.
+        loss: What to say of a loss that ends the strategy, if not the usual.
+        steps_per_run: How many runs go to a replica in one call.
+        stateless: Whether the state is kept elsewhere, so that new replicas can replace them all.
+        timeout: How many seconds a run or a scheduled function may take.
+    """
+
+    shared = False
+    exact = True
+    stateless = False
+    process = 0
+    steps_per_run = 1
+    loss = ""
+    timeout = 1800.0
+
+    def __init__(self, devices: Sequence[Device], elastic: bool = False, minimum: int = 1) -> None:
+        self._devices = list(devices)
+        self.elastic, self.minimum = elastic, minimum
+        #: How long to wait for more devices when there are too few, in seconds.
+        self.patience = 0.0
+
+    @property
+    def collective_timeout(self) -> float:
+        """A run's own timeout comes first, since it can say who is stuck, and where."""
+        return max(COLLECTIVE_TIMEOUT, self.timeout) + _HALTING_SECONDS
+
+    def devices(self) -> list[Device]:
+        """Those that are up and mean to stay, in the order of their ranks."""
+        return [device for device in self._devices if device.peer.parting is None]
+
+    def changed(self) -> bool:
+        """Whether `devices` may have gained any since it was last called. It is quick."""
+        return False
+
+    def await_change(self, timeout: float) -> None:
+        pass
+
+    def catch_up(self) -> None:
+        """Has `devices` include those whose news is still on its way."""
+
+    def shortage(self) -> str:
+        """A sentence on why there are too few devices, if it can tell."""
+        return ""
+
+    def exchange(self, value: Any, purpose: str = "next(input)") -> list[Any]:
+        """A small picklable value from every process, in order, with this one's at `process`.
+
+        All must call it in one order, from the user's thread. It does not wait for queued runs.
+        It raises UnavailableError if a process is lost. `purpose` names the user's call.
+        """
+        return [value]
+
+    def crew_id(self) -> int:
+        return random_id()
+
+    def forgettable(self, dropped: deque[int]) -> list[int]:
+        """Takes those of the dropped handles' keys whose objects the next run is to free."""
+        return [dropped.popleft() for _ in range(len(dropped))]
+
+    def places(self, devices: Sequence[str]) -> Places:
+        return Places(tuple(devices), 0, len(devices))
+
+    def seats(self, devices: Sequence[str]) -> list[Seat]:
+        """For one regrouping."""
+        key, names = random_id(), tuple(devices)
+        return [
+            Seat(key, rank, names, False, self.collective_timeout, self.cores(name), self.exact)
+            for rank, name in enumerate(names)
+        ]
+
+    def cores(self, device: str) -> tuple[str, ...]:
+        """The logical devices of the replica on that one, which is the first."""
+        return (device,)
+
+
+class JobRoster(Roster):
+    """The GPUs of a job's tasks, or else their CPUs, as tasks come and go."""
+
+    def __init__(
+        self, client: Client, job: str, elastic: bool, minimum: int, patience: float = math.inf
+    ) -> None:
+        super().__init__((), elastic, minimum)
+        self.patience = patience
+        self._client, self._job = client, job
+        self._seen: Mapping[str, TaskInfo] | None = None
+        self._type: str | None = None
+
+    def devices(self) -> list[Device]:
+        tasks = self._seen = self._client.tasks()
+        offered = [
+            (task, name, spec.device_type)
+            for task in tasks.values()
+            for name in task.devices
+            if task.alive and self._wants(spec := DeviceSpec.from_string(name))
+        ]
+        if offered and self._type is None:
+            self._type = "GPU" if any(kind == "GPU" for *_, kind in offered) else "CPU"
+        devices = []
+        for task, name, kind in offered:
+            if kind == self._type:
+                with contextlib.suppress(OpmeshError):
+                    devices.append(self._client.peer(task.endpoint).device(name))
+        return [device for device in devices if device.peer.parting is None]
+
+    def changed(self) -> bool:
+        return self._client.tasks() is not self._seen
+
+    def await_change(self, timeout: float) -> None:
+        directory = self._client.engine.directory
+        assert directory is not None
+        directory.wait_for(lambda _: self.changed(), timeout)
+
+    def catch_up(self) -> None:
+        directory = self._client.engine.directory
+        assert directory is not None
+        directory.refresh()
+
+    def shortage(self) -> str:
+        jobs = sorted({str(DeviceSpec.from_string(name).job) for name in self._client.tasks()})
+        if not jobs or self._job in jobs:
+            return ""
+        return f"The cluster has no job {self._job!r}, only {', '.join(map(repr, jobs))}."
+
+    def _wants(self, device: DeviceSpec) -> bool:
+        return device.job == self._job

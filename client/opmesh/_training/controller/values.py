@@ -1,0 +1,211 @@
+"""`om.PerReplica`: a value with a part for each replica."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from opmesh._tensor.transfer import fetch, leaves_of, map_structure
+from opmesh._training.protocol.layout import ROOT
+from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+
+
+class Places(NamedTuple):
+    """Where a strategy's replicas are, at one moment."""
+
+    #: The devices of those that this process drives, in order.
+    devices: tuple[str, ...]
+    #: The rank of the first of those, and how many there are in all processes.
+    first: int
+    total: int
+
+
+class Deal(NamedTuple):
+    """What a `PerReplica` gives to one run."""
+
+    #: For each of `Places.devices`. A replica with no rows gets a borrowed one.
+    values: Sequence[Any]
+    #: If it is a batch, the rows of every replica, in all processes.
+    rows: tuple[int, ...] | None = None
+    #: They are those of the batch that it was computed from, so a run's own batch comes first.
+    inherited: bool = False
+    #: By path, the axis on which each part that has rows has them. None if nothing is known.
+    axes: dict[str, int] | None = None
+
+
+class Part(NamedTuple):
+    """One replica's, for reducing."""
+
+    value: Any
+    weight: float = 1.0
+    #: It comes from a borrowed row or an empty share, and counts for nothing.
+    void: bool = False
+
+
+class PerReplica(abc.ABC):
+    """A value for each replica: a distributed batch, or what `strategy.run` returned.
+
+    As an argument of `run`, it gives each replica its own. If the values are sequences or mappings,
+    indexing or unpacking it gives a `PerReplica` of their items.
+    """
+
+    #: What a run that waits in the client holds on to because of it.
+    _nbytes = 0
+    #: The advice for one who takes it for a tensor.
+    _instead = (
+        'Use strategy.reduce(result, op="mean") for one value, or `.values` for each replica\'s.'
+    )
+
+    @property
+    def values(self) -> list[Any]:
+        """Waits, and returns the replicas' values in order.
+
+        A run's result has none for a replica whose share of the batch was empty.
+        """
+        return self._values()
+
+    def keys(self) -> list[Any]:
+        """Waits, and returns the keys of the replicas' values, which must be mappings."""
+        sample = self._sample()
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"Each replica's value is a {type(sample).__name__}, not a mapping.")
+        return list(sample)
+
+    def __getitem__(self, key: Any) -> PerReplica:
+        return _Item(self, key)
+
+    def __iter__(self) -> Iterator[Any]:
+        sample = self._sample()
+        if isinstance(sample, Mapping):
+            return iter(list(sample))
+        if not isinstance(sample, list | tuple):
+            raise TypeError(
+                f"Each replica's value is a {type(sample).__name__}, which does not unpack. For "
+                "the replicas' values, use `.values`."
+            )
+        return (self[index] for index in range(len(sample)))
+
+    def _refuse(self, *operands: object) -> NoReturn:
+        raise TypeError(f"A PerReplica is not one number. {self._instead}")
+
+    __float__ = __int__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+
+    def __format__(self, spec: str) -> str:
+        return self._refuse() if spec else repr(self)
+
+    if not TYPE_CHECKING:  # A type checker is to go on refusing unknown attributes.
+
+        def __getattr__(self, name: str) -> Any:
+            # Python also comes here when `values` raises a step's own AttributeError.
+            if name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)
+            raise AttributeError(f"A PerReplica has no {name!r}. {self._instead}")
+
+    @abc.abstractmethod
+    def _parts(self) -> list[Part]:
+        """Those of the replicas that this process drives."""
+
+    def _values(self) -> list[Any]:
+        return [part.value for part in self._parts()]
+
+    def _check_whole(self) -> None:  # noqa: B027
+        """Raises if a replica's part has been lost."""
+
+    def _parts_to_combine(self) -> list[Part]:
+        """For `reduce` and `gather`."""
+        return self._parts()
+
+    def _await(self) -> None:  # noqa: B027
+        """Waits, if need be, so that `_deal` does not have to wait for a run."""
+
+    def _by_reference(self) -> bool:
+        """Whether it deals anything that the program may write."""
+        return False
+
+    def _sample(self) -> Any:
+        """Something with the structure of each value."""
+        return self._parts()[0].value
+
+    def _deal(self, places: Places) -> Deal:
+        """It is asked again for a replay, perhaps with other places."""
+        parts = self._parts()
+        if len(parts) == len(places.devices):
+            return Deal([part.value for part in parts])
+        try:
+            whole = join([part.value for part in parts if not part.void], torch.cat)
+        except (InvalidArgumentError, RuntimeError, TypeError):
+            raise FailedPreconditionError(
+                f"This result has {len(parts)} values, but there are now {len(places.devices)} "
+                "replicas, and it has no rows to split again. Reduce it, and pass that instead."
+            ) from None
+        count = len(places.devices)
+        return Deal([map_structure(whole, _piece(index, count)) for index in range(count)])
+
+    def _opmesh_fetch(self) -> list[Any]:
+        return fetch(self.values)  # type: ignore[no-any-return]
+
+    def _opmesh_reduce(self, packer: Any) -> Any:
+        if not getattr(packer, "for_a_run", False):
+            raise InvalidArgumentError(
+                "A PerReplica reaches the replicas only as an argument of strategy.run, and cannot "
+                "be captured or stored. Pass it as one, or use its `.values`."
+            )
+        return packer.handle(self)
+
+
+class _Item(PerReplica):
+    def __init__(self, whole: PerReplica, key: Any) -> None:
+        self._whole, self._key, self._nbytes = whole, key, whole._nbytes
+        self._instead = whole._instead
+
+    def __repr__(self) -> str:
+        return f"{self._whole!r}[{self._key!r}]"
+
+    def _parts(self) -> list[Part]:
+        return self._picked(self._whole._parts())
+
+    def _parts_to_combine(self) -> list[Part]:
+        return self._picked(self._whole._parts_to_combine())
+
+    def _values(self) -> list[Any]:
+        return [value[self._key] for value in self._whole._values()]
+
+    def _check_whole(self) -> None:
+        self._whole._check_whole()
+
+    def _picked(self, parts: list[Part]) -> list[Part]:
+        return [part._replace(value=part.value[self._key]) for part in parts]
+
+    def _await(self) -> None:
+        self._whole._await()
+
+    def _by_reference(self) -> bool:
+        return self._whole._by_reference()
+
+    def _sample(self) -> Any:
+        return self._whole._sample()[self._key]
+
+    def _deal(self, places: Places) -> Deal:
+        deal = self._whole._deal(places)
+        path = f"{ROOT}[{self._key!r}]"
+        within = (pair for pair in (deal.axes or {}).items() if pair[0].startswith(path))
+        axes = deal.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}
+        values = [value[self._key] for value in deal.values]
+        return deal._replace(values=values, axes=axes)
+
+
+def join(values: Sequence[Any], combine: Any) -> Any:
+    """One structure like each of `values`, whose leaves are `combine` of the lists of theirs."""
+    columns = list(map(leaves_of, values))
+    if len(set(map(len, columns))) != 1:
+        raise InvalidArgumentError("The replicas' values differ in structure, so they do not join.")
+    leaves = zip(*columns, strict=True)
+    return map_structure(values[0], lambda _: combine(list(next(leaves))))
+
+
+def _piece(index: int, count: int) -> Any:
+    return lambda tensor: tensor.tensor_split(count)[index]

@@ -1,0 +1,193 @@
+"""`strategy.distribute`: batches that this process reads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from opmesh._training.controller.values import PerReplica, Places
+from opmesh._training.data import carried, loaders, matching, ordering
+from opmesh._training.data.batch import Batch, Shard, Whole
+from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree
+from opmesh._training.data.reading import END, Position, Reading
+from opmesh._training.data.splitting import ByFunction, ByRows, Split
+from opmesh._training.protocol.layout import Clues
+from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+
+
+class ClientInput(DistributedInput):
+    """What `strategy.distribute` returns."""
+
+    _kind = "distribute"
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        places: Callable[[], Places],
+        exchange: Exchange | None,
+        split: Split | None,
+        prefetch: int,
+        prefetch_to_device: bool,
+        sharded: bool = True,
+        always_cut: bool = True,
+    ) -> None:
+        """With an `exchange`, other processes read too: batches of their own if it is `sharded`.
+
+        Unless batches are `always_cut`, one that cannot be is refused only by a run that tries.
+        """
+        super().__init__(prefetch, prefetch_to_device)
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise TypeError(
+                f"strategy.distribute takes an iterable of batches, not a {type(batches).__name__}."
+                " For a function that makes one, use distribute_from_function."
+            )
+        if split is not None and not callable(split):
+            raise TypeError(f"split must be a function of (batch, n), not {split!r}.")
+        self._batches, self._places, self._exchange, self._split = batches, places, exchange, split
+        self._sharded, self._always_cut = sharded, always_cut
+        rewinds = hasattr(batches, "__len__") or loaders.is_stateful(batches)
+        self._once = isinstance(batches, Iterator) and not rewinds
+        carried.watch(batches)
+        # The thread that iterates owns these.
+        self._unfinished: Reading | None = None  # An iterator's, with what it has read ahead.
+        self._spent: Iterator[Any] | None = None  # The last that gave batches and ended.
+        self._drawn: set[str] = set()
+        self._roles: dict[str, str | int] = {}
+
+    def __len__(self) -> int:
+        if not hasattr(self._batches, "__len__"):
+            kind = type(self._batches).__name__
+            raise TypeError(f"This input has no len(), because its {kind} has none.")
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def _origin(self) -> str:
+        return type(self._batches).__name__
+
+    def _between_epochs(self) -> State:
+        return _Progress(self._batches, Position(), self._drawn).state()
+
+    def _check(self, state: Mapping[str, Any]) -> None:
+        super()._check(state)
+        position = Position(state["position"])
+        if self._unfinished is not None and self._unfinished.position.taken > position.taken:
+            raise FailedPreconditionError(
+                f"This input is an iterator that has given {self._unfinished.position.taken} "
+                f"batches, so it cannot go back to {position.taken}. Distribute a new one first."
+            )
+
+    def _load(self, state: State) -> None:
+        ordering.set_own(self._batches, state["now"])
+        ordering.set_globals(state["now"])
+        self._drawn |= Position(state["position"]).drawn
+
+    def _begin(self, restored: State | None) -> _Epoch:
+        position = Position(restored and restored["position"])
+        reading = self._unfinished
+        if reading is None or reading.exhausted or reading.iterator is None:
+            self._roles.update(position.roles)
+            position.roles = self._roles
+            prepare = functools.partial(_prepare, self._split)
+            reading = Reading(self._batches, prepare, self._prefetch, position)
+        while reading.position.taken < position.taken and reading.take() is not END:
+            pass
+        self._unfinished = reading if self._once else None
+        self._drawn |= reading.position.drawn
+        reading.position.drawn = self._drawn
+        return _Epoch(self, reading)
+
+
+class _Progress:
+    def __init__(self, loader: Any, position: Position, drawn: set[str]) -> None:
+        self._loader, self._position, self._drawn = loader, position, drawn
+
+    def end(self) -> None:
+        self._position = Position()
+
+    def state(self) -> State:
+        # A checkpoint has PyTorch's global generator already, and none of the others.
+        now = {k: v for k, v in ordering.global_states().items() if k in self._drawn - {"torch"}}
+        self._position.mark(self._loader)
+        if not self._position.taken:
+            now |= ordering.own_states(self._loader)
+        return {"position": {**self._position.state(), "drawn": sorted(self._drawn)}, "now": now}
+
+
+class _Epoch:
+    """Its iterator owns it."""
+
+    def __init__(self, source: ClientInput, reading: Reading) -> None:
+        self._source, self._reading = source, reading
+        self._progress = _Progress(source._batches, reading.position, source._drawn)
+        self.state = self._progress.state
+        self._lender: Whole | None = None
+        self._over = False
+        self._drawing = True  # Whether the loader of any process may draw for the next batch.
+
+    def next(self) -> PerReplica | None:
+        if self._over:
+            return None
+        source, exchange = self._source, self._source._exchange
+        alike = exchange is not None and not source._sharded
+        whole = self._take_alike(exchange) if exchange and alike else self._take()
+        batch: PerReplica | None = None
+        if exchange and not alike:
+            batch = self._shard(whole, source._places(), exchange)
+        elif whole is not None:
+            if source._split or (whole.fault and source._always_cut):
+                whole.shares(source._places().total)  # So that mistakes are raised here.
+            batch = Batch(whole, source._places, source._to_device)
+        if batch is None:
+            self._over = True
+            self._progress.end()
+        return batch
+
+    def _take_alike(self, exchange: Exchange) -> Whole | None:
+        """Every process shuffles and augments as the chief does."""
+        source, reading = self._source, self._reading
+        with contextlib.ExitStack() as stack:
+            if self._drawing:
+                new = reading.iterator is None and not reading.position.taken
+                chief, loader = not source._places().first, source._batches if new else None
+                stack.enter_context(matching.chiefs_generators(exchange, chief, loader))
+            whole = self._take()
+        batch = None if whole is None else whole.whole
+        self._drawing = matching.check(exchange, batch, whole is None, reading.drawing)
+        return whole
+
+    def _take(self) -> Whole | None:
+        reading, source = self._reading, self._source
+        whole: Whole = reading.take()
+        if whole is not END:
+            return whole
+        if reading.position.taken:
+            source._spent = reading.iterator
+        elif reading.iterator is source._spent:
+            raise FailedPreconditionError(
+                f"This input is a {type(reading.iterator).__name__}, which can be read only once, "
+                "and it has ended. For several epochs, distribute a list or a DataLoader, or make "
+                "a new iterator for each."
+            )
+        return None
+
+    def _shard(self, whole: Whole | None, places: Places, exchange: Exchange) -> Shard | None:
+        count, own = len(places.devices), None
+        if whole is not None:
+            if (own := whole.shares(count).rows) is None and whole.fault:
+                raise InvalidArgumentError(whole.fault)
+            own = own or (1,) * count
+            self._lender = whole if any(own) or self._lender is None else self._lender
+        spare = functools.partial(self._lender.spare, count) if self._lender else None
+        rows, lent = agree(exchange, places, own, spare)
+        if rows is None:
+            return None
+        if self._lender is None:
+            row = ByRows(lent, Clues(sizes=(1,)))
+            whole_only = self._source._split or row.fault
+            self._lender = ByFunction(lambda b, n: [b] * n, lent) if whole_only else row
+        return Shard(self._lender, rows, self._source._places, self._source._to_device)
+
+
+def _prepare(split: Split | None, batch: Any, clues: Clues) -> Whole:
+    return ByRows(batch, clues) if split is None else ByFunction(split, batch)

@@ -1,0 +1,213 @@
+"""`strategy.distribute_from_function`: batches that the replicas' hosts make."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from opmesh._functions.shipping import name_of
+from opmesh._serialization import snapshots
+from opmesh._session.handle import Handle
+from opmesh._tensor import scope
+from opmesh._training.controller.crew import Crew
+from opmesh._training.controller.values import PerReplica, Places
+from opmesh._training.data import pipeline, residents
+from opmesh._training.data.batch import Shard
+from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree
+from opmesh._training.data.hosted_batch import HostedBatch, fetch_spare, weights_of
+from opmesh._training.data.pipeline import InputContext
+from opmesh._training.data.puller import Puller, collect
+from opmesh._training.data.reading import Position
+from opmesh._training.data.splitting import ByFunction
+from opmesh._training.data.track import Held, Peers, Plan, Record, Track
+from opmesh_runtime.base.device_spec import host_of
+from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
+
+
+class HostedInput(DistributedInput):
+    """What `strategy.distribute_from_function` returns."""
+
+    _kind = "distribute_from_function"
+
+    def __init__(
+        self,
+        fn: Callable[[InputContext], Iterable[Any]],
+        crew: Crew,
+        exchange: Exchange,
+        prefetch: int,
+        prefetch_to_device: bool,
+    ) -> None:
+        super().__init__(prefetch, prefetch_to_device)
+        if not callable(fn):
+            raise TypeError(
+                f"distribute_from_function takes a function of ctx, not a {type(fn).__name__}. "
+                "For an iterable of batches, use strategy.distribute."
+            )
+        self._crew, self._exchange, self._peers = crew, exchange, Peers()
+        self._name = name_of(fn)
+        # The thread that iterates owns these: the latest of each pipeline, and what it is like.
+        self._built: dict[Plan, Handle] = {}
+        self._records: list[Record] = []
+        self._numbering: tuple[int, int] | None = None
+        with scope.entered(None):
+            self._fn = snapshots.freeze(snapshots.take_apart(fn, "The input's function"))
+            self._despite_losses(self._build)
+
+    def _origin(self) -> str:
+        return self._name
+
+    def _between_epochs(self) -> State:
+        return _state(self._records, ended=True)
+
+    def _begin(self, restored: State | None) -> _Epoch:
+        if restored is not None:
+            records = [Record(saved) for saved in restored["pipelines"]]
+            if any(record.position["taken"] for record in records):
+                places = self._crew.places()
+                if _is_shared(places) and [r.plan for r in records] != list(self._plans(places)):
+                    raise FailedPreconditionError(
+                        "This input was saved in mid-epoch by another process, or with another "
+                        "number of processes. Restore without it, to begin a new epoch."
+                    )
+                self._records, self._built = records, {}
+                return _Epoch(self, [self._track(record) for record in records])
+            self._records, self._built = records, {}
+        return _Epoch(self, self._despite_losses(self._start))
+
+    def _despite_losses(self, attempt: Callable[[Places], Any]) -> Any:
+        """No run is in flight meanwhile, to draw from a host's generators as its pipeline does."""
+        while True:
+            self._crew.drain()
+            places = self._crew.places()
+            try:
+                return attempt(places)
+            except UnavailableError:
+                if self._crew.places() == places:
+                    raise
+
+    def _plans(self, places: Places) -> dict[Plan, str]:
+        """With the name of each one's host."""
+        feeds = Counter(map(host_of, places.devices))
+        first, total = 0, len(feeds)
+        if _is_shared(places):
+            if self._numbering is None:
+                counts = self._exchange((places.first, len(feeds)))
+                before = sum(count for rank, count in counts if rank < places.first)
+                self._numbering = before, sum(count for _, count in counts)
+            first, total = self._numbering
+        return {
+            Plan(InputContext(index, total, places.total), count): host
+            for index, (host, count) in enumerate(feeds.items(), first)
+        }
+
+    def _build(self, places: Places) -> None:
+        """Has each host make its pipeline, side by side, unless it has that one already."""
+        known = {record.plan: record for record in self._records}
+        pullers, orders, built = [], {}, {}
+        for plan, name in self._plans(places).items():
+            host, record = scope.resolve(name), known.get(plan) or Record.fresh(plan)
+            if plan in self._built and self._built[plan].device is host:
+                built[plan] = self._built[plan]
+                continue
+            arguments = (self._fn, plan.context, record.origin, record.now)
+            pull = functools.partial(residents.call, host, pipeline.build, *arguments)
+            pullers.append(Puller())
+            orders[plan] = pullers[-1].order(pull)
+        built |= {plan: collect(order) for plan, order in orders.items()}
+        self._built = {plan: built[plan] for plan in self._plans(places)}
+
+    def _start(self, places: Places) -> list[Track]:
+        self._build(places)
+        tracks = [self._track(Record.fresh(plan)) for plan in self._built]
+        self._peers.settle([built.device for built in self._built.values()])
+        for track, built in zip(tracks, self._built.values(), strict=True):
+            track.begin(built)
+        self._records = [track.record for track in tracks]
+        return tracks
+
+    def _track(self, record: Record) -> Track:
+        return Track(self._fn, record, self._prefetch, self._peers)
+
+
+class _Progress:
+    """Its epoch's iterator owns it."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self._records = records
+        self.ended = False
+        self.mark()
+
+    def mark(self) -> None:
+        """Between steps. A step that an exception has cut short is not handed out yet."""
+        self._state = _state(self._records, self.ended)
+
+    def state(self) -> State:
+        return self._state
+
+
+class _Epoch:
+    """Its iterator owns it."""
+
+    def __init__(self, source: HostedInput, tracks: list[Track]) -> None:
+        self._source, self._tracks = source, tracks
+        self._progress = _Progress([track.record for track in tracks])
+        self.state = self._progress.state
+        self._taken: list[list[Held]] = []  # By track, for the next step.
+        self._lender: Held | None = None
+
+    def next(self) -> PerReplica | None:
+        if self._progress.ended:
+            return None
+        for track in self._tracks[len(self._taken) :]:
+            self._taken.append(self._take(track))
+        slots: list[Held | None] = []
+        for track, taken in zip(self._tracks, self._taken, strict=True):
+            slots += [*taken, *[None] * (track.record.plan.feeds - len(taken))]
+        batch = self._batch(slots)
+        self._taken, self._progress.ended = [], batch is None
+        self._progress.mark()
+        if batch is None:
+            self._source._built = {t.record.plan: t.pipeline for t in self._tracks if t.pipeline}
+        return batch
+
+    def _take(self, track: Track) -> list[Held]:
+        crew = self._source._crew
+        while True:
+            if track.lost and not track.ended:
+                crew.drain()
+                track.mend(crew.places())
+            try:
+                return track.take()
+            except UnavailableError:
+                if not track.lost:
+                    raise
+
+    def _batch(self, slots: list[Held | None]) -> PerReplica | None:
+        source, elements = self._source, list(filter(None, slots))
+        lenders = [held for held in elements if held.rows != 0]
+        lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
+        places, rows = source._crew.places, None
+        if source._numbering is not None:
+            spare = functools.partial(fetch_spare, lender) if lender else None
+            own = weights_of(slots) if elements else None
+            rows, lent = agree(source._exchange, places(), own, spare)
+            if rows is None:
+                return None
+            if lender is None:
+                whole = ByFunction(lambda batch, count: [batch] * count, lent)
+                return Shard(whole, rows, places, source._to_device)
+        elif not elements:
+            return None
+        assert lender is not None
+        return HostedBatch(slots, lender, rows, places, source._to_device)
+
+
+def _state(records: list[Record], ended: bool) -> State:
+    fresh = {"position": Position().state()} if ended else {}
+    return {"pipelines": [{**record.state(), **fresh} for record in records]}
+
+
+def _is_shared(places: Places) -> bool:
+    return len(places.devices) < places.total

@@ -1,0 +1,197 @@
+"""One step's elements, which stay on their hosts until a replica takes its share."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opmesh._session.ambient import home_name
+from opmesh._session.handle import Handle
+from opmesh._tensor import scope
+from opmesh._training.controller.values import Deal, Part, Places
+from opmesh._training.data import residents
+from opmesh._training.data.batch import InputValue, copy_to
+from opmesh._training.data.track import Held
+from opmesh._training.protocol.rows import Columns, concatenate, even_counts
+from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
+
+#: Some rows of an element, or with None all of it.
+Span = tuple[int, int] | None
+_Piece = tuple[Held, Span]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Share:
+    """It unpickles as the rows themselves, on the receiver's device. The client never sees them."""
+
+    pieces: tuple[tuple[Handle, Span], ...]
+    columns: Columns
+    keys: tuple[Any, ...] = ()
+
+    def __getitem__(self, key: Any) -> _Share:
+        return _Share(self.pieces, self.columns, (*self.keys, key))
+
+    def __reduce__(self) -> Any:
+        return _assemble, (self.pieces, self.columns, self.keys)
+
+
+class HostedBatch(InputValue):
+    """Immutable."""
+
+    def __init__(
+        self,
+        slots: Sequence[Held | None],
+        lender: Held,
+        rows: tuple[int, ...] | None,
+        places: Callable[[], Places],
+        to_device: bool,
+    ) -> None:
+        """`slots` has an entry for each replica that this process had when the epoch began.
+
+        `rows` are those of all replicas, if other processes drive some.
+        """
+        super().__init__(lender.columns, places, to_device)
+        self._slots, self._lender, self._rows = slots, lender, rows
+
+    def _sample(self) -> Any:
+        return self._lender.outline
+
+    def _deal(self, places: Places) -> Deal:
+        self._mend(places)
+        shares, rows = self._arrange(len(places.devices))
+        spare = _spare(self._lender)
+        values = [_share(pieces if n else spare) for pieces, n in zip(shares, rows, strict=True)]
+        return Deal(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
+
+    def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
+        self._mend(places)
+        shares, rows = self._arrange(len(targets))
+        nothing = [] if self._lender.rows is None else [(self._lender, (0, 0))]
+        return [
+            Part(_value_on(target, pieces or nothing), count, not count)
+            for target, pieces, count in zip(targets, shares, rows, strict=True)
+        ]
+
+    def _parts(self) -> list[Part]:
+        while True:
+            places = self._places()
+            try:
+                return super()._parts()
+            except UnavailableError:
+                lost = any(held.track.lost for held in self._elements())
+                if not lost and self._places() == places:
+                    raise
+
+    def _elements(self) -> list[Held]:
+        return [self._lender, *filter(None, self._slots)]
+
+    def _mend(self, places: Places) -> None:
+        for held in self._elements():
+            held.track.mend(places)
+
+    def _arrange(self, count: int) -> tuple[list[list[_Piece]], tuple[int, ...]]:
+        """Each replica's pieces, and its rows."""
+        if count == len(self._slots):
+            return [[(h, None)] if h else [] for h in self._slots], weights_of(self._slots)
+        elements = [held for held in self._slots if held is not None and held.rows != 0]
+        sizes = [held.rows or 0 for held in elements]
+        shares: list[list[_Piece]]
+        if all(sizes):
+            spans = _apart(sizes, count) if count >= len(sizes) else _joined(sizes, count)
+            shares = [[(elements[i], (a, b)) for i, a, b in share] for share in spans]
+            return shares, tuple(sum(b - a for _, a, b in share) for share in spans)
+        if count < len(elements):
+            raise FailedPreconditionError(
+                f"A step has {len(elements)} batches for the {count} replicas that are left, and "
+                "they have no rows to join. Give every tensor of a batch its rows on axis 0, in a "
+                "tuple, dict or dataclass, or use strategy.distribute with `split=`."
+            )
+        slots = [*elements, *[None] * (count - len(elements))]
+        return [[(held, None)] if held else [] for held in slots], weights_of(slots)
+
+
+def weights_of(slots: Sequence[Held | None]) -> tuple[int, ...]:
+    """Their rows, or the same for each if any has no number of rows."""
+    counted = all(held.weight is not None for held in slots if held)
+    return tuple(0 if h is None or h.weight == 0 else (counted and h.weight) or 1 for h in slots)
+
+
+def fetch_spare(lender: Held) -> Any:
+    """A local copy of what a replica would borrow from it."""
+    return _value_on(home_name(), _spare(lender))
+
+
+def _spare(lender: Held) -> list[_Piece]:
+    return [(lender, (0, 1) if lender.rows else None)]
+
+
+def _apart(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
+    """(element, start, stop) for each replica. It joins none, as their shapes may differ."""
+    if not sizes:
+        return [[] for _ in range(count)]
+    takers = [1] * len(sizes)
+    for _ in range(count - len(sizes)):
+        takers[max(range(len(sizes)), key=lambda index: sizes[index] / takers[index])] += 1
+    return [
+        [(index, start, stop)]
+        for index, size in enumerate(sizes)
+        for start, stop in _bounds(even_counts(size, takers[index]))
+    ]
+
+
+def _joined(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
+    return [
+        [
+            (index, max(start, first) - first, min(stop, last) - first)
+            for index, (first, last) in enumerate(_bounds(sizes))
+            if max(start, first) < min(stop, last)
+        ]
+        for start, stop in _bounds(even_counts(sum(sizes), count))
+    ]
+
+
+def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
+
+
+def _share(pieces: Sequence[_Piece]) -> _Share:
+    """A batch of one row shows the least of its layout."""
+    largest = max((held for held, _ in pieces), key=lambda held: held.rows or 0)
+    return _Share(tuple((held.handle, span) for held, span in pieces), largest.columns)
+
+
+def _value_on(target: str, pieces: Sequence[_Piece]) -> Any:
+    if not pieces:
+        return None
+    share = _share(pieces)
+    if target == home_name():
+        return _assemble(share.pieces, share.columns, ())
+    return residents.call(scope.resolve(target), _assemble, share.pieces, share.columns, ())
+
+
+def _assemble(
+    pieces: Sequence[tuple[Handle, Span]], columns: Columns, keys: tuple[Any, ...]
+) -> Any:
+    """A copy, since a replay needs the elements unchanged."""
+    batches = []
+    for handle, span in pieces:
+        here = residents.is_here(handle)
+        batch = _cut(handle, span) if here else residents.call(handle.device, _cut, handle, span)
+        batches.append(copy_to(batch, home_name()))
+    try:
+        value = batches[0] if len(batches) == 1 else concatenate(batches, columns)
+    except (RuntimeError, ValueError) as error:
+        raise FailedPreconditionError(
+            "With fewer replicas than pipelines feed, their batches must be joined on axis 0, but "
+            f"these cannot be: {error} Pad them to one shape, or use strategy.distribute."
+        ) from None
+    for key in keys:
+        value = value[key]
+    return value
+
+
+def _cut(handle: Handle, span: Span) -> Any:
+    element = residents.find(handle)
+    return element.whole if span is None else element.cut(*span)

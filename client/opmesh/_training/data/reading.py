@@ -1,0 +1,195 @@
+"""One pass over a loader, which knows its position and can start from a saved one."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from opmesh._session.generators import text_of
+from opmesh._training.data import loaders, ordering
+from opmesh._training.data.puller import Order, Puller, collect
+from opmesh._training.protocol.layout import Clues
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.errors import FailedPreconditionError
+
+#: Stands for the element after the last.
+END: Any = object()
+_MAX_JUMPS = 64
+
+
+class Position:
+    """How far a pass has come. It holds no loader, so it can outlive the pass, whose it is."""
+
+    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
+        saved = saved or {"taken": 0, "failures": 0, "start": {}, "drawn": []}
+        #: How many elements were handed out or raised, and how many of those raised.
+        self.taken, self.failures = int(saved["taken"]), int(saved["failures"])
+        #: What decided its order.
+        self.start: ordering.States = dict(saved["start"])
+        #: The global generators that the loader has been seen to draw from.
+        self.drawn: set[str] = set(saved["drawn"])
+        #: The latest places where the loader drew from a global generator that the program had
+        #: drawn from too, each with the state that the loader found.
+        self.jumps: dict[int, ordering.States] = latest_jumps(saved.get("jumps", {}))
+        #: As in `Clues`.
+        self.roles: dict[str, str | int] = dict(saved.get("roles", {}))
+        #: The loader's own state here, as of the last `mark`, if it can go on from that.
+        self.own: ordering.States = dict(saved.get("own", {}))
+        #: The loader's own state after its first batch, in this process.
+        self.first: Any = None
+
+    def mark(self, loader: Any) -> None:
+        self.own = ordering.mid_epoch(loader, self.first) if self.taken else {}
+
+    def state(self) -> dict[str, Any]:
+        unused = {"python", "numpy"} - self.drawn
+        return {
+            "taken": self.taken,
+            "failures": self.failures,
+            "start": {name: state for name, state in self.start.items() if name not in unused},
+            "drawn": sorted(self.drawn),
+            "jumps": dict(self.jumps),
+            "roles": dict(self.roles),
+            "own": self.own,
+        }
+
+
+class Reading:
+    """One thread at a time uses it.
+
+    Only on that thread are the loader's draws from a global generator in a fixed order with the
+    program's own. So it reads ahead only for as long as neither has been seen to draw.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        prepare: Callable[[Any, Clues], Any],
+        depth: int,
+        position: Position,
+    ) -> None:
+        self.position = position
+        self.iterator: Iterator[Any] | None = None
+        self.exhausted = False
+        #: Whether the next element may take draws from a global generator.
+        self.drawing = True
+        self._loader, self._depth = loader, depth
+        clues = loaders.clues(loader, position.roles)
+        self._prepare = lambda batch: prepare(batch, clues)
+        self._limit = loaders.safe_to_prefetch(loader) if depth else 0
+        self._late = loaders.draws_order_late(loader)
+        self._has_drawn = self._late and bool(position.drawn)
+        self._left: ordering.States = {}  # The global generators' marks after its last draws.
+        self._marks: ordering.States | None = None  # As they were when it began to read ahead.
+        self._puller = Puller()
+        self._ahead: deque[Order] = deque()
+
+    def take(self) -> Any:
+        """The next element, prepared, or END."""
+        if self.iterator is None and self.position.taken:
+            with ordering.globals_as(self.position.start):
+                self.iterator = iterator_at(self._loader, self.position)
+        if self.exhausted:
+            return END
+        if self._ahead:
+            self._ahead[0].wait()
+        try:
+            element = collect(self._ahead.popleft()) if self._ahead else self._read_here()
+        except Exception:
+            if self.iterator is not None:
+                self.position.taken += 1
+                self.position.failures += 1
+            raise
+        self.exhausted = element is END
+        if not self.exhausted:
+            self.position.taken += 1
+            if self.position.taken == 1:
+                self.position.first = ordering.state_of(self._loader)
+            self._read_ahead()
+        return element
+
+    def _read_here(self) -> Any:
+        marks, first = ordering.global_marks(), self.iterator is None
+        try:
+            if self.iterator is None:
+                self.position.start = ordering.global_states() | ordering.own_states(self._loader)
+                self.iterator = iter(self._loader)
+                self.position.drawn |= ordering.drawn_since(marks)
+                marks = ordering.global_marks()
+            return _read(self.iterator, self._prepare)
+        finally:
+            drawn = ordering.drawn_since(marks)
+            self.position.drawn |= drawn
+            self._has_drawn |= bool(drawn) and not (first and loaders.shuffles_once(self._loader))
+            self.drawing = bool(drawn) or self._has_drawn
+            if drawn and self._late:
+                self._note_jump({name: marks[name] for name in drawn}, first)
+
+    def _note_jump(self, found: ordering.States, first: bool) -> None:
+        position, now = self.position, ordering.global_marks()
+        jump = {name: text_of(m) for name, m in found.items() if m != self._left.get(name)}
+        if jump and not first:
+            position.jumps = latest_jumps({**position.jumps, position.taken: jump})
+        self._left |= {name: now[name] for name in found}
+
+    def _read_ahead(self) -> None:
+        assert self.iterator is not None
+        if self.drawing or not self._limit:
+            return
+        self._marks = self._marks or ordering.global_marks()
+        if drawn := ordering.drawn_since(self._marks):
+            self.position.drawn |= drawn  # It may have been the loader, or the loop.
+            self._limit = 0
+        while len(self._ahead) < min(self._depth, self._limit - self.position.taken):
+            pull = functools.partial(_read, self.iterator, self._prepare)
+            self._ahead.append(self._puller.order(pull))
+
+
+def latest_jumps(jumps: Mapping[int, ordering.States]) -> dict[int, ordering.States]:
+    return {place: jumps[place] for place in sorted(jumps)[-_MAX_JUMPS:]}
+
+
+def iterator_at(loader: Iterable[Any], position: Position) -> Iterator[Any]:
+    """Call it with the global generators as they were at the start of the epoch.
+
+    A loader that has no state of its own to go on from is read forward.
+    """
+    if position.own and loaders.is_stateful(loader):
+        return ordering.resume(loader, position.start, position.own)
+    ordering.set_own(loader, position.start)
+    iterator = iter(loader)
+    if position.taken:
+        skip(iterator, 0, 1, position)
+        position.first = ordering.state_of(loader)
+        skip(iterator, 1, position.taken, position)
+    return iterator
+
+
+def read_again(iterator: Iterator[Any], place: int, position: Position) -> Any:
+    ordering.set_globals(position.jumps.get(place, {}))
+    return next(iterator, END)
+
+
+def skip(iterator: Iterator[Any], start: int, stop: int, position: Position) -> None:
+    """Drops the elements between those places, on the way to that position."""
+    failures = position.failures
+    for index in range(start, stop):
+        check_cancelled()
+        try:
+            element = read_again(iterator, index, position)
+        except Exception:
+            if (failures := failures - 1) < 0:
+                raise
+            continue
+        if element is END:
+            raise FailedPreconditionError(
+                f"The input was to go on after batch {stop}, but it ended after {index}. It must "
+                "give the same batches as when it was first read."
+            )
+
+
+def _read(iterator: Iterator[Any], prepare: Callable[[Any], Any]) -> Any:
+    element = next(iterator, END)
+    return element if element is END else prepare(element)

@@ -1,0 +1,38 @@
+"""Objects that stay on a device, and calls on them that wait behind no other work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from opmesh._functions import errands
+from opmesh._session.ambient import current_client, home_name
+from opmesh._session.handle import Handle
+from opmesh._session.peer import Device
+
+T = TypeVar("T")
+
+
+def keep(value: object) -> Handle:
+    """Unlike a `Ref`, the handle orders no calls, so a collective's members can share it."""
+    return current_client().keep(value, home_name())
+
+
+def find(handle: Handle) -> Any:
+    """The object, which must be in this process."""
+    handle.device.peer.check()
+    return handle.device.peer.client.context.table.objects[handle.id].value
+
+
+def is_here(handle: Handle) -> bool:
+    peer = handle.device.peer
+    return peer.link.peer.incarnation == peer.client.engine.endpoint.incarnation
+
+
+def is_lost(device: Device) -> bool:
+    return device.peer.link.error is not None
+
+
+def call(device: Device, function: Callable[..., T], *args: Any) -> T:
+    """`function` is one of opmesh's own."""
+    return errands.run("the input's ", device, function, *args, users_code=True)  # type: ignore[no-any-return]

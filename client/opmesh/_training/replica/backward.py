@@ -1,0 +1,158 @@
+"""What a step's `backward()` does on a replica: weigh the loss, run the pass, sum the gradients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opmesh._session.inside import current_run
+from opmesh._training.replica import interception
+from opmesh._training.replica.exact import terms
+from opmesh._training.replica.exact.terms import Source
+from opmesh._training.replica.exact.weighting import SUM, By, Report, Rule, Table
+from opmesh._training.replica.gradients import Gradients, Pass, plainly
+from opmesh_runtime.devices.host import to_host
+from opmesh_runtime.engine.invocation import users_code
+
+if TYPE_CHECKING:
+    from opmesh._training.replica.run import RunContext
+
+WHAT = "backward()"
+#: Gives the rule for a pass, from the replicas' reports and this one's roots.
+Judge = Callable[["RunContext", Table, Sequence[Any]], Rule]
+
+
+class Passes:
+    """The backward passes of one run. Its thread owns it."""
+
+    def __init__(self, gradients: Gradients, judge: Judge) -> None:
+        self.gradients, self._judge = gradients, judge
+        #: How many have ended, and how many had when an optimizer last stepped.
+        self.count = self.count_at_update = 0
+        #: Whether the replicas' losses were added up in the last, instead of averaged.
+        self.summed = False
+        self._inside = False
+
+    def run(
+        self,
+        engine: Callable[..., Any],
+        roots: Sequence[Any],
+        seeds: Sequence[Any],
+        *options: Any,
+        **keywords: Any,
+    ) -> Any:
+        """It stands in for autograd's engine, and takes its arguments."""
+        run, outer = current_run(), interception.current_modes()
+
+        def call(roots: Sequence[Any], seeds: Sequence[Any]) -> Any:
+            # A checkpoint computes layers again, which must be as they were the first time.
+            with interception.modes([run.mode, *outer]):
+                return users_code(engine, (tuple(roots), tuple(seeds), *options), keywords)
+
+        with interception.modes(outer):
+            inputs = options[2] if len(options) > 2 else keywords.get("inputs", ())
+            if (
+                self._inside
+                or not keywords["accumulate_grad"]
+                or not self.gradients.may_reach(inputs)
+            ):
+                return call(roots, seeds)
+            self._inside = True
+            try:
+                self._backward(run, call, roots, seeds)
+            finally:
+                self._inside = False
+        return ()
+
+    def synchronize(self, run: RunContext) -> None:
+        """Sums what `no_sync` has left."""
+        self.gradients.synchronize(self._pass(run, 1.0))
+        run.after_summing()
+
+    def _backward(
+        self, run: RunContext, call: Callable[..., Any], roots: Sequence[Any], seeds: Sequence[Any]
+    ) -> None:
+        sources: list[Source] = []
+        if run.exact:
+            with plainly():
+                sources = terms.read(roots, seeds, first=not self.count)
+                loss, table = self._exchange(run, roots, sources)
+            # Only now are the others known to have sent the results of their earlier runs.
+            run.undo.before_backward()
+            rule = self._judge(run, table, roots)
+            shares = [table.shares(weight)[run.team.rank] for weight in rule]
+            self.summed = rule == (SUM,)
+            if len(rule) == 1 and loss is not None:
+                weights = table.weights(rule[0]) if rule[0].by is By.TERM_UNLESS_ZERO else None
+                weight = shares[0] if weights is None else weights[run.team.rank]
+                run.means.note_loss(loss, None if self.summed else weight)
+        else:
+            shares = [1.0]
+            run.undo.before_backward()
+        with plainly():
+            if len(set(shares)) == 1 and (shares[0] or not sources):
+                seeds = [seed if seed is None else seed * shares[0] for seed in seeds]
+            else:
+                # From the terms themselves, since the loss above one of no weight is not a number.
+                roots = [source.edge for source in sources]
+                seeds = list(map(_scaled, sources, shares * len(sources)))
+        backward = functools.partial(call, roots, seeds)
+        # As under DDP, an inexact pass is the replica's own until it reaches the parameters.
+        scale = 1.0 if run.exact else run.share()
+        if run.borrowed or not (any(shares) or run.shares_gradients):
+            scale = 0.0
+        if run.trial is not None:
+            run.trial.backward(backward, self, weightless=not scale)
+        else:
+            self.gradients.backward(backward, self._pass(run, scale))
+            if self.gradients.synchronized and run.syncing:
+                run.after_summing()
+        self.count += 1
+
+    def _pass(self, run: RunContext, scale: float) -> Pass:
+        meeting = functools.partial(run.meeting, WHAT)
+        return Pass(run.team, run.syncing, scale, run.undo.holds, meeting)
+
+    def _exchange(
+        self, run: RunContext, roots: Sequence[Any], sources: Sequence[Source]
+    ) -> tuple[float | None, Table]:
+        """The loss, if it is one number, and every replica's report."""
+        counts, run.means.counts = run.means.counts, []
+        divisors, run.means.divisors = run.means.divisors, []
+        scalar = len(roots) == 1 and torch.is_tensor(roots[0]) and roots[0].ndim == 0
+        pairs = [(s.divisor, 1 if s.seed.ndim else s.seed) for s in sources]
+        wanted = [roots[0] if scalar else 1, *counts, *(each for pair in pairs for each in pair)]
+        loss, *numbers = _read([*wanted, *divisors])
+        empty = tuple(at for at, number in enumerate(numbers[len(wanted) - 1 :]) if not number)
+        zero = bool(empty) or not loss
+        del numbers[len(wanted) - 1 :]
+        rest = numbers[len(counts) :]
+        found = tuple(map(terms.term, sources, rest[::2], rest[1::2]))
+        # A term that counts the other way, as under `abs`, is as if it came from other code. So is
+        # one whose divisor is zero, of several that might be.
+        code = hash((run.mode.code(), empty, *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
+        own = Report(code, found, tuple(numbers[: len(counts)]), zero, run.given)
+        with run.meeting(WHAT):
+            rows = run.team.gather_numbers(own.row())
+        return loss if scalar else None, Table(list(map(Report.from_row, rows)), run.rows)
+
+
+def _scaled(source: Source, share: float) -> torch.Tensor:
+    return source.seed * share if share else torch.zeros_like(source.seed)
+
+
+def _read(numbers: Sequence[Any]) -> list[float]:
+    """An accelerator is waited for once."""
+    away = [each.detach() for each in numbers if torch.is_tensor(each) and not each.is_cpu]
+    here = [each.real.float().to(away[0].device) for each in away]
+    values = iter(to_host(torch.stack(here)).tolist() if away else ())
+
+    def value(each: Any) -> float:
+        if not torch.is_tensor(each):
+            return float(each.real)
+        return float(each.item().real) if each.is_cpu else next(values)
+
+    return list(map(value, numbers))

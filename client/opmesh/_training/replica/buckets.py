@@ -1,0 +1,182 @@
+"""Sums one backward pass's gradients, in buckets that leave while it still runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from opmesh._training.replica.team import ALL_REDUCE, Team
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.control.reduction import spare
+
+# Large enough that agreeing on a bucket costs little beside moving it.
+BUCKET_BYTES = 16 << 20
+
+Parameter = torch.Tensor
+
+
+class Plan:
+    """Which parameters travel together. It is the same on every replica."""
+
+    def __init__(self, parameters: Sequence[Parameter], sparse: set[int]) -> None:
+        """`sparse` has the ids of those whose gradients are expected to be."""
+        self.parameters = list(parameters)
+        self.buckets: list[list[Parameter]] = []
+        self.bucket_of: dict[int, int] = {}
+        filling: dict[tuple[torch.dtype, torch.device], tuple[int, int]] = {}
+        # Gradients come in about the reverse of the order in which layers were defined.
+        for parameter in reversed(parameters):
+            if id(parameter) in sparse:
+                continue
+            kind = (parameter.dtype, parameter.device)
+            index, size = filling.get(kind, (0, BUCKET_BYTES))
+            if size >= BUCKET_BYTES:
+                index, size = len(self.buckets), 0
+                self.buckets.append([])
+            self.buckets[index].append(parameter)
+            self.bucket_of[id(parameter)] = index
+            filling[kind] = (index, size + parameter.nbytes)
+
+
+class Summing:
+    """Each replica launches every bucket, in order, whichever parameters its own pass has reached.
+
+    The last bucket also carries what each replica has to say about each parameter.
+    """
+
+    def __init__(self, plan: Plan, team: Team, touched: set[int]) -> None:
+        """`touched` has the ids of the parameters that this replica has added gradient to.
+
+        The gradient of any other is the same on every replica, and only the first gives it.
+        """
+        self._plan, self._team, self._touched = plan, team, touched
+        self._missing = [len(bucket) for bucket in plan.buckets]
+        #: Whether any bucket can leave before the end. If not, `reached` is of no use.
+        #: On a lazy device none does, since each that left would cut the backward pass's graph.
+        self.overlaps = len(plan.buckets) > 1 and not team.device.lazy
+        # The pass's own collectives come at other moments on other replicas.
+        self._first_place = team.reserve(max(len(plan.buckets) - 1, 0))
+        self._reached: set[int] = set()
+        self._launched: list[Promise[torch.Tensor]] = []
+        self._bucketed: set[int] = set()  # Those whose gradients it has put in buckets.
+
+    def reached(self, parameter: Parameter) -> None:
+        index = self._plan.bucket_of.get(id(parameter))
+        if (
+            index is not None
+            and index >= len(self._launched)
+            and id(parameter) not in self._reached
+        ):
+            self._reached.add(id(parameter))
+            self._missing[index] -= 1
+            while (turn := len(self._launched)) < len(self._missing) - 1:
+                if self._missing[turn]:
+                    break
+                self._launch(self._fill(self._plan.buckets[turn]))
+
+    def finish(self) -> list[Parameter]:
+        """Returns the parameters that any replica has added gradient to."""
+        plan, lazy = self._plan, self._team.device.lazy
+        *early, tail = plan.buckets or [[]]
+        # On a lazy device one graph makes them all, since all are recorded before one is read.
+        flats = map(self._fill, early[len(self._launched) :])
+        waiting = list(flats) if lazy else []
+        for flat in flats:
+            self._launch(flat)
+        pieces = list(map(self._take, tail))
+        news = [flag for parameter in plan.parameters for flag in self._news(parameter)]
+        last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(news)])
+        del pieces
+        totals = [
+            self._team.run(ALL_REDUCE, spare(flat), place=self._place(turn))
+            for turn, flat in enumerate(waiting)
+        ]
+        totals.append(self._team.run(ALL_REDUCE, spare(last)))
+        totals[:0] = [bucket.result() for bucket in self._launched]
+        total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
+        flags = (total[len(total) - len(news) :] != 0).view(-1, 4).tolist()
+        summed: dict[int, torch.Tensor] = {}
+        for bucket, flat in zip(plan.buckets, totals, strict=False):
+            sizes = [parameter.numel() for parameter in bucket]
+            summed.update(zip(map(id, bucket), flat[: sum(sizes)].split(sizes), strict=True))
+        used = []
+        for parameter, (new, bucketed, dense, sparse) in zip(plan.parameters, flags, strict=True):
+            if new:
+                used.append(parameter)
+                values = summed[id(parameter)] if bucketed else None
+                # A lazy device would make the whole bucket again for each write to a view.
+                values = values.clone() if lazy and values is not None else values
+                parameter.grad = self._complete(parameter, values, dense, sparse)
+        return used
+
+    def _complete(
+        self, parameter: Parameter, values: torch.Tensor | None, dense: bool, sparse: bool
+    ) -> torch.Tensor:
+        """Adds what no bucket has had: a sparse gradient, or one that came too late for its own."""
+        own = self._rest(parameter)
+        if not (dense or sparse):
+            assert values is not None
+            return _like(parameter, values)
+        if values is None and not dense:
+            return self._sum_sparse(parameter, own)
+        rest = torch.zeros_like(parameter) if own is None else own.to_dense()
+        rest = self._team.run(ALL_REDUCE, rest).view(-1)
+        return _like(parameter, rest if values is None else values + rest)
+
+    def _news(self, parameter: Parameter) -> tuple[bool, bool, bool, bool]:
+        """Whether it has new gradient, has put some in a bucket, and has more, dense or sparse."""
+        key, rest = id(parameter), self._rest(parameter)
+        bucketed = key in self._bucketed
+        new = key in self._touched and (bucketed or rest is not None)
+        sparse = rest is not None and rest.is_sparse
+        return new, bucketed, rest is not None and not sparse, sparse
+
+    def _rest(self, parameter: Parameter) -> torch.Tensor | None:
+        """What this replica has yet to give."""
+        key = id(parameter)
+        gives = key in self._touched or (self._team.rank == 0 and key not in self._bucketed)
+        return parameter.grad if gives else None
+
+    def _take(self, parameter: Parameter) -> torch.Tensor:
+        """Its part of a bucket. A new gradient is let go of, so that it is never held twice."""
+        gradient = self._rest(parameter)
+        if gradient is None or gradient.is_sparse:
+            return parameter.new_zeros(()).expand(parameter.numel())
+        self._bucketed.add(id(parameter))
+        if id(parameter) in self._touched:
+            parameter.grad = None
+        return gradient.reshape(-1)
+
+    def _fill(self, bucket: Sequence[Parameter]) -> torch.Tensor:
+        return torch.cat(list(map(self._take, bucket)))
+
+    def _place(self, turn: int) -> int:
+        return self._first_place + turn
+
+    def _launch(self, flat: torch.Tensor) -> None:
+        self._launched.append(self._team.start(self._place(len(self._launched)), spare(flat)))
+
+    def _sum_sparse(self, parameter: Parameter, gradient: torch.Tensor | None) -> torch.Tensor:
+        """Only the rows in use travel."""
+        team = self._team
+        if gradient is None:
+            rows = parameter.new_empty((0, 1), dtype=torch.int64)
+            values = parameter.new_empty((0, *parameter.shape[1:]))
+        else:
+            if gradient.sparse_dim() != 1:
+                gradient = gradient.to_dense().to_sparse(1)
+            gradient = gradient.coalesce()
+            rows, values = gradient.indices().T, gradient.values()
+        rows, values = torch.cat(team.gather_uneven(rows)), torch.cat(team.gather_uneven(values))
+        return torch.sparse_coo_tensor(
+            rows.T, values, parameter.shape, check_invariants=False
+        ).coalesce()
+
+
+def _like(parameter: Parameter, values: torch.Tensor) -> torch.Tensor:
+    """With the parameter's strides, as optimizers expect."""
+    values = values.view(parameter.shape)
+    return (
+        values.detach() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+    )

@@ -1,0 +1,232 @@
+"""Keeps torchmetrics' metrics whole: after each run, every replica's covers all the rows so far.
+
+At a run's first update, all but the first replica start again from nothing. Their states are then
+merged as the metric says. A metric that cannot be merged is shown all the replicas' rows instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opmesh._session.inside import current_replica
+from opmesh._tensor.transfer import map_structure
+from opmesh._training.replica.exact.sample import dump, load
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.untraced import untraced
+
+if TYPE_CHECKING:
+    from opmesh._training.replica.run import RunContext
+
+_WHAT = "a metric"
+_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+    "dim_zero_sum": torch.add,
+    "dim_zero_max": torch.maximum,
+    "dim_zero_min": torch.minimum,
+}
+_WRAPPED = ("update", "forward", "compute")
+
+
+class Metrics:
+    """Those that one run is given. Its thread owns it."""
+
+    def __init__(self, metrics: Sequence[Any]) -> None:
+        self._metrics = metrics
+        #: By the index of each that has been updated since the last merge: the lists that it had.
+        self._open: dict[int, dict[str, list[Any]]] = {}
+        self._own: list[dict[str, Any]] = []
+        self._in_forward = False
+        self._whole: torch.Tensor | None = None  # What the last update was given in a loss's place.
+
+    @classmethod
+    def among(cls, given: Sequence[Any], everything: Inventory) -> Metrics | None:
+        if (package := sys.modules.get("torchmetrics")) is None:
+            return None
+        if not any(isinstance(module, package.Metric) for module in everything.modules):
+            return None
+        modules = Inventory(given).modules
+        for collection in (each for each in modules if isinstance(each, package.MetricCollection)):
+            _ungroup(collection)
+        metrics = [each for each in modules if isinstance(each, package.Metric) and each._defaults]
+        return cls(metrics) if metrics else None
+
+    def __enter__(self) -> None:
+        for index, metric in enumerate(self._metrics):
+            self._own.append({name: vars(metric).get(name) for name in _WRAPPED})
+            for name in _WRAPPED:
+                wrapper = functools.partial(getattr(self, f"_{name}"), index, getattr(metric, name))
+                vars(metric)[name] = _Wrapper(wrapper, getattr(metric, name))
+
+    def __exit__(self, *exception: object) -> None:
+        for metric, own in zip(self._metrics, self._own, strict=True):
+            vars(metric).update(own)
+            if own["forward"] is None:
+                del vars(metric)["forward"]
+
+    def merge(self, run: RunContext, last: bool = False) -> None:
+        """Every replica calls it, whether or not it has updated any."""
+        team = run.team
+        # Only rows that a replica alone has make it worth going back for one that is lost.
+        with run.ending(needed=bool(self._open)) if last else run.meeting(_WHAT):
+            flags = team.gather_numbers([i in self._open for i in range(len(self._metrics))])
+            updated = [i for i, column in enumerate(zip(*flags, strict=True)) if any(column)]
+            if not updated:
+                return
+            run.undo.before_collective()
+            own = [self._news(run, index) for index in updated]
+            everyone = list(map(load, team.gather_bytes(dump(own))))
+            for index, news in zip(updated, zip(*everyone, strict=True), strict=True):
+                self._combine(index, news[0], [each for each in news[1:] if each is not None])
+            self._open.clear()
+
+    def _update(self, index: int, update: Any, run: RunContext, args: Any, kwargs: Any) -> None:
+        metric = self._metrics[index]
+        if not (run.has_batch and _can_merge(metric)):
+            args, kwargs = _of_all(run, (args, kwargs))
+        else:
+            self._begin(run, index)
+            if (whole := _whole_value(run, metric, args, kwargs)) is not None:
+                self._whole, args = whole, (whole, *args[1:])
+                kwargs = {name: each for name, each in kwargs.items() if name != "value"}
+                # One process would add it once, unless it comes with each replica's own weight.
+                if run.team.rank != run.lead and len(args) + len(kwargs) == 1:
+                    return
+            if run.borrowed and not run.team.rank:  # Any other's state is left out of the merge.
+                return
+        update(*args, **kwargs)
+
+    def _forward(self, index: int, forward: Any, run: RunContext, args: Any, kwargs: Any) -> Any:
+        metric = self._metrics[index]
+        if run.has_batch and _can_merge(metric):
+            self._begin(run, index)
+        outer, self._in_forward, self._whole = self._in_forward, True, None
+        try:
+            value = forward(*args, **kwargs)
+        finally:
+            self._in_forward = outer
+        return value if self._whole is None else self._whole.to(value)
+
+    def _compute(self, index: int, compute: Any, run: RunContext, args: Any, kwargs: Any) -> Any:
+        if not self._in_forward:
+            self.merge(run)
+        else:  # Its update may have been left to another replica.
+            self._metrics[index]._update_count = max(self._metrics[index]._update_count, 1)
+        return compute(*args, **kwargs)
+
+    def _begin(self, run: RunContext, index: int) -> None:
+        if index not in self._open:
+            metric = self._metrics[index]
+            self._open[index] = _lists_of(metric)
+            for name, default in metric._defaults.items() if run.team.rank else ():
+                listed = isinstance(default, list)
+                setattr(metric, name, [] if listed else default.to(metric.device, copy=True))
+
+    def _news(self, run: RunContext, index: int) -> Any:
+        """The first replica's whole state, but for what all have in lists. Another's own part."""
+        metric = self._metrics[index]
+        states = {name: getattr(metric, name) for name in metric._defaults}
+        if run.team.rank:
+            return states if index in self._open and not run.borrowed else None
+        kept = {}
+        for name, old in self._open.get(index, _lists_of(metric)).items():
+            same = len(states[name]) >= len(old) and all(map(_is, states[name], old))
+            kept[name] = len(old) if same else 0
+            states[name] = states[name][kept[name] :]
+        return states, kept, max(metric._update_count, 1)
+
+    def _combine(self, index: int, first: Any, others: list[dict[str, Any]]) -> None:
+        metric, (states, kept, count) = self._metrics[index], first
+        earlier = self._open.get(index, _lists_of(metric))
+        for name, value in states.items():
+            parts, how = [other[name] for other in others], _how(metric, name)
+            if isinstance(value, list):
+                value = value + [item for part in parts for item in part]
+            else:
+                if how == "dim_zero_sum":
+                    parts = [part - metric._defaults[name].to(part.device) for part in parts]
+                value = functools.reduce(_FOLDS[how], parts, value)
+            if not metric.compute_on_cpu or not isinstance(value, list):
+                value = map_structure(
+                    value, lambda x: x.to(metric.device) if torch.is_tensor(x) else x
+                )
+            setattr(metric, name, earlier[name][: kept[name]] + value if name in kept else value)
+        metric._update_count, metric._computed = count, None
+
+
+class _Wrapper:
+    """A metric's method in a run. Anywhere else, as in a trial or a copy, it is the plain one."""
+
+    def __init__(self, wrapper: Callable[..., Any], plain: Callable[..., Any]) -> None:
+        self._wrapper, self.__wrapped__ = wrapper, plain
+
+    @untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = current_replica.get()
+        if run is None or run.trial is not None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._wrapper(run, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.__wrapped__,)
+
+
+def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """For an aggregator that is given a loss or another mean, that of the whole batch."""
+    if not isinstance(metric, sys.modules["torchmetrics.aggregation"].BaseAggregator):
+        return None
+    value = args[0] if args else kwargs.get("value")
+    if not run.exact or (op := run.means.way_to_combine(value)) is None:
+        return None
+    return run.reduce(torch.as_tensor(value).detach(), op, value).to(metric.device)
+
+
+def _of_all(run: RunContext, own: Any) -> Any:
+    """The arguments of an update, with the rows of all the replicas."""
+    with run.meeting(_WHAT):
+        given = run.team.gather_bytes(dump(own))
+    everyone = [load(data) for data, rows in zip(given, run.rows, strict=True) if rows]
+
+    def join(mine: Any, parts: Sequence[Any]) -> Any:
+        if torch.is_tensor(mine) and mine.ndim:
+            same = not run.has_batch and all(torch.equal(part, parts[0]) for part in parts)
+            return mine if same else torch.cat(list(parts)).to(mine.device)
+        if isinstance(mine, list) and run.has_batch:
+            return [item for part in parts for item in part]
+        return mine
+
+    args = [join(arg, [each[0][at] for each in everyone]) for at, arg in enumerate(own[0])]
+    return args, {
+        key: join(arg, [each[1][key] for each in everyone]) for key, arg in own[1].items()
+    }
+
+
+def _how(metric: Any, name: str) -> str:
+    return getattr(metric._reductions[name], "__name__", "")
+
+
+def _can_merge(metric: Any) -> bool:
+    return all(
+        _how(metric, name) in (("", "dim_zero_cat") if isinstance(default, list) else _FOLDS)
+        for name, default in metric._defaults.items()
+    )
+
+
+def _lists_of(metric: Any) -> dict[str, list[Any]]:
+    states = ((name, getattr(metric, name)) for name in metric._defaults)
+    return {name: list(state) for name, state in states if isinstance(state, list)}
+
+
+def _is(first: object, second: object) -> bool:
+    return first is second
+
+
+def _ungroup(collection: Any) -> None:
+    """It would have members share a state where theirs happen to be equal on one replica's rows."""
+    if collection._enable_compute_groups is not False:
+        collection._compute_groups_create_state_ref(copy=True)
+        collection._enable_compute_groups = collection._groups_checked = False
+        collection._groups = {}

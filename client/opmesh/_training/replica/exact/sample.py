@@ -1,0 +1,84 @@
+"""Cuts and joins the replicas' shares of a batch, and carries values among the replicas."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opmesh._serialization import snapshots
+from opmesh._tensor import moving
+from opmesh._training.protocol import structure
+from opmesh._training.protocol.layout import ROOT
+from opmesh._training.protocol.rows import concatenate, cut
+
+#: As `Deal.axes`.
+Axes = dict[str, int] | None
+
+
+def rows_in(share: Any, axes: Axes) -> int | None:
+    """Where the user's function has cut it on another axis, its weight need not be that."""
+    for path, leaf in _leaves(share, ROOT) if axes and any(axes.values()) else ():
+        if axes and path in axes and structure.is_array(leaf):
+            return int(leaf.shape[axes[path]])
+    return None
+
+
+def head(share: Any, axes: Axes, rows: int, count: int) -> Any:
+    """The first `count` of its `rows`. It raises if it is not clear where those are."""
+    if count == rows:
+        return share
+    if axes and not any(axes.values()):
+        return cut(share, frozenset(axes), 0, count)
+    return _join_heads([share], axes, [rows], [count], ROOT)
+
+
+def join(shares: Sequence[Any], axes: Axes, rows: Sequence[int]) -> Any:
+    """The batch that has the rows of all of them."""
+    if axes and not any(axes.values()):
+        return concatenate(shares, frozenset(axes))
+    return _join_heads(shares, axes, rows, rows, ROOT)
+
+
+def dump(value: Any) -> bytes:
+    """For another replica, which gets its tensors on the host."""
+    data, items = snapshots.take_apart(value, "A replica's value")
+    return pickle.dumps((data, [moving.copy_value(item, None).cpu() for item in items]))
+
+
+def load(data: bytes) -> Any:
+    return snapshots.put_together(pickle.loads(data), local=False)
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if (children := structure.children(value)) is None:
+        yield path, value
+    for step, item in children or ():
+        yield from _leaves(item, path + step)
+
+
+def _join_heads(
+    parts: Sequence[Any], axes: Axes, rows: Sequence[int], taken: Sequence[int], path: str
+) -> Any:
+    """With no `axes`, as for an earlier run's result, an array must have its rows on axis 0."""
+    first, axis = parts[0], 0 if axes is None else axes.get(path)
+    if (children := structure.children(first)) is not None:
+        each = ([item for _, item in structure.children(part) or ()] for part in parts)
+        columns = zip(children, *each, strict=True)
+        items = [_join_heads(own, axes, rows, taken, path + step) for (step, _), *own in columns]
+        return structure.rebuilt(first, items)
+    if axis is None and axes:
+        return first
+    if axis is not None and structure.is_array(first):
+        if [part.shape[axis] for part in parts] == list(rows):
+            heads = [p[*(slice(None),) * axis, :n] for p, n in zip(parts, taken, strict=True)]
+            return torch.cat(heads, axis) if torch.is_tensor(first) else np.concatenate(heads, axis)
+    elif structure.is_list(first) and list(map(len, parts)) == list(rows):
+        entries = zip(parts, taken, strict=True)
+        return structure.rebuilt(first, [row for part, count in entries for row in part[:count]])
+    elif isinstance(first, structure.SCALARS) and all(part == first for part in parts):
+        return first
+    raise ValueError("The shares do not say where their rows are.")

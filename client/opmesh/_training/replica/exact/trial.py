@@ -1,0 +1,397 @@
+"""Tries a step on some rows, whole and in parts, to find how its loss must be weighted.
+
+It happens inside the step's own `backward()`, the first time that the replicas meet a situation.
+The step is run again from its start, on one replica with all the rows and then on those that have
+them, and the gradients are compared. Then the state is put back, and the real pass goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import pickle
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from opmesh._session.inside import TrialEnded, current_replica
+from opmesh._training.replica import interception
+from opmesh._training.replica.exact import sample, sandbox, terms, weighting
+from opmesh._training.replica.exact.sketches import Sketches
+from opmesh._training.replica.exact.weighting import Report, Rule, Table
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.snapshot import Snapshot, is_lazy
+from opmesh._training.replica.team import ALL_REDUCE, Team
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.engine.failures import memory_key
+
+if TYPE_CHECKING:
+    from opmesh._training.replica.backward import Passes
+    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.step import Step
+
+# The whole batch is tried if its activations take no more than this. Otherwise a few rows are.
+_WHOLE_BYTES = 64 << 20
+# A function is tried at most this often, however many situations it meets.
+_MAX_TRIALS = 16
+_FUNCTIONS_KEPT = 256
+_WHAT = "the trial of its step"
+
+
+@dataclasses.dataclass
+class Verdicts:
+    """What the trials of each function have found. It is the same on every replica."""
+
+    #: How many trials there have been, of all functions.
+    count: int = 0
+    trials: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    rules: dict[Hashable, dict[Hashable, Rule]] = dataclasses.field(default_factory=dict)
+
+    def rule(self, step: Step, run: RunContext, table: Table, roots: Sequence[Any]) -> Rule:
+        """Raises if the step gives what one process does under no rule."""
+        if not run.has_batch:
+            return table.without_batch()
+        function, situation = step.identity, table.situation()
+        if (rule := self.rules.get(function, {}).get(situation)) is not None:
+            return rule
+        if len(table.live) == 1 or self.trials.get(function, 0) >= _MAX_TRIALS:
+            return self.likeliest(function, table)
+        finding = _Finding(None)
+        if step.start.complete:
+            finding = _Examination(step, run, table, self).find(terms.activation_bytes(roots))
+        rule = finding.rule or self.likeliest(function, table)
+        self.count, run.compares = self.count + 1, True
+        self.trials[function] = self.trials.pop(function, 0) + 1
+        if finding.lasts and not (finding.blind and self.trials[function] == 1):
+            self.rules.setdefault(function, {})[situation] = rule
+            self.rules[function][table.kinds, table.given] = rule
+        if len(self.trials) > _FUNCTIONS_KEPT:
+            del self.trials[oldest := next(iter(self.trials))]
+            self.rules.pop(oldest, None)
+        return rule
+
+    def likeliest(self, function: Hashable, table: Table) -> Rule:
+        known = self.rules.get(function, {})
+        alike = known.get((table.kinds, table.given))
+        return known.get(table.situation()) or alike or table.guess()
+
+
+class Attempt:
+    """One go of a step in a trial, as its run sees it."""
+
+    def __init__(self, sketches: Sketches, focus: int, to_update: bool) -> None:
+        """It compares the pass with the index `focus`, and with `to_update` the later ones too."""
+        self.sketches, self.focus, self._to_update = sketches, focus, to_update
+        #: That of the pass in focus.
+        self.table: Table | None = None
+        self.passes = 0
+
+    def backward(self, backward: Callable[[], object], passes: Passes, weightless: bool) -> None:
+        counts = passes.count >= self.focus
+        with passes.gradients.diverted(self.sketches.add if counts and not weightless else _drop):
+            backward()
+        self.passes += counts
+        if counts and not self._to_update:
+            raise TrialEnded
+
+    def before_update(self) -> None:
+        """An earlier update does nothing, since no parameter has a gradient."""
+        if self.passes:
+            raise TrialEnded
+
+
+class _Finding(NamedTuple):
+    #: None if the trial has said nothing.
+    rule: Rule | None
+    #: False if another batch may say more.
+    lasts: bool = True
+    #: Some gradients were all zero, as behind a layer that starts at zero.
+    blind: bool = False
+
+
+class _Outcome(NamedTuple):
+    """Of an attempt that has reached its pass."""
+
+    report: Report
+    values: np.ndarray[Any, Any]
+    passes: int
+    random: bool
+    #: That of the least precise floats that it has computed with.
+    epsilon: float
+    blind: bool
+    #: Where it has left Python's and NumPy's generators, and the bounds of its random indexes.
+    drawn: int
+
+
+class _Rows(NamedTuple):
+    """Those that are tried."""
+
+    #: How many each replica gives, and this one's slots.
+    counts: tuple[int, ...]
+    own: list[Any]
+    #: On the lead, the slots with all of them.
+    whole: list[Any] | None
+
+
+class _Examination:
+    """Every replica takes the same steps, since each decides from what all have been told."""
+
+    def __init__(self, step: Step, run: RunContext, real: Table, verdicts: Verdicts) -> None:
+        assert run.passes is not None
+        self._step, self._run, self._real, self._verdicts = step, run, real, verdicts
+        self._team, self._passes = run.team, run.passes
+        self._parameters = run.passes.gradients.parameters
+        self._buffers = run.buffers.named
+        # The rows of each replica's share, and those that this one runs.
+        self._shares, self._has = run.rows, 1
+        self._differing = ""
+        self._several_passes = False
+
+    def find(self, activations: int) -> _Finding:
+        with self._paused():
+            counts = self._choose(activations)
+            rows = self._rows(counts)
+            if (finding := self._compare(rows, to_update=False)) is None:
+                finding = self._compare(rows, to_update=True)
+                # A step that makes microbatches may need as many rows as it was written for.
+                pair = tuple(n if k else 0 for n, k in zip(self._shares, counts, strict=True))
+                if self._several_passes and pair != counts:
+                    finding = self._compare(self._rows(pair), to_update=True)
+        if finding is None:
+            raise refusal(self._step.name, self._differing)
+        return finding
+
+    def _choose(self, activations: int) -> tuple[int, ...]:
+        run, order, lead = self._run, self._step.order, self._run.lead
+        found = (sample.rows_in(order.contents[slot], axes) for slot, axes in order.dealt)
+        self._has = next(filter(None, found), run.rows[self._team.rank] or 1)
+        with run.meeting(_WHAT):
+            table = self._team.gather_numbers([activations, 0 if run.borrowed else self._has])
+        sizes = [size for size, _ in table]
+        rows = self._shares = tuple(int(count) for _, count in table)
+        if sum(size for size, count in zip(sizes, rows, strict=True) if count) <= _WHOLE_BYTES:
+            return rows
+        other = self._real.odd_one()
+        each = max(1, rows[lead] // 8, int(_WHOLE_BYTES * rows[lead] / max(sizes) / 2))
+        # They are as even or as uneven as the shares are, on which a step may count.
+        larger = max(2, each) if rows[lead] != rows[other] else each
+        smaller = larger - (rows[lead] != rows[other])
+        taken = {lead: larger, other: smaller}
+        if rows[other] > rows[lead]:
+            taken = {lead: smaller, other: larger}
+        return tuple(min(taken.get(rank, 0), count) for rank, count in enumerate(rows))
+
+    def _rows(self, counts: tuple[int, ...]) -> _Rows | None:
+        run, order, rank = self._run, self._step.order, self._team.rank
+        own, data = list(order.contents), b""
+        with contextlib.suppress(Exception):
+            # One that gives none runs as many, at no weight, so that it makes as many passes.
+            has = self._has
+            taken = counts[rank] or min(has, counts[run.lead])
+            for slot, axes in order.dealt:
+                own[slot] = sample.head(own[slot], axes, has, taken)
+            dealt = [own[slot] for slot, _ in order.dealt] if counts[rank] else None
+            data = sample.dump(dealt)
+        with run.meeting(_WHAT):
+            given = self._team.gather_bytes(data)
+        if not all(given):
+            return None
+        whole = None
+        with contextlib.suppress(Exception):
+            if rank == run.lead:
+                shares = [
+                    sample.load(data) for data, count in zip(given, counts, strict=True) if count
+                ]
+                sizes, joined = list(filter(None, counts)), list(own)
+                for (slot, axes), *parts in zip(order.dealt, *shares, strict=True):
+                    joined[slot] = sample.join(parts, axes, sizes)
+                whole = joined
+        return _Rows(counts, own, whole)
+
+    def _compare(self, rows: _Rows | None, to_update: bool) -> _Finding | None:
+        """None if the gradients differ under every rule."""
+        whole = None if rows is None else self._whole(rows, to_update, jitter=False)
+        if rows is None or whole is None:
+            return _Finding(None)
+        self._several_passes = whole.passes > 1
+        sketches = Sketches(self._parameters, self._buffers(), whole.epsilon)
+        tried: dict[Rule, np.ndarray[Any, Any]] = {}
+        rules: list[Rule] = []
+        for index in itertools.count():
+            if index and index >= len(rules):
+                break
+            parts, table = self._in_parts(rows, to_update, whole, rules, index)
+            if parts is None or table is None or not self._is_comparable(whole.report, table):
+                return _Finding(rules[0] if rules else None)
+            telling = sketches.tell(whole.values, parts)
+            noisy = whole.random or sketches.any_noisy(parts)
+            if noisy or not (telling or index):
+                return _Finding(rules[0], lasts=noisy)
+            if telling and not sketches.differing(whole.values, parts):
+                return _Finding(rules[index], table.nonzero > 1, whole.blind)
+            if telling:
+                tried[rules[index]] = parts
+        control = self._whole(rows, to_update, jitter=True)
+        if control is None:
+            return _Finding(rules[0])
+        differing = {r: sketches.differing(whole.values, tried[r], control.values) for r in tried}
+        if close := [rule for rule, what in differing.items() if not what]:
+            return _Finding(close[0])
+        self._differing = min(differing.values(), key=lambda what: what == Sketches.GRADIENTS)
+        return None
+
+    def _is_comparable(self, whole: Report, table: Table) -> bool:
+        """Weights that the step has chosen for reasons of its own are its own affair."""
+        given = table.weights(weighting.GIVEN)
+        return not table.given or weighting.adds_up(whole.given or 0, given)
+
+    def _whole(self, rows: _Rows, to_update: bool, jitter: bool) -> _Outcome | None:
+        outcome = None
+        if rows.whole is not None:
+            team, total = self._team.alone(), (sum(rows.counts),)
+            outcome, _ = self._attempt(team, total, rows.whole, to_update, jitter, _by_rows)
+        with self._run.meeting(_WHAT):
+            data = self._team.gather_bytes(pickle.dumps(outcome) if outcome else b"")
+        return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
+
+    def _in_parts(
+        self, rows: _Rows, to_update: bool, whole: _Outcome, rules: list[Rule], index: int
+    ) -> tuple[np.ndarray[Any, Any] | None, Table | None]:
+        """Under the rule with that index. The first attempt finds out which `rules` there are."""
+
+        usual = self._verdicts.likeliest(self._step.identity, self._real)
+
+        def choose(table: Table) -> Rule:
+            rules[:] = rules or weighting.candidates(whole.report, table, self._real, usual)
+            return rules[index]
+
+        team = self._team
+        sketches = Sketches(self._parameters, self._buffers())
+        team.tolerant = True
+        try:
+            outcome, table = self._attempt(team, rows.counts, rows.own, to_update, False, choose)
+            own = sketches.blank() if outcome is None else outcome.values
+            noisy = outcome is not None and (outcome.random or outcome.drawn != whole.drawn)
+            row = sketches.contribution(own, team.rank == self._run.lead, outcome is None, noisy)
+            while True:  # It ends the attempt of any replica that waits in a collective.
+                with contextlib.suppress(TrialEnded), self._run.meeting(_WHAT):
+                    total = team.run(ALL_REDUCE, torch.from_numpy(row)).numpy()
+                    break
+                row = sketches.contribution(sketches.blank(), lead=False, failed=True, noisy=False)
+        finally:
+            team.tolerant = False
+        if sketches.any_failed(total):
+            rules.clear()  # Some replicas may not have come as far as making them.
+            return None, None
+        return total, table
+
+    def _attempt(
+        self,
+        team: Team,
+        counts: tuple[int, ...],
+        contents: list[Any],
+        to_update: bool,
+        jitter: bool,
+        choose: Callable[[Table], Rule],
+    ) -> tuple[_Outcome | None, Table | None]:
+        step, verdicts = self._step, self._verdicts
+        step.start.restore()
+        for parameter in self._parameters:
+            parameter.grad = None
+        focus = self._passes.count_at_update if to_update else self._passes.count
+        attempt = Attempt(Sketches(self._parameters, ()), focus, to_update)
+
+        def judge(run: RunContext, table: Table, roots: Sequence[Any]) -> Rule:
+            assert run.passes is not None
+            if run.passes.count == focus:
+                attempt.table = table
+            elif attempt.table is None or attempt.table.kinds != table.kinds:
+                return verdicts.likeliest(step.identity, table)
+            return choose(table)
+
+        run = self._run.for_trial(team, counts, attempt, judge)
+        if step.has_process:  # Then draws for a batch as a whole are the same in every attempt.
+            random.seed(0)
+            np.random.seed(0)
+        box, drawn = sandbox.Sandbox(step.start.heavy, jitter), sandbox.host_randomness()
+        memories = [(tensor, tensor.data) for tensor in step.start.heavy if not is_lazy(tensor)]
+        outer = current_replica.set(run)
+        try:
+            with contextlib.suppress(Exception, TrialEnded):
+                step.again(run, contents, box)
+        finally:
+            current_replica.reset(outer)
+            for tensor, data in memories:  # An assignment to `.data` is no op.
+                if memory_key(tensor) != memory_key(data) and not tensor.is_sparse:
+                    tensor.data = data
+        self._run.check_going_on()
+        if not attempt.passes or attempt.table is None:
+            return None, None
+        values = attempt.sketches.values(self._buffers())
+        now = sandbox.host_randomness()
+        shared = now != drawn and not step.has_process
+        drew = box.random or shared or step.start.generators_have_moved()
+        report = attempt.table.reports[team.rank]
+        return _Outcome(
+            report,
+            values,
+            attempt.passes,
+            drew,
+            box.epsilon,
+            attempt.sketches.any_zero(values),
+            hash((now * step.has_process, *sorted(box.bounds))),
+        ), attempt.table
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Keeps all that the real run has done, for when the trial is over."""
+        inventory = Inventory(self._step.objects)
+        now = Snapshot(inventory, self._step.stream)
+        gradients = [parameter.grad for parameter in self._parameters]
+        # The real graph must not take the tensors that it has saved to have been written.
+        written = tuple(tensor for tensor in inventory.tensors if not tensor.is_inference())
+        versions = torch.autograd.grad_mode._unsafe_preserve_version_counter(written)
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            with sandbox.trying(), interception.modes(()), versions:
+                yield
+        finally:
+            if not self._run.abandoned:
+                now.restore()
+                for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                if self._step.has_process:
+                    random.setstate(python)
+                    np.random.set_state(numpy)
+
+
+def _by_rows(table: Table) -> Rule:
+    return (weighting.ROWS,)
+
+
+def _drop(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    return None
+
+
+def refusal(function: str, differing: str) -> InvalidArgumentError:
+    if differing == Sketches.GRADIENTS:
+        cause = (
+            "its gradients depend on how the batch is split. Its loss is neither a mean nor a sum "
+            "of the rows' own losses, or its model mixes rows. Where it needs the other rows, as "
+            "a contrastive loss does, get them with om.replica_context().all_gather(x), or their "
+            "total with all_reduce(x). For a mean over something else than rows, call "
+            "om.replica_context().set_weight(count) before backward()"
+        )
+    else:
+        cause = (
+            f"the buffer {differing} depends on how the batch is split. Compute it from "
+            "om.replica_context().all_reduce(x) or all_gather(x)"
+        )
+    return InvalidArgumentError(
+        f"{function} would not give the result of one process, because {cause}. If each replica "
+        "is meant to look only at its own rows, make the strategy with exact=False."
+    )

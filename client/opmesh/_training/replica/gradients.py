@@ -1,0 +1,309 @@
+"""Hooks a replica's parameters, so that a backward pass ends with the gradients of the whole batch.
+
+Each replica's loss has been scaled by its share, so the true gradient is the sum of theirs. Once a
+parameter's has been summed, every replica has all of it. When more arrives, only the first replica
+keeps that, so accumulating, `no_sync` and `zero_grad` need nothing more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from opmesh._training.replica.buckets import Plan, Summing
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.team import Team
+from opmesh._training.replica.untraced import untraced
+from opmesh_runtime.base.errors import FailedPreconditionError, UnimplementedError
+
+#: Is shown a parameter and its new gradient, and returns what is to be accumulated, if anything.
+Intake = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
+
+
+class Pass(NamedTuple):
+    """One backward pass, as the parameters meet it."""
+
+    team: Team
+    #: False under `no_sync`.
+    syncing: bool
+    #: What its gradients have yet to be multiplied by. If that is 0, they may not be numbers.
+    scale: float
+    #: Whether a parameter's present gradient must not be added to in place.
+    protected: Callable[[torch.Tensor], bool]
+    #: The scope of its collectives.
+    meeting: Callable[[], contextlib.AbstractContextManager[None]]
+
+
+class Gradients:
+    """The thread of the present run owns it."""
+
+    def __init__(self) -> None:
+        #: Whether a run is in progress.
+        self.in_run = False
+        self._hooked: dict[int, _Hooked] = {}
+        self._sparse: set[int] = set()
+        self._modules: list[nn.Module] = []
+        self._plan: tuple[object, Plan] | None = None
+        #: The parameters whose gradients have grown since they were last summed.
+        self._touched: set[int] = set()
+        self._intake: Intake | None = None
+        self._summing: Summing | None = None
+        self._arrivals: dict[int, None] = {}
+        self._abandoned_by: int | None = None
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        """In the same order on every replica."""
+        return [hooked.parameter for hooked in self._hooked.values()]
+
+    @property
+    def synchronized(self) -> bool:
+        """The same on every replica, unless one alone has dropped its gradients."""
+        hooked = self._hooked
+        return all(key not in hooked or hooked[key].parameter.grad is None for key in self._touched)
+
+    def is_partial(self, parameter: torch.Tensor) -> bool:
+        """Whether its gradient is only this replica's part."""
+        return id(parameter) in self._touched and parameter.grad is not None
+
+    def may_reach(self, inputs: Sequence[Any]) -> bool:
+        """Whether a pass with those `inputs`, if any, can give a parameter gradient."""
+        if inputs:
+            return any(id(each) in self._hooked or not torch.is_tensor(each) for each in inputs)
+        return any(hooked.parameter.requires_grad for hooked in self._hooked.values())
+
+    def watch(self, inventory: Inventory) -> None:
+        """Before each run. Frozen parameters are hooked too, since the run may thaw them."""
+        old, self._hooked = self._hooked, {}
+        for tensor in inventory.tensors:
+            trainable = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+            if trainable and tensor.is_leaf:
+                hooked = old.pop(id(tensor), None)
+                if hooked is not None and hooked.form == (tensor.dtype, tensor.device):
+                    self._hooked[id(tensor)] = hooked
+                elif tensor.is_floating_point() or tensor.is_complex():
+                    self._hooked[id(tensor)] = _Hooked(tensor, self)
+                if hooked is not None and self._hooked.get(id(tensor)) is not hooked:
+                    hooked.unhook()
+        for hooked in old.values():
+            hooked.unhook()
+            self._plan = None
+        for hooked in self._hooked.values():
+            hooked.had_gradient = hooked.parameter.grad is not None
+        self._sparse = {
+            id(module.weight)
+            for module in inventory.modules
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        }
+        self._modules = inventory.modules
+
+    def check_none_escaped(self) -> None:
+        """After each run. A parameter that the run itself made or converted had no hook."""
+        modules, self._modules = self._modules, []
+        known = set(map(id, modules))
+        for module in modules:
+            new = [m for m in module._modules.values() if m is not None and id(m) not in known]
+            for parameter in (
+                *module._parameters.values(),
+                *(p for m in new for p in m.parameters()),
+            ):
+                if parameter is None or parameter.grad is None:
+                    continue
+                hooked = self._hooked.get(id(parameter))
+                converted = hooked and hooked.form != (parameter.dtype, parameter.device)
+                if hooked is None or (converted and not hooked.had_gradient):
+                    raise FailedPreconditionError(
+                        "This run added a parameter, or changed its dtype or device, and then "
+                        "computed its gradient, which was not averaged. Change the model in a run "
+                        "of its own."
+                    )
+
+    def backward(self, backward: Callable[[], object], this: Pass) -> None:
+        """Runs a pass. The user's hooks on parameters come after it, and see whole gradients."""
+        deferred = self._with_hooks()
+        if deferred and self._touched:
+            self.synchronize(this)
+        earlier = {id(parameter): parameter.grad for parameter in deferred}
+        for parameter in deferred:
+            parameter.grad = None
+        self._arrivals = {}
+        summing = (
+            Summing(self._current_plan(), this.team, self._touched)
+            if this.syncing or deferred
+            else None
+        )
+        try:
+            self._summing = summing if summing is not None and summing.overlaps else None
+            with self.diverted(lambda *arrival: self._take_in(this, *arrival)):
+                backward()
+            used = [] if summing is None else self._finish(summing, this)
+            totals = {id(p): (p, p.grad) for p in used if id(p) in earlier}
+        finally:
+            self._summing = None
+            for parameter in deferred:
+                parameter.grad = earlier[id(parameter)]
+        del summing, earlier
+        for key in [*self._arrivals, *reversed(totals)] if totals else ():
+            if key in totals:
+                self._hand_over(*totals.pop(key), this)
+
+    @contextlib.contextmanager
+    def diverted(self, intake: Intake) -> Iterator[None]:
+        """A scope in which gradients go to `intake`, past the user's hooks on parameters."""
+        tables = [table for parameter in self.parameters for table in _hooks_of(parameter) if table]
+        held = [(table, dict(table)) for table in tables]
+        for table in tables:
+            table.clear()
+        self._intake = intake
+        try:
+            yield
+        finally:
+            self._intake = None
+            for table, hooks in held:
+                table.update(hooks)
+
+    def synchronize(self, this: Pass) -> None:
+        """Sums what `no_sync` has left. Every replica must."""
+        self._finish(Summing(self._current_plan(), this.team, self._touched), this)
+
+    def forget(self) -> None:
+        """The replicas have been brought into step by other means."""
+        self._touched.clear()
+
+    def release(self) -> None:
+        """Lets go of the parameters, until the next `watch`."""
+        for hooked in self._hooked.values():
+            hooked.unhook()
+        self._hooked, self._modules, self._plan = {}, [], None
+
+    def abandon(self, thread: int) -> None:
+        """From any thread. It is not used again, but drops all that this one may yet compute."""
+        self._abandoned_by, self._summing = thread, None
+
+    def _finish(self, summing: Summing, this: Pass) -> list[torch.Tensor]:
+        with this.meeting(), plainly():
+            used = summing.finish()
+        self._touched.clear()
+        return used
+
+    def _with_hooks(self) -> list[torch.Tensor]:
+        """A hook that runs after accumulation may look at any gradient, as an optimizer does."""
+        parameters = self.parameters
+        if any(parameter._post_accumulate_grad_hooks for parameter in parameters):
+            return parameters
+        return [parameter for parameter in parameters if parameter._backward_hooks]
+
+    def _hand_over(self, parameter: torch.Tensor, total: torch.Tensor | None, this: Pass) -> None:
+        """Has autograd run the hooks and accumulate, as in one process."""
+        if parameter.grad is not None and this.protected(parameter):
+            parameter.grad = parameter.grad.detach().clone()
+        self._intake = _whole
+        try:
+            torch.autograd.backward(parameter, total)
+        finally:
+            self._intake = None
+
+    def _take_in(self, this: Pass, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            raise UnimplementedError(
+                "backward(create_graph=True) cannot leave a graph in `.grad` that spans the "
+                "replicas. Take that gradient with torch.autograd.grad(..., create_graph=True), "
+                'and combine it with om.replica_context().all_reduce(g, op="mean").'
+            )
+        self._arrivals[key := id(parameter)] = None
+        if key not in self._touched:
+            self._touched.add(key)
+            if this.team.rank:
+                parameter.grad = None
+            elif parameter.grad is not None and this.protected(parameter):
+                parameter.grad = parameter.grad.detach().clone()
+        if this.scale == 1:
+            return gradient
+        return gradient * this.scale if this.scale else torch.zeros_like(gradient)
+
+    @untraced
+    def _arriving(self, parameter: torch.Tensor, gradients: tuple[Any, ...]) -> Any:
+        (gradient,) = gradients
+        if self._abandoned_by is not None:
+            return (None,) if threading.get_ident() == self._abandoned_by else None
+        if not self.in_run or gradient is None:
+            return None
+        if self._intake is None:
+            raise FailedPreconditionError(
+                "A backward pass has reached a replicated parameter from outside its step, so its "
+                "gradient would be that of one replica's rows. Call backward() on the step's own "
+                "thread."
+            )
+        with torch._C.DisableTorchFunction():
+            taken = self._intake(parameter, gradient)
+        return None if taken is gradient else (taken,)
+
+    @untraced
+    def _arrived(self, parameter: torch.Tensor) -> None:
+        if self._summing is not None and id(parameter) in self._touched:
+            with torch._C.DisableTorchFunction(), plainly():
+                self._summing.reached(parameter)
+
+    def _current_plan(self) -> Plan:
+        chosen = [
+            hooked.parameter
+            for key, hooked in self._hooked.items()
+            if hooked.parameter.requires_grad or key in self._touched
+        ]
+        key = ([(id(p), p.dtype, p.shape, p.device) for p in chosen], self._sparse)
+        if self._plan is None or self._plan[0] != key:
+            self._plan = (key, Plan(chosen, self._sparse))
+        return self._plan[1]
+
+
+class _Hooked:
+    """Hooks the node that accumulates `.grad`, which `torch.autograd.grad` does not run."""
+
+    def __init__(self, parameter: torch.Tensor, owner: Gradients) -> None:
+        self.parameter, self.form = parameter, (parameter.dtype, parameter.device)
+        #: At the start of the run. Converting a module converts such a gradient too.
+        self.had_gradient = False
+        # Weak, because Python's collector cannot see a cycle through a node.
+        gradients, own = weakref.ref(owner), weakref.ref(self)
+
+        def call(method: Callable[..., Any], *args: Any) -> Any:
+            them, hooked = gradients(), own()
+            return method(them, hooked.parameter, *args) if them and hooked else None
+
+        frozen = not parameter.requires_grad
+        with torch.inference_mode(False), torch.enable_grad():
+            parameter.requires_grad_()
+            self._node = torch.autograd.graph.get_gradient_edge(parameter).node
+            parameter.requires_grad_(not frozen)
+        hooks = [
+            self._node.register_prehook(lambda given: call(Gradients._arriving, given)),
+            self._node.register_hook(lambda *_: call(Gradients._arrived)),
+        ]
+        # Not `__del__`: in a cycle, the collector would first clear the handles' weak references.
+        self.unhook = weakref.finalize(self, _remove, hooks)
+
+
+def _remove(hooks: Sequence[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
+def _whole(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient
+
+
+def _hooks_of(parameter: torch.Tensor) -> tuple[Any, Any]:
+    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield

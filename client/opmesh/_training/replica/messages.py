@@ -1,0 +1,107 @@
+"""What a strategy tells its replicas, and what they answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opmesh._training.replica.exact.means import Addends
+
+#: What a replica's collectives say when they are interrupted. It travels to the other replicas.
+INTERRUPTED = "The run was stopped, because another replica failed or was lost."
+
+
+class Seat(NamedTuple):
+    """A replica's place among the others. It lasts until they next regroup."""
+
+    #: Of the collective group, and new each time.
+    key: int
+    rank: int
+    #: The devices of all the replicas, by rank.
+    devices: tuple[str, ...]
+    #: Other clients drive the other replicas, so nobody but this one can tell them of its failure.
+    shared: bool
+    timeout: float
+    #: The devices of its logical cores. The first is its own.
+    cores: tuple[str, ...]
+    #: The strategy's option.
+    exact: bool = True
+
+
+class Order(NamedTuple):
+    """One run, for one replica."""
+
+    crew: int
+    #: Runs count from 1. The *point* n is the state after run n.
+    number: int
+    #: Tells functions apart, for what is learnt about each.
+    signature: str
+    #: Each replica's rows of the batch, if there is one. One with none has borrowed a row.
+    rows: tuple[int, ...] | None
+    #: The pickle of the arguments, and the contents of its slots.
+    arguments: bytes
+    contents: list[Any]
+    #: Objects whose handles have been dropped.
+    forget: tuple[int, ...]
+    #: The program already has this run's results, so it is too late to cancel it.
+    concluded: bool = False
+    #: The keys of the replicated objects that the function is given or captures.
+    given: tuple[int, ...] = ()
+    #: The slots whose contents differ among the replicas, each with its `Deal.axes`.
+    dealt: tuple[tuple[int, dict[str, int] | None], ...] = ()
+    #: It is also given copies of the client's own models, optimizers or schedulers.
+    has_copies: bool = False
+    #: Optimizers, with the settings that the client has changed in each group of their originals.
+    settings: Sequence[tuple[Any, Sequence[Mapping[str, Any]]]] = ()
+
+
+class Done(NamedTuple):
+    """The replica has finished the run."""
+
+    #: No gradient is waiting for a later run to average it, so no replay will begin before here.
+    synchronized: bool
+    weight: float
+    #: How many collectives it took part in.
+    collectives: int
+    #: The pickle of the result, and the contents of its slots.
+    result: bytes
+    contents: list[Any]
+    #: What is known of the result's scalars, by their places among its leaves.
+    means: Mapping[int, Addends]
+    #: Its duration.
+    seconds: float
+
+
+class Stopped(NamedTuple):
+    """The run did not finish, through no fault of the replica's own code."""
+
+    #: The serialized `Error` of the collective that failed. Empty if the run was skipped.
+    error: bytes
+    #: What that collective was for, and where in the step.
+    doing: Activity | None = None
+
+
+class Activity(NamedTuple):
+    what: str
+    where: str
+    #: For the buffers' collective, each one's dtype and shape, by name.
+    buffers: Mapping[str, str] | None = None
+
+
+class Progress(NamedTuple):
+    """The run that a replica is in."""
+
+    number: int
+    #: The replica's own.
+    rank: int
+    seconds: float
+    #: It is waiting for other replicas.
+    waits: bool
+    stack: str
+
+
+class Raised(NamedTuple):
+    """The replica's own code has failed, in a call that has other runs to answer for."""
+
+    #: The serialized `Error`.
+    error: bytes

@@ -1,0 +1,289 @@
+"""One run on one replica, as its step's collectives, backward passes and updates find it."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opmesh._session.ambient import home_name
+from opmesh._session.inside import TrialEnded
+from opmesh._training.replica import collectives
+from opmesh._training.replica.backward import Judge, Passes
+from opmesh._training.replica.buffers import Buffers
+from opmesh._training.replica.exact.means import Means
+from opmesh._training.replica.interception import StepMode
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.messages import Activity
+from opmesh._training.replica.team import ALL_REDUCE, BROADCAST, RunStopped, Team
+from opmesh._training.replica.undo import Undo
+from opmesh_runtime.base.errors import (
+    FailedPreconditionError,
+    OpmeshError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from opmesh._training.replica.exact.trial import Attempt
+    from opmesh._training.replica.step import Step
+
+#: What the collectives are for that end a run, and those that bring its buffers into step.
+ENDING, BUFFERS = "the end of the step", "buffers"
+
+
+class SoleRun:
+    """What stands behind a context outside any strategy: a run on the only replica."""
+
+    replica_id = 0
+    num_replicas = 1
+    #: False under `no_sync`.
+    syncing = True
+
+    def from_lead(self, tensor: Tensor) -> Tensor:
+        """The tensor of the first replica that has rows of its own."""
+        return tensor
+
+    def cores(self) -> tuple[str, ...]:
+        return (home_name(),)
+
+    def reduce(self, tensor: Tensor, op: str, original: Any) -> Tensor:
+        """`original` is what the tensor was made from."""
+        return tensor.clone()
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def weigh(self, weight: float) -> None:
+        pass
+
+
+class RunContext(SoleRun):
+    """Its thread owns it."""
+
+    def __init__(self, team: Team, rows: tuple[int, ...] | None, undo: Undo, step: Step) -> None:
+        self.team, self.undo, self.step = team, undo, step
+        self.replica_id, self.num_replicas = team.rank, team.size
+        self.exact = team.seat.exact
+        self.has_batch = bool(rows and any(rows))
+        #: Each replica's. With no batch, they count as one each.
+        self.rows = rows if rows and self.has_batch else (1,) * team.size
+        #: It has none, and runs on a copy of another's, which must leave no trace.
+        self.borrowed = not self.rows[team.rank]
+        #: The first replica that has rows of its own.
+        self.lead = next(rank for rank, count in enumerate(self.rows) if count)
+        #: What the step has given to `set_weight`.
+        self.given: float | None = None
+        self.means = Means(team.device.hold)
+        self.mode = StepMode(self.means, self.exact)
+        self.buffers = Buffers(())
+        #: None on the only replica, whose backward passes are left alone.
+        self.passes: Passes | None = None
+        #: Set if the step is only being tried.
+        self.trial: Attempt | None = None
+        #: Whether the replicas are to compare their states at its end, as after a trial.
+        self.compares = False
+        #: Whether other replicas' losses may give this one gradients.
+        self.shares_gradients = False
+        #: Whether it has summed gradients, and brought its buffers into step.
+        self.has_met = False
+        #: An optimizer is changing the parameters. Other threads read it.
+        self.updating = False
+        #: It was ended from outside, and its thread must leave the replica alone. Others set it.
+        self.abandoned = False
+        #: Set it on every replica to end an accumulation, so that this run is never replayed later.
+        self.final = False
+        #: As in its `Order`.
+        self.concluded = False
+        self._weights: list[float] | None = list(self.rows)  # None until they are exchanged.
+        self._ending = self._finished = False
+
+    def for_trial(
+        self, team: Team, rows: tuple[int, ...], attempt: Attempt, judge: Judge
+    ) -> RunContext:
+        """A run on some of the rows. A replica that has given none of its own is not counted."""
+        assert self.passes is not None
+        nothing = Undo(self.undo.point, Inventory(()), self.step.memory.stream, None)
+        run = RunContext(team, rows, nothing, self.step)
+        run.trial, run.passes = attempt, Passes(self.passes.gradients, judge)
+        if team is self.team:
+            counted = [rank for rank, count in enumerate(rows) if count or not self.rows[rank]]
+            run.num_replicas = len(counted)
+            run.replica_id = counted.index(team.rank) if team.rank in counted else 0
+        return run
+
+    @property
+    def follows_a_synchronized_run(self) -> bool:
+        """If so, no replay will begin before this run."""
+        return self.undo.point == self.team.number - 1
+
+    @property
+    def weight(self) -> float:
+        return self.rows[self.team.rank] if self.given is None else self.given
+
+    # What the step asks for.
+
+    def cores(self) -> tuple[str, ...]:
+        return self.team.seat.cores
+
+    def weigh(self, weight: float) -> None:
+        self.given, self._weights = 0.0 if self.borrowed else weight, None
+
+    def weights(self) -> list[float]:
+        """Each replica's. It may take a collective."""
+        if self._weights is None:
+            with self.meeting("set_weight"):
+                self._weights = [each for (each,) in self.team.gather_numbers([self.weight])]
+        return self._weights
+
+    def share(self) -> float:
+        """This replica's part of all the weight."""
+        return self.weight / (sum(self.weights()) or 1)
+
+    def from_lead(self, tensor: Tensor) -> Tensor:
+        with self.meeting("an assignment"):
+            return self.team.run(BROADCAST, tensor, source=self.lead)
+
+    def reduce(self, tensor: Tensor, op: str, original: Any) -> Tensor:
+        known = self.means.of(original) if op == "mean" and self.exact else None
+        with torch._C.DisableTorchFunction() if self.team.device.plain else _NOTHING:
+            return collectives.reduce(self, tensor, op, known)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return collectives.gather(self, tensor, "all_gather")
+
+    @contextlib.contextmanager
+    def meeting(self, what: str) -> Iterator[None]:
+        """The scope of collectives whose failure would pass through the user's code."""
+        if not self._ending:
+            self.undo.before_collective()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except OpmeshError as error:
+            if self.team.failure is None:
+                if self.team.tolerant:
+                    raise TrialEnded from None
+                raise
+            self.team.failed_in = self.team.failed_in or self._activity(what)
+            raise RunStopped(error.message) from None
+
+    def check_going_on(self) -> None:
+        """Raises if a collective has failed, though the step may have caught that."""
+        if self.team.failure is not None and not self._finished:
+            raise RunStopped(self.team.failure.message)
+
+    # What PyTorch does for the step.
+
+    def after_summing(self) -> None:
+        self.has_met = True
+        self.undo.repeatable &= not self.step.served
+        if self.buffers:
+            self._follow_buffers(BUFFERS)
+        self.step.memory.drift.training = True
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.trial is not None:
+            self.trial.before_update()
+            return
+        self.step.before_update(self)
+        if (passes := self.passes) is not None:
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            if not passes.gradients.synchronized and any(
+                map(passes.gradients.is_partial, parameters)
+            ):
+                raise FailedPreconditionError(_UNDER_NO_SYNC)
+            passes.count_at_update = passes.count
+        self.undo.before_update(optimizer)
+        self.updating = True
+
+    def evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """An optimizer's closure, whose loss it may steer by. It gets that of the whole batch."""
+        loss, passes = closure(), self.passes
+        scalar = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        if passes is not None and scalar and not self.step.ignores_its_closure(optimizer):
+            own = (
+                loss.detach()
+                if isinstance(loss, Tensor)
+                else torch.tensor(loss, dtype=torch.double)
+            )
+            whole = self.reduce(own, "sum" if passes.summed else "mean", loss)
+            loss = whole if isinstance(loss, Tensor) else whole.item()
+        self.before_update(optimizer)
+        return loss
+
+    # The end.
+
+    @contextlib.contextmanager
+    def ending(self, needed: bool = False) -> Iterator[None]:
+        """The scope of collectives that come after the step's own code.
+
+        Unless they are `needed`, a run that a loss stops there, and that cannot be undone, is
+        finished all the same. So they are no reason to copy the state.
+        """
+        self._ending = not needed
+        try:
+            with self.meeting(ENDING):
+                yield
+        except RunStopped:
+            lost = isinstance(self.team.failure, UnavailableError)
+            if (
+                needed
+                or self.team.seat.shared
+                or self.step.served
+                or not lost
+                or self.undo.possible
+            ):
+                raise
+            self._finished = True
+        finally:
+            self._ending = False
+
+    def finish(self) -> None:
+        """A run that has summed no gradient ends by meeting the others, so that it is whole."""
+        meets = not self.has_met or self.compares or self.team.seat.shared
+        if self._finished or self.team.size == 1 or not meets:
+            return
+        with self.ending():
+            if not self.has_met or (self.compares and self.buffers):
+                if self.buffers and self.team.device.lazy:
+                    self.team.device.launch()  # Or each buffer that is read would take a graph.
+                self._follow_buffers(ENDING)
+            if self.compares:
+                self.step.memory.drift.check(self, ENDING)
+            if self.team.seat.shared:
+                # Each client sees only its own replicas, so none may finish unless all do.
+                self.team.run(ALL_REDUCE, torch.zeros(1))
+        self._finished = True
+
+    def _follow_buffers(self, what: str) -> None:
+        with self.meeting(what):
+            name = self.buffers.follow(self.team, self.lead)
+        strict = self.exact and self.has_batch and not self.borrowed
+        if name and strict and not (self.step.memory.drew or self.mode.drew_random_numbers):
+            raise self.step.refusal(name)
+
+    def _activity(self, what: str) -> Activity:
+        frames = (f for f, _ in traceback.walk_stack(None) if not _is_library(f.f_globals))
+        frame = next(frames, None) if what != ENDING else None
+        where = "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if what not in (ENDING, BUFFERS):
+            return Activity(what, where)
+        forms = {n: f"{t.dtype} {list(t.shape)}" for n, t in self.buffers.named() if t is not None}
+        return Activity(what, where, forms)
+
+
+_NOTHING = contextlib.nullcontext()
+_UNDER_NO_SYNC = (
+    "The optimizer was about to step on gradients that only this replica has, since the last "
+    "backward() was under no_sync(). Make the last backward() before a step outside no_sync()."
+)
+
+
+def _is_library(names: dict[str, Any]) -> bool:
+    package = str(names.get("__name__")).partition(".")[0]
+    return package in ("opmesh", "opmesh_runtime", "torch", "contextlib", "threading")

@@ -1,0 +1,213 @@
+"""A run's function and arguments on one replica, and what is remembered from run to run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from opmesh._serialization.pickling import Unpacker
+from opmesh._session.ambient import current_body
+from opmesh._tensor import moving, remote
+from opmesh._tensor.transfer import map_structure
+from opmesh._training.replica import copies, interception
+from opmesh._training.replica.backward import Passes
+from opmesh._training.replica.buffers import Buffers
+from opmesh._training.replica.counters import Counters
+from opmesh._training.replica.drift import Drift
+from opmesh._training.replica.exact import trial
+from opmesh._training.replica.exact.metrics import Metrics
+from opmesh._training.replica.exact.sandbox import Sandbox
+from opmesh._training.replica.gradients import Gradients
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.messages import Order
+from opmesh._training.replica.run import RunContext
+from opmesh._training.replica.snapshot import Snapshot
+from opmesh._training.replica.team import Team
+from opmesh._training.replica.undo import Habits
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.engine.randomness import RandomStream
+
+_FUNCTIONS_KEPT = 256
+
+
+class Memory:
+    """What a replica keeps beside its objects. Its lane owns it."""
+
+    def __init__(self, stream: RandomStream) -> None:
+        self.stream = stream
+        self.gradients = Gradients()
+        self.verdicts = trial.Verdicts()
+        self.drift = Drift()
+        #: Whether its last step drew random numbers, which its buffers may now hold.
+        self.drew = False
+        self._habits: dict[Hashable, Habits] = {}
+
+    def habits_of(self, function: Hashable) -> Habits:
+        habits = self._habits[function] = self._habits.pop(function, Habits())
+        if len(self._habits) > _FUNCTIONS_KEPT:
+            del self._habits[next(iter(self._habits))]
+        return habits
+
+    def forget_objects(self, abandoned: int | None = None) -> None:
+        """They are about to be replaced, or the thread with that id is left to itself."""
+        if abandoned is None:
+            self.gradients.release()
+        else:
+            self.gradients.abandon(abandoned)
+        self.gradients, self._habits = Gradients(), {}
+
+    def share_verdicts(self, team: Team, counts: Sequence[int]) -> None:
+        """As the replicas regroup. `counts` are those of their verdicts."""
+        if len(set(counts)) > 1:
+            latest = counts.index(max(counts))
+            own = pickle.dumps(self.verdicts) if team.rank == latest else b""
+            self.verdicts = pickle.loads(team.gather_bytes(own)[latest])
+
+
+class Step:
+    """The thread of its run owns it."""
+
+    def __init__(
+        self, function: Callable[..., Any], order: Order, objects: dict[int, Any], memory: Memory
+    ) -> None:
+        self.order, self.name, self.memory = order, order.signature, memory
+        #: Tells it from other functions, and from the same function on other objects.
+        self.identity = (order.signature, _line_of(function), order.given)
+        #: All that the replica has, and those that the function is given.
+        self.objects: list[Any] = list(objects.values())
+        self.given = [objects[key] for key in order.given if key in objects]
+        #: Its objects are on parameter servers. The function then `call`s the user's own.
+        self.served = hasattr(getattr(function, "func", None), "_opmesh_served")
+        #: The state at its start. It is set if the step may be tried.
+        self.start: Snapshot
+        self._function = function
+        self._inventory: Inventory
+        self._metrics: Metrics | None = None
+        self._modes: list[Any] = []
+        self._grad_enabled = self._autocast = False
+
+    @property
+    def stream(self) -> RandomStream:
+        return self.memory.stream
+
+    @property
+    def has_process(self) -> bool:
+        """Whether no other replica, and no client, draws from this process's generators."""
+        return self.memory.stream.is_process_stream
+
+    def prepare(self, run: RunContext, inventory: Inventory, start: Snapshot | None) -> None:
+        """`start` is the present state, if that has been copied already."""
+        interception.install()
+        self._inventory = inventory
+        if run.team.size == 1:
+            return
+        run.buffers = Buffers(inventory.modules)
+        self.memory.gradients.watch(inventory)
+        run.passes = Passes(self.memory.gradients, _judge)
+        if run.exact and run.has_batch:
+            self.start = start or Snapshot(inventory, self.stream)
+
+    def perform(self, run: RunContext) -> Any:
+        args, kwargs = arguments_of(self.order)
+        if self.served:
+            return self._function(*args, **kwargs)
+        return self.call(run, self._function, args, kwargs)
+
+    def call(self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the user's own function."""
+        if run.trial is not None:
+            return self._call_among_others(run, function, args, kwargs)
+        counters, body = None, current_body.get()
+        if any(isinstance(each, Optimizer) for each in self.given):
+            assert body is not None and body.call is not None
+            counters = Counters(function, self.objects, names_only=bool(body.call.captures))
+        with copies.guarded(self.order, (function, args, kwargs), self.objects):
+            if run.team.size == 1:
+                result = users_code(function, args, kwargs)
+            else:
+                result = self._call_among_others(run, function, args, kwargs)
+        if counters is not None:
+            counters.check(self.name)
+        return result
+
+    def again(self, run: RunContext, contents: list[Any], box: Sandbox) -> None:
+        """For a trial, with other contents in the slots of its arguments."""
+        body = current_body.get()
+        assert body is not None
+
+        def own(value: Any) -> Any:
+            if type(value) is torch.Tensor:
+                return body.device.adopt(value.detach().clone())
+            return value.copy() if isinstance(value, np.ndarray) else value
+
+        function, kind = body.fresh_function().args[0], body.device.torch_device.type
+        args, kwargs = arguments_of(self.order._replace(contents=map_structure(contents, own)))
+        with contextlib.ExitStack() as outer:
+            outer.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            outer.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, self._autocast)
+            outer.enter_context(box)
+            if self.served:
+                function(*args, **kwargs)
+            else:
+                self.call(run, function, args, kwargs)
+
+    def before_update(self, run: RunContext) -> None:
+        if self._metrics is not None:
+            self._metrics.merge(run)  # Now, a loss can still stop the run at no cost.
+
+    def ignores_its_closure(self, optimizer: Optimizer) -> bool:
+        """Whether it only returns the closure's loss, as all of PyTorch's but one do."""
+        own = type(optimizer).step.__module__.startswith("torch.optim.")
+        return own and not isinstance(optimizer, torch.optim.LBFGS)
+
+    def refusal(self, buffer: str) -> InvalidArgumentError:
+        return trial.refusal(self.name, buffer)
+
+    def _call_among_others(
+        self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        device = run.team.device
+        if run.trial is None:
+            self._modes, self._grad_enabled = interception.current_modes(), torch.is_grad_enabled()
+            self._autocast = torch.is_autocast_enabled(device.torch_device.type)
+            self._metrics = Metrics.among(self.given, self._inventory)
+        # An accelerator's own mode stays innermost, since it looks at who calls it.
+        at = len(self._modes) - (not device.plain)
+        metrics = self._metrics if run.trial is None else None
+        with metrics or contextlib.nullcontext():
+            with interception.modes([*self._modes[:at], run.mode, *self._modes[at:]]):
+                result = users_code(function, args, kwargs)
+            if metrics is not None:
+                metrics.merge(run, last=True)
+        if run.trial is None and (run.buffers or self.memory.drew):
+            self.memory.drew = run.mode.drew_random_numbers or (
+                self.memory.drew and not run.has_met
+            )
+        return result
+
+
+def arguments_of(order: Order) -> Any:
+    def here(value: Any) -> Any:
+        return moving.copy_value(value, None) if type(value) is remote.RemoteTensor else value
+
+    return Unpacker(order.arguments, map_structure(order.contents, here)).unpack()
+
+
+def _judge(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
+    return run.step.memory.verdicts.rule(run.step, run, table, roots)
+
+
+def _line_of(function: Any) -> int:
+    """Tells apart functions of one name, such as lambdas."""
+    while isinstance(function, functools.partial):
+        function = next(filter(callable, function.args), function.func)
+    return getattr(getattr(function, "__code__", None), "co_firstlineno", 0)

@@ -1,0 +1,267 @@
+"""A replica's collectives with the others, from one regrouping to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opmesh._collectives.options import make_spec
+from opmesh._execution.body import Body
+from opmesh._training.replica.messages import INTERRUPTED, Activity, Seat
+from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_protos.v1.common_pb2 import Error
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+
+ALL_REDUCE = CollectiveSpec.KIND_ALL_REDUCE
+ALL_GATHER = CollectiveSpec.KIND_ALL_GATHER
+BROADCAST = CollectiveSpec.KIND_BROADCAST
+
+# An instance key is a run's number, and below that the collective's place in the run.
+_PLACE_BITS = 24
+# Where the replicas of several clients meet after a run has failed. It takes two places.
+_INQUEST = (1 << _PLACE_BITS) - 2
+_SUSPICION_SECONDS = 1.0
+
+
+class RunStopped(BaseException):
+    """Unwinds a step whose collective has failed, past any `except Exception` of its own.
+
+    A step that went on would update its parameters from gradients that were never averaged.
+    """
+
+
+class Team:
+    """The thread of the present run owns it, but for interrupting and disowning.
+
+    Replicas are matched by the order of their collectives within a run. After one has failed, the
+    team is of no further use.
+    """
+
+    def __init__(self, seat: Seat, body: Body) -> None:
+        self.seat = seat
+        self.rank, self.size = seat.rank, len(seat.devices)
+        #: How many collectives the present run has begun.
+        self.count = 0
+        #: The first failure of a collective that is more than an echo. Any thread sets it.
+        self.failure: OpmeshError | None = None
+        #: What that collective was for, if the step had asked for it.
+        self.failed_in: Activity | None = None
+        #: While a step is being tried, collectives that do not match leave the team usable.
+        self.tolerant = False
+        #: The replica's own.
+        self.device = body.device
+        self._context, self._era = body.client.context, body.era
+        self._token = CancelToken()
+        # In a collective. Any thread sets it, and it is only a hint.
+        self._waiting_since = math.inf
+        self._lock = threading.Lock()  # Guards changes of the three fields below.
+        #: That of the present run.
+        self.number = 0
+        #: The last run that has ended and its count of collectives, until that is disowned.
+        self._ended: tuple[int, int] | None = None
+        self._stop_at = math.inf
+
+    def begin(self, number: int, era: int) -> None:
+        self.count, self._era = 0, era
+        with self._lock:
+            self.number = number
+        self._stop_if_due()
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = (self.number, self.count)
+
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """For several runs in one call, whose client cannot see that one has ended too soon.
+
+        A long wait in the next run may mean that the others are still waiting in that one.
+        """
+        over = threading.Event()
+
+        def watch() -> None:
+            while not over.wait(_SUSPICION_SECONDS):
+                if time.monotonic() - self._waiting_since > _SUSPICION_SECONDS:
+                    self.disown_ended()
+
+        if self.size > 1:
+            threads.spawn(watch, "opmesh-strategy")
+        try:
+            yield
+        finally:
+            over.set()
+
+    def disown(self, number: int, collectives: int) -> None:
+        """Fails any further collective that others begin in a run that has ended here.
+
+        They are most often only slow. Every run has a collective, so all are past the earlier ones.
+        """
+        spec = self._spec(ALL_REDUCE, "sum", number, collectives)
+        error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
+        with contextlib.suppress(OpmeshError):
+            self._context.engine.collectives.forestall(self._context, self.device.name, spec, error)
+
+    def disown_ended(self) -> None:
+        """`disown`, for the last run that has ended here."""
+        with self._lock:
+            ended, self._ended = self._ended, None
+        if ended is not None:
+            self.disown(*ended)
+
+    def interrupt(self, first: int) -> None:
+        """Fails the collectives of that run and of later ones. Earlier runs can still finish."""
+        with self._lock:
+            self._stop_at = min(self._stop_at, first)
+        self._stop_if_due()
+
+    def abort(self, error: OpmeshError) -> None:
+        """Fails the present run's collectives, with an error that running again would not mend."""
+        self.failure = error
+        self._token.cancel(error)
+
+    @property
+    def waits(self) -> bool:
+        """Whether the run's own thread is in a collective. Any thread may ask."""
+        return self._waiting_since < math.inf
+
+    def alone(self) -> Team:
+        """A team of this replica only, whose collectives meet nobody."""
+        team = copy.copy(self)
+        team.rank, team.size = 0, 1
+        return team
+
+    def run(
+        self,
+        kind: Any,
+        tensor: torch.Tensor,
+        op: str = "sum",
+        source: int = -1,
+        place: int | None = None,
+    ) -> torch.Tensor:
+        """An all-gather comes in the order of the devices' names, which need not be by rank."""
+        if self.size == 1 and len(self.seat.devices) > 1:
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        spec = self._spec(kind, op, self.number, self.reserve(1) if place is None else place)
+        spec.is_source = source == self.rank
+        self._waiting_since = time.monotonic()
+        try:
+            return self._run(spec, tensor)
+        finally:
+            self._waiting_since = math.inf
+
+    def reserve(self, count: int) -> int:
+        """Sets aside the places of that many collectives, and returns the first."""
+        self.count += count
+        return self.count - count
+
+    def start(self, place: int, tensor: torch.Tensor) -> Promise[torch.Tensor]:
+        """A sum in a reserved place. It goes on beside the caller, who must leave the tensor alone.
+
+        It is not for a lazy device, whose graph only the thread that records it can cut.
+        """
+        spec, promise = self._spec(ALL_REDUCE, "sum", self.number, place), Promise[torch.Tensor]()
+
+        def work() -> None:
+            try:
+                with self.device.visit(None):
+                    result = self._run(spec, tensor)
+                promise.resolve(result)
+            except Exception as error:
+                promise.fail(error if isinstance(error, OpmeshError) else OpmeshError(repr(error)))
+
+        threads.spawn(work, "opmesh-bucket")
+        return promise
+
+    def gather_numbers(self, row: Sequence[float]) -> list[list[float]]:
+        """Each replica's, by rank."""
+        table = np.zeros((self.size, len(row)))
+        table[self.rank] = row
+        return self.run(ALL_REDUCE, torch.from_numpy(table)).tolist()
+
+    def gather_uneven(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """The replicas' tensors by rank, whose lengths on axis 0 may differ."""
+        own = torch.tensor([[self.rank, len(tensor)]], device=tensor.device)
+        places = self.run(ALL_GATHER, own).tolist()
+        padded = tensor.new_zeros((1, max(length for _, length in places), *tensor.shape[1:]))
+        padded[0, : len(tensor)] = tensor
+        pairs = sorted(zip(places, self.run(ALL_GATHER, padded), strict=True), key=lambda p: p[0])
+        return [rows[:length] for (_, length), rows in pairs]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """The replicas', by rank."""
+        own = torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
+        return [tensor.numpy().tobytes() for tensor in self.gather_uneven(own)]
+
+    def inquest(self, raised: OpmeshError | None) -> None:
+        """Ends a failed run in which no one client sees every replica's answer.
+
+        All wait here until each has heard, so none is stopped first by a script that exits. Those
+        whose own code has not `raised` take the first such error as their `failure`.
+        """
+        if raised is not None:
+            self._fail(self.number, self.count, raised)
+        meeting = copy.copy(self)
+        meeting._token, meeting.count, meeting.tolerant = CancelToken(), _INQUEST, False
+        with contextlib.suppress(OpmeshError):
+            own = b"" if raised is None else error_codec.to_proto(raised).SerializeToString()
+            first = next(filter(None, meeting.gather_bytes(own)), None)
+            if first is not None and raised is None:
+                self.failure = error_codec.from_proto(Error.FromString(first))
+
+    def desert(self, number: int, error: OpmeshError) -> None:
+        """Has a run that this replica will never begin fail for any other that does."""
+        for place in (0, _INQUEST):
+            self._fail(number, place, error)
+
+    def _fail(self, number: int, place: int, error: OpmeshError) -> None:
+        """Has a collective that this replica will never begin fail for any other that does."""
+        with contextlib.suppress(OpmeshError):
+            self._take_part(self._spec(ALL_REDUCE, "sum", number, place), error)
+
+    def _stop_if_due(self) -> None:
+        if self.number >= self._stop_at:
+            self._token.cancel(_stopped())
+
+    def _spec(self, kind: Any, op: str, number: int, place: int) -> CollectiveSpec:
+        keys = (self.size, self.seat.key, number << _PLACE_BITS | place)
+        spec = make_spec(kind, keys, op, timeout=self.seat.timeout)
+        spec.private_keys, spec.era = not self.seat.shared, self._era
+        if not number:  # The group forms in the regrouping, which counts as run 0.
+            spec.devices.extend(self.seat.devices)
+        return spec
+
+    def _run(self, spec: CollectiveSpec, tensor: torch.Tensor) -> torch.Tensor:
+        try:
+            return self._take_part(spec, tensor)
+        except OpmeshError as error:
+            if self.tolerant and isinstance(error, InvalidArgumentError):
+                raise
+            if self.failure is None or INTERRUPTED in self.failure.message:
+                self.failure = error_codec.fresh(error)
+            self._token.cancel(_stopped())  # Its other buckets must not keep it waiting.
+            raise
+
+    def _take_part(self, spec: CollectiveSpec, input: torch.Tensor | OpmeshError) -> torch.Tensor:
+        outer = current_token.set(self._token)
+        try:
+            self._token.check()
+            return self._context.engine.collectives.run(
+                self._context, self.device.name, spec, input
+            )
+        finally:
+            current_token.reset(outer)
+
+
+def _stopped() -> UnavailableError:
+    return UnavailableError(INTERRUPTED)

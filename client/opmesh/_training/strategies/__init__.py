@@ -1,0 +1,1 @@
+"""The public strategies, and the handles that they return."""

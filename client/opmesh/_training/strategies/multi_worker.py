@@ -1,0 +1,143 @@
+"""`om.MultiWorkerMirroredStrategy`."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from opmesh._cluster.job import Job, join
+from opmesh._cluster.resolver import ClusterResolver
+from opmesh._cluster.role import role_of
+from opmesh._session.ambient import current_client
+from opmesh._tensor import scope
+from opmesh._training.controller.roster import Roster
+from opmesh._training.controller.values import Part, Places
+from opmesh._training.replica.messages import Seat
+from opmesh._training.strategies.peers import LOSS, Peers
+from opmesh._training.strategies.strategy import H, Strategy
+from opmesh_runtime.base.device_spec import host_of
+
+# Far from the group keys that people choose. Each strategy has a range, from its ordinal.
+_FIRST_KEY = 1 << 62
+_KEYS_EACH = 1 << 32
+
+
+class MultiWorkerMirroredStrategy(Strategy):
+    """Data-parallel training in which every process runs the same script, as under torchrun.
+
+    Each process starts its own services and drives its own replicas. It returns once all have come.
+    All must then make the same calls in the same order, and a lost one raises UnavailableError in
+    the rest. With no cluster, or in an evaluator, it uses this process's devices and no others.
+
+    Args:
+        resolver: This process's place. By default it comes from `TF_CONFIG`, or from torchrun.
+        exact: As for `MirroredStrategy`.
+        timeout: As for `MirroredStrategy`.
+
+    Example:
+        >>> strategy = om.MultiWorkerMirroredStrategy()
+        >>> model, opt = strategy.replicate(model, torch.optim.AdamW(model.parameters()))
+        >>> for batch in strategy.distribute(loader):
+        ...     losses = strategy.run(step, model, opt, batch)
+    """
+
+    def __init__(
+        self,
+        resolver: ClusterResolver | None = None,
+        *,
+        exact: bool = True,
+        timeout: float | None = 1800,
+    ) -> None:
+        if resolver is None:
+            resolver = ClusterResolver.from_env()
+        elif not isinstance(resolver, ClusterResolver):
+            raise TypeError(
+                f"`resolver` must be an om.ClusterResolver, not {type(resolver).__name__}."
+            )
+        role = role_of(resolver)
+        self._shared = None if role is None else SharedRoster(join(role))
+        if self._shared is None:
+            own = list(current_client().engine.devices)
+            super().__init__(
+                Roster([scope.resolve(name) for name in _gpus(own) or own]), exact, timeout
+            )
+        else:
+            super().__init__(self._shared, exact, timeout)
+            self._shared.peers.watch(self._crew)
+
+    def barrier(self) -> None:
+        """Waits for every queued run, and for every process to call it."""
+        super().barrier()
+        self._meet("strategy.barrier")
+
+    def _all_parts(self, parts: list[Part]) -> list[Part]:
+        if self._shared is None:
+            return parts
+        everyone = self._shared.peers.exchange("strategy.reduce or strategy.gather", parts)
+        return [part for theirs in everyone for part in theirs]
+
+    def _install(self, objects: Any, kind: type[H]) -> list[H]:
+        super().barrier()
+        self._meet("strategy.replicate or strategy.variable")
+        return super()._install(objects, kind)
+
+    def _meet(self, purpose: str) -> None:
+        if self._shared is not None:
+            self._shared.agree_to_forget(purpose, self._crew.dropped)
+
+
+class SharedRoster(Roster):
+    """This process's replicas, among those of all the processes of a job."""
+
+    shared = True
+    loss = LOSS
+
+    def __init__(self, job: Job) -> None:
+        client, self.process = current_client(), job.role.process
+        offered = [_gpus(task.devices) or [host_of(task.name)] for task in job.tasks]
+        peer = client.peer(job.tasks[self.process].endpoint)
+        super().__init__([peer.device(name) for name in offered[self.process]])
+        self._all = tuple(itertools.chain(*offered))
+        self._first = sum(map(len, offered[: self.process]))
+        self._id = _FIRST_KEY + next(job.ordinals) * _KEYS_EACH
+        self._keys = itertools.count(self._id + 1)
+        self._agreed: list[int] = []
+        known = (backlog for backlog in list(client.backlogs) if isinstance(backlog, Peers))
+        self.peers = next(known, None) or Peers(job, client, self._id)
+
+    def crew_id(self) -> int:
+        """The same in every process, since a replicated object may hold another's handle."""
+        return self._id
+
+    def exchange(self, value: Any, purpose: str = "next(input)") -> list[Any]:
+        return self.peers.exchange(purpose, value)
+
+    def agree_to_forget(self, purpose: str, dropped: deque[int]) -> None:
+        """Call it with no run queued, so that the next one frees the same objects everywhere.
+
+        Handles die at different times in different processes, but replicas must stay alike.
+        """
+        own = set(dropped.copy())
+        for key in own.intersection(*self.peers.exchange(purpose, own)):
+            dropped.remove(key)
+            self._agreed.append(key)
+
+    def forgettable(self, dropped: deque[int]) -> list[int]:
+        agreed, self._agreed = self._agreed, []
+        return agreed
+
+    def places(self, devices: Sequence[str]) -> Places:
+        return Places(tuple(devices), self._first, len(self._all))
+
+    def seats(self, devices: Sequence[str]) -> list[Seat]:
+        key = next(self._keys)
+        return [
+            Seat(key, rank, self._all, True, self.collective_timeout, (name,), self.exact)
+            for rank, name in enumerate(devices, self._first)
+        ]
+
+
+def _gpus(devices: Sequence[str]) -> list[str]:
+    return [name for name in devices if ":GPU:" in name]

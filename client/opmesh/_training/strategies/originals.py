@@ -1,0 +1,108 @@
+"""Watches the client's own optimizers once they are replicated, for changes that would be lost."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from opmesh._training.replica.copies import TOGETHER, plain_setting
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.untraced import untraced
+from opmesh._training.strategies.handles import Replicated
+from opmesh_runtime.base.errors import InvalidArgumentError
+
+_Groups = list[dict[str, Any]]
+#: This process's optimizers that have stepped since they were last replicated.
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+class _Original:
+    """An optimizer as it was when it was replicated. It keeps no tensor alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self._groups = copy.deepcopy(_settings_of(optimizer))
+        _watch_steps()
+        _stepped.discard(optimizer)
+
+    def changes(self) -> _Groups | None:
+        """Its new settings, unless it has been stepped too, and so has a life of its own."""
+        optimizer = self.optimizer()
+        if optimizer is None or optimizer in _stepped:
+            return None
+        if (groups := _settings_of(optimizer)) == self._groups:
+            return None
+        pairs = zip(groups, self._groups, strict=False)
+        return [{k: new[k] for k in old if new.get(k, old[k]) != old[k]} for new, old in pairs]
+
+
+class Originals:
+    """One strategy's. Threads may race to change it, since each entry is replaced whole."""
+
+    def __init__(self) -> None:
+        self._optimizers: dict[int, _Original] = {}  # By the key of the handle.
+        # For each call of `replicate`: its handles, and by id the parameters that its models hold,
+        # and those that only its optimizers do.
+        self._calls: list[tuple[list[weakref.ref[Any]], _Tensors, _Tensors]] = []
+
+    def check_together(self, objects: Sequence[Any]) -> tuple[_Tensors, _Tensors]:
+        """Refuses an optimizer or a scheduler that would get other parameters than its model."""
+        tied = [each for each in objects if isinstance(each, Optimizer | LRScheduler)]
+        others = [each for each in objects if not isinstance(each, Optimizer | LRScheduler)]
+        held = _Tensors((id(t), t) for t in Inventory(others).tensors)
+        stepped = (
+            p for o in Inventory(tied).optimizers for g in o.param_groups for p in g["params"]
+        )
+        alone = _Tensors((id(p), p) for p in stepped if id(p) not in held)
+        self._calls = [call for call in self._calls if any(handle() for handle in call[0])]
+        for _, their_held, their_alone in self._calls:
+            if any(key in their_held for key in alone) or any(key in held for key in their_alone):
+                raise InvalidArgumentError(
+                    "An optimizer or a scheduler that is replicated apart from its model gets "
+                    "parameters of its own, and would have no effect on that model. Replicate "
+                    f"them in one call, as in {TOGETHER}."
+                )
+        return held, alone
+
+    def note(
+        self, objects: Sequence[Any], handles: Sequence[Any], tensors: tuple[_Tensors, _Tensors]
+    ) -> None:
+        self._calls.append((list(map(weakref.ref, handles)), *tensors))
+        for each, handle in zip(objects, handles, strict=True):
+            if isinstance(each, Optimizer):
+                self._forget(each)
+                self._optimizers[handle._key] = _Original(each)
+
+    def changes(self, sent: Sequence[Any]) -> list[tuple[Any, _Groups]]:
+        """For `Order.settings`. `sent` are the handles and the copies that a function is given."""
+        found = []
+        for each in sent:
+            original = self._optimizers.get(each._key) if isinstance(each, Replicated) else None
+            if original is not None and (groups := original.changes()):
+                found.append((each, groups))
+        return found
+
+    def _forget(self, optimizer: Optimizer) -> None:
+        """What has been done to it since was for its new replicas."""
+        known = self._optimizers.items()
+        self._optimizers = {k: o for k, o in known if o.optimizer() not in (optimizer, None)}
+
+
+_Tensors = weakref.WeakValueDictionary[int, Any]
+
+
+def _settings_of(optimizer: Optimizer) -> _Groups:
+    groups = optimizer.param_groups
+    return [{k: plain_setting(v) for k, v in g.items() if k != "params"} for g in groups]
+
+
+@functools.cache
+def _watch_steps() -> None:
+    register_optimizer_step_post_hook(untraced(lambda optimizer, *_: _stepped.add(optimizer)))

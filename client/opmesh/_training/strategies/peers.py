@@ -1,0 +1,128 @@
+"""The other processes of a multi-worker script, as this one meets them and leaves them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import time
+import weakref
+from typing import Any
+
+from opmesh._cluster.job import Job
+from opmesh._functions.calling import Call
+from opmesh._serialization import snapshots
+from opmesh._session import raising
+from opmesh._session.client import Client
+from opmesh._session.executor import Executor
+from opmesh._session.executor_scope import executor_scope
+from opmesh._tensor import scope
+from opmesh._training.controller.calls import answer_of, shipment_of
+from opmesh._training.controller.crew import Crew
+from opmesh._training.controller.failures import UNAVAILABLE
+from opmesh._training.controller.roster import COLLECTIVE_TIMEOUT
+from opmesh._training.replica import meeting
+from opmesh._training.replica.messages import Seat
+from opmesh_protos.v1 import common_pb2
+from opmesh_runtime.base.device_spec import host_of, short_task
+from opmesh_runtime.base.errors import CancelledError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.base.naming import who_said_what, without_advice
+
+#: What a loss means for a multi-worker script.
+LOSS = (
+    "A process of this job has ended or was lost: start them all again, and restore a checkpoint."
+)
+
+_LOOK_SECONDS = 0.1
+# How long a process that leaves waits for the others to receive what it has sent.
+_FAREWELL_SECONDS = 30.0
+
+
+class Peers:
+    """One for each client, which settles it as it closes. The user's thread owns it."""
+
+    def __init__(self, job: Job, client: Client, key: int) -> None:
+        self._tasks, self._client = job.tasks, client
+        hosts = tuple(host_of(task.name) for task in job.tasks)
+        rank = job.role.process
+        self._seat = Seat(key, rank, hosts, True, COLLECTIVE_TIMEOUT, (hosts[rank],))
+        self._host = client.peer(job.tasks[rank].endpoint).device(hosts[rank])
+        self._numbers = itertools.count()
+        self._executor = Executor()
+        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+        self._latest: Crew | None = None
+        self._lost = False
+        client.backlogs.add(self)
+
+    def watch(self, crew: Crew) -> None:
+        self._crews.add(crew)
+        self._latest = crew  # The others may need its replicas after the script has dropped it.
+
+    def exchange(self, purpose: str, value: Any) -> list[Any]:
+        """Each process's value, in order. `purpose` names the call, which all must be making."""
+        if len(self._tasks) == 1:
+            return [value]
+        data = _dump((purpose, value))
+        arguments = (self._seat, next(self._numbers), data)
+        with scope.entered(None), executor_scope(self._executor):
+            call = Call(shipment_of(meeting.exchange), arguments, {}, self._host)
+            call.submit()
+        try:
+            while not call.settled.wait(_LOOK_SECONDS):
+                for crew in list(self._crews):
+                    crew.tend()
+        except BaseException:
+            call.cancel(CancelledError("The wait for the other processes was interrupted."))
+            raise
+        answer = answer_of(call)
+        if isinstance(answer, common_pb2.Error):
+            raise self._explain(answer)
+        purposes, values = zip(*map(_load, answer), strict=True)
+        if len(set(purposes)) > 1:
+            names = (short_task(task.name) for task in self._tasks)
+            raise FailedPreconditionError(
+                "Every process must make the same calls on a MultiWorkerMirroredStrategy, in one "
+                f"order, but {who_said_what(zip(names, purposes, strict=True))}."
+            )
+        return list(values)
+
+    def drain(self) -> None:
+        """It queues nothing of its own."""
+
+    def settle(self) -> None:
+        """Does what the others' last calls need of this process, before its worker goes.
+
+        A collective that has ended here may not have ended there, and a loss would fail it.
+        """
+        crews = list(self._crews)
+        for crew in crews:
+            crew.tend(drain=True)
+        if self._lost or any(crew.doomed for crew in crews):
+            return
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for task, host in zip(self._tasks, self._seat.devices, strict=True):
+            if host != self._host.name and (left := deadline - time.monotonic()) > 0:
+                peer = self._client.peer(task.endpoint)
+                with contextlib.suppress(OpmeshError), scope.entered(None):
+                    call = Call(shipment_of(meeting.finish_moving), (), {}, peer.device(host))
+                    call.run_outside_lanes(left)
+                # Closing would otherwise wait for it, though it may be lost with the coordinator.
+                if time.monotonic() >= deadline:
+                    peer.link.end(CancelledError(f"{short_task(task.name)} does not answer."))
+
+    def _explain(self, error: common_pb2.Error) -> BaseException:
+        if error.code == UNAVAILABLE:
+            self._lost = True
+            error.message = f"{LOSS} {without_advice(error.message)}"
+            error.ClearField("pickled_exception")
+        return raising.exception_for([error])
+
+
+def _dump(value: Any) -> bytes:
+    with scope.entered(None):
+        return pickle.dumps(snapshots.freeze(snapshots.take_apart(value, "A replica's value")))
+
+
+def _load(data: bytes) -> Any:
+    with scope.entered(None):
+        return snapshots.put_together(pickle.loads(data), local=True)

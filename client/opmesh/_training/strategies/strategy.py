@@ -1,0 +1,233 @@
+"""What all strategies share."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from opmesh._collectives.options import check_op
+from opmesh._functions.future import seconds
+from opmesh._serialization import snapshots
+from opmesh._tensor import remote, scope
+from opmesh._tensor.transfer import fetch, map_structure
+from opmesh._training.controller import reducing
+from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.crew import Crew
+from opmesh._training.controller.roster import Roster
+from opmesh._training.controller.run import Result
+from opmesh._training.controller.shipments import Shipments, managers_of
+from opmesh._training.controller.values import Part, PerReplica
+from opmesh._training.data.from_client import ClientInput
+from opmesh._training.data.from_hosts import HostedInput
+from opmesh._training.data.pipeline import InputContext
+from opmesh._training.data.splitting import Split
+from opmesh._training.replica import entries, variable
+from opmesh._training.replica.inventory import Inventory
+from opmesh._training.strategies.handles import Replicated
+from opmesh._training.strategies.originals import Originals
+from opmesh._training.strategies.variable import MirroredVariable
+from opmesh_runtime.base.device_spec import host_of
+from opmesh_runtime.base.errors import InvalidArgumentError
+
+H = TypeVar("H", bound=Replicated[Any])
+
+
+class Strategy:
+    """Runs one function on several replicas, with the result of running it on the whole batch."""
+
+    def __init__(self, roster: Roster, exact: bool, timeout: float | None) -> None:
+        if not isinstance(exact, bool):
+            raise TypeError(f"`exact` is True or False, not {exact!r}.")
+        roster.exact, roster.timeout = exact, seconds(timeout)
+        if not roster.timeout:
+            raise ValueError("A strategy's `timeout` must be above 0, or None for no limit.")
+        self._crew = Crew(roster)
+        self._keys = itertools.count(1)  # Of replicated objects, and alike in every process.
+        self._shipments = Shipments(
+            "strategy.run", lambda fn: functools.partial(entries.execute, fn)
+        )
+        self._originals = Originals()
+        self._crew.muster()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._crew.whereabouts()}>"
+
+    def _opmesh_reduce(self, packer: object) -> NoReturn:
+        raise InvalidArgumentError(
+            "A strategy stays in the process that made it, so a function cannot capture or take "
+            "one. In a step, use om.replica_context()."
+        )
+
+    @property
+    def num_replicas(self) -> int:
+        """How many replicas there are now, in all processes."""
+        return self._crew.places().total
+
+    @property
+    def devices(self) -> list[str]:
+        """The full names of the replicas' devices, by `replica_id`."""
+        return list(self._crew.places().devices)
+
+    @property
+    def input_workers(self) -> list[tuple[str, list[str]]]:
+        """Each host, with the devices that it feeds, in order."""
+        fed: dict[str, list[str]] = {}
+        for device in self.devices:
+            fed.setdefault(host_of(device), []).append(device)
+        return list(fed.items())
+
+    def replicate(self, *objects: Any) -> Any:
+        """Copies models, optimizers and any other stateful objects to every replica.
+
+        Pass together those that refer to each other, such as a model and its optimizer. Returns a
+        handle for each, or the handle alone for one. The originals are left as they are.
+        """
+        if not objects:
+            raise TypeError("strategy.replicate needs at least one object.")
+        _check_replicable(objects)
+        tensors = self._originals.check_together(objects)
+        handles = self._install(objects, Replicated)
+        self._shipments.followed.add(objects)
+        self._originals.note(objects, handles, tensors)
+        return handles[0] if len(handles) == 1 else tuple(handles)
+
+    def variable(
+        self,
+        value: Any,
+        *,
+        name: str | None = None,
+        aggregation: str = "mean",
+        trainable: bool = True,
+    ) -> MirroredVariable:
+        """A variable with a copy on every replica.
+
+        Args:
+            value: Its first value, which fixes the shape and the dtype.
+            name: For people, and for checkpoints.
+            aggregation: How the replicas' values are combined when they assign in a run: "sum",
+                "mean", "prod", "min", "max" or "only_first_replica".
+            trainable: Whether it gets gradients, if its dtype can.
+        """
+        if aggregation not in variable.AGGREGATIONS:
+            choices = ", ".join(variable.AGGREGATIONS)
+            raise ValueError(f"aggregation must be one of {choices}, not {aggregation!r}.")
+        with scope.entered(None):
+            tensor = torch.as_tensor(fetch(value))
+            learns = bool(trainable) and (tensor.is_floating_point() or tensor.is_complex())
+            first = variable.make(tensor, name, aggregation, learns)
+        (handle,) = self._install([first], MirroredVariable)
+        vars(handle).update(name=name, aggregation=aggregation, trainable=learns)
+        vars(handle).update(shape=tensor.shape, dtype=tensor.dtype, _run=self.run)
+        return handle
+
+    def distribute(
+        self,
+        batches: Iterable[Any],
+        *,
+        prefetch: int = 2,
+        prefetch_to_device: bool = True,
+        split: Split | None = None,
+        already_sharded: bool = False,
+    ) -> ClientInput:
+        """Splits each global batch among the replicas. Iterate the result once for each epoch.
+
+        Args:
+            batches: Any iterable, such as a DataLoader. Rows are on axis 0.
+            prefetch: How many batches a thread reads ahead of the loop.
+            prefetch_to_device: If False, a batch's `.values` are on the hosts' CPUs.
+            split: `split(batch, n)` returns n shares, for batches that axis 0 does not suit.
+            already_sharded: With several processes, each has batches for its own replicas only.
+        """
+        roster, places = self._crew.roster, self._crew.places
+        exchange = self._exchange if roster.shared else None
+        cut = not roster.stateless  # A scheduled function gets its batch whole.
+        return ClientInput(
+            batches, places, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
+        )
+
+    def distribute_from_function(
+        self,
+        fn: Callable[[InputContext], Iterable[Any]],
+        *,
+        prefetch: int = 2,
+        prefetch_to_device: bool = True,
+    ) -> HostedInput:
+        """Runs `fn(ctx)` on each host, whose replicas take the batches that it returns in turn.
+
+        `ctx` has `.input_pipeline_id`, `.num_input_pipelines` and `.num_replicas`. The same `ctx`
+        must give the same batches, because a lost host's pipeline is made again on another.
+        """
+        return HostedInput(fn, self._crew, self._exchange, prefetch, prefetch_to_device)
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerReplica:
+        """Queues `fn(*args, **kwargs)` on every replica.
+
+        A replicated object's handle arrives as the replica's own copy, a `PerReplica` as its own
+        value, and anything else as a copy. `backward()` ends with the gradients of the whole batch.
+        A failure is raised by the next wait for this strategy, and the runs in between are skipped.
+        """
+        with scope.entered(None):
+            arguments = Arguments(self._shipments.of(fn), args, kwargs, managers_of(fn))
+            arguments.settings = self._originals.changes(arguments.stateful)
+            return Result(self._crew.submit(arguments, fn is not entries.install), self._crew.wait)
+
+    def reduce(self, value: Any, op: str = "sum") -> Any:
+        """Waits, and reduces the replicas' values to a local one, leaf by leaf.
+
+        "mean" gives the whole batch's value of a mean. It weights a cross entropy by its labels, a
+        masked mean by its mask, and anything else by the replica's rows or `set_weight`. A replica
+        whose share was empty does not count.
+        """
+        check_op(op)
+        return self._combine(value, functools.partial(reducing.reduce, op=op), op != "mean")
+
+    def gather(self, value: Any) -> Any:
+        """Waits, and joins the replicas' tensors on axis 0, locally. Scalars make a vector."""
+        return self._combine(value, reducing.gather, whole=True)
+
+    def barrier(self) -> None:
+        """Waits for every queued run, and raises a failure that has not been reported."""
+        self._crew.ask(entries.nothing)
+
+    def _exchange(self, value: Any) -> list[Any]:
+        """A small picklable value from every process, the chief's first. See `Roster.exchange`."""
+        return self._crew.roster.exchange(value)
+
+    def _all_parts(self, parts: list[Part]) -> list[Part]:
+        """Those of every replica, given those of the ones that this process drives."""
+        return parts
+
+    def _combine(self, value: Any, combine: Callable[[list[Part]], Any], whole: bool) -> Any:
+        def each(leaf: Any) -> Any:
+            if isinstance(leaf, PerReplica):
+                if whole:
+                    leaf._check_whole()
+                return combine(self._all_parts(leaf._parts_to_combine()))
+            return combine([Part(fetch(leaf))] * self.num_replicas)
+
+        with scope.entered(None), torch.no_grad():
+            return map_structure(value, each)
+
+    def _install(self, objects: Any, kind: type[H]) -> list[H]:
+        keys = [next(self._keys) for _ in objects]
+        handles = [kind(self._crew, key, type(o)) for key, o in zip(keys, objects, strict=True)]
+        with scope.entered(None):
+            data, items = snapshots.take_apart(list(objects), "An object to replicate")
+            # A replica that is beside a remote tensor would get that very tensor, and train it.
+            items = [i.clone() if isinstance(i, remote.RemoteTensor) else i for i in items]
+        self.run(entries.install, self._crew.id, keys, data, items)._await()
+        return handles
+
+
+def _check_replicable(objects: tuple[Any, ...]) -> None:
+    if any(isinstance(each, Replicated) for each in objects):
+        raise TypeError("This object has been replicated already. Use its handle as it is.")
+    inventory = Inventory(objects)
+    if any(map(torch.nn.parameter.is_lazy, inventory.tensors)):
+        raise InvalidArgumentError(
+            "A lazy module would give each replica other weights. Run one batch through it first."
+        )

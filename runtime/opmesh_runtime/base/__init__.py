@@ -1,0 +1,1 @@
+"""Names, errors, waits and threads. Every other folder builds on these."""

@@ -1,0 +1,151 @@
+"""The one way to wait in opmesh: it ends on cancellation, on Ctrl-C and at a deadline."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import current_token
+from opmesh_runtime.base.errors import OpmeshError
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+#: How often a blocked thread looks at its cancel token and at pending signals, in seconds.
+WAIT_SLICE = 0.05
+
+#: While this process is tracing, it gives the scope that times a wait.
+watcher: Callable[[], AbstractContextManager[object]] | None = None
+
+
+class _Lease(Protocol):
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class _Holding(threading.local):
+    #: What the thread holds that others may need, and gives up while it waits.
+    lease: _Lease | None = None
+
+
+holding = _Holding()
+
+
+def idly(wait: Callable[..., T], *args: Any) -> T:
+    """Calls something that may block, without the thread's lease."""
+    if (lease := holding.lease) is None:
+        return wait(*args)
+    try:
+        holding.lease = None
+        lease.pause()
+        return wait(*args)
+    finally:
+        holding.lease = lease
+        lease.resume()
+
+
+class Promise(Generic[T]):
+    """A value or an error that arrives once. The first to settle it wins.
+
+    `concurrent.futures.Future` does the same job, but its condition variable costs several
+    microseconds on each round trip, and its waits know nothing of cancel tokens.
+    """
+
+    __slots__ = ("_callbacks", "_lock", "_unsettled", "done", "error", "value")
+
+    def __init__(self) -> None:
+        # Most are never blocked on, and each object that one holds costs the collector time.
+        self._lock = threading.Lock()  # Guards the change of `done`, and the two fields below.
+        self._unsettled: threading.Lock | None = None  # Held until then, for waiters to block on.
+        self._callbacks: list[Callable[[Promise[T]], object]] | None = None
+        self.done = False
+        self.value: T | None = None
+        self.error: OpmeshError | None = None
+
+    def resolve(self, value: T) -> bool:
+        return self._settle(value, None)
+
+    def fail(self, error: OpmeshError) -> bool:
+        return self._settle(None, error)
+
+    def on_done(self, callback: Callable[[Promise[T]], object]) -> None:
+        """Calls back on the settling thread, or now if it is settled. It must not block."""
+        with self._lock:
+            if not self.done:
+                self._callbacks = self._callbacks or []
+                self._callbacks.append(callback)
+                return
+        callback(self)
+
+    def discard(self, callback: Callable[[Promise[T]], object]) -> None:
+        with self._lock:
+            if self._callbacks and callback in self._callbacks:
+                self._callbacks.remove(callback)
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        """Says whether it settled in time. Raises if the current cancel token is cancelled."""
+        if self.done:
+            return True
+        if (watch := watcher) is not None:
+            with watch():
+                return idly(self._block, timeout)
+        return idly(self._block, timeout)
+
+    def _block(self, timeout: float) -> bool:
+        token = current_token.get()
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            if self.done:
+                return True
+            if (unsettled := self._unsettled) is None:
+                unsettled = threading.Lock()
+                unsettled.acquire()
+                self._unsettled = unsettled
+        while not self.done:
+            if token is not None:
+                token.check()
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            if unsettled.acquire(True, min(left, WAIT_SLICE)):
+                unsettled.release()
+        return True
+
+    def result(self) -> T:
+        """Waits, then returns the value or raises a copy of the error."""
+        self.wait()
+        if self.error is not None:
+            raise error_codec.fresh(self.error)
+        return cast(T, self.value)
+
+    def _settle(self, value: T | None, error: OpmeshError | None) -> bool:
+        with self._lock:
+            if self.done:
+                return False
+            self.value, self.error, self.done = value, error, True
+            callbacks, self._callbacks = self._callbacks, None
+        if self._unsettled is not None:
+            self._unsettled.release()
+        for callback in callbacks or ():
+            try:
+                callback(self)
+            except Exception:
+                _log.exception("A callback failed")
+        return True
+
+
+def after_all(promises: Sequence[Promise[Any]], callback: Callable[[], object]) -> None:
+    """Calls back once all have settled. It must not block."""
+    pending = next((promise for promise in promises if not promise.done), None)
+    if pending is None:
+        callback()
+    else:
+        pending.on_done(lambda _: after_all(promises, callback))

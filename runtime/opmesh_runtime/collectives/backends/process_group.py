@@ -1,0 +1,188 @@
+"""The back end over a process group of `torch.distributed`, with one rank for each process.
+
+Gloo and NCCL differ only in what their subclasses say. Waits are made in slices, an operation that
+nobody waits for is kept with its buffers until it ends, and a group is destroyed on a thread of its
+own, since that waits for its operations.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.collectives.backends.exit_guard import exit_guard
+from opmesh_runtime.collectives.backends.store import CommunicatorStore
+from opmesh_runtime.collectives.control.backend import Transfer, TransportError
+from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.reduction import Reduction
+
+_COMBINERS: dict[str, Any] = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+}
+# Members keep their own deadlines. Gloo's comes later, and only frees what they have left behind.
+_TIMEOUT_MARGIN = 60.0
+# Gloo counts milliseconds in 32 bits.
+_MAX_TIMEOUT = 20 * 86400.0
+
+
+class _Operation:
+    def __init__(
+        self, backend: ProcessGroupBackend, work: dist.Work, result: Callable[[], torch.Tensor]
+    ) -> None:
+        self.work = work
+        self._backend = backend
+        self._result = result
+
+    def wait(self, seconds: float) -> torch.Tensor | None:
+        with exit_guard:
+            try:
+                if not self._backend.ends_within(self.work, seconds):
+                    return None
+            except RuntimeError as error:
+                raise TransportError(_gist(error)) from None
+        self._backend._pending.discard(self)
+        return self._result()
+
+
+class ProcessGroupBackend(abc.ABC):
+    """`Reduction` brings every dtype down to those that both libraries have."""
+
+    name: ClassVar[str]
+    #: Whether the group's `abort` ends its operations. Their results are then undefined.
+    can_abort: ClassVar[bool]
+    board = None
+
+    def __init__(self, store: CommunicatorStore, rank: int, size: int) -> None:
+        self.ready: Promise[None] = Promise()
+        self._store = store
+        self._size = size
+        self._closed: Promise[None] = Promise()
+        self._lock = threading.Lock()  # Guards the fields below, but for discarding from the set.
+        self._group: Any = None
+        self._pending: set[_Operation] = set()
+        exit_guard.owners.add(self)
+        threads.spawn(lambda: self._connect(rank), f"opmesh-{self.name}-connect")
+
+    @abc.abstractmethod
+    def form(self, store: CommunicatorStore, rank: int, size: int) -> Any:
+        """Makes the library's group. It has a thread to itself."""
+
+    @abc.abstractmethod
+    def ends_within(self, work: dist.Work, seconds: float) -> bool:
+        """Leaves the work running if it does not. Raises a RuntimeError if it has failed."""
+
+    def all_reduce(
+        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
+    ) -> Transfer:
+        if loan is not None:
+            loan.copy_to(buffer)
+        if buffer.is_complex() and reduction.combiner == "prod":
+            # Neither has complex numbers, and their product does not split into two real ones.
+            parts = [torch.empty_like(buffer) for _ in range(self._size)]
+            arguments = (list(map(_real, parts)), _real(buffer), _limit(timeout))
+            return self._launch("allgather", arguments, lambda: reduction.fold(parts))
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = _COMBINERS[reduction.combiner], _limit(timeout)
+        return self._launch("allreduce", ([_real(buffer)], options), lambda: buffer)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = root, _limit(timeout)
+        return self._launch("broadcast", ([buffer], options), lambda: buffer)
+
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+        rows = buffer.new_empty((self._size, len(buffer)))
+        return self._launch("allgather", (list(rows), buffer, _limit(timeout)), lambda: rows)
+
+    def all_to_all(
+        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+    ) -> Transfer:
+        result = buffer.new_empty(sum(received))
+        options = dist.AllToAllOptions()
+        options.timeout = _limit(timeout)
+        arguments = (result, buffer, received, sent, options)
+        return self._launch("alltoall_base", arguments, lambda: result)
+
+    def close(self) -> None:
+        if not self._closed.resolve(None):
+            return
+        self._store.abandon()
+        if not exit_guard.exiting:
+            # Python 3.12 may refuse new threads at exit, and then the group is leaked.
+            with contextlib.suppress(RuntimeError):
+                threads.spawn(self._destroy, f"opmesh-{self.name}-close")
+
+    def _launch(
+        self, method: str, arguments: Sequence[object], result: Callable[[], torch.Tensor]
+    ) -> Transfer:
+        with self._lock, exit_guard:
+            self._check_open()
+            self._forget_finished()
+            work = getattr(self._group, method)(*arguments)
+            transfer = _Operation(self, work, result)
+            self._pending.add(transfer)
+        return transfer
+
+    def _check_open(self) -> None:
+        if self._closed.done:
+            raise TransportError("the communicator was closed")
+
+    def _connect(self, rank: int) -> None:
+        try:
+            self._group = self.form(self._store, rank, self._size)
+        except Exception as error:
+            self.ready.fail(UnavailableError(_gist(error)))
+        else:
+            self.ready.resolve(None)
+
+    def _destroy(self) -> None:
+        self.ready.wait()
+        with contextlib.suppress(TransportError):
+            # After any launch that is under way, which might otherwise connect past the abort.
+            with self._lock, exit_guard:
+                if self.can_abort and self._group is not None:
+                    self._group.abort()
+                    self._pending.clear()
+            while True:
+                with exit_guard:
+                    self._forget_finished()
+                    if not self._pending:
+                        self._group = None
+                        exit_guard.owners.discard(self)
+                        return
+                time.sleep(WAIT_SLICE)
+
+    def _forget_finished(self) -> None:
+        for transfer in list(self._pending):
+            if transfer.work.is_completed():
+                self._pending.discard(transfer)
+
+
+def _limit(timeout: float) -> timedelta:
+    return timedelta(seconds=min(timeout + _TIMEOUT_MARGIN, _MAX_TIMEOUT))
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _gist(error: Exception) -> str:
+    """Its first sentence, without the source location before it or the advice after."""
+    text = str(error).partition("\n")[0]
+    if text.startswith("["):
+        text = text.partition("] ")[2].partition(". ")[0] or text
+    return text.rstrip(". ")

@@ -1,0 +1,203 @@
+"""The back end between processes on one host.
+
+Data goes through shared memory in pieces that stay in the processor's cache. Each process has two
+slots, which it fills in turn, so one barrier for each piece keeps readers and writers apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.collectives.backends.exit_guard import exit_guard
+from opmesh_runtime.collectives.control.backend import Promised, Transfer, TransportError
+from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.reduction import Reduction
+from opmesh_runtime.tensors import pages, semaphore
+from opmesh_runtime.tensors.segment import Segment
+from opmesh_runtime.tensors.semaphore import Semaphore
+
+#: Beyond this many, the semaphores of every pair and the slots take too much room.
+MAX_PROCESSES = 16
+_SLOT_BYTES = 4 << 20
+_CELLS_KEPT = 64
+_BELLS_BYTES = MAX_PROCESSES**2 * semaphore.BYTES
+
+
+class SharedMemoryBackend:
+    """A thread of its own runs the transfers in order, whether or not anybody waits for them."""
+
+    def __init__(self, segment: Segment, rank: int, size: int) -> None:
+        self.ready: Promise[None] = Promise()
+        self.ready.resolve(None)
+        self.board = Board(segment, rank, size)
+        self._rank, self._size = rank, size
+        start = Board.bytes_for(size)
+        # By receiver, then by sender.
+        self._bells = [
+            [
+                Semaphore(segment.address + start + (to * size + by) * semaphore.BYTES, segment)
+                for by in range(size)
+            ]
+            for to in range(size)
+        ]
+        slots = segment.bytes(start + _BELLS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
+        self._slots: list[torch.Tensor] = list(slots)  # The thread swaps them.
+        self._cells: dict[object, list[list[torch.Tensor]]] = {}  # The thread's views of them.
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._started = False
+
+    @staticmethod
+    def bytes_for(size: int) -> int:
+        return Board.bytes_for(size) + _BELLS_BYTES + 2 * size * _SLOT_BYTES
+
+    def initialize(self) -> None:
+        """The process that made the segment calls it, before the others open that."""
+        self.board.initialize()
+        for row in self._bells:
+            for bell in row:
+                bell.initialize()
+
+    def all_reduce(
+        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
+    ) -> Transfer:
+        source, result = loan or Loan(buffer), buffer.view(-1)
+        rank, size, others = self._rank, self._size, list(self._others())
+        part = _SLOT_BYTES // buffer.element_size() // size
+
+        def reduce() -> torch.Tensor:
+            """Each process combines one part of each piece, in rank order, and shares the total."""
+            for start in range(0, len(result), part * size):
+                length = min(part * size, len(result) - start)
+                ends = [start + length * index // size for index in range(size + 1)]
+                parts = [slice(*pair) for pair in itertools.pairwise(ends)]
+                cells = self._next_cells(buffer.dtype, length)
+                with source.reading() as values:
+                    for other in others:
+                        cells[other][rank].copy_(values[parts[other]])
+                self._barrier()
+                with source.reading() as values:
+                    terms = [*cells[rank]]
+                    total, terms[rank] = terms[rank], values[parts[rank]]
+                    reduction.fold(terms, out=total)
+                self._barrier()
+                for index in range(size):
+                    result[parts[index]].copy_(cells[index][index])
+            return buffer
+
+        return self._launch(reduce)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+        def spread() -> torch.Tensor:
+            for piece in buffer.split(_SLOT_BYTES):
+                slot = self._next_slots()[root, : len(piece)]
+                if self._rank == root:
+                    slot.copy_(piece)
+                self._barrier()
+                if self._rank != root:
+                    piece.copy_(slot)
+            return buffer
+
+        return self._launch(spread)
+
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+        rows = pages.empty((self._size, len(buffer)), torch.uint8, "cpu")
+
+        def gather() -> torch.Tensor:
+            pieces = zip(buffer.split(_SLOT_BYTES), rows.split(_SLOT_BYTES, dim=1), strict=True)
+            for piece, gathered in pieces:
+                slots = self._next_slots()[:, : len(piece)]
+                slots[self._rank].copy_(piece)
+                self._barrier()
+                gathered.copy_(slots)
+            return rows
+
+        return self._launch(gather)
+
+    def all_to_all(
+        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+    ) -> Transfer:
+        result, step = pages.empty([sum(received)], torch.uint8, "cpu"), _SLOT_BYTES // self._size
+
+        def exchange() -> torch.Tensor:
+            lengths = self._next_slots()[:, :8].view(torch.int64)
+            lengths[self._rank] = max(sent)
+            self._barrier()
+            for start in range(0, int(lengths.max()), step):
+                slots = self._next_slots()
+                for to, block in enumerate(buffer.split(list(sent))):
+                    piece = block[start : start + step]
+                    slots[self._rank, to * step :][: len(piece)].copy_(piece)
+                self._barrier()
+                for by, block in enumerate(result.split(list(received))):
+                    piece = block[start : start + step]
+                    piece.copy_(slots[by, self._rank * step :][: len(piece)])
+            return result
+
+        return self._launch(exchange)
+
+    def close(self) -> None:
+        self.board.leave()
+        self._work.put(None)
+
+    def _launch(self, move: Callable[[], torch.Tensor]) -> Transfer:
+        done: Promise[torch.Tensor] = Promise()
+
+        def work() -> None:
+            try:
+                done.resolve(move())
+            except Exception as error:
+                self.board.leave()
+                done.fail(UnavailableError(str(error)))
+
+        self._work.put(work)
+        if not self._started:
+            self._started = True
+            threads.spawn(self._serve, "opmesh-shared-memory")
+        return Promised(done)
+
+    def _serve(self) -> None:
+        with contextlib.suppress(TransportError):
+            while (work := self._work.get()) is not None:
+                with exit_guard:
+                    work()
+                    del work  # Freeing a tensor is a native call too.
+
+    def _others(self) -> Iterator[int]:
+        return (other for other in range(self._size) if other != self._rank)
+
+    def _next_slots(self) -> torch.Tensor:
+        """A row for each process."""
+        self._slots.reverse()
+        return self._slots[0]
+
+    def _next_cells(self, dtype: torch.dtype, length: int) -> list[list[torch.Tensor]]:
+        """The next slots as a piece of that many elements: by part, and then by process."""
+        slots, size = self._next_slots(), self._size
+        key = (id(slots), dtype, length)
+        if key not in self._cells:
+            if len(self._cells) >= _CELLS_KEPT:
+                self._cells.clear()
+            rows = slots.view(dtype)
+            ends = [length * index // size for index in range(size + 1)]
+            self._cells[key] = [list(rows[:, a:b]) for a, b in itertools.pairwise(ends)]
+        return self._cells[key]
+
+    def _barrier(self) -> None:
+        for other in self._others():
+            self._bells[other][self._rank].post()
+        for other in self._others():
+            bell = self._bells[self._rank][other]
+            over = False  # One more wait follows, since it may have posted just before it left.
+            while not bell.wait(WAIT_SLICE):
+                if over:
+                    raise TransportError("a process has closed its end of the shared memory")
+                over = self.board.deserted or exit_guard.exiting

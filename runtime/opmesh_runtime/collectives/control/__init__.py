@@ -1,0 +1,1 @@
+"""A member's way through a collective: join, agree, move the data."""

@@ -1,0 +1,194 @@
+"""One member's attempt at one instance: what it waits for, and all that can end the wait."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Withdrawal
+from opmesh_protos.v1.report_pb2 import WaitReport
+from opmesh_runtime.base import error_codec, naming
+from opmesh_runtime.base.cancellation import check_cancelled, current_token
+from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.collectives.control.caller import Caller, Link
+from opmesh_runtime.collectives.control.gpus import Gpu
+from opmesh_runtime.collectives.control.membership import Membership
+from opmesh_runtime.collectives.control.namespace import Namespace
+from opmesh_runtime.collectives.control.spec import timeout_of
+
+#: How long the leader or the coordinator has to answer a timeout, in seconds. Data that has begun
+#: to move gets at least as long, since giving up on it costs the communicator.
+ANSWER_GRACE = 2.0
+#: How long a member that gives up waits to hear that its withdrawal has taken effect.
+WITHDRAWAL_GRACE = 0.5
+#: How far this process's view of the cluster may lag behind the caller's.
+DIRECTORY_LAG = 1.0
+#: After this long, a member makes sure that those it waits for can still be reached.
+SUSPICION = 2.0
+#: How long a link may be down. It also lets the coordinator be the first to say who was lost.
+CUT_GRACE = 3.0
+
+
+class Attempt:
+    """Belongs to the thread that runs it. Every wait is in slices, with `check` in between."""
+
+    def __init__(
+        self, namespace: Namespace, caller: Caller, device: str, spec: CollectiveSpec
+    ) -> None:
+        self.namespace = namespace
+        self.process = namespace.process
+        self.caller = caller
+        self.device = device
+        self.spec = spec
+        self.timeout = timeout_of(spec)
+        self.started = time.monotonic()
+        #: These two are set as the group has formed, and as the instance has been agreed.
+        self.membership: Membership | None = None
+        self.communicator = 0
+        #: Where its buffer is, unless that is on the host.
+        self.gpu: Gpu | None = None
+        #: Called once, if the wait has become suspicious.
+        self.when_slow: Callable[[], None] | None = None
+        self._links: dict[int, Link] = {}
+
+    @property
+    def name(self) -> str:
+        return naming.spec_name(self.spec)
+
+    @property
+    def deadline(self) -> float:
+        return self.started + self.timeout
+
+    @property
+    def abort(self) -> OpmeshError | None:
+        return self.caller.eras.abort_of(self.spec.era)
+
+    @property
+    def may_be_awaited(self) -> bool:
+        """Whether others could still wait for it, after it has given up."""
+        return self.caller.id in self.namespace.callers and time.monotonic() < self.deadline
+
+    def check(self) -> None:
+        check_cancelled()
+        if self.caller.id not in self.namespace.callers:
+            raise CancelledError(f"{self.name} on {self.device} ended, as its context was closed.")
+        if (abort := self.abort) is not None:
+            raise abort
+        membership, waited = self.membership, time.monotonic() - self.started
+        if membership is not None:
+            # An instance that has been agreed may still finish, though a later one broke its group.
+            if membership.lost or (membership.error and not self.communicator):
+                raise membership.fault(self.name)
+            if waited > SUSPICION:
+                when_slow, self.when_slow = self.when_slow, None
+                if when_slow is not None:
+                    when_slow()
+                self._check_links(membership)
+        elif self.spec.devices and waited > DIRECTORY_LAG:
+            task = self.process.task_that_will_not_come(self.spec)
+            if task is not None:
+                raise naming.member_lost(self.name, task)
+
+    def wait_until(self, promise: Promise[Any], deadline: float) -> bool:
+        while not promise.wait(min(WAIT_SLICE, deadline - time.monotonic())):
+            self.check()
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def wait_or_withdraw(
+        self,
+        promise: Promise[Any],
+        ticket: int,
+        withdraw: Callable[[Withdrawal], None],
+        linger: bool = True,
+    ) -> bool:
+        """Waits for a join or a verdict. False if even the timeout got no answer."""
+
+        def give_up(error: BaseException) -> None:
+            if promise.done:
+                return
+            withdraw(Withdrawal(ticket=ticket, error=self.for_the_others(error)))
+            if linger:
+                self.process.withdrawing.add(promise)
+                promise.on_done(self.process.withdrawing.discard)
+
+        # The canceller withdraws at once, because it may go on to use the same keys again well
+        # before this thread's next slice.
+        token = current_token.get()
+        try:
+            if token is not None:
+                token.add(give_up)
+            if self.wait_until(promise, self.deadline):
+                return True
+            withdrawal = Withdrawal(ticket=ticket)
+            withdrawal.waited.FromNanoseconds(round(self.timeout * 1e9))
+            withdraw(withdrawal)
+            return self.wait_until(promise, time.monotonic() + ANSWER_GRACE)
+        except BaseException as error:
+            give_up(error)
+            if linger:
+                uncancelled = current_token.set(None)
+                try:
+                    promise.wait(WITHDRAWAL_GRACE)
+                finally:
+                    current_token.reset(uncancelled)
+            raise
+        finally:
+            if token is not None:
+                token.remove(give_up)
+
+    def for_the_others(self, reason: BaseException) -> common_pb2.Error:
+        """What the other members hear when this one gives up."""
+        if (abort := self.abort) is not None:
+            return error_codec.to_proto(abort)
+        if isinstance(reason, UnavailableError):
+            return error_codec.to_proto(reason)
+        return error_codec.to_proto(
+            CancelledError(
+                f"{self.name} was cancelled on {self.device} before any data moved. "
+                "The group still works: issue it again on every member."
+            )
+        )
+
+    def report_fault(self, error: OpmeshError, breaks: bool) -> None:
+        """Retires its communicator, if it has one. With `breaks`, a user's group breaks too."""
+        assert self.membership is not None
+        breaks = breaks and not self.spec.private_keys
+        self.namespace.report_fault(self.caller, self.membership, error, self.communicator, breaks)
+
+    def report(self) -> WaitReport:
+        """Any thread may call it."""
+        report = WaitReport(
+            namespace=self.namespace.name,
+            context=self.caller.id,
+            device=self.device,
+            spec=self.spec,
+        )
+        report.waited.FromNanoseconds(round((time.monotonic() - self.started) * 1e9))
+        if (membership := self.membership) is not None:
+            report.group.CopyFrom(membership.group)
+            report.stage = WaitReport.STAGE_MOVING if self.communicator else report.STAGE_AGREEING
+        return report
+
+    def _check_links(self, membership: Membership) -> None:
+        """Two workers can be cut off from each other while the coordinator sees both alive.
+
+        Gloo would wait in silence, but a link has keepalive. A client's links have its lease.
+        """
+        own = self.process.endpoint
+        all_matter = membership.leads or self.communicator
+        for peer in membership.processes.values() if all_matter else [membership.leader]:
+            if not own.address or not peer.address or peer.incarnation == own.incarnation:
+                continue
+            if peer.incarnation not in self._links:
+                self._links[peer.incarnation] = self.caller.link_to(peer)
+            link = self._links[peer.incarnation]
+            down_since = link.down_since
+            if link.error or (down_since and time.monotonic() > down_since + CUT_GRACE):
+                error = naming.cut_off(self.name, own.task, peer.task)
+                self.report_fault(error, breaks=True)
+                raise error

@@ -1,0 +1,156 @@
+"""Launches the instances of one set of processes in the order that their leader gave them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import NamedTuple
+
+from opmesh_protos.v1.collective_pb2 import CollectiveAnswer
+from opmesh_runtime.base.errors import AbortedError, OpmeshError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.collectives.backends.supervised import SupervisedBackend
+from opmesh_runtime.collectives.control.backend import Backend, Transfer, TransportError
+from opmesh_runtime.collectives.control.gpus import Gpu, default_stream
+from opmesh_runtime.collectives.control.kinds import Launch, Layout, Part
+from opmesh_runtime.devices.host import to_host
+
+
+class Share(NamedTuple):
+    """What one member brings to an instance that has been agreed."""
+
+    verdict: CollectiveAnswer
+    rank: int
+    layout: Layout
+    part: Part
+    timeout: float
+    #: Where its buffer is, unless that is on the host.
+    gpu: Gpu | None
+
+
+class _Round(NamedTuple):
+    shares: dict[int, Share]
+    launched: Promise[Transfer]
+
+
+class Communicator:
+    """Has no thread: whoever brings the share that was missing does the launching."""
+
+    def __init__(
+        self,
+        identity: int,
+        processes: frozenset[int],
+        backend: Backend | None,
+        hub: Gpu | None = None,
+    ) -> None:
+        self.id = identity
+        #: Where this process's members are combined, unless that is on the host.
+        self.hub = hub
+        #: The incarnations that it joins.
+        self.processes = processes
+        #: What the back end said when it failed. Any thread may set it.
+        self.trouble: str | None = None
+        self._lock = threading.Lock()  # Guards the fields below.
+        #: Why it was retired.
+        self.error: OpmeshError | None = None
+        #: The id of the group whose collective met that error, or 0.
+        self.failed_group = 0
+        self._backend = backend
+        self._rounds: dict[int, _Round] = {}
+        self._next_sequence = 0
+        self._launcher: int | None = None
+        self._last_sequence: int | None = None  # Set from its release until that is launched.
+        if backend is not None:
+            backend.ready.on_done(self._connected)
+
+    @property
+    def board(self) -> Board | None:
+        backend = self._backend
+        return None if backend is None else backend.board
+
+    def contribute(self, share: Share) -> Promise[Transfer]:
+        """The promise resolves when the instance is launched. Contributing again does no harm."""
+        sequence = share.verdict.sequence
+        with self._lock:
+            this = self._rounds.get(sequence) or _Round({}, Promise())
+            if self.error is None and sequence >= self._next_sequence:
+                self._rounds[sequence] = this
+                this.shares[share.rank] = share
+        self._launch_in_order()
+        return this.launched
+
+    def retire(self, error: OpmeshError, group: int = 0) -> None:
+        with self._lock:
+            if self.error is not None:
+                return
+            self.failed_group, self.error = group, error
+            backend, self._backend = self._backend, None
+            self._rounds.clear()
+        if backend is not None:
+            backend.close()
+
+    def release(self, instances: int) -> None:
+        """It gets no more than that many. Its NCCL group is freed once they have ended."""
+        with self._lock:
+            self._last_sequence = instances - 1
+        self._launch_in_order()
+
+    def _connected(self, ready: Promise[None]) -> None:
+        if ready.error is not None:
+            self.trouble = ready.error.message
+        else:
+            self._launch_in_order()
+
+    def _launch_in_order(self) -> None:
+        me = threading.get_ident()
+        try:
+            while (turn := self._take_turn(me)) is not None:
+                backend, this = turn
+                shares = [this.shares[rank] for rank in sorted(this.shares)]
+                first, buffers = shares[0], [share.part.buffer for share in shares]
+                timeout = max(share.timeout for share in shares)
+                launch = Launch(backend, buffers, first.layout, first.verdict.source, timeout)
+                if gpus := [share.gpu for share in shares if share.gpu is not None]:
+                    this.launched.resolve(self._launch_from(gpus, first.part, launch))
+                else:
+                    this.launched.resolve(first.part.launch(launch))
+        except TransportError as error:
+            self.trouble = str(error)
+        except BaseException as error:
+            # Ctrl-C, or no memory. There is no telling whether the launch took its place in order.
+            if self._launcher == me:
+                self.retire(AbortedError(f"a member could not launch its part: {error!r}"))
+            if not isinstance(error, Exception):
+                raise
+
+    def _launch_from(self, gpus: list[Gpu], part: Part, launch: Launch) -> Transfer:
+        """Gathers the buffers in one place first."""
+        with contextlib.ExitStack() as stack:
+            for device in {gpu.device.torch_device for gpu in gpus}:
+                stack.enter_context(default_stream(device))
+            bring = to_host if self.hub is None else self.hub.bring
+            return part.launch(launch._replace(buffers=list(map(bring, launch.buffers))))
+
+    def _take_turn(self, me: int) -> tuple[Backend, _Round] | None:
+        with self._lock:
+            if self._launcher not in (None, me):
+                return None
+            backend, this = self._backend, self._rounds.get(self._next_sequence)
+            if self._last_sequence is not None and self._next_sequence > self._last_sequence:
+                self._last_sequence = None
+                if isinstance(backend, SupervisedBackend):
+                    backend.close_when_done()
+            if (
+                backend is None
+                or this is None
+                or not backend.ready.done
+                or backend.ready.error is not None
+                or len(this.shares) < next(iter(this.shares.values())).layout.local
+            ):
+                self._launcher = None
+                return None
+            self._launcher = me
+            del self._rounds[self._next_sequence]
+            self._next_sequence += 1
+            return backend, this

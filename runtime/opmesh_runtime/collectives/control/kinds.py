@@ -1,0 +1,198 @@
+"""What each kind of collective does with its members' tensors, on any back end.
+
+A process's members have adjacent ranks. They are combined here, so a back end sees one buffer for
+each process.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_runtime.base.errors import UnimplementedError
+from opmesh_runtime.collectives.backends.board import SLOT_BYTES
+from opmesh_runtime.collectives.control.backend import Backend, Finished, Transfer
+from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.collectives.control.spec import op_of, result_shape
+from opmesh_runtime.tensors import pages
+from opmesh_runtime.tensors.raw import as_bytes
+
+
+class Layout(NamedTuple):
+    """How a group's members are spread over its processes."""
+
+    #: How many each process has, in rank order.
+    counts: tuple[int, ...]
+    #: The index of this process, and the rank of its first member.
+    process: int
+    first: int
+
+    @property
+    def local(self) -> int:
+        return self.counts[self.process]
+
+    def process_of(self, rank: int) -> int:
+        for process, count in enumerate(self.counts):
+            if (rank := rank - count) < 0:
+                return process
+        raise IndexError(rank)
+
+
+class Launch(NamedTuple):
+    """All that one process brings to an instance."""
+
+    backend: Backend
+    #: Those of its members, in rank order.
+    buffers: Sequence[torch.Tensor]
+    layout: Layout
+    source: int
+    timeout: float
+
+
+class Part(abc.ABC):
+    """One member's. It copies the input, so it stays valid if the member's call is given up."""
+
+    buffer: torch.Tensor
+    #: The input, for as long as it has not been copied to `buffer`.
+    loan: Loan | None = None
+
+    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+        self._members, self._dtype = spec.group_size, tensor.dtype
+        self._shape = result_shape(spec, tensor.shape)
+
+    def stage(self) -> None:
+        """Ends any loan, by filling the buffer."""
+        if self.loan is not None:
+            self.loan.copy_to(self.buffer)
+            self.loan = None
+
+    def launch(self, launch: Launch) -> Transfer:
+        """Any one part of the process launches them all."""
+        return self._launch(launch) if self.buffer.numel() else Finished(self.buffer)
+
+    def finish(self, moved: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
+        """The member's result. The process's other members may be reading `moved` too."""
+        if not self.buffer.numel():
+            return self.buffer.new_empty(self._shape, dtype=self._dtype)
+        return self._finish(moved, layout, rank - layout.first)
+
+    @abc.abstractmethod
+    def _launch(self, launch: Launch) -> Transfer: ...
+
+    @abc.abstractmethod
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor: ...
+
+
+class _Reducing(Part):
+    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+        super().__init__(spec, tensor)
+        self._reduction = reduction_for(op_of(spec), tensor.dtype)
+        large = tensor.nbytes > SLOT_BYTES and tensor.is_cpu
+        if large and isinstance(self, _AllReduce) and self._reduction.takes_as_it_is(tensor):
+            self.buffer, self.loan = pages.empty(tensor.shape, tensor.dtype, "cpu"), Loan(tensor)
+        else:
+            self.buffer = self._reduction.stage(tensor)
+
+
+class _AllReduce(_Reducing):
+    def _launch(self, launch: Launch) -> Transfer:
+        total = self._reduction.fold(launch.buffers)
+        return launch.backend.all_reduce(total, self._reduction, launch.timeout, self.loan)
+
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+        if moved is not self.buffer:
+            self.buffer.copy_(moved)
+        return self._reduction.finish(self.buffer, self._members)
+
+
+class _ReduceScatter(_Reducing):
+    """Each process sends the others their rows, which moves as few bytes as a ring would."""
+
+    def _launch(self, launch: Launch) -> Transfer:
+        total, layout = as_bytes(self._reduction.fold(launch.buffers)), launch.layout
+        sent = [count * len(total) // self._members for count in layout.counts]
+        received = [sent[layout.process]] * len(sent)
+        return launch.backend.all_to_all(total, sent, received, launch.timeout)
+
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+        terms = moved.view(self.buffer.dtype).view(-1, layout.local, *self._shape)[:, index]
+        total = self._reduction.fold(terms.unbind()) if len(terms) > 1 else terms[0].clone()
+        return self._reduction.finish(total, self._members)
+
+
+class _Copying(Part):
+    """It moves bytes, so it takes every dtype."""
+
+    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+        super().__init__(spec, tensor)
+        copy = tensor.new_empty(tensor.numel())
+        if spec.is_source or spec.kind != CollectiveSpec.KIND_BROADCAST:
+            copy.view(tensor.shape).copy_(tensor.detach())
+        self.buffer = as_bytes(copy)
+
+    def _result(self, data: torch.Tensor, shared: bool) -> torch.Tensor:
+        if shared:
+            data = data.clone(memory_format=torch.contiguous_format)
+        return data.view(-1).view(self._dtype).view(self._shape).detach()
+
+
+class _Broadcast(_Copying):
+    def _launch(self, launch: Launch) -> Transfer:
+        layout = launch.layout
+        root = layout.process_of(launch.source)
+        buffer = launch.buffers[launch.source - layout.first if root == layout.process else 0]
+        return launch.backend.broadcast(buffer, root, launch.timeout)
+
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+        return self._result(moved, shared=layout.local > 1)
+
+
+class _AllGather(_Copying):
+    def _launch(self, launch: Launch) -> Transfer:
+        # A process with fewer members than another pads its row.
+        buffers = [*launch.buffers]
+        buffers += buffers[:1] * (max(launch.layout.counts) - len(buffers))
+        row = torch.cat(buffers) if len(buffers) > 1 else buffers[0]
+        return launch.backend.all_gather(row, launch.timeout)
+
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+        if max(layout.counts) == 1:
+            return self._result(moved, shared=False)
+        size = len(self.buffer)
+        rows = [row[: count * size] for row, count in zip(moved, layout.counts, strict=True)]
+        return self._result(torch.cat(rows), shared=False)
+
+
+class _AllToAll(_Copying):
+    def _launch(self, launch: Launch) -> Transfer:
+        layout, piece = launch.layout, len(self.buffer) // self._members
+        data = launch.buffers[0]
+        if layout.local > 1:  # For each process: by sender, then by receiver.
+            blocks = torch.stack([*launch.buffers]).split([n * piece for n in layout.counts], dim=1)
+            data = torch.cat([block.reshape(-1) for block in blocks])
+        sizes = [layout.local * count * piece for count in layout.counts]
+        return launch.backend.all_to_all(data, sizes, sizes, launch.timeout)
+
+    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+        pieces = moved.view(self._members, layout.local, -1)[:, index]
+        return self._result(pieces, shared=layout.local > 1)
+
+
+_PARTS: dict[int, type[Part]] = {
+    CollectiveSpec.KIND_ALL_REDUCE: _AllReduce,
+    CollectiveSpec.KIND_ALL_GATHER: _AllGather,
+    CollectiveSpec.KIND_REDUCE_SCATTER: _ReduceScatter,
+    CollectiveSpec.KIND_ALL_TO_ALL: _AllToAll,
+    CollectiveSpec.KIND_BROADCAST: _Broadcast,
+}
+
+
+def part_of(spec: CollectiveSpec, tensor: torch.Tensor) -> Part:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UnimplementedError("collectives take only dense tensors. Call .to_dense() first.")
+    return _PARTS[spec.kind](spec, tensor)

@@ -1,0 +1,243 @@
+"""One namespace's groups and communicators, in one process."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from opmesh_protos.v1.collective_pb2 import (
+    CollectiveAnswer,
+    CollectiveControl,
+    CollectiveSpec,
+    Group,
+    Retirement,
+)
+from opmesh_protos.v1.report_pb2 import GroupReport
+from opmesh_runtime.base import error_codec, naming
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import AbortedError, OpmeshError, UnavailableError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.collectives.control.caller import Caller, tell
+from opmesh_runtime.collectives.control.communicator import Communicator
+from opmesh_runtime.collectives.control.leader import Leader
+from opmesh_runtime.collectives.control.membership import Membership
+from opmesh_runtime.collectives.control.process import Process
+from opmesh_runtime.collectives.protocol.agreement import Notice
+from opmesh_runtime.collectives.protocol.formation import ERAS_KEPT
+
+
+class _Key(NamedTuple):
+    context: int
+    private: bool
+    group: int
+
+
+class Namespace:
+    """Nothing blocks."""
+
+    def __init__(self, name: str, process: Process) -> None:
+        self.name = name
+        self.process = process
+        self.epoch = random_id()
+        self.leader = Leader(self._pass_on)
+        # Guards changes of the fields below. The dicts are also read without it, one key at a time.
+        self._lock = threading.Lock()
+        #: The open contexts. Waiting members poll it.
+        self.callers: dict[int, Caller] = {}
+        self._groups: dict[_Key, dict[int, Membership]] = {}  # Then by era.
+        # Retired ones stay, so that a verdict that names one fails instead of connecting anew.
+        self._communicators: dict[int, Communicator] = {}
+        # How many instances those have that were released before any verdict named them here.
+        self._released: dict[int, int] = {}
+        self._closed: OpmeshError | None = None
+
+    def enter(self, caller: Caller) -> None:
+        with self._lock:
+            self.callers[caller.id] = caller
+
+    def exit(self, caller: Caller) -> None:
+        with self._lock:
+            self.callers.pop(caller.id, None)
+            for key in [key for key in self._groups if key.context == caller.id]:
+                del self._groups[key]
+
+    def membership(self, caller: Caller, spec: CollectiveSpec) -> Membership | None:
+        """None if the group has yet to be joined."""
+        known = self._groups.get(_key(caller, spec), {}).get(spec.era)
+        return None if known is None or (spec.private_keys and known.lost) else known
+
+    def supersede(self, caller: Caller, spec: CollectiveSpec) -> None:
+        """Before a group forms anew: other clients that still use the old one must not wait."""
+        if spec.private_keys or self.name == f"{caller.id:x}":
+            return
+        for era, old in self._groups.get(_key(caller, spec), {}).items():
+            if era < spec.era and old.error is None:
+                error = AbortedError(
+                    f"Group {spec.group_key} is forming anew, because a client of the namespace "
+                    f"{self.name!r} has called om.collective.reset(). Call it in every client."
+                )
+                self.report_fault(caller, old, error, communicator=0, breaks=True)
+
+    def joined(self, caller: Caller, spec: CollectiveSpec, group: Group) -> Membership:
+        key = _key(caller, spec)
+        with self._lock:
+            eras = self._groups.get(key, {})
+            known = eras.get(spec.era)
+            if known is None or known.group.id != group.id:
+                known = Membership(group, self.process.incarnation)
+                kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
+                self._groups[key] = {**kept, spec.era: known}
+        for incarnation, endpoint in known.processes.items():
+            if known.lost is None and self.process.is_lost(incarnation):
+                known.lost = (endpoint.task, "")
+        return known
+
+    def communicator(self, verdict: CollectiveAnswer, membership: Membership) -> Communicator:
+        identity, hub = verdict.communicator, None
+        communicator = self._communicators.get(identity)
+        if communicator is not None:
+            return communicator
+        if verdict.hubs:
+            rank = verdict.hubs[membership.layout.process]
+            hub = self.process.gpu(membership.group.members[rank].device)
+        with self._lock:
+            if identity not in self._communicators:
+                processes, backend = membership.processes, None
+                # Whatever rules out connecting also ends the member's wait.
+                if self._closed is None and membership.lost is None:
+                    endpoints = list(processes.values())
+                    backend = self.process.connect(
+                        self.name, identity, endpoints, verdict.ring, hub
+                    )
+                communicator = Communicator(identity, frozenset(processes), backend, hub)
+                self._communicators[identity] = communicator
+                if backend is None:
+                    communicator.retire(self._closed or OpmeshError("a member was lost"))
+            communicator, others = self._communicators[identity], [*self._communicators.values()]
+            instances = self._released.pop(identity, None)
+        if instances is not None:
+            communicator.release(instances)
+        # Each holds memory on its GPUs, and a group that has grown will not use its old one again.
+        for other in others if hub is not None else ():
+            if other.hub is not None and other.processes < communicator.processes:
+                self.leader.release(other.id)
+        return communicator
+
+    def report_fault(
+        self,
+        caller: Caller,
+        membership: Membership,
+        error: OpmeshError,
+        communicator: int,
+        breaks: bool,
+    ) -> None:
+        retirement = Retirement(
+            communicator=communicator,
+            error=error_codec.to_proto(error),
+            group=membership.group,
+            breaks=breaks,
+            reporter=self.process.endpoint.task,
+        )
+        if not membership.leads and membership.lost is None:
+            tell(caller, membership.leader, CollectiveControl(retirement=retirement))
+        self.retire(retirement)
+
+    def retire(self, retirement: Retirement) -> None:
+        """Takes a member's report, or the leader's notice."""
+        group, identity = retirement.group, retirement.communicator
+        if retirement.HasField("instances"):
+            self._release(identity, retirement.instances)
+            return
+        # First, so that whoever sees the failure here and tries again gets a new communicator.
+        if not group.members or group.members[0].endpoint.incarnation == self.process.incarnation:
+            self.leader.retire(retirement)
+        error = self._as_seen_here(retirement)
+        if retirement.breaks:
+            self._break(group, error)
+        if not identity:
+            return
+        with self._lock:
+            if identity not in self._communicators:
+                self._communicators[identity] = Communicator(identity, frozenset(), None)
+            communicator = self._communicators[identity]
+        communicator.retire(error, group.id)
+
+    def task_lost(self, task: str, incarnation: int, reason: str) -> None:
+        with self._lock:
+            for key, eras in list(self._groups.items()):
+                for membership in eras.values():
+                    if membership.lost is None and incarnation in membership.processes:
+                        membership.lost = (task, reason)
+                if key.private and all(membership.lost for membership in eras.values()):
+                    del self._groups[key]
+            communicators = list(self._communicators.values())
+        self.leader.task_lost(task, incarnation, reason)
+        for communicator in communicators:
+            if incarnation in communicator.processes:
+                communicator.retire(naming.member_lost("The collective", task, reason))
+
+    def report(self) -> list[GroupReport]:
+        """The groups of each context's present era."""
+        with self._lock:
+            memberships = [
+                eras[era]
+                for key, eras in self._groups.items()
+                if (caller := self.callers.get(key.context))
+                and (era := caller.eras.state.current) in eras
+            ]
+        reports = []
+        for membership in memberships:
+            group, fault = membership.group, None
+            if membership.lost and group.private_keys:
+                continue  # It forms anew by itself.
+            if membership.lost or membership.error:
+                fault = error_codec.to_proto(membership.fault(f"Group {group.key}"))
+            reports.append(GroupReport(namespace=self.name, group=group, error=fault))
+        return reports
+
+    def close(self, error: OpmeshError) -> None:
+        with self._lock:
+            self._closed = error
+            self.callers.clear()
+            self._groups.clear()
+            communicators, self._communicators = self._communicators, {}
+        self.leader.close(error)
+        for communicator in communicators.values():
+            communicator.retire(error)
+
+    def _release(self, identity: int, instances: int) -> None:
+        with self._lock:
+            if (communicator := self._communicators.get(identity)) is None:
+                self._released[identity] = instances
+                return
+        communicator.release(instances)
+
+    def _as_seen_here(self, retirement: Retirement) -> OpmeshError:
+        """Each end of a cut blames the other."""
+        error = error_codec.from_proto(retirement.error)
+        own = short_task(self.process.endpoint.task)
+        if isinstance(error, UnavailableError) and error.task == own and retirement.reporter:
+            return UnavailableError(error.message, retirement.reporter)
+        return error
+
+    def _break(self, group: Group, error: OpmeshError) -> None:
+        with self._lock:
+            for context in self.callers:
+                for known in self._groups.get(_Key(context, False, group.key), {}).values():
+                    if known.group.id == group.id and not (known.error or known.lost):
+                        known.error = error
+
+    def _pass_on(self, notice: Notice) -> None:
+        with self._lock:
+            callers = list(self.callers.values())
+        for endpoint in notice.processes:
+            if endpoint.incarnation == self.process.incarnation:
+                self.retire(notice.retirement)
+                continue
+            # A worker can be reached through any context, but a client only through its own.
+            for caller in callers[-1:] if endpoint.address else callers:
+                tell(caller, endpoint, CollectiveControl(retirement=notice.retirement))
+
+
+def _key(caller: Caller, spec: CollectiveSpec) -> _Key:
+    return _Key(caller.id, spec.private_keys, spec.group_key)

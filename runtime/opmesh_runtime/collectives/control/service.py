@@ -1,0 +1,219 @@
+"""What an engine calls to take part in collectives."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveControl, CollectiveSpec
+from opmesh_protos.v1.report_pb2 import EngineReport
+from opmesh_runtime.base.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    OpmeshError,
+    UnavailableError,
+)
+from opmesh_runtime.base.promise import Promise, after_all, idly
+from opmesh_runtime.collectives.control import hardware, member
+from opmesh_runtime.collectives.control.attempt import Attempt
+from opmesh_runtime.collectives.control.caller import Caller
+from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.collectives.control.namespace import Namespace
+from opmesh_runtime.collectives.control.ordering import Lines, Place
+from opmesh_runtime.collectives.control.process import Process
+from opmesh_runtime.collectives.control.spec import validate
+from opmesh_runtime.collectives.protocol.former import Former
+from opmesh_runtime.devices.device import Device
+from opmesh_runtime.engine import spans
+from opmesh_runtime.membership.recent import RecentIds
+
+if TYPE_CHECKING:
+    from opmesh_runtime.membership.directory import Directory, TaskInfo
+
+__all__ = ["Caller", "Collectives"]
+
+_GROUPS_REPORTED = 256
+
+
+class Collectives:
+    """One for each engine. With no directory, groups form within this process."""
+
+    def __init__(
+        self,
+        endpoint: common_pb2.Endpoint,
+        directory: Directory | None,
+        metrics: Metrics | None,
+        devices: Callable[[], Mapping[str, Device]] = dict,
+    ) -> None:
+        self._process = Process(endpoint, directory, devices)
+        self._metrics = metrics
+        self._lines = Lines()
+        self._attempts: set[Attempt] = set()  # It has no lock, since each access is atomic.
+        # Guards changes of the fields below. `_namespaces` is also read without it, by key.
+        self._lock = threading.Lock()
+        self._namespaces: dict[str, Namespace] = {}
+        # A call that races with its context's end must not bring the namespace back.
+        self._ended = RecentIds()
+        self._closed = False
+        self._unsubscribe = None if directory is None else directory.subscribe(self._task_lost)
+
+    def reserve(self, caller: Caller, device: str, spec: CollectiveSpec) -> Place | None:
+        """Takes a place behind the collectives that share its ordering token, if it has one.
+
+        Give the place to `run`, or else `leave` it.
+        """
+        return self._lines.reserve(caller.id, device, spec)
+
+    @spans.collective
+    def run(
+        self,
+        caller: Caller,
+        device: str,
+        spec: CollectiveSpec,
+        input: torch.Tensor | OpmeshError,
+        place: Place | None = None,
+    ) -> torch.Tensor:
+        """Takes one member's part, and returns a new row-major tensor, where the input is.
+
+        Blocks until the collective ends, the current cancel token is cancelled, or Ctrl-C. If
+        `input` is an error, the instance fails on every member, and here with that very error.
+        """
+        started = time.perf_counter()
+        attempt = None
+        try:
+            place = place or self.reserve(caller, device, spec)
+            validate(spec, device)
+            attempt = Attempt(self._namespace(caller), caller, device, spec)
+            self._attempts.add(attempt)
+            if isinstance(input, OpmeshError):
+                member.fail(attempt, place, input)
+            if torch.is_inference_mode_enabled():
+                # Other threads work on the buffers, which they could not do to inference tensors.
+                with torch.inference_mode(False):
+                    result = idly(hardware.take_part, attempt, place, input)
+            else:
+                result = idly(hardware.take_part, attempt, place, input)
+        except OpmeshError as error:
+            if self._metrics is not None:
+                self._metrics.failed(spec, error)
+            raise
+        finally:
+            self._attempts.discard(attempt)
+            if place is not None:
+                place.leave()
+        if self._metrics is not None:
+            self._metrics.succeeded(spec, time.perf_counter() - started, input.nbytes)
+        return result
+
+    def forestall(
+        self, caller: Caller, device: str, spec: CollectiveSpec, error: OpmeshError
+    ) -> None:
+        """Has an instance that this member will not issue fail for any other that does.
+
+        Nothing has failed yet, so nothing is counted. All members must be past the instances with
+        lower keys that this one has forestalled. Never blocks.
+        """
+        member.forestall(Attempt(self._namespace(caller), caller, device, spec), error)
+
+    def handle(self, caller: Caller, control: CollectiveControl) -> Promise[CollectiveAnswer]:
+        """Takes a `collective_control` item from another process. Never blocks."""
+        answer: Promise[CollectiveAnswer] = Promise()
+        try:
+            namespace = self._namespace(caller)
+            match control.WhichOneof("kind"):
+                case "announcement":
+                    self._check_leads(control)
+                    return namespace.leader.announce(control.announcement)
+                case "withdrawal":
+                    namespace.leader.withdraw(control.withdrawal)
+                case "retirement":
+                    namespace.retire(control.retirement)
+                case _:
+                    raise InvalidArgumentError("A `collective_control` item is of no known kind.")
+        except OpmeshError as error:
+            answer.fail(error)
+        else:
+            answer.resolve(CollectiveAnswer())
+        return answer
+
+    def report(self, report: EngineReport) -> None:
+        """Fills in `groups` and `waits`."""
+        report.waits.extend(attempt.report() for attempt in self._attempts.copy())
+        with self._lock:
+            namespaces = list(self._namespaces.values())
+        groups = [group for namespace in namespaces for group in namespace.report()]
+        groups.sort(key=lambda group: group.HasField("error"))
+        report.groups.extend(reversed(groups[-_GROUPS_REPORTED:]))
+
+    def after_withdrawals(self, callback: Callable[[], object]) -> None:
+        """Calls back once leaders have heard of this process's cancellations so far.
+
+        Until then, another member's next use of the same keys could still meet a cancelled one.
+        The callback must not block.
+        """
+        after_all(list(self._process.withdrawing), callback)
+
+    def context_closed(self, caller: Caller) -> None:
+        """Ends the context's collectives. Its namespace goes with the last context in it."""
+        with self._lock:
+            self._ended.add(caller.id)
+            namespace = self._namespaces.get(caller.namespace)
+            if namespace is None:
+                return
+            namespace.exit(caller)
+            if namespace.callers:
+                return
+            del self._namespaces[caller.namespace]
+        namespace.close(self._closed_error())
+        if isinstance(self._process.former, Former):
+            self._process.former.namespace_ended(caller.namespace)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            namespaces, self._namespaces = self._namespaces, {}
+        if self._unsubscribe is not None:
+            self._unsubscribe()
+        task = self._process.endpoint.task
+        error = UnavailableError(f"The collective cannot go on, because {task} is stopping.", task)
+        for namespace in namespaces.values():
+            namespace.close(error)
+        self._process.former.close(error)
+
+    def _namespace(self, caller: Caller) -> Namespace:
+        namespace = self._namespaces.get(caller.namespace)
+        if namespace is not None and caller.id in namespace.callers:
+            return namespace
+        with self._lock:
+            if self._closed or caller.id in self._ended:
+                raise self._closed_error()
+            if caller.namespace not in self._namespaces:
+                self._namespaces[caller.namespace] = Namespace(caller.namespace, self._process)
+            namespace = self._namespaces[caller.namespace]
+            namespace.enter(caller)
+            return namespace
+
+    def _check_leads(self, control: CollectiveControl) -> None:
+        members = control.announcement.group.members
+        if not members or members[0].endpoint.incarnation != self._process.incarnation:
+            raise InvalidArgumentError(
+                f"{self._process.endpoint.task} was sent an announcement for a group that it does "
+                "not lead. A group can hold the devices of workers and of one client."
+            )
+
+    def _closed_error(self) -> OpmeshError:
+        task = self._process.endpoint.task
+        return CancelledError(f"The collective ended, because its context on {task} was closed.")
+
+    def _task_lost(self, task: TaskInfo, reason: str) -> None:
+        with self._lock:
+            namespaces = list(self._namespaces.values())
+        for namespace in namespaces:
+            namespace.task_lost(task.name, task.incarnation, reason)

@@ -1,0 +1,298 @@
+"""The leader's decisions: which announcements make an instance, and in what order they run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1.collective_pb2 import (
+    Announcement,
+    CollectiveAnswer,
+    CollectiveSpec,
+    Group,
+    Proposal,
+    Retirement,
+    Withdrawal,
+)
+from opmesh_runtime.base import error_codec, naming
+from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, OpmeshError
+from opmesh_runtime.collectives.protocol import routing
+
+
+class Verdict(NamedTuple):
+    """Answers announcements. Each announcement gets exactly one answer."""
+
+    tickets: list[int]
+    answer: CollectiveAnswer
+
+
+class Notice(NamedTuple):
+    """Tells processes that their communicator is retired, or that their group is broken."""
+
+    processes: list[common_pb2.Endpoint]
+    retirement: Retirement
+
+
+Action = Verdict | Notice
+
+
+@dataclass(eq=False)
+class _Instance:
+    group: Group
+    key: int
+    #: By rank. Unless there is an `error`, they are all waiting.
+    announced: dict[int, Announcement] = field(default_factory=dict)
+    #: It has failed, and stays only to say so to the members who have yet to come.
+    error: common_pb2.Error | None = None
+
+
+class _Use(NamedTuple):
+    """Instances that are alike in this share a communicator."""
+
+    #: Their incarnations, in rank order.
+    processes: tuple[int, ...]
+    ring: bool
+    #: The UUIDs of their hubs.
+    gpus: tuple[str, ...]
+
+
+@dataclass
+class _Communicator:
+    id: int
+    processes: list[common_pb2.Endpoint]
+    epochs: list[int]
+    next_sequence: int = 0
+
+
+class Agreement:
+    """The groups that one process leads in one namespace. Not thread-safe.
+
+    Each method takes an event and returns what to do. A group that is neither broken nor in the
+    middle of an instance takes up no room here.
+    """
+
+    def __init__(self, first_id: int) -> None:
+        self._next_id = first_id
+        # By group id, then by instance key, oldest first.
+        self._instances: dict[int, dict[int, list[_Instance]]] = {}
+        self._waiting: dict[int, _Instance] = {}
+        self._broken: dict[int, common_pb2.Error] = {}
+        self._communicators: dict[_Use, _Communicator] = {}
+
+    @property
+    def instance_count(self) -> int:
+        return sum(len(uses) for keys in self._instances.values() for uses in keys.values())
+
+    def announce(self, announcement: Announcement) -> list[Action]:
+        group, rank, ticket = announcement.group, announcement.rank, announcement.ticket
+        size = len(group.members)
+        if rank >= size:
+            problem = InvalidArgumentError(f"A group of {size} has no rank {rank}.")
+            return [_failure([ticket], error_codec.to_proto(problem))]
+        if group.id in self._broken:
+            return [_failure([ticket], self._broken[group.id])]
+        if announcement.precaution:
+            self._forget_precautions(announcement)
+
+        uses = self._instances.setdefault(group.id, {}).setdefault(announcement.instance_key, [])
+        for instance in uses:
+            if rank not in instance.announced and len(instance.group.members) == size:
+                break
+        else:
+            instance = _Instance(group, announcement.instance_key)
+            uses.append(instance)
+        instance.announced[rank] = announcement
+        complete = len(instance.announced) == size
+        if complete:
+            self._remove(instance)
+
+        if instance.error is not None:
+            return [_failure([ticket], instance.error)]
+        self._waiting[ticket] = instance
+        if announcement.HasField("error"):
+            return [self._fail(instance, announcement.error)]
+        return self._decide(instance) if complete else []
+
+    def withdraw(self, withdrawal: Withdrawal) -> list[Action]:
+        instance = self._waiting.get(withdrawal.ticket)
+        if instance is None:
+            return []
+        if withdrawal.HasField("waited"):
+            error = error_codec.to_proto(
+                _timed_out(instance, withdrawal.waited.ToNanoseconds() / 1e9)
+            )
+            if not instance.group.private_keys:
+                return self.retire(Retirement(error=error, group=instance.group, breaks=True))
+        else:
+            error = withdrawal.error
+        # Nobody can tell a latecomer to this use of the key from the first to come to its next use,
+        # except where keys are used once. So only there does the failure wait for latecomers.
+        if not instance.group.private_keys:
+            self._remove(instance)
+        return [self._fail(instance, error)]
+
+    def retire(self, retirement: Retirement) -> list[Action]:
+        group, told = retirement.group, []
+        verdicts: list[Action] = []
+        if retirement.breaks and group.id not in self._broken:
+            verdicts = self._break(group.id, retirement.error)
+            told = list({m.endpoint.incarnation: m.endpoint for m in group.members}.values())
+        for key, communicator in self._communicators.items():
+            if communicator.id == retirement.communicator:
+                del self._communicators[key]
+                told = communicator.processes
+                break
+        return [Notice(told, retirement), *verdicts] if told else verdicts
+
+    def release(self, identity: int) -> list[Action]:
+        """Lets a communicator finish what it has been given. Later instances get a new one."""
+        for key, communicator in self._communicators.items():
+            if communicator.id == identity:
+                del self._communicators[key]
+                last = Retirement(communicator=identity, instances=communicator.next_sequence)
+                return [Notice(communicator.processes, last)]
+        return []
+
+    def task_lost(self, task: str, incarnation: int, reason: str) -> list[Action]:
+        """Clears away what the process was part of. Every member hears of the loss by itself."""
+        for key in [key for key in self._communicators if incarnation in key.processes]:
+            del self._communicators[key]
+        actions: list[Action] = []
+        for instance in self._all(self._instances):
+            if any(member.endpoint.incarnation == incarnation for member in instance.group.members):
+                self._remove(instance)
+                if instance.error is None:
+                    error = naming.member_lost(_name(instance), task, reason)
+                    actions.append(self._fail(instance, error_codec.to_proto(error)))
+        return actions
+
+    def _decide(self, instance: _Instance) -> list[Action]:
+        announcements = [instance.announced[rank] for rank in range(len(instance.announced))]
+        first = announcements[0].proposal
+        if any(other.proposal != first for other in announcements[1:]):
+            return [self._fail(instance, error_codec.to_proto(_mismatch(instance)))]
+        sources = [rank for rank, other in enumerate(announcements) if other.is_source]
+        if first.kind == CollectiveSpec.KIND_BROADCAST and len(sources) != 1:
+            return [self._fail(instance, error_codec.to_proto(_wrong_sources(instance, sources)))]
+
+        processes, epochs = {}, {}
+        for member, announcement in zip(instance.group.members, announcements, strict=True):
+            endpoint = member.endpoint
+            processes[endpoint.incarnation] = endpoint
+            epochs[endpoint.incarnation] = announcement.epoch
+        ring, hubs = routing.choose(announcements)
+        key = _Use(tuple(processes), ring, tuple([announcements[hub].gpu for hub in hubs]))
+
+        actions: list[Action] = []
+        communicator = self._communicators.get(key)
+        if communicator is not None and communicator.epochs != list(epochs.values()):
+            error = AbortedError("another member closed its context")
+            actions += self.retire(
+                Retirement(communicator=communicator.id, error=error_codec.to_proto(error))
+            )
+            communicator = None
+        if communicator is None:
+            communicator = self._communicators[key] = _Communicator(
+                self._next_id, list(processes.values()), list(epochs.values())
+            )
+            self._next_id += 1
+
+        answer = CollectiveAnswer(
+            communicator=communicator.id,
+            sequence=communicator.next_sequence,
+            source=sources[0] if sources else 0,
+            hubs=hubs,
+            ring=ring,
+        )
+        communicator.next_sequence += 1
+        return [*actions, Verdict(self._release(instance), answer)]
+
+    def _forget_precautions(self, latest: Announcement) -> None:
+        for instance in self._all([latest.group.id]):
+            own = instance.announced.get(latest.rank)
+            failed = instance.error is not None
+            if failed and own is not None and own.precaution and instance.key < latest.instance_key:
+                self._remove(instance)
+
+    def _break(self, group_id: int, error: common_pb2.Error) -> list[Action]:
+        self._broken[group_id] = error
+        instances = self._all([group_id])
+        self._instances.pop(group_id, None)
+        return [self._fail(instance, error) for instance in instances if instance.error is None]
+
+    def _fail(self, instance: _Instance, error: common_pb2.Error) -> Verdict:
+        instance.error = error
+        return _failure(self._release(instance), error)
+
+    def _release(self, instance: _Instance) -> list[int]:
+        # The leader's own members come last, so that the others' answers are already on their way.
+        ranks = sorted(instance.announced, reverse=True)
+        tickets = [instance.announced[rank].ticket for rank in ranks]
+        for ticket in tickets:
+            del self._waiting[ticket]
+        return tickets
+
+    def _remove(self, instance: _Instance) -> None:
+        keys = self._instances[instance.group.id]
+        keys[instance.key].remove(instance)
+        if not keys[instance.key]:
+            del keys[instance.key]
+            if not keys:
+                del self._instances[instance.group.id]
+
+    def _all(self, group_ids: Iterable[int]) -> list[_Instance]:
+        return [
+            instance
+            for group_id in group_ids
+            for uses in self._instances.get(group_id, {}).values()
+            for instance in uses
+        ]
+
+
+def _failure(tickets: list[int], error: common_pb2.Error) -> Verdict:
+    return Verdict(tickets, CollectiveAnswer(error=error))
+
+
+def _name(instance: _Instance) -> str:
+    kind = instance.announced[min(instance.announced)].proposal.kind
+    return naming.instance_name(kind, instance.group.key, instance.key, instance.group.private_keys)
+
+
+def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
+    members = instance.group.members
+    absent = [
+        member.device for rank, member in enumerate(members) if rank not in instance.announced
+    ]
+    state = "is alive but has" if len(absent) == 1 else "are alive but have"
+    return naming.timed_out(
+        _name(instance),
+        seconds,
+        f"for {naming.listing(absent)}, which {state} not issued it. "
+        f"Check that every member makes the same calls, or raise `timeout`. {naming.ONE_THREAD}",
+    )
+
+
+def _mismatch(instance: _Instance) -> OpmeshError:
+    said = naming.who_said_what(
+        (member.device, _describe(instance.announced[rank].proposal))
+        for rank, member in enumerate(instance.group.members)
+    )
+    return InvalidArgumentError(
+        f"The members of {_name(instance)} disagree: {said}. "
+        "Give every member the same kind of collective, op, dtype and shape."
+    )
+
+
+def _wrong_sources(instance: _Instance, ranks: list[int]) -> OpmeshError:
+    sources = naming.listing([instance.group.members[rank].device for rank in ranks])
+    return InvalidArgumentError(
+        f"{_name(instance)} needs exactly one source, but {sources or 'no member'} said "
+        "is_source=True."
+    )
+
+
+def _describe(proposal: Proposal) -> str:
+    kind, op = naming.kind_name(proposal.kind), proposal.op and f"op={proposal.op}, "
+    return f"{kind}({op}dtype={proposal.dtype}, shape={list(proposal.shape)})"

@@ -1,0 +1,232 @@
+"""Keeps a process up to date with the tasks of its cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc, report_pb2
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.errors import (
+    FailedPreconditionError,
+    OpmeshError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnimplementedError,
+)
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.losses import Losses
+from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.membership.view import View
+from opmesh_runtime.rpc import unary
+from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.probe import speaks_http2, tls_mismatch
+from opmesh_runtime.rpc.standing import StandingCall
+
+__all__ = ["Directory", "TaskInfo", "not_a_coordinator"]
+
+_log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.5
+_KNOCK_PAUSE = 5.0
+_REPORT_SECONDS = 5.0
+_REDIAL_PAUSE = 0.02
+
+
+class Directory:
+    """Owns a channel to the coordinator, and watches it.
+
+    While the coordinator is away it keeps its last view, and never stops trying to reconnect.
+    """
+
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self.address = str(Address.parse(address))
+        self.credentials = credentials
+        #: The coordinator, as error messages name it.
+        self.peer = f"the coordinator at {self.address}"
+        #: Answers the coordinator's polls, on a thread of its own. Any thread may set it.
+        self.reporter: Callable[[], report_pb2.EngineReport] | None = None
+        self._channel = open_channel(self.address, credentials)
+        self.stub: Any = coordinator_pb2_grpc.CoordinatorStub(self._channel)
+        self._watch: StandingCall[coordinator_pb2.WatchResponse] = StandingCall(
+            "opmesh-directory", self.peer, self._open, self._apply, self._broke
+        )
+        self._losses = Losses()
+        self.subscribe, self.is_lost = self._losses.subscribe, self._losses.is_lost
+        # Only the watch's thread writes these three, and any thread may read them.
+        self.mutual_tls = False
+        self._view = View()
+        self._failure: OpmeshError | None = None  # Why there is no stream now.
+        self._lock = threading.Lock()  # Guards the fields below.
+        self._next_change: Promise[None] = Promise()
+        self._closed = False
+
+    @property
+    def tasks(self) -> Mapping[str, TaskInfo]:
+        """The server_def's tasks by full name, in order. Never changed, only replaced."""
+        return self._view.tasks
+
+    @property
+    def version(self) -> int:
+        """The server_def's."""
+        return self._view.version
+
+    @property
+    def view(self) -> View:
+        """All that it knows, as of one moment."""
+        return self._view
+
+    def start(self) -> None:
+        """Begins to connect, without waiting."""
+        self._watch.start()
+
+    def knock(self, timeout: float) -> bool:
+        """Waits for one attempt to connect. False if nobody is there yet; raises for a refusal."""
+        self.start()
+        self._wait(lambda: bool(self._view.epoch or self._failure), timeout)
+        if isinstance(self._failure, UnavailableError):
+            diagnose(self.address, self.credentials)
+        return self._admitted()
+
+    def wait_ready(self, timeout: float) -> None:
+        """Waits for the first view, or raises as soon as it is clear that none will come."""
+        deadline = time.monotonic() + timeout
+        refusals = (UnauthenticatedError, UnimplementedError)
+
+        def answered() -> bool:
+            return bool(self._view.epoch) or isinstance(self._failure, refusals)
+
+        while not self.knock(deadline - time.monotonic()):
+            if self._closed or (left := deadline - time.monotonic()) <= 0:
+                break
+            self._wait(answered, min(left, _KNOCK_PAUSE))
+        else:
+            return
+        self.check_open()
+        _log.debug("The last attempt to connect gave: %s", self._failure)
+        raise UnavailableError(
+            f"Cannot reach {self.peer}: no answer in {timeout:g} s. "
+            f"Check the address, and that opmesh-coordinator is running there."
+        )
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise FailedPreconditionError(f"The connection to {self.peer} has been closed.")
+
+    def refresh(self, timeout: float = 2.0) -> bool:
+        """Catches up with the coordinator. False, with the view as it was, if that is away."""
+        deadline = time.monotonic() + timeout
+        request = coordinator_pb2.GetRevisionRequest()
+        try:
+            wanted = self.call(self.stub.GetRevision, request, timeout).revision
+        except OpmeshError:
+            check_cancelled()
+            return False
+
+        def caught_up() -> bool:
+            view = self._view
+            return bool(view.epoch == wanted.epoch and view.revision >= wanted.number)
+
+        return self._wait(caught_up, deadline - time.monotonic())
+
+    def insist(self, timeout: float) -> bool:
+        """Like `refresh`, but waits that long for a coordinator that is away."""
+        deadline = time.monotonic() + timeout
+        while not self.refresh(max(deadline - time.monotonic(), _REDIAL_PAUSE)):
+            if self._closed or time.monotonic() >= deadline:
+                return False
+            Promise[None]().wait(_REDIAL_PAUSE)
+        return True
+
+    def wait_for(self, predicate: Callable[[Mapping[str, TaskInfo]], bool], timeout: float) -> bool:
+        """Says whether `tasks` came to satisfy the predicate in time, and before `close`."""
+        return self._wait(lambda: predicate(self.tasks), timeout)
+
+    def call(self, method: Any, request: Any, timeout: float) -> Any:
+        """Calls a unary method of `stub`, and raises only opmesh errors."""
+        return unary.call(method, request, self.credentials, self.peer, timeout)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._watch.close()
+        self._channel.close()
+        self._wake()
+
+    def _admitted(self) -> bool:
+        failure = self._failure
+        if self._view.epoch:
+            return True
+        if isinstance(failure, UnimplementedError):
+            raise not_a_coordinator(self.address)
+        if isinstance(failure, UnauthenticatedError):
+            raise UnauthenticatedError(f"Cannot join the cluster at {self.address}. {failure}")
+        return False
+
+    def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._lock:
+                change, closed = self._next_change, self._closed
+            if condition():
+                return True
+            if closed or not change.wait(deadline - time.monotonic()):
+                return False
+
+    def _wake(self) -> None:
+        with self._lock:
+            change, self._next_change = self._next_change, Promise()
+        change.resolve(None)
+
+    def _open(self) -> Any:
+        return self.stub.Watch(coordinator_pb2.WatchRequest(), metadata=self.credentials.metadata)
+
+    def _apply(self, update: coordinator_pb2.WatchResponse) -> None:
+        view, losses = self._view.apply(update)
+        self._losses.record(update, losses)
+        self.mutual_tls = update.mutual_tls
+        self._view, self._failure = view, None
+        self._losses.announce(losses)
+        self._wake()
+        if update.polls:
+            threads.spawn(functools.partial(self._answer, list(update.polls)), "opmesh-report")
+        if update.roll_call:
+            threads.spawn(self.refresh, "opmesh-report")
+
+    def _answer(self, polls: list[int]) -> None:
+        if (reporter := self.reporter) is not None:
+            with contextlib.suppress(OpmeshError):
+                request = coordinator_pb2.ReportRequest(polls=polls, report=reporter())
+                self.call(self.stub.Report, request, _REPORT_SECONDS)
+
+    def _broke(self, error: OpmeshError) -> bool:
+        if self._view.epoch and type(error) is not type(self._failure):
+            level = logging.WARNING if isinstance(error, UnauthenticatedError) else logging.INFO
+            _log.log(level, "Lost %s, and will keep trying. %s", self.peer, error)
+        self._failure = error
+        self._wake()
+        return True
+
+
+def diagnose(address: str, credentials: Credentials) -> None:
+    """For a coordinator that cannot be reached. Raises if waiting would not help."""
+    target, peer = Address.parse(address), f"the coordinator at {address}"
+    if (mismatch := tls_mismatch(target, credentials.tls, peer, _PROBE_SECONDS)) is not None:
+        raise mismatch
+    if speaks_http2(target, credentials.tls, _PROBE_SECONDS) is False:
+        raise not_a_coordinator(address)
+
+
+def not_a_coordinator(address: str) -> UnavailableError:
+    return UnavailableError(
+        f"Something answers at {address}, but it is not an opmesh coordinator. "
+        f"Use the address that opmesh-coordinator listens on, whose default port is 7470."
+    )

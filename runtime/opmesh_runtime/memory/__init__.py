@@ -1,1 +1,0 @@
-"""Memory that is fast to fill, and memory that processes on one host share."""

@@ -1,1 +1,0 @@
-"""What client and engine both need to know about PyTorch's ops."""

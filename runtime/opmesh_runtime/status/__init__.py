@@ -1,0 +1,1 @@
+"""What `opmesh status` shows, worked out from the processes' reports."""

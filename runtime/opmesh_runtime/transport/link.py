@@ -1,0 +1,250 @@
+"""One end of a link. It is the same over a dialled stream, a served one, and in-process."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from google.protobuf.message import DecodeError
+
+from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.errors import (
+    InternalError,
+    OpmeshError,
+    ResourceExhaustedError,
+)
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.rpc import screening
+from opmesh_runtime.tensors import codec
+from opmesh_runtime.tensors.parcel import Parcel
+from opmesh_runtime.transport.departure import Departure
+from opmesh_runtime.transport.outbox import Outbox
+from opmesh_runtime.transport.transfers import Transfers
+
+_log = logging.getLogger(__name__)
+
+# A frame is brief if it is this small, and its items are only queued or settle a promise. Other
+# items copy much, compile, or may run a finalizer of the user's.
+_BRIEF_BYTES = 16 << 10
+_BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
+
+
+class Answer(NamedTuple):
+    """A reply, with whatever value it carried already decoded."""
+
+    message: worker_pb2.Reply
+    tensor: torch.Tensor | None = None
+    parcel: Parcel | None = None
+
+
+class Request(Promise[Answer]):
+    """The promise of a reply. It fails with the reply's error, or with the link's."""
+
+    __slots__ = ("id", "on_output", "refusal")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.id = 0
+        #: The reply's own error, set before the promise fails.
+        self.refusal: common_pb2.Error | None = None
+        self.on_output: Callable[[worker_pb2.Output], None] | None = None
+
+
+class Shipping:
+    """Ships the large parts of one item, and takes them back if an exception keeps it unsent."""
+
+    __slots__ = ("_link", "_transfers")
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._transfers: list[int] = []
+
+    def __enter__(self) -> codec.Ship | None:
+        return None if self._link.ship is None else self._ship
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        for transfer in self._transfers if kind else ():
+            self._link.transfers.abandon(transfer)
+
+    def _ship(self, data: memoryview) -> int:
+        assert self._link.ship is not None
+        self._transfers.append(self._link.ship(data))
+        return self._transfers[-1]
+
+
+class Link:
+    """Delivers items in order and exactly once, in both directions, until it ends.
+
+    Nothing here blocks but `ship` and `reply_at_once`. What is sent after the end is dropped, and
+    its requests fail.
+    """
+
+    def __init__(self, peer: common_pb2.Endpoint) -> None:
+        self.peer = peer
+        self.peer_versions = common_pb2.Versions()
+        self.outbox = Outbox()
+        self.transfers = Transfers(self.outbox, self.request)
+        #: None where the other end takes only inline values.
+        self.ship: codec.Ship | None = self.transfers.ship
+        #: Takes each incoming item that is not the link's own business. It must not block.
+        self.handler: Callable[[worker_pb2.Item], None] = lambda item: None
+        self.count_bytes: Callable[[int], object] = lambda size: None
+        #: Since when its dialler has been trying to get through, if a stream has failed.
+        self.down_since: float | None = None
+        #: Fails, with the reason, when the link ends.
+        self.ended: Promise[None] = Promise()
+        self.departure = Departure()
+        # `outbox.lock` guards these three. Request numbers also name failures, across links.
+        self.error: OpmeshError | None = None
+        self._requests: dict[int, Request] = {}
+        self._last_request = random_id()
+        # The reader of a stream that was replaced may still be in `receive`.
+        self._reading = threading.RLock()
+
+    def send(self, item: worker_pb2.Item, flush: bool = False) -> None:
+        self.outbox.put(item, flush)
+
+    def request(
+        self, item: worker_pb2.Item, request: Request | None = None, flush: bool = True
+    ) -> Request:
+        request = request or Request()
+        with self.outbox.lock:
+            if self.error is None:
+                self._last_request += 1
+                item.request = request.id = self._last_request
+                self._requests[request.id] = request
+                self.outbox.put(item, flush)
+                return request
+        request.fail(self.error)
+        return request
+
+    def reply(self, request: int, reply: worker_pb2.Reply | None = None) -> None:
+        if request:
+            self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), True)
+
+    def reply_at_once(self, request: int, reply: worker_pb2.Reply | None) -> None:
+        """For a lane's thread, which may wait a moment for the stream."""
+        if request:
+            self.outbox.put_and_write(worker_pb2.Item(request=request, reply=reply or _DONE))
+
+    def receive(self, data: bytes) -> None:
+        """Takes a frame from a stream. One that breaks the protocol ends the link."""
+        try:
+            self.receive_frame(worker_pb2.Frame.FromString(data), len(data))
+        except DecodeError:
+            self.end(screening.malformed(worker_pb2.Frame))
+
+    def receive_if_brief(self, data: bytes) -> bytes:
+        """A stream's deserializer. It returns what is left for `receive`: the frame, or nothing.
+
+        gRPC calls it on its own thread, which saves waking the reader first. Order is kept, since
+        gRPC reads no further frame until the reader asks for one.
+        """
+        if len(data) > _BRIEF_BYTES:
+            return data
+        try:
+            frame = worker_pb2.Frame.FromString(data)
+        except DecodeError:
+            return data
+        for item in frame.items:
+            if item.WhichOneof("kind") not in _BRIEF_KINDS:
+                return data
+        # A replaced stream's reader may be busy for long, and a server has only this one thread.
+        if not self._reading.acquire(blocking=False):
+            return data
+        try:
+            self.receive_frame(frame, len(data))
+        finally:
+            self._reading.release()
+        return b""
+
+    def receive_frame(self, frame: worker_pb2.Frame, size: int) -> None:
+        try:
+            with self._reading:
+                if self.error or not self.outbox.accept(frame.sequence, frame.acknowledged, size):
+                    return
+                self.count_bytes(size)  # Like its sender, not again if a new stream repeats it.
+                for item in frame.items:
+                    self._take(item)
+        except OpmeshError as error:
+            self.end(error)
+        except MemoryError:
+            self.end(ResourceExhaustedError(f"There is no room for an item from {self.peer.task}."))
+        except Exception as error:
+            _log.exception("An item from %s could not be taken", self.peer.task)
+            self.end(InternalError(f"An item from {self.peer.task} could not be taken: {error!r}"))
+
+    def end(self, error: OpmeshError) -> None:
+        with self.outbox.lock:
+            if self.error is not None:
+                return
+            self.error = error
+            requests, self._requests = self._requests, {}
+            self.outbox.close()
+        self.transfers.clear()
+        for request in requests.values():
+            request.fail(error)
+        self.ended.fail(error)
+        self.handler = lambda item: None  # It refers back to this link.
+
+    def loop_back(self) -> None:
+        """Makes this the link from an engine to itself."""
+        self.outbox.numbered = False
+        self.ship = self.transfers.hand_over
+        _, frames = self.outbox.attach(None)
+        threads.spawn(lambda: self._pump(frames), "opmesh-loopback")
+
+    def _pump(self, frames: Iterator[bytes]) -> None:
+        for frame in frames:
+            self.receive(frame)
+
+    def _take(self, item: worker_pb2.Item) -> None:
+        kind = item.WhichOneof("kind")
+        if kind == "reply":
+            with self.outbox.lock:
+                request = self._requests.pop(item.request, None)
+            if request is not None:
+                self._settle(request, item.reply)
+        elif kind == "chunk":
+            dropped = self.transfers.receive(item.chunk)
+            if item.request:
+                self.count_bytes(item.chunk.shared.size)
+                self._confirm(item.request, dropped)
+        elif kind == "offer":
+            self._confirm(item.request, self.transfers.consider(item.offer))
+        elif kind == "output":
+            request = self._requests.get(item.output.request)
+            if request is not None and request.on_output is not None:
+                request.on_output(item.output)
+        else:
+            self.handler(item)
+
+    def _confirm(self, request: int, refusal: OpmeshError | None) -> None:
+        reply = None if refusal is None else worker_pb2.Reply(error=error_codec.to_proto(refusal))
+        self.reply(request, reply)
+
+    def _settle(self, request: Request, reply: worker_pb2.Reply) -> None:
+        if reply.HasField("error"):
+            request.refusal = reply.error
+            request.fail(error_codec.from_proto(reply.error))
+            return
+        claim = self.transfers.claim
+        try:
+            if reply.HasField("parcel"):
+                answer = Answer(reply, None, Parcel.decode(reply.parcel, claim))
+            elif reply.value.HasField("tensor"):
+                answer = Answer(reply, codec.decode(reply.value.tensor, claim))
+            else:
+                answer = Answer(reply)
+        except Exception as error:
+            request.fail(error if isinstance(error, OpmeshError) else InternalError(repr(error)))
+        else:
+            request.resolve(answer)
+
+
+_DONE = worker_pb2.Reply()

@@ -1,0 +1,143 @@
+"""Chooses the way of each stream to a worker: straight there, or through the coordinator."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from opmesh_runtime.base import threads
+from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.naming import RELAY_HEADER, health_name
+from opmesh_runtime.transport.link import Link
+
+_log = logging.getLogger("opmesh")
+
+# How long the direct way has to answer before the relay is used meanwhile, in seconds.
+_HEAD_START = 0.5
+# While the relay is in use, the pause between tries of the direct way doubles within these bounds.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+class Way(NamedTuple):
+    channel: grpc.Channel
+    metadata: tuple[tuple[str, str], ...]
+    #: Resolves when a better way has opened, and otherwise once this one has been left.
+    superseded: Promise[None]
+
+
+class Route:
+    """The link's reader owns it. This one is always direct, as it is between workers."""
+
+    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
+        self._link, self._directory, self._cleanup = link, directory, cleanup
+        self._direct = self._open(link.peer.address)
+
+    @contextlib.contextmanager
+    def way(self) -> Iterator[Way]:
+        """For one stream."""
+        yield Way(self._direct, self._directory.credentials.metadata, Promise())
+
+    def explain(self, reason: str) -> str:
+        """Why the worker cannot be reached, given why the last stream ended."""
+        return reason
+
+    def _open(self, address: str) -> grpc.Channel:
+        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
+
+
+class ClientsRoute(Route):
+    """A client may be outside the workers' network, where their addresses lead elsewhere.
+
+    So it shows its token only to an address at which the health service names the right process.
+    """
+
+    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(link, directory, cleanup)
+        self._relay: grpc.Channel | None = None
+        self._knock: Promise[str] | None = None  # One that has not been acted on.
+        self._obstacle = ""  # Why the latest stream was not direct.
+
+    @contextlib.contextmanager
+    def way(self) -> Iterator[Way]:
+        metadata, begun = self._directory.credentials.metadata, time.monotonic()
+        knock = self._knock = self._knock or self._try_direct()
+        self._wait(knock, lambda: time.monotonic() > begun + _HEAD_START)
+        self._obstacle = "no answer"
+        if knock.done:
+            self._obstacle, self._knock = knock.value or "", None
+        if not self._obstacle:
+            yield Way(self._direct, metadata, Promise())
+            return
+        task = self._link.peer.task
+        _log.debug("Relaying to %s, which is out of reach (%s)", short_task(task), self._obstacle)
+        self._relay = self._relay or self._open(self._directory.address)
+        superseded = Promise[None]()
+        threads.spawn(lambda: self._keep_trying(knock, superseded), "opmesh-link")
+        try:
+            yield Way(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
+        finally:
+            if not superseded.resolve(None):  # The direct way has answered, so it is next.
+                self._knock = Promise()
+                self._knock.resolve("")
+
+    def explain(self, reason: str) -> str:
+        if not self._obstacle:
+            return reason
+        return f"directly: {self._obstacle}; through the coordinator: {reason}"
+
+    def _keep_trying(self, knock: Promise[str], superseded: Promise[None]) -> None:
+        pause = _FIRST_PAUSE
+        while self._wait(knock, lambda: superseded.done):
+            if not knock.value:
+                superseded.resolve(None)
+            if superseded.wait(pause):
+                return
+            knock, pause = self._try_direct(), min(2 * pause, _LONGEST_PAUSE)
+
+    def _wait(self, knock: Promise[str], over: Callable[[], bool]) -> bool:
+        while not knock.wait(WAIT_SLICE):
+            if over() or self._link.error is not None:
+                return False
+        return True
+
+    def _try_direct(self) -> Promise[str]:
+        """Gives what is in the way, or "" if nothing is. It waits for a worker that is busy."""
+        knock, process = Promise[str](), self._process()
+
+        def answered(call: Any) -> None:
+            if call.code() == grpc.StatusCode.OK:
+                knock.resolve("")
+            elif call.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
+                knock.resolve("some other process has that address")
+            else:
+                knock.resolve(call.details() or call.code().name)
+
+        if process is None:
+            knock.resolve("the coordinator does not list it")
+            return knock
+        try:
+            check = health_pb2_grpc.HealthStub(self._direct).Check
+            request = health_pb2.HealthCheckRequest(service=health_name(process))
+            check.future(request).add_done_callback(answered)
+        except ValueError:
+            knock.resolve("the link has ended")
+        return knock
+
+    def _process(self) -> int | None:
+        peer, directory = self._link.peer, self._directory
+        for last in (False, True):  # A handle may name a worker of which no news has come yet.
+            info = directory.tasks.get(peer.task)
+            if info is not None and info.incarnation == peer.incarnation:
+                return info.process
+            if last or not directory.refresh():
+                break
+        return None

@@ -1,0 +1,196 @@
+"""Moves large values over a link in chunks, straight into the memory that will hold them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_runtime.base.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from opmesh_runtime.base.limits import MAX_TRANSFER_BYTES, MAX_UNFINISHED_TRANSFERS
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.tensors import pages
+from opmesh_runtime.tensors.segment import Segment, sharing_is_on
+from opmesh_runtime.transport import ring
+from opmesh_runtime.transport.outbox import ITEMS_FIELD, Outbox, field_header
+
+# gRPC moves chunks of this size several times faster than one large message.
+_CHUNK_BYTES = 2 << 20
+# Below this, the answer that frees a slot costs more than shared memory saves.
+_SHARED_FROM = 256 << 10
+# A value gets its buffer only once this much of it has come, or all. Touching one byte of a buffer
+# can commit a huge page, and under a cap on address space an untouched one counts in full.
+_BUFFERED_FROM = 1 << 20
+
+
+@dataclass
+class _Arrival:
+    size: int
+    #: None until enough has come, or if there was no room for it.
+    buffer: torch.Tensor | None = None
+    filled: int = 0
+    #: What has come before the buffer was asked for. None afterwards.
+    early: bytearray | None = None
+
+
+class Transfers:
+    """The link's reader owns what is arriving. Any thread may ship."""
+
+    def __init__(self, outbox: Outbox, request: Callable[[worker_pb2.Item], Promise[Any]]) -> None:
+        self._outbox, self._request = outbox, request
+        self._ids = itertools.count(1)
+        self._unfinished: dict[int, _Arrival] = {}
+        self._arrivals: dict[int, _Arrival] = {}
+        # This process's ring and the answer to its offer. Threads that race only offer it twice.
+        self._offer: tuple[ring.Ring, Promise[Any]] | None = None
+        self._theirs: Segment | None = None
+
+    def ship(self, data: memoryview) -> int:
+        """Queues a copy of the bytes, waiting for room as it goes."""
+        transfer, start = next(self._ids), 0
+        if self._offer is None and len(data) >= _SHARED_FROM:
+            self._make_offer()
+        unread: deque[Promise[Any]] = deque()
+        try:
+            while start < len(data):
+                chunk = worker_pb2.Chunk(transfer=transfer, size=len(data))
+                rest = data[start:]
+                start += self._share(chunk, rest, unread) or self._send(chunk, rest[:_CHUNK_BYTES])
+        except BaseException:
+            self.abandon(transfer)
+            raise
+        return transfer
+
+    def abandon(self, transfer: int) -> None:
+        """It does nothing to one whose item has been sent."""
+        notice = worker_pb2.Chunk(transfer=transfer, abandon=True)
+        self._outbox.put(worker_pb2.Item(chunk=notice), flush=True)
+
+    def hand_over(self, data: memoryview) -> int:
+        """`ship` for a link whose two ends are one: a single copy."""
+        transfer = next(self._ids)
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+            buffer = pages.empty([len(data)], torch.uint8, "cpu")
+        np.copyto(_window(buffer, 0, len(data)), np.frombuffer(data, np.uint8))
+        self._arrivals[transfer] = _Arrival(len(data), buffer, len(data))
+        return transfer
+
+    def consider(self, offer: common_pb2.SharedSegment) -> UnavailableError | None:
+        """Takes the other end's ring, or says why not."""
+        self._theirs = Segment.open(offer) or self._theirs
+        return None if self._theirs else UnavailableError("The two ends share no memory.")
+
+    def receive(self, chunk: worker_pb2.Chunk) -> ResourceExhaustedError | None:
+        """Takes a chunk. Says so if its value finds no room, and is being dropped."""
+        if chunk.abandon:
+            self._unfinished.pop(chunk.transfer, None)
+            self._arrivals.pop(chunk.transfer, None)
+            return None
+        arrival = self._arrivals.get(chunk.transfer) or self._unfinished.pop(chunk.transfer, None)
+        if arrival is None:
+            early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
+            arrival = _Arrival(chunk.size, early=early)
+        data, shared, theirs = chunk.data, chunk.HasField("shared"), self._theirs
+        start, size = arrival.filled, chunk.shared.size if shared else len(data)
+        if shared and (theirs is None or not size):
+            raise InvalidArgumentError("A chunk is in shared memory that is empty or not accepted.")
+        if start + size > arrival.size:
+            raise InvalidArgumentError(f"A transfer of {arrival.size} bytes was sent more.")
+        arrival.filled += size
+        self._file(chunk.transfer, arrival)
+        if arrival.early is not None:
+            if not shared and arrival.filled < min(arrival.size, _BUFFERED_FROM):
+                arrival.early += data
+                return None
+            arrival.buffer, arrival.early = _buffer(arrival.size, arrival.early), None
+        if arrival.buffer is None:
+            return _no_room(arrival)
+        if not shared:
+            pages.keep_freed_memory()
+            ctypes.memmove(arrival.buffer.data_ptr() + start, data, size)
+        elif theirs and not ring.read(theirs, chunk.shared, _window(arrival.buffer, start, size)):
+            raise UnavailableError("The other end gave up this link in the middle of a transfer.")
+        return None
+
+    def claim(self, transfer: int) -> torch.Tensor:
+        arrival = self._arrivals.pop(transfer, None) or self._unfinished.pop(transfer, None)
+        if arrival is not None and arrival.buffer is None and arrival.early is None:
+            raise _no_room(arrival)
+        if arrival is None or arrival.buffer is None or arrival.filled != arrival.size:
+            raise InvalidArgumentError(f"The chunks of transfer {transfer} have not all come.")
+        return arrival.buffer
+
+    def clear(self) -> None:
+        self._unfinished.clear()
+        self._arrivals.clear()
+        self._theirs = None
+
+    def _file(self, transfer: int, arrival: _Arrival) -> None:
+        if arrival.filled == arrival.size:
+            self._arrivals[transfer] = arrival
+        elif len(self._unfinished) < MAX_UNFINISHED_TRANSFERS:
+            self._unfinished[transfer] = arrival
+        else:
+            raise ResourceExhaustedError(
+                f"A link may have {MAX_UNFINISHED_TRANSFERS:,} unfinished transfers at most. "
+                "Finish or abandon each one."
+            )
+
+    def _make_offer(self) -> None:
+        if sharing_is_on() and (own := ring.own_ring()) is not None:
+            self._offer = own, self._request(worker_pb2.Item(offer=own.segment.description))
+
+    def _share(self, chunk: worker_pb2.Chunk, rest: memoryview, unread: deque[Promise[Any]]) -> int:
+        """Sends the next part through a slot, and returns its size. 0 if that is not possible."""
+        if self._offer is None or self._offer[1].value is None or len(rest) < _SHARED_FROM:
+            return 0
+        own = self._offer[0]
+        while (part := own.fill(rest[: ring.SLOT_BYTES])) is None:
+            if not unread:
+                return 0  # Other transfers have the slots, and their receivers may be frozen.
+            unread.popleft().wait()
+        chunk.shared.CopyFrom(part)
+        self._outbox.count_bytes(part.size)
+        unread.append(read := self._request(worker_pb2.Item(chunk=chunk)))
+        read.on_done(lambda _: own.free(part))
+        return part.size
+
+    def _send(self, chunk: worker_pb2.Chunk, part: memoryview) -> int:
+        head = chunk.SerializeToString() + field_header(chunk.DATA_FIELD_NUMBER, len(part))
+        for number in (worker_pb2.Item.CHUNK_FIELD_NUMBER, ITEMS_FIELD):
+            head = field_header(number, len(head) + len(part)) + head
+        pages.keep_freed_memory()
+        self._outbox.wait_for_room()
+        self._outbox.put_framed(b"".join((head, part)), flush=True)
+        return len(part)
+
+
+def _no_room(arrival: _Arrival) -> ResourceExhaustedError:
+    return ResourceExhaustedError(f"There is no room for a value of {arrival.size} bytes.")
+
+
+def _buffer(size: int, early: bytearray) -> torch.Tensor | None:
+    try:
+        buffer = pages.empty([size], torch.uint8, "cpu")
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    if early:
+        ctypes.memmove(buffer.data_ptr(), bytes(early), len(early))
+    return buffer
+
+
+def _window(buffer: torch.Tensor, start: int, size: int) -> np.ndarray:
+    # By address, because .numpy() would bar the storage from resizing.
+    memory = (ctypes.c_char * size).from_address(buffer.data_ptr() + start)
+    return np.frombuffer(memoryview(memory), np.uint8)
