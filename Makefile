@@ -7,15 +7,19 @@ PYTEST := $(BIN)/pytest $(PARALLEL)
 GPU_VENV ?= .venv
 XLA_PYTEST := PJRT_DEVICE=CPU .venv-xla/bin/pytest $(PARALLEL)
 # Every new graph is compiled, so only some of the tests that take any device run on XLA.
-ON_XLA := tests/strategies/test_models.py \
-	$(addprefix tests/client/test_,autograd.py collective_inputs.py collectives.py functions.py \
-		kernels.py placement.py tensors.py)
+ON_XLA := $(addprefix tests/client/,tensor/test_autograd.py tensor/test_kernels.py \
+	tensor/test_placement.py tensor/test_tensors.py functions/test_functions.py \
+	collectives/test_collective_inputs.py collectives/test_collectives.py \
+	training/replica/test_models.py)
 # What leans most on torch, and starts few processes.
-CORE_TESTS := tests/checkpoint tests/input tests/runtime/devices \
-	$(addprefix tests/runtime/collectives/test_,service.py values.py) \
-	$(addprefix tests/strategies/test_,mirrored.py models.py undo.py) \
-	$(addprefix tests/client/test_,autograd.py collective_inputs.py errors.py functions.py \
-		kernels.py missing_devices.py packing.py placement.py reducer.py shared_state.py tensors.py)
+CORE_TESTS := $(addprefix tests/runtime/,devices collectives/control/test_service.py \
+		collectives/control/test_values.py) \
+	$(addprefix tests/client/,session/test_errors.py session/test_missing_devices.py \
+		tensor/test_autograd.py tensor/test_kernels.py tensor/test_placement.py \
+		tensor/test_tensors.py functions/test_functions.py state \
+		collectives/test_collective_inputs.py collectives/test_reducer.py \
+		training/replica/test_models.py training/replica/test_undo.py training/data \
+		training/strategies/test_mirrored.py checkpoint)
 PROTOS := $(wildcard protos/opmesh_protos/v1/*.proto)
 RELEASED_PROTOS := protos/released.binpb
 PROTOC = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
@@ -43,7 +47,7 @@ test-xla: .venv-xla/.ready ## Test XLA devices, which run on the CPU, and the ol
 
 test-gpu: $(GPU_VENV)/.ready ## Test on this machine's NVIDIA GPUs; it skips where there is none
 	$(GPU_VENV)/bin/pytest tests/gpu
-	TEST_DEVICE_TYPE=gpu $(GPU_VENV)/bin/pytest tests/client tests/strategies
+	TEST_DEVICE_TYPE=gpu $(GPU_VENV)/bin/pytest tests/client
 
 test-deploy: .venv/.ready ## Test the image, Compose, Kubernetes and Prometheus on real engines
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest tests/deploy --timeout 900

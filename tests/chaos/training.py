@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import opmesh as om
-from tests.strategies.training import assert_in_step, assert_same_model, loss_of, network
+from tests.client.training.oracle import assert_in_step, assert_same_model, loss_of, network
 
 # Most of a step is spent asleep, so that one is always in flight and the cores stay free.
 _PAUSE = 0.03

@@ -13,10 +13,10 @@ import torch
 
 import opmesh as om
 from opmesh._cluster.containers import container
-from tests.client.test_relay import RELAYED, divert
+from tests.client.cluster.test_relay import RELAYED, divert
+from tests.client.training.faults import check_training_through_kills
 from tests.deploy.containers import cluster_of, containers_of, inspect, leftovers
 from tests.outages import WORKERS, check_kill_and_restart, check_loss_and_return, frozen, loss_of
-from tests.strategies.faults import check_training_through_kills
 from tests.support import W0, W1, W2, eventually, metric, metrics_page
 
 ALL_ALIVE = 'opmesh_coordinator_members{state="alive"} 3.0'

@@ -17,7 +17,7 @@ import pytest
 import opmesh as om
 from opmesh._cluster.containers import container
 from opmesh._cluster.containers.engine import Engine
-from tests.cli.harness import Shell
+from tests.client.cli.harness import Shell
 from tests.coordinator.harness import PATIENCE, TOKEN, gone, until
 from tests.deploy.containers import cluster_of, containers_of, leftovers
 from tests.deploy.tools import run

@@ -13,8 +13,8 @@ import torch
 import yaml
 
 import opmesh as om
+from tests.client.training.oracle import batches, network, step
 from tests.deploy.tools import ROOT, require, run
-from tests.strategies.training import batches, network, step
 from tests.support import W0, W1, W2, eventually, metrics_page
 
 FOLDER = ROOT / "monitoring"

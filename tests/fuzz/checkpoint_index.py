@@ -13,7 +13,7 @@ from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError
 from tests.fuzz import mutation
 
-FOLDER = Path(__file__).parents[1] / "checkpoint" / "format_1"
+FOLDER = Path(__file__).parents[1] / "client/checkpoint/format_1"
 _REAL = json.loads((FOLDER / index.NAME).read_bytes())
 _BASE = {"shards": _REAL["shards"], "state": {"type": "dict", "entries": {}}, "processes": []}
 _REFUSALS = (DataLossError, FailedPreconditionError)

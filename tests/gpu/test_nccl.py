@@ -10,7 +10,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
 from opmesh_runtime.collectives.control.backend import Promised
 from tests.gpu.probes import gpu, need_gpus
-from tests.runtime.collectives.test_values import FLOATS, INTEGERS, OPS, oracle, sample
+from tests.runtime.collectives.control.test_values import FLOATS, INTEGERS, OPS, oracle, sample
 from tests.support import W0, W1, eventually, full
 from tests.xla.test_collectives import every_collective, expected, on_each, samples
 

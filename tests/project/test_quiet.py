@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.strategies.launching import Launcher, outcome
+from tests.client.training.strategies.launching import Launcher, outcome
 
 
 @pytest.mark.parametrize("shared_memory", [pytest.param("1", marks=pytest.mark.slow), "0"])

@@ -12,8 +12,8 @@ import torch
 
 import opmesh as om
 from opmesh._checkpoint import shards
-from tests.checkpoint.samples import files_in, shards_in
-from tests.strategies.training import assert_in_step, assert_same_model, network
+from tests.client.checkpoint.samples import files_in, shards_in
+from tests.client.training.oracle import assert_in_step, assert_same_model, network
 from tests.support import W0, W1, W2
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ W3 = "/job:worker/task:3"
 
 
 def test_a_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_or_the_new(tmp_path):
-    script = Path(__file__).parents[1] / "checkpoint/killing.py"
+    script = Path(__file__).parents[1] / "client/checkpoint/killing.py"
     done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
     assert re.fullmatch(r"0{10,}2+\n1{10,}2{3,}\n", done.stdout), done.stdout + done.stderr
 

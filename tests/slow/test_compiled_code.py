@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opmesh as om
-from tests.strategies.training import assert_same_model, batches, network, step, train_here
+from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.support import W0, W1
 
 pytestmark = pytest.mark.slow

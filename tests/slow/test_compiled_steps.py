@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import opmesh as om
-from tests.strategies.training import (
+from tests.client.training.oracle import (
     assert_same_model,
     batches,
     network,

@@ -7,8 +7,8 @@ from torch import nn
 
 import opmesh as om
 from opmesh.errors import UnavailableError
-from tests.strategies.faults import Fault
-from tests.strategies.training import (
+from tests.client.training.faults import Fault
+from tests.client.training.oracle import (
     assert_in_step,
     assert_same_model,
     batches,

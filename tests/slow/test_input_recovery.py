@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import opmesh as om
-from tests.strategies.training import assert_same_model, batches, network, step, train_here
+from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 
 pytestmark = pytest.mark.slow
 

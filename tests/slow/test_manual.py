@@ -14,7 +14,7 @@ from tools import surface
 pytestmark = pytest.mark.slow
 
 NOT_RUN = {
-    "om.TLS": "it needs certificates; tests/client/test_tls.py runs that of docs/security.md",
+    "om.TLS": "it needs certificates; test_tls.py runs that of docs/security.md",
     "om.XLAStrategy": "it needs torch_xla; tests/xla/test_manual.py runs that of docs/xla.md",
     "om.xla.DeviceAssignment": "likewise",
 }

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from tests.certificates import Authority
-from tests.strategies.launching import Launcher, free_ports, outcome
+from tests.client.training.strategies.launching import Launcher, free_ports, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,9 @@ def test_a_script_under_torchrun_prints_nothing_from_grpc_or_gloo(tmp_path):
 
 def test_the_users_process_group_works_beside_it(tmp_path):
     with Launcher(tmp_path) as launcher:
-        output = torchrun(launcher, "-m", "tests.strategies.scenarios", "beside_torch_distributed")
+        output = torchrun(
+            launcher, "-m", "tests.client.training.strategies.scenarios", "beside_torch_distributed"
+        )
     assert output.count("passed") == 2
 
 

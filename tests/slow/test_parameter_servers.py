@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import opmesh as om
-from tests.strategies.training import assert_same_model, loss_of, network
+from tests.client.training.oracle import assert_same_model, loss_of, network
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import torch
 
 import opmesh as om
 from tests import modes
-from tests.strategies.test_what_travels import model_and_optimizer, step
+from tests.client.training.strategies.test_what_travels import model_and_optimizer, step
 from tests.support import W1, eventually
 
 pytestmark = pytest.mark.slow

@@ -11,11 +11,11 @@ import torch
 
 import opmesh as om
 from opmesh._session import ambient
-from tests.client.test_relay import divert, relayed_streams
+from tests.client.cluster.test_relay import divert, relayed_streams
+from tests.client.training.faults import faulty_step
+from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.coordinator.harness import Stage, scrape
 from tests.stopping import ending, terminate, terminate_own_worker, warnings_in
-from tests.strategies.faults import faulty_step
-from tests.strategies.training import assert_same_model, batches, network, step, train_here
 from tests.support import W0, W1, W2, eventually, metric, probe
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import opmesh as om
-from tests.strategies.faults import faulty_step
-from tests.strategies.training import assert_in_step, assert_same_model, batches, network
+from tests.client.training.faults import faulty_step
+from tests.client.training.oracle import assert_in_step, assert_same_model, batches, network
 from tests.support import W0, W1, W2, eventually
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.cli.harness import OPMESH
+from tests.client.cli.harness import OPMESH
 from tests.coordinator.harness import environment
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opmesh as om
+from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.coordinator.harness import scrape
 from tests.stopping import ending, terminate, terminate_own_worker, warnings_in
-from tests.strategies.training import assert_same_model, batches, network, step, train_here
 from tests.support import W0, W1, eventually, metric
 
 

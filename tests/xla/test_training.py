@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import opmesh as om
-from tests.strategies import training
-from tests.strategies.faults import Fault, faulty_step
-from tests.strategies.training import assert_in_step, loss_of, step, train_here
+from tests.client.training import oracle
+from tests.client.training.faults import Fault, faulty_step
+from tests.client.training.oracle import assert_in_step, loss_of, step, train_here
 from tests.support import W0, W1, eventually, full, metric
 from tests.xla.probes import compiles, executions, xla
 
@@ -22,15 +22,15 @@ def calls(cluster):
 
 
 def network(width=8):
-    return training.network(width).float()
+    return oracle.network(width).float()
 
 
 def batches(*sizes):
-    return [(x.float(), y) for x, y in training.batches(*sizes)]
+    return [(x.float(), y) for x, y in oracle.batches(*sizes)]
 
 
 def assert_same_model(ours, theirs):
-    training.assert_same_model(ours, theirs, **CLOSE)
+    oracle.assert_same_model(ours, theirs, **CLOSE)
 
 
 def assigned(table, **options):
@@ -268,7 +268,7 @@ def test_a_checkpoint_moves_between_xla_and_cpus_and_dropout_resumes_equal(tmp_p
     om.save(tmp_path / "xla", state)
     expected = train(state)
     on_cpus = om.restore(tmp_path / "xla", start(om.MirroredStrategy()))
-    training.assert_same_model(om.fetch(on_cpus["m"]), saved, rtol=0, atol=0)
+    oracle.assert_same_model(om.fetch(on_cpus["m"]), saved, rtol=0, atol=0)
     om.save(tmp_path / "cpu", on_cpus)
     assert_same_model(train(om.restore(tmp_path / "cpu", start(strategy))), expected)
 
