@@ -11,8 +11,8 @@ import torch
 from opmesh._session.inside import current_run
 from opmesh._training.replica import interception
 from opmesh._training.replica.exact import terms
-from opmesh._training.replica.exact.terms import Source
-from opmesh._training.replica.exact.weighting import SUM, By, Report, Rule, Table
+from opmesh._training.replica.exact.terms import TermSource
+from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy
 from opmesh._training.replica.gradients import Gradients, Pass, plainly
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import users_code
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 WHAT = "backward()"
 #: Gives the rule for a pass, from the replicas' reports and this one's roots.
-Judge = Callable[["RunContext", Table, Sequence[Any]], Rule]
+Judge = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
 
 
 class Passes:
@@ -75,7 +75,7 @@ class Passes:
     def _backward(
         self, run: RunContext, call: Callable[..., Any], roots: Sequence[Any], seeds: Sequence[Any]
     ) -> None:
-        sources: list[Source] = []
+        sources: list[TermSource] = []
         if run.exact:
             with plainly():
                 sources = terms.read(roots, seeds, first=not self.count)
@@ -86,7 +86,9 @@ class Passes:
             shares = [table.shares(weight)[run.team.rank] for weight in rule]
             self.summed = rule == (SUM,)
             if len(rule) == 1 and loss is not None:
-                weights = table.weights(rule[0]) if rule[0].by is By.TERM_UNLESS_ZERO else None
+                weights = (
+                    table.weights(rule[0]) if rule[0].by is WeightBy.TERM_UNLESS_ZERO else None
+                )
                 weight = shares[0] if weights is None else weights[run.team.rank]
                 run.means.note_loss(loss, None if self.summed else weight)
         else:
@@ -117,8 +119,8 @@ class Passes:
         return Pass(run.team, run.syncing, scale, run.undo.holds, meeting)
 
     def _exchange(
-        self, run: RunContext, roots: Sequence[Any], sources: Sequence[Source]
-    ) -> tuple[float | None, Table]:
+        self, run: RunContext, roots: Sequence[Any], sources: Sequence[TermSource]
+    ) -> tuple[float | None, ReportTable]:
         """The loss, if it is one number, and every replica's report."""
         counts, run.means.counts = run.means.counts, []
         divisors, run.means.divisors = run.means.divisors, []
@@ -134,13 +136,13 @@ class Passes:
         # A term that counts the other way, as under `abs`, is as if it came from other code. So is
         # one whose divisor is zero, of several that might be.
         code = hash((run.mode.code(), empty, *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
-        own = Report(code, found, tuple(numbers[: len(counts)]), zero, run.given)
+        own = LossReport(code, found, tuple(numbers[: len(counts)]), zero, run.given)
         with run.meeting(WHAT):
             rows = run.team.gather_numbers(own.row())
-        return loss if scalar else None, Table(list(map(Report.from_row, rows)), run.rows)
+        return loss if scalar else None, ReportTable(list(map(LossReport.from_row, rows)), run.rows)
 
 
-def _scaled(source: Source, share: float) -> torch.Tensor:
+def _scaled(source: TermSource, share: float) -> torch.Tensor:
     return source.seed * share if share else torch.zeros_like(source.seed)
 
 

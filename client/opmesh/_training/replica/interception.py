@@ -41,7 +41,7 @@ _RANDOM = re.compile(
 class StepMode(TorchFunctionMode):
     """One run's, where there are several replicas. Every op of the step passes through it."""
 
-    def __init__(self, ledger: means.Means, exact: bool) -> None:
+    def __init__(self, ledger: means.MeanTracker, exact: bool) -> None:
         super().__init__()
         self._means, self._exact = ledger, exact
         self._seen: set[Any] = set()

@@ -16,7 +16,7 @@ from opmesh._session.inside import TrialEnded
 from opmesh._training.replica import collectives
 from opmesh._training.replica.backward import Judge, Passes
 from opmesh._training.replica.buffers import Buffers
-from opmesh._training.replica.exact.means import Means
+from opmesh._training.replica.exact.means import MeanTracker
 from opmesh._training.replica.interception import StepMode
 from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.messages import Activity
@@ -29,7 +29,7 @@ from opmesh_runtime.base.errors import (
 )
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.exact.trial import Attempt
+    from opmesh._training.replica.exact.trial import TrialAttempt
     from opmesh._training.replica.step import Step
 
 #: What the collectives are for that end a run, and those that bring its buffers into step.
@@ -78,13 +78,13 @@ class RunContext(SoleRun):
         self.lead = next(rank for rank, count in enumerate(self.rows) if count)
         #: What the step has given to `set_weight`.
         self.given: float | None = None
-        self.means = Means(team.device.hold)
+        self.means = MeanTracker(team.device.hold)
         self.mode = StepMode(self.means, self.exact)
         self.buffers = Buffers(())
         #: None on the only replica, whose backward passes are left alone.
         self.passes: Passes | None = None
         #: Set if the step is only being tried.
-        self.trial: Attempt | None = None
+        self.trial: TrialAttempt | None = None
         #: Whether the replicas are to compare their states at its end, as after a trial.
         self.compares = False
         #: Whether other replicas' losses may give this one gradients.
@@ -103,7 +103,7 @@ class RunContext(SoleRun):
         self._ending = self._finished = False
 
     def for_trial(
-        self, team: Team, rows: tuple[int, ...], attempt: Attempt, judge: Judge
+        self, team: Team, rows: tuple[int, ...], attempt: TrialAttempt, judge: Judge
     ) -> RunContext:
         """A run on some of the rows. A replica that has given none of its own is not counted."""
         assert self.passes is not None

@@ -22,7 +22,7 @@ from opmesh._training.replica.buffers import Buffers
 from opmesh._training.replica.counters import Counters
 from opmesh._training.replica.drift import Drift
 from opmesh._training.replica.exact import trial
-from opmesh._training.replica.exact.metrics import Metrics
+from opmesh._training.replica.exact.metrics import MetricSync
 from opmesh._training.replica.exact.sandbox import Sandbox
 from opmesh._training.replica.gradients import Gradients
 from opmesh._training.replica.inventory import Inventory
@@ -44,7 +44,7 @@ class Memory:
     def __init__(self, stream: RandomStream) -> None:
         self.stream = stream
         self.gradients = Gradients()
-        self.verdicts = trial.Verdicts()
+        self.verdicts = trial.TrialCache()
         self.drift = Drift()
         #: Whether its last step drew random numbers, which its buffers may now hold.
         self.drew = False
@@ -90,7 +90,7 @@ class Step:
         self.start: Snapshot
         self._function = function
         self._inventory: Inventory
-        self._metrics: Metrics | None = None
+        self._metrics: MetricSync | None = None
         self._modes: list[Any] = []
         self._grad_enabled = self._autocast = False
 
@@ -179,7 +179,7 @@ class Step:
         if run.trial is None:
             self._modes, self._grad_enabled = interception.current_modes(), torch.is_grad_enabled()
             self._autocast = torch.is_autocast_enabled(device.torch_device.type)
-            self._metrics = Metrics.among(self.given, self._inventory)
+            self._metrics = MetricSync.among(self.given, self._inventory)
         # An accelerator's own mode stays innermost, since it looks at who calls it.
         at = len(self._modes) - (not device.plain)
         metrics = self._metrics if run.trial is None else None

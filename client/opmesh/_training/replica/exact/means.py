@@ -61,11 +61,11 @@ _ADDS, _SUBTRACTS = _named("add", "radd"), _named("sub")
 _MULTIPLIES, _DIVIDES = _named("mul", "rmul"), _named("div", "truediv", "true_divide")
 _NEGATES = _named("neg")
 _ARITHMETIC = _COPIES | _READS | _ADDS | _SUBTRACTS | _MULTIPLIES | _DIVIDES | _NEGATES
-#: The functions that `Means.call` is for, if their first argument is a scalar or not.
+#: The functions that `MeanTracker.call` is for, if their first argument is a scalar or not.
 OF_SCALARS, OF_TENSORS = _ARITHMETIC | _FLOORS, _CROSS_ENTROPIES | _MEANS
 
 
-class Means:
+class MeanTracker:
     """One run's. Its thread owns it."""
 
     def __init__(self, hold: Callable[[Tensor], None]) -> None:

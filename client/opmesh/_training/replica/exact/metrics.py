@@ -15,7 +15,7 @@ import torch
 
 from opmesh._session.inside import current_replica
 from opmesh._tensor.transfer import map_structure
-from opmesh._training.replica.exact.sample import dump, load
+from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.untraced import untraced
 
@@ -31,7 +31,7 @@ _FOLDS: dict[str, Callable[..., torch.Tensor]] = {
 _WRAPPED = ("update", "forward", "compute")
 
 
-class Metrics:
+class MetricSync:
     """Those that one run is given. Its thread owns it."""
 
     def __init__(self, metrics: Sequence[Any]) -> None:
@@ -43,7 +43,7 @@ class Metrics:
         self._whole: torch.Tensor | None = None  # What the last update was given in a loss's place.
 
     @classmethod
-    def among(cls, given: Sequence[Any], everything: Inventory) -> Metrics | None:
+    def among(cls, given: Sequence[Any], everything: Inventory) -> MetricSync | None:
         if (package := sys.modules.get("torchmetrics")) is None:
             return None
         if not any(isinstance(module, package.Metric) for module in everything.modules):

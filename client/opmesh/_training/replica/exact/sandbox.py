@@ -131,7 +131,7 @@ def host_randomness() -> int:
     return zlib.crc32(repr((hash(random.getstate()[1]), rest)).encode() + bytes(np.asarray(keys)))
 
 
-class _Quiet:
+class _MutedStream:
     """Stands in for stdout or stderr."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -144,7 +144,7 @@ class _Quiet:
         return getattr(self.stream, name)
 
 
-class _Process:
+class _ProcessPatches:
     """What trials change for the whole process. Replicas that share one overlap in any order."""
 
     def __init__(self) -> None:
@@ -168,15 +168,15 @@ class _Process:
 
     def _begin(self) -> None:
         for name in ("stdout", "stderr"):
-            setattr(sys, name, quiet := _Quiet(getattr(sys, name)))
+            setattr(sys, name, quiet := _MutedStream(getattr(sys, name)))
             self._changes.callback(_put_back, name, quiet)
         if "torch._dynamo" in sys.modules:  # Other shapes would have it compile again.
             self._changes.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-def _put_back(name: str, quiet: _Quiet) -> None:
+def _put_back(name: str, quiet: _MutedStream) -> None:
     if getattr(sys, name) is quiet:
         setattr(sys, name, quiet.stream)
 
 
-trying = _Process().trying
+trying = _ProcessPatches().trying

@@ -23,7 +23,7 @@ _MEAN, _SUM = 1, 2
 _DETOUR = 3
 
 
-class Kind(enum.IntEnum):
+class TermKind(enum.IntEnum):
     MEAN = 1
     SUM = 2
     #: The graph does not say how it treats the rows.
@@ -33,24 +33,26 @@ class Kind(enum.IntEnum):
 
 
 class Term(NamedTuple):
-    kind: Kind
+    kind: TermKind
     weight: float
     #: The number of elements that it reduces.
     size: int
 
 
-class Source(NamedTuple):
+class TermSource(NamedTuple):
     """Where a term is in the graph. Its numbers may still be on a device."""
 
     edge: GradientEdge
     #: The loss's gradient with respect to the term.
     seed: torch.Tensor
-    kind: Kind
+    kind: TermKind
     divisor: torch.Tensor | int
     size: int
 
 
-def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None], first: bool) -> list[Source]:
+def read(
+    roots: Sequence[Any], seeds: Sequence[torch.Tensor | None], first: bool
+) -> list[TermSource]:
     """The terms of a run's `first` backward pass or a later one, in the order they were made."""
     pending: dict[Any, dict[int, torch.Tensor]] = {}
 
@@ -63,7 +65,7 @@ def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None], first: bool
         if isinstance(root, GradientEdge) or root.requires_grad:
             edge = root if isinstance(root, GradientEdge) else get_gradient_edge(root)
             reach(edge.node, edge.output_nr, seed)
-    found: list[Source] = []
+    found: list[TermSource] = []
     while pending:
         node = max(pending, key=_order)
         outputs = pending.pop(node)
@@ -75,11 +77,11 @@ def read(roots: Sequence[Any], seeds: Sequence[torch.Tensor | None], first: bool
         else:
             found += [_source(node, output, seed) for output, seed in outputs.items()]
     if not first and all(seed is not None and seed.ndim for seed in seeds):
-        found = [source._replace(kind=Kind.CONTINUED) for source in found]
+        found = [source._replace(kind=TermKind.CONTINUED) for source in found]
     return found[::-1]
 
 
-def term(source: Source, divisor: float, seed: float) -> Term:
+def term(source: TermSource, divisor: float, seed: float) -> Term:
     """The term, given the values of its divisor and its seed."""
     weight = divisor / abs(seed) if seed else 0.0
     return Term(source.kind, weight if math.isfinite(weight) else 0.0, source.size)
@@ -151,20 +153,22 @@ def _shaped(gradient: torch.Tensor | None, node: Any, output: int) -> torch.Tens
     return gradient.sum_to_size(expected.shape).to(expected.dtype)
 
 
-def _source(node: Any, output: int, seed: torch.Tensor) -> Source:
+def _source(node: Any, output: int, seed: torch.Tensor) -> TermSource:
     edge, name = GradientEdge(node, output), node.name()
     inputs = [each._input_metadata[at] for each, at in node.next_functions if each is not None]
     size = max(map(_numel, inputs), default=1)
     if seed.ndim or _is_opaque(node):
-        return Source(edge, seed, Kind.OTHER, 1, size)
+        return TermSource(edge, seed, TermKind.OTHER, 1, size)
     reduction = getattr(node, "_saved_reduction", None)
     if reduction == _MEAN and name.startswith("NllLoss"):
-        return Source(edge, seed, Kind.MEAN, node._saved_total_weight, size)
+        return TermSource(edge, seed, TermKind.MEAN, node._saved_total_weight, size)
     if reduction == _MEAN or name.startswith("Mean"):
-        return Source(edge, seed, Kind.MEAN, size, size)
+        return TermSource(edge, seed, TermKind.MEAN, size, size)
     summed = reduction == _SUM or name.startswith(("Sum", "Nansum"))
     # A loss that is a leaf, such as a fresh zero, stands for no rows.
-    return Source(edge, seed, Kind.SUM if summed else Kind.OTHER, int(bool(inputs)), size)
+    return TermSource(
+        edge, seed, TermKind.SUM if summed else TermKind.OTHER, int(bool(inputs)), size
+    )
 
 
 def _numel(metadata: Any) -> int:

@@ -20,9 +20,9 @@ import torch
 
 from opmesh._session.inside import TrialEnded, current_replica
 from opmesh._training.replica import interception
-from opmesh._training.replica.exact import sample, sandbox, terms, weighting
+from opmesh._training.replica.exact import sandbox, shares, terms, weighting
 from opmesh._training.replica.exact.sketches import Sketches
-from opmesh._training.replica.exact.weighting import Report, Rule, Table
+from opmesh._training.replica.exact.weighting import LossReport, ReportTable, Rule
 from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.snapshot import Snapshot, is_lazy
 from opmesh._training.replica.team import ALL_REDUCE, Team
@@ -43,7 +43,7 @@ _WHAT = "the trial of its step"
 
 
 @dataclasses.dataclass
-class Verdicts:
+class TrialCache:
     """What the trials of each function have found. It is the same on every replica."""
 
     #: How many trials there have been, of all functions.
@@ -51,7 +51,7 @@ class Verdicts:
     trials: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     rules: dict[Hashable, dict[Hashable, Rule]] = dataclasses.field(default_factory=dict)
 
-    def rule(self, step: Step, run: RunContext, table: Table, roots: Sequence[Any]) -> Rule:
+    def rule(self, step: Step, run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
         """Raises if the step gives what one process does under no rule."""
         if not run.has_batch:
             return table.without_batch()
@@ -60,9 +60,9 @@ class Verdicts:
             return rule
         if len(table.live) == 1 or self.trials.get(function, 0) >= _MAX_TRIALS:
             return self.likeliest(function, table)
-        finding = _Finding(None)
+        finding = _TrialResult(None)
         if step.start.complete:
-            finding = _Examination(step, run, table, self).find(terms.activation_bytes(roots))
+            finding = _Trial(step, run, table, self).find(terms.activation_bytes(roots))
         rule = finding.rule or self.likeliest(function, table)
         self.count, run.compares = self.count + 1, True
         self.trials[function] = self.trials.pop(function, 0) + 1
@@ -74,20 +74,20 @@ class Verdicts:
             self.rules.pop(oldest, None)
         return rule
 
-    def likeliest(self, function: Hashable, table: Table) -> Rule:
+    def likeliest(self, function: Hashable, table: ReportTable) -> Rule:
         known = self.rules.get(function, {})
         alike = known.get((table.kinds, table.given))
         return known.get(table.situation()) or alike or table.guess()
 
 
-class Attempt:
+class TrialAttempt:
     """One go of a step in a trial, as its run sees it."""
 
     def __init__(self, sketches: Sketches, focus: int, to_update: bool) -> None:
         """It compares the pass with the index `focus`, and with `to_update` the later ones too."""
         self.sketches, self.focus, self._to_update = sketches, focus, to_update
         #: That of the pass in focus.
-        self.table: Table | None = None
+        self.table: ReportTable | None = None
         self.passes = 0
 
     def backward(self, backward: Callable[[], object], passes: Passes, weightless: bool) -> None:
@@ -104,7 +104,7 @@ class Attempt:
             raise TrialEnded
 
 
-class _Finding(NamedTuple):
+class _TrialResult(NamedTuple):
     #: None if the trial has said nothing.
     rule: Rule | None
     #: False if another batch may say more.
@@ -113,10 +113,10 @@ class _Finding(NamedTuple):
     blind: bool = False
 
 
-class _Outcome(NamedTuple):
+class _AttemptResult(NamedTuple):
     """Of an attempt that has reached its pass."""
 
-    report: Report
+    report: LossReport
     values: np.ndarray[Any, Any]
     passes: int
     random: bool
@@ -127,7 +127,7 @@ class _Outcome(NamedTuple):
     drawn: int
 
 
-class _Rows(NamedTuple):
+class _TrialRows(NamedTuple):
     """Those that are tried."""
 
     #: How many each replica gives, and this one's slots.
@@ -137,10 +137,12 @@ class _Rows(NamedTuple):
     whole: list[Any] | None
 
 
-class _Examination:
+class _Trial:
     """Every replica takes the same steps, since each decides from what all have been told."""
 
-    def __init__(self, step: Step, run: RunContext, real: Table, verdicts: Verdicts) -> None:
+    def __init__(
+        self, step: Step, run: RunContext, real: ReportTable, verdicts: TrialCache
+    ) -> None:
         assert run.passes is not None
         self._step, self._run, self._real, self._verdicts = step, run, real, verdicts
         self._team, self._passes = run.team, run.passes
@@ -151,7 +153,7 @@ class _Examination:
         self._differing = ""
         self._several_passes = False
 
-    def find(self, activations: int) -> _Finding:
+    def find(self, activations: int) -> _TrialResult:
         with self._paused():
             counts = self._choose(activations)
             rows = self._rows(counts)
@@ -167,7 +169,7 @@ class _Examination:
 
     def _choose(self, activations: int) -> tuple[int, ...]:
         run, order, lead = self._run, self._step.order, self._run.lead
-        found = (sample.rows_in(order.contents[slot], axes) for slot, axes in order.dealt)
+        found = (shares.rows_in(order.contents[slot], axes) for slot, axes in order.dealt)
         self._has = next(filter(None, found), run.rows[self._team.rank] or 1)
         with run.meeting(_WHAT):
             table = self._team.gather_numbers([activations, 0 if run.borrowed else self._has])
@@ -185,7 +187,7 @@ class _Examination:
             taken = {lead: smaller, other: larger}
         return tuple(min(taken.get(rank, 0), count) for rank, count in enumerate(rows))
 
-    def _rows(self, counts: tuple[int, ...]) -> _Rows | None:
+    def _rows(self, counts: tuple[int, ...]) -> _TrialRows | None:
         run, order, rank = self._run, self._step.order, self._team.rank
         own, data = list(order.contents), b""
         with contextlib.suppress(Exception):
@@ -193,9 +195,9 @@ class _Examination:
             has = self._has
             taken = counts[rank] or min(has, counts[run.lead])
             for slot, axes in order.dealt:
-                own[slot] = sample.head(own[slot], axes, has, taken)
+                own[slot] = shares.head(own[slot], axes, has, taken)
             dealt = [own[slot] for slot, _ in order.dealt] if counts[rank] else None
-            data = sample.dump(dealt)
+            data = shares.dump(dealt)
         with run.meeting(_WHAT):
             given = self._team.gather_bytes(data)
         if not all(given):
@@ -203,20 +205,20 @@ class _Examination:
         whole = None
         with contextlib.suppress(Exception):
             if rank == run.lead:
-                shares = [
-                    sample.load(data) for data, count in zip(given, counts, strict=True) if count
+                parts_of = [
+                    shares.load(data) for data, count in zip(given, counts, strict=True) if count
                 ]
                 sizes, joined = list(filter(None, counts)), list(own)
-                for (slot, axes), *parts in zip(order.dealt, *shares, strict=True):
-                    joined[slot] = sample.join(parts, axes, sizes)
+                for (slot, axes), *parts in zip(order.dealt, *parts_of, strict=True):
+                    joined[slot] = shares.join(parts, axes, sizes)
                 whole = joined
-        return _Rows(counts, own, whole)
+        return _TrialRows(counts, own, whole)
 
-    def _compare(self, rows: _Rows | None, to_update: bool) -> _Finding | None:
+    def _compare(self, rows: _TrialRows | None, to_update: bool) -> _TrialResult | None:
         """None if the gradients differ under every rule."""
         whole = None if rows is None else self._whole(rows, to_update, jitter=False)
         if rows is None or whole is None:
-            return _Finding(None)
+            return _TrialResult(None)
         self._several_passes = whole.passes > 1
         sketches = Sketches(self._parameters, self._buffers(), whole.epsilon)
         tried: dict[Rule, np.ndarray[Any, Any]] = {}
@@ -226,30 +228,30 @@ class _Examination:
                 break
             parts, table = self._in_parts(rows, to_update, whole, rules, index)
             if parts is None or table is None or not self._is_comparable(whole.report, table):
-                return _Finding(rules[0] if rules else None)
+                return _TrialResult(rules[0] if rules else None)
             telling = sketches.tell(whole.values, parts)
             noisy = whole.random or sketches.any_noisy(parts)
             if noisy or not (telling or index):
-                return _Finding(rules[0], lasts=noisy)
+                return _TrialResult(rules[0], lasts=noisy)
             if telling and not sketches.differing(whole.values, parts):
-                return _Finding(rules[index], table.nonzero > 1, whole.blind)
+                return _TrialResult(rules[index], table.nonzero > 1, whole.blind)
             if telling:
                 tried[rules[index]] = parts
         control = self._whole(rows, to_update, jitter=True)
         if control is None:
-            return _Finding(rules[0])
+            return _TrialResult(rules[0])
         differing = {r: sketches.differing(whole.values, tried[r], control.values) for r in tried}
         if close := [rule for rule, what in differing.items() if not what]:
-            return _Finding(close[0])
+            return _TrialResult(close[0])
         self._differing = min(differing.values(), key=lambda what: what == Sketches.GRADIENTS)
         return None
 
-    def _is_comparable(self, whole: Report, table: Table) -> bool:
+    def _is_comparable(self, whole: LossReport, table: ReportTable) -> bool:
         """Weights that the step has chosen for reasons of its own are its own affair."""
         given = table.weights(weighting.GIVEN)
         return not table.given or weighting.adds_up(whole.given or 0, given)
 
-    def _whole(self, rows: _Rows, to_update: bool, jitter: bool) -> _Outcome | None:
+    def _whole(self, rows: _TrialRows, to_update: bool, jitter: bool) -> _AttemptResult | None:
         outcome = None
         if rows.whole is not None:
             team, total = self._team.alone(), (sum(rows.counts),)
@@ -259,13 +261,18 @@ class _Examination:
         return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
 
     def _in_parts(
-        self, rows: _Rows, to_update: bool, whole: _Outcome, rules: list[Rule], index: int
-    ) -> tuple[np.ndarray[Any, Any] | None, Table | None]:
+        self,
+        rows: _TrialRows,
+        to_update: bool,
+        whole: _AttemptResult,
+        rules: list[Rule],
+        index: int,
+    ) -> tuple[np.ndarray[Any, Any] | None, ReportTable | None]:
         """Under the rule with that index. The first attempt finds out which `rules` there are."""
 
         usual = self._verdicts.likeliest(self._step.identity, self._real)
 
-        def choose(table: Table) -> Rule:
+        def choose(table: ReportTable) -> Rule:
             rules[:] = rules or weighting.candidates(whole.report, table, self._real, usual)
             return rules[index]
 
@@ -296,16 +303,16 @@ class _Examination:
         contents: list[Any],
         to_update: bool,
         jitter: bool,
-        choose: Callable[[Table], Rule],
-    ) -> tuple[_Outcome | None, Table | None]:
+        choose: Callable[[ReportTable], Rule],
+    ) -> tuple[_AttemptResult | None, ReportTable | None]:
         step, verdicts = self._step, self._verdicts
         step.start.restore()
         for parameter in self._parameters:
             parameter.grad = None
         focus = self._passes.count_at_update if to_update else self._passes.count
-        attempt = Attempt(Sketches(self._parameters, ()), focus, to_update)
+        attempt = TrialAttempt(Sketches(self._parameters, ()), focus, to_update)
 
-        def judge(run: RunContext, table: Table, roots: Sequence[Any]) -> Rule:
+        def judge(run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
             assert run.passes is not None
             if run.passes.count == focus:
                 attempt.table = table
@@ -336,7 +343,7 @@ class _Examination:
         shared = now != drawn and not step.has_process
         drew = box.random or shared or step.start.generators_have_moved()
         report = attempt.table.reports[team.rank]
-        return _Outcome(
+        return _AttemptResult(
             report,
             values,
             attempt.passes,
@@ -369,7 +376,7 @@ class _Examination:
                     np.random.set_state(numpy)
 
 
-def _by_rows(table: Table) -> Rule:
+def _by_rows(table: ReportTable) -> Rule:
     return (weighting.ROWS,)
 
 

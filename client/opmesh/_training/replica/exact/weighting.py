@@ -10,7 +10,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from opmesh._training.replica.exact.terms import Kind, Term
+from opmesh._training.replica.exact.terms import Term, TermKind
 
 #: A loss with more terms, as a loop over examples makes, is weighted as a whole.
 MAX_TERMS = 12
@@ -23,7 +23,7 @@ _ROUGHLY = 2e-2
 _GROWTH = 30
 
 
-class Report(NamedTuple):
+class LossReport(NamedTuple):
     """What a replica says of its loss as a backward pass begins."""
 
     #: Tells apart the code that has led to it.
@@ -44,19 +44,19 @@ class Report(NamedTuple):
         return row + [0] * (5 + MAX_COUNTS + 3 * (MAX_TERMS + 1) - len(row))
 
     @classmethod
-    def from_row(cls, row: Sequence[float]) -> Report:
+    def from_row(cls, row: Sequence[float]) -> LossReport:
         start = 5 + int(row[4])
         places = range(start, start + 3 * int(row[3]), 3)
-        terms = tuple(Term(Kind(int(row[i])), row[i + 1], int(row[i + 2])) for i in places)
+        terms = tuple(Term(TermKind(int(row[i])), row[i + 1], int(row[i + 2])) for i in places)
         given = None if row[2] < 0 else row[2]
         return cls(int(row[0]), terms, tuple(row[5:start]), bool(row[1]), given)
 
     @property
-    def kinds(self) -> tuple[Kind, ...]:
+    def kinds(self) -> tuple[TermKind, ...]:
         return tuple(term.kind for term in self.terms)
 
 
-class By(enum.Enum):
+class WeightBy(enum.Enum):
     """What the replicas' values of a term are weighted by."""
 
     ROWS = enum.auto()
@@ -72,20 +72,25 @@ class By(enum.Enum):
 
 
 class Weight(NamedTuple):
-    by: By
+    by: WeightBy
     at: int = 0
 
 
 #: One for each term, or one for the whole loss.
 Rule = tuple[Weight, ...]
-ROWS, SUM, GIVEN, FIRST = Weight(By.ROWS), Weight(By.SUM), Weight(By.GIVEN), Weight(By.TERM)
-_UNLESS_ZERO = Weight(By.TERM_UNLESS_ZERO)
+ROWS, SUM, GIVEN, FIRST = (
+    Weight(WeightBy.ROWS),
+    Weight(WeightBy.SUM),
+    Weight(WeightBy.GIVEN),
+    Weight(WeightBy.TERM),
+)
+_UNLESS_ZERO = Weight(WeightBy.TERM_UNLESS_ZERO)
 
 
-class Table:
+class ReportTable:
     """The reports of all replicas. One with no rows has borrowed some, and counts for nothing."""
 
-    def __init__(self, reports: Sequence[Report], rows: Sequence[int]) -> None:
+    def __init__(self, reports: Sequence[LossReport], rows: Sequence[int]) -> None:
         self.reports, self.rows = reports, rows
         self.live = [report for report, count in zip(reports, rows, strict=True) if count]
         kinds = {report.kinds for report in self.live}
@@ -101,13 +106,13 @@ class Table:
 
     def shares(self, weight: Weight) -> list[float]:
         """What each replica's term is multiplied by."""
-        if weight.by is By.SUM:
+        if weight.by is WeightBy.SUM:
             return [float(bool(count)) for count in self.rows]
         weights = self.weights(weight)
-        if not any(weights) and weight.by is By.GIVEN:
+        if not any(weights) and weight.by is WeightBy.GIVEN:
             return weights
-        if weight.by is By.TERM_UNLESS_ZERO:
-            own = self.weights(weight._replace(by=By.TERM))
+        if weight.by is WeightBy.TERM_UNLESS_ZERO:
+            own = self.weights(weight._replace(by=WeightBy.TERM))
             return [each / (sum(weights) or max(own) or 1) for each in own]
         by_rows = _normalized(self.rows)
         shares = _normalized(weights) if any(weights) else by_rows
@@ -115,8 +120,10 @@ class Table:
 
     def situation(self) -> Hashable:
         """Equal for passes that one rule suits. It tells which weights are in proportion."""
-        columns = [Weight(By.TERM, at) for at in range(max(1, len(self.kinds)))]
-        columns += [Weight(By.COUNT, at) for at in range(max(len(r.counts) for r in self.live))]
+        columns = [Weight(WeightBy.TERM, at) for at in range(max(1, len(self.kinds)))]
+        columns += [
+            Weight(WeightBy.COUNT, at) for at in range(max(len(r.counts) for r in self.live))
+        ]
         known = [_normalized(self.rows), _normalized([bool(count) for count in self.rows])]
         pattern = [_close(known[0], known[1], _ROUNDING), all(self.rows)]
         for column in columns:
@@ -124,7 +131,7 @@ class Table:
             pattern += [_close(known[-1], other, _ROUNDING) for other in known[:-1]]
         codes = frozenset((report.code, report.zero) for report in self.live)
         # A term that is being warmed up was too small to show anything.
-        totals = [sum(self.weights(Weight(By.TERM, at))) for at in range(len(self.kinds))]
+        totals = [sum(self.weights(Weight(WeightBy.TERM, at))) for at in range(len(self.kinds))]
         sizes = [int(math.log(t / totals[0], _GROWTH)) for t in totals[1:] if t and totals[0]]
         return codes, self.kinds, self.given, tuple(pattern), tuple(sizes)
 
@@ -134,18 +141,18 @@ class Table:
             return (GIVEN,)
         if len(self.live) == 1:
             return (ROWS,)
-        if self.kinds == (Kind.OTHER,) and all(len(report.counts) == 1 for report in self.live):
-            return (Weight(By.COUNT),)
+        if self.kinds == (TermKind.OTHER,) and all(len(report.counts) == 1 for report in self.live):
+            return (Weight(WeightBy.COUNT),)
         return _simplest([self._guess_term(at) for at in range(len(self.kinds))] or [ROWS])
 
     def without_batch(self) -> Rule:
         """The replicas weigh the same, unless their losses say that they are over more or less."""
         if self.given:
             return (GIVEN,)
-        if set(self.kinds) == {Kind.CONTINUED}:
+        if set(self.kinds) == {TermKind.CONTINUED}:
             return (SUM,)
         counted = all(len(report.counts) == len(report.terms) == 1 for report in self.live)
-        return (Weight(By.COUNT) if counted else ROWS,)
+        return (Weight(WeightBy.COUNT) if counted else ROWS,)
 
     def odd_one(self) -> int:
         """The replica whose loss is the least like that of the first one with rows."""
@@ -153,7 +160,7 @@ class Table:
 
         def oddness(rank: int) -> tuple[bool, float, int]:
             a, b = self.reports[first], self.reports[rank]
-            columns = [FIRST, Weight(By.COUNT)]
+            columns = [FIRST, Weight(WeightBy.COUNT)]
             each = [
                 [w[i] / self.rows[i] for i in (first, rank)] for w in map(self.weights, columns)
             ]
@@ -164,22 +171,22 @@ class Table:
 
     def _guess_term(self, at: int) -> Weight:
         terms = [report.terms[at] for report in self.live]
-        if self.kinds[at] in (Kind.OTHER, Kind.CONTINUED):
-            return ROWS if self.kinds[at] is Kind.OTHER else SUM
+        if self.kinds[at] in (TermKind.OTHER, TermKind.CONTINUED):
+            return ROWS if self.kinds[at] is TermKind.OTHER else SUM
         rows = [count for count in self.rows if count]
         sizes = [term.size for term in terms]
         if len(set(sizes)) == 1 < len(set(rows)):
             return ROWS  # It is not over the rows, as a penalty on the parameters is not.
         weights = {term.weight for term in terms}
-        if self.kinds[at] is not Kind.SUM or len(weights) > 1:
-            return Weight(By.TERM, at)
+        if self.kinds[at] is not TermKind.SUM or len(weights) > 1:
+            return Weight(WeightBy.TERM, at)
         # Even shares cannot tell a constant divisor from the number of rows, unless it is 1.
-        undivided = weights == {1} and set(self.kinds) == {Kind.SUM}
+        undivided = weights == {1} and set(self.kinds) == {TermKind.SUM}
         over_rows = _close(_normalized(sizes), _normalized(rows), _ROUNDING)
-        return SUM if over_rows and (undivided or len(set(rows)) > 1) else Weight(By.TERM, at)
+        return SUM if over_rows and (undivided or len(set(rows)) > 1) else Weight(WeightBy.TERM, at)
 
 
-def candidates(whole: Report, parts: Table, real: Table, usual: Rule) -> list[Rule]:
+def candidates(whole: LossReport, parts: ReportTable, real: ReportTable, usual: Rule) -> list[Rule]:
     """The rules to try, the likeliest first, from the loss of some rows and those of their parts.
 
     Each suits the `real` pass, whose graph may show less, as a compiled one does. None gives the
@@ -202,8 +209,8 @@ def adds_up(whole: float, parts: Sequence[float]) -> bool:
     return whole > 0 and math.isclose(whole, sum(parts), rel_tol=_ROUGHLY)
 
 
-def _rules(whole: Report, parts: Table) -> Iterator[Sequence[Weight]]:
-    counts = [Weight(By.COUNT, at) for at in range(min(len(whole.counts), MAX_COUNTS))]
+def _rules(whole: LossReport, parts: ReportTable) -> Iterator[Sequence[Weight]]:
+    counts = [Weight(WeightBy.COUNT, at) for at in range(min(len(whole.counts), MAX_COUNTS))]
     counts = [count for count in counts if adds_up(whole.counts[count.at], parts.weights(count))]
     plain: list[Weight | None] = [None]
     if parts.kinds and parts.kinds == whole.kinds:
@@ -215,41 +222,41 @@ def _rules(whole: Report, parts: Table) -> Iterator[Sequence[Weight]]:
     yield from ([weight] for weight in (*counts, ROWS, FIRST, _UNLESS_ZERO, SUM))
 
 
-def _classify(whole: Term, parts: Table, at: int) -> Weight | None:
+def _classify(whole: Term, parts: ReportTable, at: int) -> Weight | None:
     """None for a term that is the same size whatever the rows, which says nothing."""
     terms = [report.terms[at] for report in parts.live]
-    if whole.kind is Kind.CONTINUED:
+    if whole.kind is TermKind.CONTINUED:
         return SUM
     if adds_up(whole.weight, [term.weight for term in terms]):
-        return Weight(By.TERM, at)
-    floored = Weight(By.TERM_UNLESS_ZERO, at)
+        return Weight(WeightBy.TERM, at)
+    floored = Weight(WeightBy.TERM_UNLESS_ZERO, at)
     if whole.weight != 1 and adds_up(whole.weight, parts.weights(floored)):
         return floored
     constant = all(math.isclose(term.weight, whole.weight, rel_tol=_ROUGHLY) for term in terms)
-    if constant and whole.kind is Kind.SUM and whole.size == sum(term.size for term in terms):
+    if constant and whole.kind is TermKind.SUM and whole.size == sum(term.size for term in terms):
         return SUM
     return None
 
 
-def _suits(weight: Weight, parts: Table, real: Table) -> bool:
-    if weight.by is By.COUNT:
+def _suits(weight: Weight, parts: ReportTable, real: ReportTable) -> bool:
+    if weight.by is WeightBy.COUNT:
         return any(len(report.counts) > weight.at for report in real.live)
-    if weight.by in (By.TERM, By.TERM_UNLESS_ZERO):
+    if weight.by in (WeightBy.TERM, WeightBy.TERM_UNLESS_ZERO):
         ours, theirs = ({r.kinds[weight.at :][:1] for r in table.live} for table in (real, parts))
         return ours <= theirs
     return True
 
 
-def _weight_of(report: Report, rows: int, weight: Weight) -> float:
+def _weight_of(report: LossReport, rows: int, weight: Weight) -> float:
     match weight.by:
-        case By.GIVEN if report.given is not None:
+        case WeightBy.GIVEN if report.given is not None:
             return report.given
-        case By.COUNT:
+        case WeightBy.COUNT:
             count = report.counts[weight.at] if weight.at < len(report.counts) else 0.0
             return count if 0 < count < math.inf else 0.0
-        case By.TERM_UNLESS_ZERO if report.zero:
+        case WeightBy.TERM_UNLESS_ZERO if report.zero:
             return 0.0
-        case By.TERM | By.TERM_UNLESS_ZERO:
+        case WeightBy.TERM | WeightBy.TERM_UNLESS_ZERO:
             return report.terms[weight.at].weight if weight.at < len(report.terms) else 0.0
     return rows
 
