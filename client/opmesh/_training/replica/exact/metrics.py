@@ -7,6 +7,7 @@ merged as the metric says. A metric that cannot be merged is shown all the repli
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,16 +19,13 @@ from opmesh._tensor.transfer import map_structure
 from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.untraced import untraced
+from opmesh_runtime.compat import torchmetrics
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run import RunContext
 
 _WHAT = "a metric"
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
-    "dim_zero_sum": torch.add,
-    "dim_zero_max": torch.maximum,
-    "dim_zero_min": torch.minimum,
-}
+_MERGEABLE, _MERGEABLE_LISTS = ("sum", "max", "min"), ("none", "cat")
 _WRAPPED = ("update", "forward", "compute")
 
 
@@ -44,14 +42,15 @@ class MetricSync:
 
     @classmethod
     def among(cls, given: Sequence[Any], everything: Inventory) -> MetricSync | None:
-        if (package := sys.modules.get("torchmetrics")) is None:
+        if "torchmetrics" not in sys.modules:
             return None
-        if not any(isinstance(module, package.Metric) for module in everything.modules):
+        if not any(map(torchmetrics.is_metric, everything.modules)):
             return None
         modules = Inventory(given).modules
-        for collection in (each for each in modules if isinstance(each, package.MetricCollection)):
-            _ungroup(collection)
-        metrics = [each for each in modules if isinstance(each, package.Metric) and each._defaults]
+        # A collection has members share a state where theirs happen to be equal on one replica.
+        for module in modules:
+            torchmetrics.disable_compute_groups(module)
+        metrics = list(filter(torchmetrics.state_defaults, filter(torchmetrics.is_metric, modules)))
         return cls(metrics) if metrics else None
 
     def __enter__(self) -> None:
@@ -114,47 +113,52 @@ class MetricSync:
         if not self._in_forward:
             self.merge(run)
         else:  # Its update may have been left to another replica.
-            self._metrics[index]._update_count = max(self._metrics[index]._update_count, 1)
+            metric = self._metrics[index]
+            torchmetrics.set_update_count(metric, max(torchmetrics.update_count(metric), 1))
         return compute(*args, **kwargs)
 
     def _begin(self, run: RunContext, index: int) -> None:
         if index not in self._open:
             metric = self._metrics[index]
             self._open[index] = _lists_of(metric)
-            for name, default in metric._defaults.items() if run.team.rank else ():
+            for name, default in (
+                torchmetrics.state_defaults(metric).items() if run.team.rank else ()
+            ):
                 listed = isinstance(default, list)
                 setattr(metric, name, [] if listed else default.to(metric.device, copy=True))
 
     def _news(self, run: RunContext, index: int) -> Any:
         """The first replica's whole state, but for what all have in lists. Another's own part."""
         metric = self._metrics[index]
-        states = {name: getattr(metric, name) for name in metric._defaults}
+        states = {name: getattr(metric, name) for name in torchmetrics.state_defaults(metric)}
         if run.team.rank:
             return states if index in self._open and not run.borrowed else None
         kept = {}
         for name, old in self._open.get(index, _lists_of(metric)).items():
-            same = len(states[name]) >= len(old) and all(map(_is, states[name], old))
+            same = len(states[name]) >= len(old) and all(map(operator.is_, states[name], old))
             kept[name] = len(old) if same else 0
             states[name] = states[name][kept[name] :]
-        return states, kept, max(metric._update_count, 1)
+        return states, kept, max(torchmetrics.update_count(metric), 1)
 
     def _combine(self, index: int, first: Any, others: list[dict[str, Any]]) -> None:
         metric, (states, kept, count) = self._metrics[index], first
         earlier = self._open.get(index, _lists_of(metric))
         for name, value in states.items():
-            parts, how = [other[name] for other in others], _how(metric, name)
+            parts = [other[name] for other in others]
             if isinstance(value, list):
                 value = value + [item for part in parts for item in part]
             else:
-                if how == "dim_zero_sum":
-                    parts = [part - metric._defaults[name].to(part.device) for part in parts]
-                value = functools.reduce(_FOLDS[how], parts, value)
+                reduction = torchmetrics.reduction_of(metric, name)
+                default = torchmetrics.state_defaults(metric)[name]
+                for part in parts:
+                    value = torchmetrics.merge_state(reduction, value, part, default)
             if not metric.compute_on_cpu or not isinstance(value, list):
                 value = map_structure(
                     value, lambda x: x.to(metric.device) if torch.is_tensor(x) else x
                 )
             setattr(metric, name, earlier[name][: kept[name]] + value if name in kept else value)
-        metric._update_count, metric._computed = count, None
+        torchmetrics.set_update_count(metric, count)
+        torchmetrics.forget_result(metric)
 
 
 class _Wrapper:
@@ -176,7 +180,7 @@ class _Wrapper:
 
 def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
     """For an aggregator that is given a loss or another mean, that of the whole batch."""
-    if not isinstance(metric, sys.modules["torchmetrics.aggregation"].BaseAggregator):
+    if not torchmetrics.is_aggregator(metric):
         return None
     value = args[0] if args else kwargs.get("value")
     if not run.exact or (op := run.means.way_to_combine(value)) is None:
@@ -204,29 +208,14 @@ def _of_all(run: RunContext, own: Any) -> Any:
     }
 
 
-def _how(metric: Any, name: str) -> str:
-    return getattr(metric._reductions[name], "__name__", "")
-
-
 def _can_merge(metric: Any) -> bool:
     return all(
-        _how(metric, name) in (("", "dim_zero_cat") if isinstance(default, list) else _FOLDS)
-        for name, default in metric._defaults.items()
+        torchmetrics.reduction_of(metric, name)
+        in (_MERGEABLE_LISTS if isinstance(default, list) else _MERGEABLE)
+        for name, default in torchmetrics.state_defaults(metric).items()
     )
 
 
 def _lists_of(metric: Any) -> dict[str, list[Any]]:
-    states = ((name, getattr(metric, name)) for name in metric._defaults)
+    states = ((name, getattr(metric, name)) for name in torchmetrics.state_defaults(metric))
     return {name: list(state) for name, state in states if isinstance(state, list)}
-
-
-def _is(first: object, second: object) -> bool:
-    return first is second
-
-
-def _ungroup(collection: Any) -> None:
-    """It would have members share a state where theirs happen to be equal on one replica's rows."""
-    if collection._enable_compute_groups is not False:
-        collection._compute_groups_create_state_ref(copy=True)
-        collection._enable_compute_groups = collection._groups_checked = False
-        collection._groups = {}
