@@ -1,0 +1,86 @@
+"""The thread-local state of PyTorch's dispatcher: guards, stacks of modes, autocast and autograd.
+
+Most names are aliases, so that a hot path pays for no Python frame.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+#: A scope whose ops reach no `__torch_dispatch__`, of a mode or of a subclass.
+no_dispatch = torch._C._DisableTorchDispatch
+#: A scope whose calls reach no `__torch_function__`, of a mode or of a subclass.
+no_torch_function = torch._C.DisableTorchFunction
+#: A scope whose calls reach the `__torch_function__` of modes, but not of subclasses.
+no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+#: A scope without autocast, on every type of device.
+no_autocast = torch._C._DisableAutocast
+#: A subclass whose `__torch_function__` is this goes straight to the dispatcher.
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+#: Like `torch.set_grad_enabled`, whose context manager takes far longer.
+set_grad_enabled = torch._C._set_grad_enabled
+#: The id of the backward pass that this thread is in, or -1.
+current_graph_task_id = torch._C._current_graph_task_id
+#: This thread's torch function modes, the outermost first.
+function_modes: Callable[[], list[TorchFunctionMode]] = _get_current_function_mode_stack
+#: The functions that make a tensor and take a `device`, such as `torch.zeros`.
+factory_functions: Callable[[], set[Any]] = _device_constructors
+
+
+class DispatchMode(TorchDispatchMode):
+    """A base for dispatch modes that belong to one thread and cost no import of torch._dynamo."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    # The base class also sets process-wide flags, which threads would restore out of order.
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def dispatch_modes() -> Iterator[Any]:
+    """This thread's dispatch modes, the outermost first."""
+    return map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+
+
+@contextlib.contextmanager
+def only_function_modes(stack: Sequence[TorchFunctionMode]) -> Iterator[None]:
+    """A scope with these torch function modes, the outermost first, in place of this thread's."""
+
+    def swap(new: Sequence[TorchFunctionMode]) -> list[TorchFunctionMode]:
+        old = [torch._C._pop_torch_function_stack() for _ in function_modes()]
+        for mode in new:
+            torch._C._push_on_torch_function_stack(mode)
+        return old[::-1]
+
+    outer = swap(stack)
+    try:
+        yield
+    finally:
+        swap(outer)
+
+
+def in_custom_function() -> bool:
+    """Whether this thread is in the `forward` of a `torch.autograd.Function`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether this thread is inside `torch.autograd.graph.saved_tensors_hooks`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -1,0 +1,59 @@
+"""What opmesh relies on in the private parts of cloudpickle."""
+
+import io
+import pickle
+
+import cloudpickle
+
+from opmesh_runtime.compat import pickling
+
+
+def test_code_globals_looks_into_nested_code():
+    assert set(pickling.code_globals((lambda: lambda: io.BytesIO).__code__)) == {"io"}
+
+
+def test_only_importable_code_is_pickled_by_reference():
+    assert pickling.is_pickled_by_reference(pickle.Pickler)
+    assert not pickling.is_pickled_by_reference(lambda: None)
+
+
+def test_a_pickle_by_value_calls_the_named_functions():
+    class Local:
+        def method(self):
+            pass
+
+    found = []
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.append(super().find_class(module, name))
+            return found[-1]
+
+    Spy(io.BytesIO(cloudpickle.dumps(Local))).load()
+    for function in (pickling.make_function, pickling.set_function_state, pickling.set_class_state):
+        assert function in found
+
+
+def test_an_untracked_class_comes_back_as_a_new_class():
+    class Local:
+        size = 3
+
+    class Apart(cloudpickle.Pickler):
+        def reducer_override(self, obj):
+            if obj is Local:
+                return pickling.reduce_untracked_class(obj)
+            return super().reducer_override(obj)
+
+    Apart(file := io.BytesIO()).dump(Local)
+    twin = pickle.loads(file.getvalue())
+    assert twin is not Local and twin.size == 3
+
+
+def test_a_class_keeps_the_first_id_that_it_is_given():
+    class Local:
+        pass
+
+    pickling.track_class(Local, lambda: "the first id")
+    pickling.track_class(Local, lambda: "the second id")
+    data = cloudpickle.dumps(Local)
+    assert b"the first id" in data and pickle.loads(data) is Local
