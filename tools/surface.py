@@ -21,9 +21,9 @@ from opmesh._parameter_server.resources import PerWorker
 from opmesh._session.configuring import DeviceName
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor.remote import RemoteTensor
+from opmesh._training.data.datasets import DatasetCopy, DatasetIterator
 from opmesh._training.data.distributed import DistributedInput, InputIterator
 from opmesh._training.data.pipeline import InputContext
-from opmesh._training.data.replicated import DatasetCopy, DatasetIterator
 from opmesh._training.replica.context import ReplicaContext
 from opmesh._training.replica.variable import ReplicaVariable
 from opmesh._training.strategies.handles import Replicated

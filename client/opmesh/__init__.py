@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from opmesh import config as config
     from opmesh import errors as errors
     from opmesh import xla as xla
-    from opmesh._checkpoint.restoring import restore as restore
-    from opmesh._checkpoint.saving import save as save
+    from opmesh._checkpoint.restore import restore as restore
+    from opmesh._checkpoint.save import save as save
     from opmesh._cluster.connection import connect as connect
     from opmesh._cluster.connection import list_devices as list_devices
     from opmesh._cluster.connection import reset as reset
@@ -64,8 +64,8 @@ if TYPE_CHECKING:
     from opmesh._tensor.transfer import to as to
     from opmesh._tracing.scope import trace as trace
     from opmesh._training.controller.values import PerReplica as PerReplica
-    from opmesh._training.data.multi_device import MultiDeviceIterator as MultiDeviceIterator
-    from opmesh._training.data.replicated import replicate_dataset as replicate_dataset
+    from opmesh._training.data.datasets import MultiDeviceIterator as MultiDeviceIterator
+    from opmesh._training.data.datasets import replicate_dataset as replicate_dataset
     from opmesh._training.replica.context import replica_context as replica_context
     from opmesh._training.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from opmesh._training.strategies.mirrored import OneDeviceStrategy as OneDeviceStrategy
@@ -89,8 +89,8 @@ _NAMES = {
     "opmesh._functions.objects": ("create", "place"),
     "opmesh._functions.publishing": ("lookup", "publish", "published"),
     "opmesh._functions.reference": ("Ref",),
-    "opmesh._checkpoint.restoring": ("restore",),
-    "opmesh._checkpoint.saving": ("save",),
+    "opmesh._checkpoint.restore": ("restore",),
+    "opmesh._checkpoint.save": ("save",),
     "opmesh._cluster.connection": ("connect", "list_devices", "reset", "wait_for_workers"),
     "opmesh._cluster.local": ("docker_cluster", "local_cluster"),
     "opmesh._cluster.membership": (
@@ -103,8 +103,7 @@ _NAMES = {
     "opmesh._collectives.whole": ("all_reduce",),
     "opmesh._session.executor": ("Executor",),
     "opmesh._session.executor_scope": ("async_wait", "executor_scope"),
-    "opmesh._training.data.multi_device": ("MultiDeviceIterator",),
-    "opmesh._training.data.replicated": ("replicate_dataset",),
+    "opmesh._training.data.datasets": ("MultiDeviceIterator", "replicate_dataset"),
     "opmesh._state.packed": ("PackedVariable", "pack"),
     "opmesh._state.parallel": ("ParallelDevice",),
     "opmesh._training.replica.context": ("replica_context",),

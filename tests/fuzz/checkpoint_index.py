@@ -8,7 +8,7 @@ import json
 import warnings
 from pathlib import Path
 
-from opmesh._checkpoint import index, layouts, opening, shards, stored, trees
+from opmesh._checkpoint import index, restore, shards, state_tree, stored
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError
 from tests.fuzz import mutation
@@ -21,7 +21,7 @@ _REFUSALS = (DataLossError, FailedPreconditionError)
 
 def _verified(name, shard):
     stamp, forms = shards.verify(str(FOLDER / name), shard["bytes"], shard["sha256"])
-    return stored.File(str(FOLDER / name), stamp, "", LOCAL_TASK, private=False), forms
+    return stored.ShardFile(str(FOLDER / name), stamp, "", LOCAL_TASK, private=False), forms
 
 
 def _pair(key, item):
@@ -53,7 +53,7 @@ mutate = mutation.of_json(
         _REAL,
         {"items": _RANGE, "keys": _RANGE, "shape": [1 << 40], "value": "cuda:999"},
         *({"dtype": dtype} for dtype in _DTYPES),
-        *({"layout": layout} for layout in layouts.PARTS),
+        *({"layout": layout} for layout in stored.PARTS),
     ]
 )
 
@@ -66,9 +66,9 @@ def check(data):
     except (ValueError, TypeError, RecursionError):
         return
     with contextlib.suppress(*_REFUSALS), warnings.catch_warnings(action="ignore"):
-        checkpoint = opening.interpret(index.parse(text, "it"), _FILES, "it")
-        for _, leaf in trees.leaves([checkpoint.state, checkpoint.gradients]):
-            if isinstance(leaf, stored.Stored):
+        checkpoint = restore.interpret(index.parse(text, "it"), _FILES, "it")
+        for _, leaf in state_tree.leaves([checkpoint.state, checkpoint.gradients]):
+            if isinstance(leaf, stored.StoredTensor):
                 value = stored.read(leaf)
                 assert (tuple(value.shape), value.dtype) == (leaf.shape, leaf.dtype)
         stored.read(checkpoint.state)

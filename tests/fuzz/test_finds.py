@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from opmesh._checkpoint import index, opening, shards
+from opmesh._checkpoint import index, restore, shards
 from opmesh_runtime.base.errors import DataLossError
 from opmesh_runtime.membership import files
 from opmesh_runtime.rpc.address import Address
@@ -33,7 +33,7 @@ def test_yaml_with_an_escape_or_a_number_out_of_range_is_refused(text):
 def interpret(node, files):
     state = {"type": "dict", "entries": {"x": node}}
     text = index.render({"shards": {}, "state": state, "processes": []})
-    return opening.interpret(index.parse(text, "it"), files, "it")
+    return restore.interpret(index.parse(text, "it"), files, "it")
 
 
 @pytest.mark.parametrize(

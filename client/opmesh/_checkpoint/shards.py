@@ -48,7 +48,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Form = tuple[str, list[int]]
 
 
-class Verified(NamedTuple):
+class VerifiedShard(NamedTuple):
     #: Tells another task whether it sees this very file.
     stamp: tuple[int, ...]
     forms: dict[str, Form]
@@ -90,7 +90,7 @@ def write(path: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     return {"bytes": len(head) + size, "sha256": digest.hexdigest()}
 
 
-def verify(path: str, size: int, checksum: str) -> Verified:
+def verify(path: str, size: int, checksum: str) -> VerifiedShard:
     with reading(path):
         found = os.stat(path)
         if not stat.S_ISREG(found.st_mode) or found.st_size != size:
@@ -105,7 +105,7 @@ def verify(path: str, size: int, checksum: str) -> Verified:
         with safetensors.safe_open(path, "pt") as shard:
             views = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
             forms = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
-    return Verified(_stamp(found), forms)
+    return VerifiedShard(_stamp(found), forms)
 
 
 def read(path: str, stamp: tuple[int, ...], name: str, start: int, size: int) -> bytearray:

@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from opmesh._checkpoint import calls, layouts, shards, trees
+from opmesh._checkpoint import calls, shards, state_tree
 from opmesh._session.ambient import current_client
 from opmesh._session.peer import Device
 from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import current_device
+from opmesh_runtime.tensors import sparse
 
 NUMPY = "numpy"
+DENSE = "strided"
+#: How many dense parts a tensor of each other layout has.
+PARTS = {
+    "sparse_coo": 3,
+    "sparse_csr": 3,
+    "sparse_csc": 3,
+    "sparse_bsr": 3,
+    "sparse_bsc": 3,
+    "per_tensor_affine": 3,
+    "per_channel_affine": 4,
+}
+#: The quantized dtypes that can be stored, and the dtypes of their first parts.
+INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+QUANTIZED = (*INTEGERS, torch.quint4x2, torch.quint2x4)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
 
 
-class File(NamedTuple):
+class ShardFile(NamedTuple):
     """A shard that has been verified."""
 
     path: str
@@ -32,15 +48,15 @@ class File(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A dense tensor has a file and a name. Any other, or a numpy array, has dense parts."""
 
     shape: tuple[int, ...]
     dtype: Any
-    layout: str = layouts.DENSE
-    file: File | None = None
+    layout: str = DENSE
+    file: ShardFile | None = None
     name: str = ""
-    parts: tuple[Stored, ...] = ()
+    parts: tuple[StoredTensor, ...] = ()
 
 
 def read(saved: Any) -> Any:
@@ -48,12 +64,12 @@ def read(saved: Any) -> Any:
     return read_onto(saved, lambda key, tensor: None)
 
 
-def read_onto(saved: Any, choose: Callable[[trees.Key, Stored], Device | None]) -> Any:
+def read_onto(saved: Any, choose: Callable[[state_tree.Key, StoredTensor], Device | None]) -> Any:
     """Like `read`, but each tensor is read by the device chosen for it, and stays there."""
-    chosen: dict[trees.Key, Device | None] = {}
-    wanted: dict[Device | None, dict[Stored, Any]] = {}
-    for key, leaf in trees.leaves(saved):
-        if isinstance(leaf, Stored):
+    chosen: dict[state_tree.Key, Device | None] = {}
+    wanted: dict[Device | None, dict[StoredTensor, Any]] = {}
+    for key, leaf in state_tree.leaves(saved):
+        if isinstance(leaf, StoredTensor):
             chosen[key] = None if leaf.layout == NUMPY else choose(key, leaf)
             wanted.setdefault(chosen[key], {})[leaf] = None
     for device, group in wanted.items():
@@ -62,18 +78,20 @@ def read_onto(saved: Any, choose: Callable[[trees.Key, Stored], Device | None]) 
         else:
             values = [moving.bring(t, device) for t in calls.on(device, load, list(group))]
         wanted[device] = dict(zip(group, values, strict=True))
-    return trees.walk(saved, lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf)
+    return state_tree.walk(
+        saved, lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf
+    )
 
 
-def load(tensors: list[Stored]) -> list[torch.Tensor]:
+def load(tensors: list[StoredTensor]) -> list[torch.Tensor]:
     return [_read(tensor).to(current_device()) for tensor in tensors]
 
 
 def fits(saved: Any, tensor: Any) -> bool:
     """Whether `fill` can read it straight into that tensor."""
-    if not isinstance(saved, Stored) or type(tensor) not in _ORDINARY:
+    if not isinstance(saved, StoredTensor) or type(tensor) not in _ORDINARY:
         return False
-    if not saved.layout == layouts.DENSE == layouts.layout_of(tensor):
+    if not saved.layout == DENSE == layout_of(tensor):
         return False
     expanded = any(
         n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
@@ -83,7 +101,7 @@ def fits(saved: Any, tensor: Any) -> bool:
 
 def fill(pairs: Iterable[tuple[Any, Any]]) -> None:
     """Reads each stored tensor into one that it `fits`, on the task that has that one."""
-    away: dict[Device, list[tuple[Stored, torch.Tensor]]] = {}
+    away: dict[Device, list[tuple[StoredTensor, torch.Tensor]]] = {}
     for saved, tensor in pairs:
         device = moving.location(tensor)
         if device is None or calls.is_here(device):
@@ -94,7 +112,7 @@ def fill(pairs: Iterable[tuple[Any, Any]]) -> None:
         calls.on(device, fill, group)
 
 
-def _fill(saved: Stored, tensor: torch.Tensor) -> None:
+def _fill(saved: StoredTensor, tensor: torch.Tensor) -> None:
     file, start = saved.file, 0
     assert file is not None
     own = current_client().engine.endpoint.task == file.task
@@ -110,7 +128,7 @@ def _fill(saved: Stored, tensor: torch.Tensor) -> None:
             start += piece.nbytes
 
 
-def _read(saved: Stored) -> Any:
+def _read(saved: StoredTensor) -> Any:
     if saved.parts:
         return _whole(saved, list(map(_read, saved.parts)))
     tensor = shards.empty(saved.shape, saved.dtype)
@@ -118,12 +136,51 @@ def _read(saved: Stored) -> Any:
     return tensor
 
 
-def _whole(tensor: Stored, parts: list[torch.Tensor]) -> Any:
+def _whole(tensor: StoredTensor, parts: list[torch.Tensor]) -> Any:
     try:
         if tensor.layout == NUMPY:
             return np.ndarray(tensor.shape, tensor.dtype, parts[0].numpy().data).copy()
-        return layouts.put_together(tensor.layout, tensor.shape, parts)
+        return put_together(tensor.layout, tensor.shape, parts)
     except (RuntimeError, TypeError, ValueError) as error:
         first = tensor.parts[0]
         assert first.file is not None
         raise shards.damaged(first.file.path, f"{first.name!r} is malformed ({error})") from None
+
+
+def layout_of(tensor: torch.Tensor) -> str:
+    """Not `DENSE` or in `PARTS` if it cannot be stored."""
+    if tensor.is_nested or tensor.is_meta:
+        return "nested" if tensor.is_nested else "meta"
+    if tensor.is_quantized:
+        kind = tensor.qscheme() if tensor.dtype in INTEGERS else tensor.dtype
+        return str(kind).removeprefix("torch.")
+    return str(tensor.layout).removeprefix("torch.")
+
+
+def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
+    match layout_of(tensor):
+        case "sparse_coo":
+            return [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]
+        case "sparse_csr" | "sparse_bsr":
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        case "sparse_csc" | "sparse_bsc":
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        case "per_tensor_affine":
+            scale = torch.tensor(tensor.q_scale(), dtype=torch.float64)
+            return [tensor.int_repr(), scale, torch.tensor(tensor.q_zero_point())]
+    scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return [tensor.int_repr(), scales, zeros, torch.tensor(tensor.q_per_channel_axis())]
+
+
+def put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor:
+    first, second, third, *rest = parts
+    with warnings.catch_warnings(action="ignore"):  # That these layouts are new, or old.
+        if layout == "per_tensor_affine":
+            return torch._make_per_tensor_quantized_tensor(first, float(second), int(third))
+        if layout == "per_channel_affine":
+            return torch._make_per_channel_quantized_tensor(first, second, third, int(rest[0]))
+        if layout == "sparse_coo":
+            return sparse.assemble(first, second, shape, bool(third))
+        return torch.sparse_compressed_tensor(
+            first, second, third, shape, layout=getattr(torch, layout), check_invariants=True
+        )

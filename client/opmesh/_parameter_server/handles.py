@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from opmesh._checkpoint import gradients, handles, loading, snapshots
-from opmesh._checkpoint.protocol import Gradients, Snapshot
+from opmesh._checkpoint import participants, state_loader, state_tree
+from opmesh._checkpoint.state_tree import Gradients, ObjectState
 from opmesh._parameter_server import visit
 from opmesh._parameter_server.bundle import Bundle
 from opmesh._parameter_server.messages import Address
@@ -53,11 +53,11 @@ class Served(Replicated[T]):
         values = self._bundle.fetch([each._index for each in kin])
         return dict(zip(map(id, kin), values, strict=True))
 
-    def _opmesh_snapshot(self, copy: bool) -> Snapshot:
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
         self._strategy._settle(scheduled_too=True)
         with executor_scope(Executor()) as executor:
             obj = self._bundle.view().objects[self._index]
-            snapshot = snapshots.take(obj, copy)
+            snapshot = state_tree.capture(obj, copy)
             if copy:
                 snapshot = snapshot._replace(gradients=self._gradients(obj))
             executor.wait()
@@ -67,7 +67,7 @@ class Served(Replicated[T]):
         self._strategy._settle(scheduled_too=True)
         with executor_scope(Executor()) as executor:
             view = self._bundle.view()
-            loading.load(view.objects[self._index], saved)
+            state_loader.load(view.objects[self._index], saved)
             executor.wait()
             self._bundle.store(view, self._index)
         if gradients:
@@ -77,7 +77,7 @@ class Served(Replicated[T]):
 
     def _gradients(self, view: Any) -> Gradients:
         """The workers have them. They go to the servers, since workers need not see the folder."""
-        homes = {key: moving.location(tensor) for key, tensor in gradients.holders(view)}
+        homes = {key: moving.location(tensor) for key, tensor in state_tree.gradient_holders(view)}
 
         def to_servers(found: Gradients) -> Gradients:
             with executor_scope(Executor()) as executor:
@@ -92,7 +92,7 @@ class Served(Replicated[T]):
     def _conclude(self) -> bool:
         """Ends an accumulation. False if there is no worker, and so no gradient."""
         if working := bool(self._crew.places().devices):
-            handles.conclude([self._crew])
+            participants.conclude([self._crew])
         return working
 
     @property
@@ -144,9 +144,9 @@ def _use(obj: Any) -> None:
 
 def _take_gradients(crew: int, bundle: int, index: int) -> Gradients:
     kept = replica_of(crew).objects.get(bundle)
-    return {} if kept is None else gradients.take(kept.objects[index])
+    return {} if kept is None else state_tree.gradients_of(kept.objects[index])
 
 
 def _load_gradients(crew: int, bundle: int, index: int, saved: Gradients) -> None:
     if (kept := replica_of(crew).objects.get(bundle)) is not None:
-        gradients.load(kept.objects[index], saved)
+        state_loader.load_gradients(kept.objects[index], saved)

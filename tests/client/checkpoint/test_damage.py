@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import opmesh as om
-from opmesh._checkpoint import folder, index
+from opmesh._checkpoint import index, storage
 from opmesh.errors import DataLossError, InvalidArgumentError, NotFoundError
 from tests.client.checkpoint.samples import assert_identical, files_in, index_of, shards_in
 from tests.client.training.oracle import batches, network, step
@@ -176,14 +176,14 @@ def test_a_write_that_finds_no_room_leaves_the_last_checkpoint(saved, large):
 
 @pytest.mark.parametrize("stage", ["add_shard", "commit"])
 def test_of_two_saves_at_once_the_later_one_stands(saved, monkeypatch, stage):
-    real = getattr(folder, stage)
+    real = getattr(storage, stage)
 
     def overtake(*args):
         monkeypatch.undo()
         om.save(saved, {"x": torch.ones(1)})
         return real(*args)
 
-    monkeypatch.setattr(folder, stage, overtake)
+    monkeypatch.setattr(storage, stage, overtake)
     with pytest.raises(om.errors.AbortedError, match="Another save"):
         om.save(saved, {"x": torch.zeros(1)})
     assert om.restore(saved)["x"] == 1

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import opmesh as om
-from opmesh._checkpoint import folder
-from opmesh._checkpoint.handles import Placed
+from opmesh._checkpoint import storage
+from opmesh._checkpoint.participants import Placed
 from tests.client.checkpoint.samples import assert_identical
 from tests.client.training.oracle import assert_same_model, batches, loss_of, network, with_sgd
 from tests.support import W0, W1, split_cpu
@@ -139,7 +139,7 @@ def test_a_placed_object_that_is_written_during_a_save_is_not_torn(cluster, tmp_
     def bump(name):
         om.remote_call(lambda pair: pair[name].add_(1), pair, target=W0)
 
-    def begin(*args, real=folder.begin):
+    def begin(*args, real=storage.begin):
         bump("a")
         real(*args)
 
@@ -150,7 +150,7 @@ def test_a_placed_object_that_is_written_during_a_save_is_not_torn(cluster, tmp_
         return real(placed)
 
     pair, calls = om.place({"a": torch.zeros(1), "b": torch.zeros(1)}, W0), []
-    monkeypatch.setattr(folder, "begin", begin)
+    monkeypatch.setattr(storage, "begin", begin)
     monkeypatch.setattr(Placed, "versions", versions)
     om.save(tmp_path, {"pair": pair})
     saved = om.restore(tmp_path)["pair"]

@@ -163,7 +163,7 @@ class InputIterator:
         self._source._check(state)
 
 
-def agree(
+def agree_on_rows(
     exchange: Exchange,
     places: Places,
     rows: tuple[int, ...] | None,

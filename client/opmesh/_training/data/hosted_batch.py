@@ -13,13 +13,13 @@ from opmesh._tensor import scope
 from opmesh._training.controller.values import Deal, Part, Places
 from opmesh._training.data import residents
 from opmesh._training.data.batch import InputValue, copy_to
-from opmesh._training.data.track import Held
+from opmesh._training.data.pipeline import HostedElement
 from opmesh._training.protocol.rows import Columns, concatenate, even_counts
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 
 #: Some rows of an element, or with None all of it.
 Span = tuple[int, int] | None
-_Piece = tuple[Held, Span]
+_Piece = tuple[HostedElement, Span]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +42,8 @@ class HostedBatch(InputValue):
 
     def __init__(
         self,
-        slots: Sequence[Held | None],
-        lender: Held,
+        slots: Sequence[HostedElement | None],
+        lender: HostedElement,
         rows: tuple[int, ...] | None,
         places: Callable[[], Places],
         to_device: bool,
@@ -84,7 +84,7 @@ class HostedBatch(InputValue):
                 if not lost and self._places() == places:
                     raise
 
-    def _elements(self) -> list[Held]:
+    def _elements(self) -> list[HostedElement]:
         return [self._lender, *filter(None, self._slots)]
 
     def _mend(self, places: Places) -> None:
@@ -112,18 +112,18 @@ class HostedBatch(InputValue):
         return [[(held, None)] if held else [] for held in slots], weights_of(slots)
 
 
-def weights_of(slots: Sequence[Held | None]) -> tuple[int, ...]:
+def weights_of(slots: Sequence[HostedElement | None]) -> tuple[int, ...]:
     """Their rows, or the same for each if any has no number of rows."""
     counted = all(held.weight is not None for held in slots if held)
     return tuple(0 if h is None or h.weight == 0 else (counted and h.weight) or 1 for h in slots)
 
 
-def fetch_spare(lender: Held) -> Any:
+def fetch_spare(lender: HostedElement) -> Any:
     """A local copy of what a replica would borrow from it."""
     return _value_on(home_name(), _spare(lender))
 
 
-def _spare(lender: Held) -> list[_Piece]:
+def _spare(lender: HostedElement) -> list[_Piece]:
     return [(lender, (0, 1) if lender.rows else None)]
 
 

@@ -24,7 +24,7 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from opmesh._training.protocol.layout import Clues
+from opmesh._training.protocol.layout import LoaderHints
 
 _PARTS = ("loader", "dataloader", "iterable", "sampler", "batch_sampler", "dataset", "transform")
 _DEPTH = 3
@@ -58,10 +58,10 @@ def draws_order_late(loader: Any) -> bool:
     )
 
 
-def clues(loader: Any, roles: dict[str, str | int]) -> Clues:
+def clues(loader: Any, roles: dict[str, str | int]) -> LoaderHints:
     """A wrapper may change its loader's batches, so then those only tip the balance."""
     if (inner := _data_loader_in(loader)) is None:
-        return Clues(roles=roles)
+        return LoaderHints(roles=roles)
     if isinstance(inner, DataLoader):
         collate, sampler = inner.collate_fn, inner.batch_sampler
     else:
@@ -73,7 +73,7 @@ def clues(loader: Any, roles: dict[str, str | int]) -> Clues:
             with contextlib.suppress(TypeError):
                 sizes = (size, len(rows) % size)
     collated = inner is loader and collate is default_collate and sampler is not None
-    return Clues(sizes, collated, collate in (default_collate, default_convert), roles)
+    return LoaderHints(sizes, collated, collate in (default_collate, default_convert), roles)
 
 
 def shuffles_once(loader: Any) -> bool:

@@ -28,7 +28,7 @@ _LISTED = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Clues:
+class LoaderHints:
     """What is known of a batch from outside it."""
 
     #: How many examples the loader puts in a batch, the likeliest first.
@@ -41,7 +41,7 @@ class Clues:
     roles: dict[str, str | int] = dataclasses.field(default_factory=dict)
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     #: None if it has none, or cannot be cut.
     rows: int | None = None
     #: The paths of the arrays and lists that have an entry for each row.
@@ -52,14 +52,14 @@ class Layout(NamedTuple):
     weight: int | None = None
 
 
-class _Node:
+class _BatchNode:
     def __init__(self, value: Any, path: str) -> None:
         self.value, self.path = value, path
         self.is_array = structure.is_array(value) or isinstance(value, PackedSequence)
         self.is_list = structure.is_list(value)
         items = None if self.is_array else structure.children(value)
         self.is_leaf = items is None
-        self.children = [_Node(item, path + step) for step, item in items or ()]
+        self.children = [_BatchNode(item, path + step) for step, item in items or ()]
         self.has_arrays: bool = self.is_array or any(each.has_arrays for each in self.children)
         self.size = len(value) if self.is_list else 0
         if isinstance(value, PackedSequence):
@@ -67,7 +67,7 @@ class _Node:
         elif self.is_array:
             self.size = value.shape[0]
 
-    def walk(self) -> Iterator[_Node]:
+    def walk(self) -> Iterator[_BatchNode]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -105,19 +105,19 @@ class _Node:
 
 
 @dataclasses.dataclass
-class _Reading:
+class _Interpretation:
     """One way to read a batch, for one number of rows."""
 
     rows: int
-    columns: list[_Node] = dataclasses.field(default_factory=list)
+    columns: list[_BatchNode] = dataclasses.field(default_factory=list)
     #: Lists of fields that have the rows.
-    fields: list[_Node] = dataclasses.field(default_factory=list)
+    fields: list[_BatchNode] = dataclasses.field(default_factory=list)
     #: Lists and unknown objects that every replica would get whole.
-    whole: list[_Node] = dataclasses.field(default_factory=list)
+    whole: list[_BatchNode] = dataclasses.field(default_factory=list)
     #: Those of the columns that fit as fields too.
-    doubtful: list[_Node] = dataclasses.field(default_factory=list)
+    doubtful: list[_BatchNode] = dataclasses.field(default_factory=list)
 
-    def roles(self) -> list[tuple[_Node, str]]:
+    def roles(self) -> list[tuple[_BatchNode, str]]:
         examples = [(node, _EXAMPLES) for node in self.columns if node.is_list]
         return examples + [(node, _FIELDS) for node in self.fields]
 
@@ -125,8 +125,8 @@ class _Reading:
         return sum(node.is_list for node in self.whole)
 
 
-def find(batch: Any, clues: Clues) -> Layout:
-    root = _Node(batch, ROOT)
+def find(batch: Any, clues: LoaderHints) -> BatchLayout:
+    root = _BatchNode(batch, ROOT)
     tried = filter(None, (_read(root, rows, clues) for rows in sorted(_sizes(root))))
     readings = [reading for reading in tried if _is_plausible(reading, root)]
     if not readings:
@@ -138,16 +138,18 @@ def find(batch: Any, clues: Clues) -> Layout:
     if others:
         node = next(n for r in readings for n, _ in r.roles() if not n.flat and n.alike)
         # Only the count that is the rows can differ from one batch to the next.
-        return Layout(fault=_ambiguous(node), weight=math.prod(each.rows for each in readings))
+        return BatchLayout(fault=_ambiguous(node), weight=math.prod(each.rows for each in readings))
     if fault := _fault(reading, clues):
-        return Layout(fault=fault, weight=reading.rows)
+        return BatchLayout(fault=fault, weight=reading.rows)
     if reading.rows > 1:
         clues.roles.update({node.path: role for node, role in reading.roles()})
         clues.roles.update({node.path: node.size for node in reading.whole})
-    return Layout(reading.rows, frozenset(node.path for node in reading.columns), "", reading.rows)
+    return BatchLayout(
+        reading.rows, frozenset(node.path for node in reading.columns), "", reading.rows
+    )
 
 
-def _sizes(node: _Node) -> set[int]:
+def _sizes(node: _BatchNode) -> set[int]:
     """The numbers of rows that are worth a try."""
     own = {node.size} if node.is_array or node.size else set()
     if node.is_list and node.alike:
@@ -155,13 +157,13 @@ def _sizes(node: _Node) -> set[int]:
     return own.union(*map(_sizes, node.children))
 
 
-def _read(node: _Node, rows: int, clues: Clues) -> _Reading | None:
+def _read(node: _BatchNode, rows: int, clues: LoaderHints) -> _Interpretation | None:
     """None if one of its arrays has another number of rows."""
     if node.is_array:
-        return _Reading(rows, [node]) if node.size == rows else None
+        return _Interpretation(rows, [node]) if node.size == rows else None
     if node.is_leaf and not node.size:
-        return _Reading(rows, whole=[node] if structure.is_opaque(node.value) else [])
-    fields: _Reading | None = _Reading(rows, whole=[node] if node.flat else [])
+        return _Interpretation(rows, whole=[node] if structure.is_opaque(node.value) else [])
+    fields: _Interpretation | None = _Interpretation(rows, whole=[node] if node.flat else [])
     for child in node.children:
         if fields is None or (part := _read(child, rows, clues)) is None:
             fields = None
@@ -177,10 +179,12 @@ def _read(node: _Node, rows: int, clues: Clues) -> _Reading | None:
         if fields.columns and not (ragged and node.path != ROOT):
             fields.fields.append(node)
         else:
-            fields = _Reading(rows, whole=[node, *(n for n in fields.whole if not n.is_list)])
+            fields = _Interpretation(
+                rows, whole=[node, *(n for n in fields.whole if not n.is_list)]
+            )
     if node.size != rows or not _may_be_examples(node, clues):
         return fields
-    examples = _Reading(rows, [node])
+    examples = _Interpretation(rows, [node])
     if fields is None or not fields.columns or (node.alike and fields.spare_lists()):
         return examples
     role = clues.roles.get(node.path) or _usual_role(node, clues, tied=True)
@@ -189,7 +193,7 @@ def _read(node: _Node, rows: int, clues: Clues) -> _Reading | None:
     return fields if role == _FIELDS else examples
 
 
-def _may_be_examples(node: _Node, clues: Clues) -> bool:
+def _may_be_examples(node: _BatchNode, clues: LoaderHints) -> bool:
     if clues.roles.get(node.path) == node.size or (clues.collated and not node.flat):
         return False
     is_tuple = isinstance(node.value, tuple)
@@ -203,7 +207,7 @@ def _may_be_examples(node: _Node, clues: Clues) -> bool:
     return node.alike
 
 
-def _usual_role(node: _Node, clues: Clues, tied: bool = False) -> str | None:
+def _usual_role(node: _BatchNode, clues: LoaderHints, tied: bool = False) -> str | None:
     """For a list that fits both ways. If it is `tied`, both give the same number of rows."""
     entries, at_root = node.children, node.path == ROOT
     if node.flat:
@@ -225,16 +229,18 @@ def _usual_role(node: _Node, clues: Clues, tied: bool = False) -> str | None:
     return _FIELDS if pair and (at_root or not tied) else None
 
 
-def _is_plausible(reading: _Reading, root: _Node) -> bool:
+def _is_plausible(reading: _Interpretation, root: _BatchNode) -> bool:
     """A list of unlike arrays is no evidence of rows, and nor is one list among several."""
     sure = any(node.is_array or node.alike or not node.has_arrays for node in reading.columns)
     return sure and (root.has_arrays or not reading.spare_lists())
 
 
-def _tests(readings: list[_Reading], clues: Clues) -> Iterator[Callable[[_Reading], bool]]:
+def _tests(
+    readings: list[_Interpretation], clues: LoaderHints
+) -> Iterator[Callable[[_Interpretation], bool]]:
     """What tells readings apart, the surest first."""
 
-    def usual(node: _Node, role: str) -> bool:
+    def usual(node: _BatchNode, role: str) -> bool:
         return _usual_role(node, clues) in (None, role)
 
     yield lambda each: all(clues.roles.get(n.path, role) == role for n, role in each.roles())
@@ -244,7 +250,7 @@ def _tests(readings: list[_Reading], clues: Clues) -> Iterator[Callable[[_Readin
     yield lambda each: all(usual(node, role) for node, role in each.roles())
 
 
-def _fault(reading: _Reading, clues: Clues) -> str:
+def _fault(reading: _Interpretation, clues: LoaderHints) -> str:
     sure = [node for node in reading.columns if node not in reading.doubtful]
     # A loader that keeps some examples apart, or stacks none, keeps the doubtful ones apart too.
     apart = any(node.is_list and node.has_arrays for node in sure)
@@ -267,7 +273,7 @@ def _fault(reading: _Reading, clues: Clues) -> str:
     return ""
 
 
-def _without_rows(root: _Node) -> Layout:
+def _without_rows(root: _BatchNode) -> BatchLayout:
     nodes = list(root.walk())
     sized = [node for node in nodes if node.is_array or (node.flat and node.size and node.is_leaf)]
     if sized := [node for node in sized if node.is_array] or sized:
@@ -276,7 +282,7 @@ def _without_rows(root: _Node) -> Layout:
             f"The parts of a batch disagree on its number of rows: {listed}. Put the rows on "
             f"axis 0 of each, or {_SPLIT}."
         )
-        return Layout(fault=fault, weight=_shared_size([node.value for node in sized]))
+        return BatchLayout(fault=fault, weight=_shared_size([node.value for node in sized]))
     for node in nodes:
         if node.is_leaf and structure.is_opaque(value := node.value):
             fault = (
@@ -284,8 +290,8 @@ def _without_rows(root: _Node) -> Layout:
                 f"tensors in sequences, mappings or dataclasses, or {_SPLIT}."
             )
             size = len(value) if isinstance(value, Sized) else None
-            return Layout(fault=fault, weight=_shared_size(_arrays_in(value)) or size)
-    return Layout()
+            return BatchLayout(fault=fault, weight=_shared_size(_arrays_in(value)) or size)
+    return BatchLayout()
 
 
 def _shared_size(values: list[Any]) -> int | None:
@@ -314,7 +320,7 @@ def _has(value: Any, rows: int) -> bool:
     return False
 
 
-def _ambiguous(node: _Node) -> str:
+def _ambiguous(node: _BatchNode) -> str:
     return (
         f"{node.path} has {node.size} entries that are alike, so opmesh cannot tell whether each "
         "is one example, or a field that has all the examples. Stack the examples, or put the "

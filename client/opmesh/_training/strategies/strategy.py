@@ -21,10 +21,10 @@ from opmesh._training.controller.roster import Roster
 from opmesh._training.controller.run import Result
 from opmesh._training.controller.shipments import Shipments, managers_of
 from opmesh._training.controller.values import Part, PerReplica
-from opmesh._training.data.from_client import ClientInput
-from opmesh._training.data.from_hosts import HostedInput
+from opmesh._training.data.batch import Split
+from opmesh._training.data.client_input import ClientInput
+from opmesh._training.data.hosted_input import HostedInput
 from opmesh._training.data.pipeline import InputContext
-from opmesh._training.data.splitting import Split
 from opmesh._training.replica import entries, variable
 from opmesh._training.replica.inventory import Inventory
 from opmesh._training.strategies.handles import Replicated

@@ -9,8 +9,8 @@ import torch
 
 import opmesh as om
 from opmesh._training.controller.values import Places
-from opmesh._training.data.from_client import ClientInput
-from opmesh._training.data.from_hosts import HostedInput
+from opmesh._training.data.client_input import ClientInput
+from opmesh._training.data.hosted_input import HostedInput
 from tests.support import HOST
 
 SHARDS = [[], [torch.tensor([1, 2]), torch.tensor([3])], [torch.tensor([4, 5, 6])]]

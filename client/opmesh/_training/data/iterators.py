@@ -19,24 +19,24 @@ from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.promise import Promise
 
 #: What a pull returned, or else what it raised.
-Order = Promise[tuple[Any, BaseException | None]]
+Pending = Promise[tuple[Any, BaseException | None]]
 
 
-class Puller:
+class Prefetcher:
     """It has a thread only while it has orders, and gives those up when it is dropped.
 
     The thread is not under its callers' cancel tokens: a generator does not survive an exception.
     """
 
     def __init__(self) -> None:
-        self._work = _Work()
+        self._work = _PrefetchThread()
         # A finalizer may take no lock. Every wait looks at this field soon enough.
         dropped = CancelledError("The iterator that asked for this was dropped.")
         weakref.finalize(self, setattr, self._work.token, "error", dropped)
 
-    def order(self, pull: Callable[[], Any]) -> Order:
+    def order(self, pull: Callable[[], Any]) -> Pending:
         """`pull` runs after the earlier orders. It must not refer to this puller."""
-        work, order = self._work, Order()
+        work, order = self._work, Pending()
         with work.lock:
             work.orders.append((pull, order))
             idle, work.busy = not work.busy, True
@@ -45,7 +45,7 @@ class Puller:
         return order
 
 
-def collect(order: Order) -> Any:
+def collect(order: Pending) -> Any:
     """Waits, and returns what was pulled, or raises what the pull did."""
     value, exception = order.result()
     if exception is not None:
@@ -56,11 +56,11 @@ def collect(order: Order) -> Any:
     return value
 
 
-class _Work:
+class _PrefetchThread:
     def __init__(self) -> None:
         self.token = CancelToken()
         self.lock = threading.Lock()  # Guards the two fields below.
-        self.orders: deque[tuple[Callable[[], Any], Order]] = deque()
+        self.orders: deque[tuple[Callable[[], Any], Pending]] = deque()
         self.busy = False
         self._client, self._executor = current_client(), Executor()
         body = current_body.get()

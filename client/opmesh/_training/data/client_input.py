@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+import torch
+
+from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.controller.values import PerReplica, Places
-from opmesh._training.data import carried, loaders, matching, ordering
-from opmesh._training.data.batch import Batch, Shard, Whole
-from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree
-from opmesh._training.data.reading import END, Position, Reading
-from opmesh._training.data.splitting import ByFunction, ByRows, Split
-from opmesh._training.protocol.layout import Clues
+from opmesh._training.data import loader_state, loaders
+from opmesh._training.data.batch import (
+    Batch,
+    FunctionSplitter,
+    ProcessBatch,
+    RowSplitter,
+    Split,
+    Splitter,
+)
+from opmesh._training.data.cursor import END, Cursor, Position
+from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
+from opmesh._training.protocol import structure
+from opmesh._training.protocol.layout import ROOT, LoaderHints
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.tensors.raw import as_bytes
 
 
 class ClientInput(DistributedInput):
@@ -49,9 +63,9 @@ class ClientInput(DistributedInput):
         self._sharded, self._always_cut = sharded, always_cut
         rewinds = hasattr(batches, "__len__") or loaders.is_stateful(batches)
         self._once = isinstance(batches, Iterator) and not rewinds
-        carried.watch(batches)
+        loader_state.watch_attributes(batches)
         # The thread that iterates owns these.
-        self._unfinished: Reading | None = None  # An iterator's, with what it has read ahead.
+        self._unfinished: Cursor | None = None  # An iterator's, with what it has read ahead.
         self._spent: Iterator[Any] | None = None  # The last that gave batches and ended.
         self._drawn: set[str] = set()
         self._roles: dict[str, str | int] = {}
@@ -66,7 +80,7 @@ class ClientInput(DistributedInput):
         return type(self._batches).__name__
 
     def _between_epochs(self) -> State:
-        return _Progress(self._batches, Position(), self._drawn).state()
+        return _ClientProgress(self._batches, Position(), self._drawn).state()
 
     def _check(self, state: Mapping[str, Any]) -> None:
         super()._check(state)
@@ -78,27 +92,27 @@ class ClientInput(DistributedInput):
             )
 
     def _load(self, state: State) -> None:
-        ordering.set_own(self._batches, state["now"])
-        ordering.set_globals(state["now"])
+        loader_state.set_own(self._batches, state["now"])
+        loader_state.set_globals(state["now"])
         self._drawn |= Position(state["position"]).drawn
 
-    def _begin(self, restored: State | None) -> _Epoch:
+    def _begin(self, restored: State | None) -> _ClientEpoch:
         position = Position(restored and restored["position"])
         reading = self._unfinished
         if reading is None or reading.exhausted or reading.iterator is None:
             self._roles.update(position.roles)
             position.roles = self._roles
             prepare = functools.partial(_prepare, self._split)
-            reading = Reading(self._batches, prepare, self._prefetch, position)
+            reading = Cursor(self._batches, prepare, self._prefetch, position)
         while reading.position.taken < position.taken and reading.take() is not END:
             pass
         self._unfinished = reading if self._once else None
         self._drawn |= reading.position.drawn
         reading.position.drawn = self._drawn
-        return _Epoch(self, reading)
+        return _ClientEpoch(self, reading)
 
 
-class _Progress:
+class _ClientProgress:
     def __init__(self, loader: Any, position: Position, drawn: set[str]) -> None:
         self._loader, self._position, self._drawn = loader, position, drawn
 
@@ -107,21 +121,23 @@ class _Progress:
 
     def state(self) -> State:
         # A checkpoint has PyTorch's global generator already, and none of the others.
-        now = {k: v for k, v in ordering.global_states().items() if k in self._drawn - {"torch"}}
+        now = {
+            k: v for k, v in loader_state.global_states().items() if k in self._drawn - {"torch"}
+        }
         self._position.mark(self._loader)
         if not self._position.taken:
-            now |= ordering.own_states(self._loader)
+            now |= loader_state.own_states(self._loader)
         return {"position": {**self._position.state(), "drawn": sorted(self._drawn)}, "now": now}
 
 
-class _Epoch:
+class _ClientEpoch:
     """Its iterator owns it."""
 
-    def __init__(self, source: ClientInput, reading: Reading) -> None:
+    def __init__(self, source: ClientInput, reading: Cursor) -> None:
         self._source, self._reading = source, reading
-        self._progress = _Progress(source._batches, reading.position, source._drawn)
+        self._progress = _ClientProgress(source._batches, reading.position, source._drawn)
         self.state = self._progress.state
-        self._lender: Whole | None = None
+        self._lender: Splitter | None = None
         self._over = False
         self._drawing = True  # Whether the loader of any process may draw for the next batch.
 
@@ -143,22 +159,22 @@ class _Epoch:
             self._progress.end()
         return batch
 
-    def _take_alike(self, exchange: Exchange) -> Whole | None:
+    def _take_alike(self, exchange: Exchange) -> Splitter | None:
         """Every process shuffles and augments as the chief does."""
         source, reading = self._source, self._reading
         with contextlib.ExitStack() as stack:
             if self._drawing:
                 new = reading.iterator is None and not reading.position.taken
                 chief, loader = not source._places().first, source._batches if new else None
-                stack.enter_context(matching.chiefs_generators(exchange, chief, loader))
+                stack.enter_context(_chiefs_generators(exchange, chief, loader))
             whole = self._take()
         batch = None if whole is None else whole.whole
-        self._drawing = matching.check(exchange, batch, whole is None, reading.drawing)
+        self._drawing = _check_same_batch(exchange, batch, whole is None, reading.drawing)
         return whole
 
-    def _take(self) -> Whole | None:
+    def _take(self) -> Splitter | None:
         reading, source = self._reading, self._source
-        whole: Whole = reading.take()
+        whole: Splitter = reading.take()
         if whole is not END:
             return whole
         if reading.position.taken:
@@ -171,7 +187,9 @@ class _Epoch:
             )
         return None
 
-    def _shard(self, whole: Whole | None, places: Places, exchange: Exchange) -> Shard | None:
+    def _shard(
+        self, whole: Splitter | None, places: Places, exchange: Exchange
+    ) -> ProcessBatch | None:
         count, own = len(places.devices), None
         if whole is not None:
             if (own := whole.shares(count).rows) is None and whole.fault:
@@ -179,15 +197,86 @@ class _Epoch:
             own = own or (1,) * count
             self._lender = whole if any(own) or self._lender is None else self._lender
         spare = functools.partial(self._lender.spare, count) if self._lender else None
-        rows, lent = agree(exchange, places, own, spare)
+        rows, lent = agree_on_rows(exchange, places, own, spare)
         if rows is None:
             return None
         if self._lender is None:
-            row = ByRows(lent, Clues(sizes=(1,)))
+            row = RowSplitter(lent, LoaderHints(sizes=(1,)))
             whole_only = self._source._split or row.fault
-            self._lender = ByFunction(lambda b, n: [b] * n, lent) if whole_only else row
-        return Shard(self._lender, rows, self._source._places, self._source._to_device)
+            self._lender = FunctionSplitter(lambda b, n: [b] * n, lent) if whole_only else row
+        return ProcessBatch(self._lender, rows, self._source._places, self._source._to_device)
 
 
-def _prepare(split: Split | None, batch: Any, clues: Clues) -> Whole:
-    return ByRows(batch, clues) if split is None else ByFunction(split, batch)
+def _prepare(split: Split | None, batch: Any, clues: LoaderHints) -> Splitter:
+    return RowSplitter(batch, clues) if split is None else FunctionSplitter(split, batch)
+
+
+@contextlib.contextmanager
+def _chiefs_generators(exchange: Exchange, chief: bool, beginning: Any = None) -> Iterator[None]:
+    """A scope with the chief's global generators. A loader that is `beginning` gets its own too."""
+    ours = loader_state.global_states()
+    own = {} if beginning is None else loader_state.own_generators(beginning)
+    theirs = exchange(ours | own if chief else None)[0]
+    if beginning is not None:
+        loader_state.set_own_generators(beginning, theirs)
+    # One that is as the chief's stays so, by making the same draws.
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    loader_state.set_globals({name: theirs[name] for name in differing})
+    try:
+        yield
+    finally:
+        loader_state.set_globals({name: ours[name] for name in differing})
+
+
+def _check_same_batch(exchange: Exchange, batch: Any, ended: bool, drawing: bool) -> bool:
+    """Raises in all processes if their batches differ. Returns whether any loader is `drawing`."""
+    answers = exchange((None if ended else _checksums(batch), drawing))
+    chiefs = answers[0][0]
+    for process, (own, _) in enumerate(answers):
+        if own == chiefs:
+            continue
+        if own is None or chiefs is None:
+            how = f"that of process {0 if chiefs is None else process} has ended first"
+        else:
+            path = next(p for p in (*chiefs, *own) if own.get(p) != chiefs.get(p))
+            how = f"{path} differs between processes 0 and {process}"
+        raise FailedPreconditionError(
+            f"Every process must give `distribute` the same batches, but {how}. If each has data "
+            "of its own, as with a DistributedSampler, pass already_sharded=True. Otherwise use "
+            "one seed in all, for whatever makes, splits or augments the data."
+        )
+    return any(drawing for _, drawing in answers)
+
+
+def _checksums(batch: Any) -> dict[str, int]:
+    return {
+        ROOT + step: _checksum(item) for step, item in structure.children(batch) or [("", batch)]
+    }
+
+
+def _checksum(value: Any) -> int:
+    """Of its data, and not of what may differ among processes, such as an address."""
+    if (items := structure.children(value)) is not None:
+        summary: Any = sorted((step, _checksum(item)) for step, item in items)
+    elif isinstance(value, torch.Tensor):
+        if isinstance(value, RemoteTensor) or value.is_quantized or not value.numel():
+            return zlib.crc32(repr(value.shape).encode())
+        dense = value if value.layout is torch.strided else value.to_sparse().coalesce().values()
+        return zlib.crc32(as_bytes(dense.cpu()).numpy().data)
+    elif isinstance(value, np.ndarray):
+        return _checksum(value.tolist()) if value.dtype.hasobject else zlib.crc32(value.tobytes())
+    elif structure.is_list(value):
+        summary = list(map(_name, value))
+    elif isinstance(value, structure.SCALARS):
+        summary = _name(value)
+    else:
+        attributes = getattr(value, "__dict__", {}).values()
+        summary = [_checksum(each) for each in attributes if structure.is_array(each)]
+    return zlib.crc32(repr(summary).encode())
+
+
+def _name(scalar: Any) -> Any:
+    """Hosts may keep one file in different folders."""
+    if isinstance(scalar, PurePath) or (isinstance(scalar, str) and scalar.startswith("/")):
+        return PurePath(scalar).name
+    return scalar

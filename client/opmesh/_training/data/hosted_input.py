@@ -14,14 +14,19 @@ from opmesh._tensor import scope
 from opmesh._training.controller.crew import Crew
 from opmesh._training.controller.values import PerReplica, Places
 from opmesh._training.data import pipeline, residents
-from opmesh._training.data.batch import Shard
-from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree
+from opmesh._training.data.batch import FunctionSplitter, ProcessBatch
+from opmesh._training.data.cursor import Position
+from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
 from opmesh._training.data.hosted_batch import HostedBatch, fetch_spare, weights_of
-from opmesh._training.data.pipeline import InputContext
-from opmesh._training.data.puller import Puller, collect
-from opmesh._training.data.reading import Position
-from opmesh._training.data.splitting import ByFunction
-from opmesh._training.data.track import Held, Peers, Plan, Record, Track
+from opmesh._training.data.iterators import Prefetcher, collect
+from opmesh._training.data.pipeline import (
+    HostedElement,
+    InputContext,
+    PipelineReader,
+    PipelineSpec,
+    PipelineState,
+    ReaderPool,
+)
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 
@@ -45,11 +50,11 @@ class HostedInput(DistributedInput):
                 f"distribute_from_function takes a function of ctx, not a {type(fn).__name__}. "
                 "For an iterable of batches, use strategy.distribute."
             )
-        self._crew, self._exchange, self._peers = crew, exchange, Peers()
+        self._crew, self._exchange, self._peers = crew, exchange, ReaderPool()
         self._name = name_of(fn)
         # The thread that iterates owns these: the latest of each pipeline, and what it is like.
-        self._built: dict[Plan, Handle] = {}
-        self._records: list[Record] = []
+        self._built: dict[PipelineSpec, Handle] = {}
+        self._records: list[PipelineState] = []
         self._numbering: tuple[int, int] | None = None
         with scope.entered(None):
             self._fn = snapshots.freeze(snapshots.take_apart(fn, "The input's function"))
@@ -61,9 +66,9 @@ class HostedInput(DistributedInput):
     def _between_epochs(self) -> State:
         return _state(self._records, ended=True)
 
-    def _begin(self, restored: State | None) -> _Epoch:
+    def _begin(self, restored: State | None) -> _HostedEpoch:
         if restored is not None:
-            records = [Record(saved) for saved in restored["pipelines"]]
+            records = [PipelineState(saved) for saved in restored["pipelines"]]
             if any(record.position["taken"] for record in records):
                 places = self._crew.places()
                 if _is_shared(places) and [r.plan for r in records] != list(self._plans(places)):
@@ -72,9 +77,9 @@ class HostedInput(DistributedInput):
                         "number of processes. Restore without it, to begin a new epoch."
                     )
                 self._records, self._built = records, {}
-                return _Epoch(self, [self._track(record) for record in records])
+                return _HostedEpoch(self, [self._track(record) for record in records])
             self._records, self._built = records, {}
-        return _Epoch(self, self._despite_losses(self._start))
+        return _HostedEpoch(self, self._despite_losses(self._start))
 
     def _despite_losses(self, attempt: Callable[[Places], Any]) -> Any:
         """No run is in flight meanwhile, to draw from a host's generators as its pipeline does."""
@@ -87,7 +92,7 @@ class HostedInput(DistributedInput):
                 if self._crew.places() == places:
                     raise
 
-    def _plans(self, places: Places) -> dict[Plan, str]:
+    def _plans(self, places: Places) -> dict[PipelineSpec, str]:
         """With the name of each one's host."""
         feeds = Counter(map(host_of, places.devices))
         first, total = 0, len(feeds)
@@ -98,7 +103,7 @@ class HostedInput(DistributedInput):
                 self._numbering = before, sum(count for _, count in counts)
             first, total = self._numbering
         return {
-            Plan(InputContext(index, total, places.total), count): host
+            PipelineSpec(InputContext(index, total, places.total), count): host
             for index, (host, count) in enumerate(feeds.items(), first)
         }
 
@@ -107,34 +112,34 @@ class HostedInput(DistributedInput):
         known = {record.plan: record for record in self._records}
         pullers, orders, built = [], {}, {}
         for plan, name in self._plans(places).items():
-            host, record = scope.resolve(name), known.get(plan) or Record.fresh(plan)
+            host, record = scope.resolve(name), known.get(plan) or PipelineState.fresh(plan)
             if plan in self._built and self._built[plan].device is host:
                 built[plan] = self._built[plan]
                 continue
             arguments = (self._fn, plan.context, record.origin, record.now)
             pull = functools.partial(residents.call, host, pipeline.build, *arguments)
-            pullers.append(Puller())
+            pullers.append(Prefetcher())
             orders[plan] = pullers[-1].order(pull)
         built |= {plan: collect(order) for plan, order in orders.items()}
         self._built = {plan: built[plan] for plan in self._plans(places)}
 
-    def _start(self, places: Places) -> list[Track]:
+    def _start(self, places: Places) -> list[PipelineReader]:
         self._build(places)
-        tracks = [self._track(Record.fresh(plan)) for plan in self._built]
+        tracks = [self._track(PipelineState.fresh(plan)) for plan in self._built]
         self._peers.settle([built.device for built in self._built.values()])
         for track, built in zip(tracks, self._built.values(), strict=True):
             track.begin(built)
         self._records = [track.record for track in tracks]
         return tracks
 
-    def _track(self, record: Record) -> Track:
-        return Track(self._fn, record, self._prefetch, self._peers)
+    def _track(self, record: PipelineState) -> PipelineReader:
+        return PipelineReader(self._fn, record, self._prefetch, self._peers)
 
 
-class _Progress:
+class _HostedProgress:
     """Its epoch's iterator owns it."""
 
-    def __init__(self, records: list[Record]) -> None:
+    def __init__(self, records: list[PipelineState]) -> None:
         self._records = records
         self.ended = False
         self.mark()
@@ -147,22 +152,22 @@ class _Progress:
         return self._state
 
 
-class _Epoch:
+class _HostedEpoch:
     """Its iterator owns it."""
 
-    def __init__(self, source: HostedInput, tracks: list[Track]) -> None:
+    def __init__(self, source: HostedInput, tracks: list[PipelineReader]) -> None:
         self._source, self._tracks = source, tracks
-        self._progress = _Progress([track.record for track in tracks])
+        self._progress = _HostedProgress([track.record for track in tracks])
         self.state = self._progress.state
-        self._taken: list[list[Held]] = []  # By track, for the next step.
-        self._lender: Held | None = None
+        self._taken: list[list[HostedElement]] = []  # By track, for the next step.
+        self._lender: HostedElement | None = None
 
     def next(self) -> PerReplica | None:
         if self._progress.ended:
             return None
         for track in self._tracks[len(self._taken) :]:
             self._taken.append(self._take(track))
-        slots: list[Held | None] = []
+        slots: list[HostedElement | None] = []
         for track, taken in zip(self._tracks, self._taken, strict=True):
             slots += [*taken, *[None] * (track.record.plan.feeds - len(taken))]
         batch = self._batch(slots)
@@ -172,7 +177,7 @@ class _Epoch:
             self._source._built = {t.record.plan: t.pipeline for t in self._tracks if t.pipeline}
         return batch
 
-    def _take(self, track: Track) -> list[Held]:
+    def _take(self, track: PipelineReader) -> list[HostedElement]:
         crew = self._source._crew
         while True:
             if track.lost and not track.ended:
@@ -184,7 +189,7 @@ class _Epoch:
                 if not track.lost:
                     raise
 
-    def _batch(self, slots: list[Held | None]) -> PerReplica | None:
+    def _batch(self, slots: list[HostedElement | None]) -> PerReplica | None:
         source, elements = self._source, list(filter(None, slots))
         lenders = [held for held in elements if held.rows != 0]
         lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
@@ -192,19 +197,19 @@ class _Epoch:
         if source._numbering is not None:
             spare = functools.partial(fetch_spare, lender) if lender else None
             own = weights_of(slots) if elements else None
-            rows, lent = agree(source._exchange, places(), own, spare)
+            rows, lent = agree_on_rows(source._exchange, places(), own, spare)
             if rows is None:
                 return None
             if lender is None:
-                whole = ByFunction(lambda batch, count: [batch] * count, lent)
-                return Shard(whole, rows, places, source._to_device)
+                whole = FunctionSplitter(lambda batch, count: [batch] * count, lent)
+                return ProcessBatch(whole, rows, places, source._to_device)
         elif not elements:
             return None
         assert lender is not None
         return HostedBatch(slots, lender, rows, places, source._to_device)
 
 
-def _state(records: list[Record], ended: bool) -> State:
+def _state(records: list[PipelineState], ended: bool) -> State:
     fresh = {"position": Position().state()} if ended else {}
     return {"pipelines": [{**record.state(), **fresh} for record in records]}
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from opmesh._session.generators import text_of
-from opmesh._training.data import loaders, ordering
-from opmesh._training.data.puller import Order, Puller, collect
-from opmesh._training.protocol.layout import Clues
+from opmesh._training.data import loader_state, loaders
+from opmesh._training.data.iterators import Pending, Prefetcher, collect
+from opmesh._training.protocol.layout import LoaderHints
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import FailedPreconditionError
 
@@ -27,21 +27,21 @@ class Position:
         #: How many elements were handed out or raised, and how many of those raised.
         self.taken, self.failures = int(saved["taken"]), int(saved["failures"])
         #: What decided its order.
-        self.start: ordering.States = dict(saved["start"])
+        self.start: loader_state.States = dict(saved["start"])
         #: The global generators that the loader has been seen to draw from.
         self.drawn: set[str] = set(saved["drawn"])
         #: The latest places where the loader drew from a global generator that the program had
         #: drawn from too, each with the state that the loader found.
-        self.jumps: dict[int, ordering.States] = latest_jumps(saved.get("jumps", {}))
-        #: As in `Clues`.
+        self.jumps: dict[int, loader_state.States] = latest_jumps(saved.get("jumps", {}))
+        #: As in `LoaderHints`.
         self.roles: dict[str, str | int] = dict(saved.get("roles", {}))
         #: The loader's own state here, as of the last `mark`, if it can go on from that.
-        self.own: ordering.States = dict(saved.get("own", {}))
+        self.own: loader_state.States = dict(saved.get("own", {}))
         #: The loader's own state after its first batch, in this process.
         self.first: Any = None
 
     def mark(self, loader: Any) -> None:
-        self.own = ordering.mid_epoch(loader, self.first) if self.taken else {}
+        self.own = loader_state.mid_epoch(loader, self.first) if self.taken else {}
 
     def state(self) -> dict[str, Any]:
         unused = {"python", "numpy"} - self.drawn
@@ -56,7 +56,7 @@ class Position:
         }
 
 
-class Reading:
+class Cursor:
     """One thread at a time uses it.
 
     Only on that thread are the loader's draws from a global generator in a fixed order with the
@@ -66,7 +66,7 @@ class Reading:
     def __init__(
         self,
         loader: Iterable[Any],
-        prepare: Callable[[Any, Clues], Any],
+        prepare: Callable[[Any, LoaderHints], Any],
         depth: int,
         position: Position,
     ) -> None:
@@ -81,15 +81,15 @@ class Reading:
         self._limit = loaders.safe_to_prefetch(loader) if depth else 0
         self._late = loaders.draws_order_late(loader)
         self._has_drawn = self._late and bool(position.drawn)
-        self._left: ordering.States = {}  # The global generators' marks after its last draws.
-        self._marks: ordering.States | None = None  # As they were when it began to read ahead.
-        self._puller = Puller()
-        self._ahead: deque[Order] = deque()
+        self._left: loader_state.States = {}  # The global generators' marks after its last draws.
+        self._marks: loader_state.States | None = None  # As they were when it began to read ahead.
+        self._puller = Prefetcher()
+        self._ahead: deque[Pending] = deque()
 
     def take(self) -> Any:
         """The next element, prepared, or END."""
         if self.iterator is None and self.position.taken:
-            with ordering.globals_as(self.position.start):
+            with loader_state.globals_as(self.position.start):
                 self.iterator = iterator_at(self._loader, self.position)
         if self.exhausted:
             return END
@@ -106,29 +106,31 @@ class Reading:
         if not self.exhausted:
             self.position.taken += 1
             if self.position.taken == 1:
-                self.position.first = ordering.state_of(self._loader)
+                self.position.first = loader_state.state_of(self._loader)
             self._read_ahead()
         return element
 
     def _read_here(self) -> Any:
-        marks, first = ordering.global_marks(), self.iterator is None
+        marks, first = loader_state.global_marks(), self.iterator is None
         try:
             if self.iterator is None:
-                self.position.start = ordering.global_states() | ordering.own_states(self._loader)
+                self.position.start = loader_state.global_states() | loader_state.own_states(
+                    self._loader
+                )
                 self.iterator = iter(self._loader)
-                self.position.drawn |= ordering.drawn_since(marks)
-                marks = ordering.global_marks()
+                self.position.drawn |= loader_state.drawn_since(marks)
+                marks = loader_state.global_marks()
             return _read(self.iterator, self._prepare)
         finally:
-            drawn = ordering.drawn_since(marks)
+            drawn = loader_state.drawn_since(marks)
             self.position.drawn |= drawn
             self._has_drawn |= bool(drawn) and not (first and loaders.shuffles_once(self._loader))
             self.drawing = bool(drawn) or self._has_drawn
             if drawn and self._late:
                 self._note_jump({name: marks[name] for name in drawn}, first)
 
-    def _note_jump(self, found: ordering.States, first: bool) -> None:
-        position, now = self.position, ordering.global_marks()
+    def _note_jump(self, found: loader_state.States, first: bool) -> None:
+        position, now = self.position, loader_state.global_marks()
         jump = {name: text_of(m) for name, m in found.items() if m != self._left.get(name)}
         if jump and not first:
             position.jumps = latest_jumps({**position.jumps, position.taken: jump})
@@ -138,8 +140,8 @@ class Reading:
         assert self.iterator is not None
         if self.drawing or not self._limit:
             return
-        self._marks = self._marks or ordering.global_marks()
-        if drawn := ordering.drawn_since(self._marks):
+        self._marks = self._marks or loader_state.global_marks()
+        if drawn := loader_state.drawn_since(self._marks):
             self.position.drawn |= drawn  # It may have been the loader, or the loop.
             self._limit = 0
         while len(self._ahead) < min(self._depth, self._limit - self.position.taken):
@@ -147,7 +149,7 @@ class Reading:
             self._ahead.append(self._puller.order(pull))
 
 
-def latest_jumps(jumps: Mapping[int, ordering.States]) -> dict[int, ordering.States]:
+def latest_jumps(jumps: Mapping[int, loader_state.States]) -> dict[int, loader_state.States]:
     return {place: jumps[place] for place in sorted(jumps)[-_MAX_JUMPS:]}
 
 
@@ -157,18 +159,18 @@ def iterator_at(loader: Iterable[Any], position: Position) -> Iterator[Any]:
     A loader that has no state of its own to go on from is read forward.
     """
     if position.own and loaders.is_stateful(loader):
-        return ordering.resume(loader, position.start, position.own)
-    ordering.set_own(loader, position.start)
+        return loader_state.resume(loader, position.start, position.own)
+    loader_state.set_own(loader, position.start)
     iterator = iter(loader)
     if position.taken:
         skip(iterator, 0, 1, position)
-        position.first = ordering.state_of(loader)
+        position.first = loader_state.state_of(loader)
         skip(iterator, 1, position.taken, position)
     return iterator
 
 
 def read_again(iterator: Iterator[Any], place: int, position: Position) -> Any:
-    ordering.set_globals(position.jumps.get(place, {}))
+    loader_state.set_globals(position.jumps.get(place, {}))
     return next(iterator, END)
 
 

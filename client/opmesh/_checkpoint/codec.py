@@ -5,22 +5,22 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from opmesh._checkpoint import calls, index, layouts, trees
-from opmesh._checkpoint.protocol import Gradients, Snapshot
-from opmesh._checkpoint.snapshots import identity
-from opmesh._checkpoint.trees import Key
+from opmesh._checkpoint import calls, index, shards, state_tree, stored
+from opmesh._checkpoint.state_tree import Gradients, Key, ObjectState, identity
+from opmesh._checkpoint.stored import NUMPY, ShardFile, StoredTensor
 from opmesh._session.peer import Device
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import device_of
 from opmesh_runtime.base.errors import InvalidArgumentError
-from opmesh_runtime.tensors.meta import dtype_name
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
+from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
 POLICIES = ("none", "save_variable_devices", "expand_distributed_variables")
 
@@ -28,7 +28,7 @@ _EXACT_IN_JSON = 1 << 53
 _NAME_LENGTH = 200
 
 
-class Shard:
+class ShardPlan:
     """What one task is to write."""
 
     def __init__(self, name: str, writer: Device) -> None:
@@ -36,7 +36,7 @@ class Shard:
         self.tensors: dict[str, torch.Tensor] = {}
 
 
-class Encoder:
+class StateEncoder:
     """For one save. `writer_for` says which device's task writes a tensor."""
 
     def __init__(
@@ -44,13 +44,13 @@ class Encoder:
     ) -> None:
         self._save, self._policy, self._writer_for = save, policy, writer_for
         #: By task.
-        self.shards: dict[str, Shard] = {}
+        self.shards: dict[str, ShardPlan] = {}
         #: Those of the objects that it has met, by each one's key.
         self._gradients: dict[Key, Gradients] = {}
         self._seen: dict[Hashable, dict[str, Any]] = {}
 
     def encode(self, value: Any, key: Key = ()) -> Any:
-        trees.check_depth(key)
+        state_tree.check_depth(key)
         kind = type(value)
         if value is None or kind in (bool, str):
             return value
@@ -68,7 +68,7 @@ class Encoder:
             return _node("range", items=self._each([value.start, value.stop, value.step], key))
         if kind in (set, frozenset, torch.Size):
             return _node(kind.__name__, items=self._plain(value, key))
-        if isinstance(value, Snapshot):
+        if isinstance(value, ObjectState):
             return self._snapshot(value, key)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, key)
@@ -96,11 +96,11 @@ class Encoder:
         return [self.encode(value, (*key, number)) for number, value in enumerate(values)]
 
     def _plain(self, values: Any, key: Key) -> list[Any]:
-        if trees.holds_live(list(values)):
+        if state_tree.holds_live(list(values)):
             raise _refusal(key, "a set or a dict whose keys are tensors or objects")
         return self._each(values, key)
 
-    def _snapshot(self, snapshot: Snapshot, key: Key) -> Any:
+    def _snapshot(self, snapshot: ObjectState, key: Key) -> Any:
         if snapshot.gradients:
             self._gradients[key] = snapshot.gradients
         node = self.encode(snapshot.value, key)
@@ -138,10 +138,10 @@ class Encoder:
     def _tensor(self, tensor: torch.Tensor, key: Key) -> Any:
         if isinstance(tensor, PackedTensor) or not _is_ordinary(tensor):
             raise _refusal(key, f"a tensor of type {type(tensor).__name__}")
-        layout = layouts.layout_of(tensor)
-        if layout == layouts.DENSE:
+        layout = stored.layout_of(tensor)
+        if layout == stored.DENSE:
             node = self._dense(tensor, key)
-        elif layout in layouts.PARTS:
+        elif layout in stored.PARTS:
             parts = [self._dense(part, (*key, n)) for n, part in enumerate(_parts_of(tensor))]
             node = _described(tensor, layout=layout, parts=parts)
         else:
@@ -152,9 +152,11 @@ class Encoder:
         if (same := identity(tensor)) not in self._seen:
             writer = self._writer_for(tensor)
             if (task := calls.task_of(writer)) not in self.shards:
-                self.shards[task] = Shard(index.shard_name(self._save, len(self.shards)), writer)
+                self.shards[task] = ShardPlan(
+                    index.shard_name(self._save, len(self.shards)), writer
+                )
             shard = self.shards[task]
-            name = trees.name_of(key)[:_NAME_LENGTH].encode(errors="replace").decode()
+            name = state_tree.name_of(key)[:_NAME_LENGTH].encode(errors="replace").decode()
             while name in shard.tensors or name == "__metadata__":
                 name = f"{name}#{len(shard.tensors)}"
             shard.tensors[name] = tensor  # That also keeps its identity from being reused.
@@ -167,19 +169,20 @@ def component_key(name: str, replica: int) -> str:
 
 
 def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
-    result = trees.rebuilt(value, [])
+    result = state_tree.rebuilt(value, [])
     result.clear()
     for name, item in value.items():
-        if not (isinstance(item, Snapshot) and item.components and isinstance(name, str)):
+        if not (isinstance(item, ObjectState) and item.components and isinstance(name, str)):
             result[name] = item
             continue
         for replica, component in enumerate(item.components):
             if replica and component_key(name, replica) in value:
+                needed = state_tree.name_of((*key, component_key(name, replica)))
                 raise InvalidArgumentError(
-                    f"The key {trees.name_of((*key, component_key(name, replica)))!r} is needed "
-                    f"for a component of {name!r}. Rename it, or choose another variable_policy."
+                    f"The key {needed!r} is needed for a component of {name!r}. Rename it, or "
+                    "choose another variable_policy."
                 )
-            own = Snapshot("tensor", component, gradients=None if replica else item.gradients)
+            own = ObjectState("tensor", component, gradients=None if replica else item.gradients)
             result[component_key(name, replica)] = own
     return result  # type: ignore[no-any-return]
 
@@ -187,10 +190,10 @@ def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
 def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     device = moving.location(tensor)
     if device is None:
-        return layouts.take_apart(tensor)
+        return stored.take_apart(tensor)
     if calls.is_here(device):
-        return layouts.take_apart(moving.bring(tensor, None))
-    return calls.on(device, layouts.take_apart, tensor)
+        return stored.take_apart(moving.bring(tensor, None))
+    return calls.on(device, stored.take_apart, tensor)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -209,6 +212,124 @@ def _node(kind: str, **fields: Any) -> dict[str, Any]:
 
 def _refusal(key: Key, what: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{trees.name_of(key)!r} cannot be saved: it is {what}, and a checkpoint pickles nothing. "
-        "Use plain values and tensors, or an object with state_dict() and load_state_dict()."
+        f"{state_tree.name_of(key)!r} cannot be saved: it is {what}, and a checkpoint pickles "
+        "nothing. Use plain values and tensors, or an object with state_dict() and "
+        "load_state_dict()."
     )
+
+
+_DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "dtype": dtype_named,
+    "device": torch.device,
+}
+_FROM_ITEMS: dict[str, Callable[[list[Any]], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "Size": torch.Size,
+    "complex": lambda items: complex(*items),
+    "range": lambda items: range(*items),
+}
+
+
+class StateDecoder:
+    """For one restore. Use it under `index.understanding`."""
+
+    def __init__(self, files: Mapping[str, tuple[ShardFile, dict[str, shards.Form]]]) -> None:
+        self._files = files
+        #: The shapes of the parameters of each optimizer that was saved, by the id of its state.
+        self.parameter_shapes: dict[int, list[tuple[int, ...]]] = {}
+
+    def decode(self, node: Any, depth: int = 0) -> Any:
+        if depth >= MAX_CHECKPOINT_DEPTH:
+            raise RecursionError
+        if isinstance(node, list):
+            return [self.decode(item, depth + 1) for item in node]
+        if not isinstance(node, dict):
+            return node
+        kind = node["type"]
+        if kind in _DICTS:
+            return self._dict(node, depth)
+        if kind in _FROM_TEXT:
+            try:
+                return _FROM_TEXT[kind](node["value"])
+            except RuntimeError as error:
+                raise ValueError(error) from None
+        if kind == "tensor":
+            return self._tensor(node)
+        if kind == "deque":
+            return deque(self._list(node["items"], depth), node["maxlen"])
+        if kind in ("numpy.dtype", "numpy.scalar", "numpy.array"):
+            return self._numpy(node, depth)
+        return _FROM_ITEMS[kind](self._list(node["items"], depth))
+
+    def _list(self, node: Any, depth: int) -> list[Any]:
+        """Any other iterable could be a range, which declares a length that the file lacks."""
+        if not isinstance(node, list):
+            raise ValueError("the items of a container are not a list")
+        items: list[Any] = self.decode(node, depth)
+        return items
+
+    def _dict(self, node: dict[str, Any], depth: int) -> Any:
+        if "entries" in node:
+            keys, items = list(node["entries"]), list(node["entries"].values())
+        else:
+            keys, items = self._list(node["keys"], depth), node["items"]
+        result = _DICTS[node["type"]](dict(zip(keys, self._list(items, depth), strict=True)))
+        if "metadata" in node:
+            result._metadata = self.decode(node["metadata"], depth + 1)
+        if "parameter_shapes" in node:
+            self.parameter_shapes[id(result)] = list(map(_shape, node["parameter_shapes"]))
+        return result
+
+    def _numpy(self, node: dict[str, Any], depth: int) -> Any:
+        description = self.decode(node["dtype"], depth)
+        if not all(isinstance(leaf, str | int) for _, leaf in state_tree.leaves(description)):
+            raise ValueError("a numpy dtype is described by more than names and sizes")
+        dtype = np.lib.format.descr_to_dtype(description)
+        if dtype.hasobject:
+            raise ValueError("a numpy value claims to hold Python objects")
+        if node["type"] == "numpy.dtype":
+            return dtype
+        if node["type"] == "numpy.scalar":
+            return np.ndarray((), dtype, bytearray(base64.b64decode(node["value"])))[()]
+        shape, (part,) = _shape(node["shape"]), map(self._dense, node["parts"])
+        count = math.prod(shape)
+        fits = (part.dtype, part.shape) == (torch.uint8, (count * dtype.itemsize,))
+        if not fits or dtype.shape or (not dtype.itemsize and count > MAX_EMPTY_ENTRIES):
+            raise ValueError(f"{part.name!r} has the wrong size")
+        return StoredTensor(shape, dtype, NUMPY, parts=(part,))
+
+    def _tensor(self, node: dict[str, Any]) -> StoredTensor:
+        if "layout" not in node:
+            return self._dense(node)
+        parts = tuple(map(self._dense, node["parts"]))
+        if len(parts) != stored.PARTS[node["layout"]]:
+            raise ValueError(f"a {node['layout']} tensor has {len(parts)} parts")
+        shape, dtype, layout = _shape(node["shape"]), dtype_named(node["dtype"]), node["layout"]
+        if layout.startswith("sparse"):
+            agrees = parts[1 if layout == "sparse_coo" else 2].dtype is dtype
+        else:
+            agrees = (parts[0].shape, parts[0].dtype) == (shape, stored.INTEGERS.get(dtype))
+        if not agrees:
+            raise ValueError(f"the parts of {parts[0].name!r} have another shape or dtype")
+        return StoredTensor(shape, dtype, layout, parts=parts)
+
+    def _dense(self, node: dict[str, Any]) -> StoredTensor:
+        shape, dtype, name = _shape(node["shape"]), dtype_named(node["dtype"]), node["name"]
+        file, forms = self._files[node["shard"]]
+        if forms[name] != shards.form_of(dtype, shape) or dtype in stored.QUANTIZED:
+            raise ValueError(f"{name!r} has another shape or dtype in {node['shard']}")
+        return StoredTensor(shape, dtype, file=file, name=name)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    valid = len(sizes) <= MAX_DIMENSIONS and all(type(n) is int and n >= 0 for n in sizes)
+    if not valid or math.prod(max(size, 1) for size in sizes) >= 1 << 63:
+        raise ValueError(f"{str(sizes)[:80]} is not a shape")
+    return tuple(sizes)

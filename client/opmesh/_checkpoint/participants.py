@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from opmesh._checkpoint import loading, snapshots, trees
-from opmesh._checkpoint.protocol import Gradients, Participant, Snapshot
+from opmesh._checkpoint import state_loader, state_tree
+from opmesh._checkpoint.state_tree import Gradients, ObjectState
 from opmesh._functions.calling import Call
 from opmesh._functions.reference import Ref
 from opmesh._functions.shipping import Shipment
@@ -25,7 +25,7 @@ from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 
-def participant(key: trees.Key, value: Any) -> Participant:
+def participant(key: state_tree.Key, value: Any) -> Participant:
     if hasattr(type(value), "_opmesh_snapshot"):
         return value  # type: ignore[no-any-return]
     if isinstance(value, Replicated):
@@ -35,14 +35,14 @@ def participant(key: trees.Key, value: Any) -> Participant:
     if isinstance(value, torch.Tensor | torch.Generator) or hasattr(value, "load_state_dict"):
         return Local(value)
     raise InvalidArgumentError(
-        f"{trees.name_of(key)!r} cannot be in a checkpoint: an object of type "
+        f"{state_tree.name_of(key)!r} cannot be in a checkpoint: an object of type "
         f"{type(value).__name__} needs state_dict() and load_state_dict(). Save its value instead."
     )
 
 
 def crews_in(state: Any) -> list[Crew]:
     """Those whose replicas hold part of it, in the order in which to pause them."""
-    found = (leaf for _, leaf in trees.leaves(state) if isinstance(leaf, Replicated))
+    found = (leaf for _, leaf in state_tree.leaves(state) if isinstance(leaf, Replicated))
     crews = {handle._crew for handle in found if not hasattr(type(handle), "_opmesh_snapshot")}
     return sorted(crews, key=lambda crew: crew.id)
 
@@ -71,7 +71,7 @@ def end_accumulation() -> None:
 
 def check_alike(state: Any) -> None:
     """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
-    found = [leaf for _, leaf in trees.leaves(state) if isinstance(leaf, Replicated)]
+    found = [leaf for _, leaf in state_tree.leaves(state) if isinstance(leaf, Replicated)]
     for crew in crews_in(state):
         crew.check_alike([handle for handle in found if handle._crew is crew])
 
@@ -87,11 +87,11 @@ class Local:
     def __init__(self, obj: Any) -> None:
         self.obj = obj
 
-    def _opmesh_snapshot(self, copy: bool) -> Snapshot:
-        return snapshots.take(self.obj, copy)
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return state_tree.capture(self.obj, copy)
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        loading.load_with(self.obj, saved, gradients)
+        state_loader.load_with_gradients(self.obj, saved, gradients)
 
 
 class Placed:
@@ -100,14 +100,18 @@ class Placed:
     def __init__(self, ref: Ref[Any]) -> None:
         self._ref = ref
 
-    def _opmesh_snapshot(self, copy: bool) -> Snapshot:
-        return Call(Shipment(snapshots.take, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return Call(Shipment(state_tree.capture, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        Call(Shipment(loading.load_with, "om.restore"), (self._ref, saved, gradients), {}).run()
+        Call(
+            Shipment(state_loader.load_with_gradients, "om.restore"),
+            (self._ref, saved, gradients),
+            {},
+        ).run()
 
     def versions(self) -> list[int]:
-        return Call(Shipment(snapshots.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
+        return Call(Shipment(state_tree.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
 
 
 class Mirrored:
@@ -116,37 +120,64 @@ class Mirrored:
     def __init__(self, handle: Replicated[Any]) -> None:
         self._handle, self._crew = handle, handle._crew
 
-    def _opmesh_snapshot(self, copy: bool) -> Snapshot:
-        return self._crew.ask(snapshots.take, self._handle, copy)[0]  # type: ignore[no-any-return]
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return self._crew.ask(state_tree.capture, self._handle, copy)[0]  # type: ignore[no-any-return]
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         """It is no run, so nothing is kept to undo it. After a loss it is simply done again."""
-        self._crew.ask(loading.load_with, self._handle, saved, gradients, everywhere=True)
+        self._crew.ask(
+            state_loader.load_with_gradients, self._handle, saved, gradients, everywhere=True
+        )
 
-    def views(self, loads: Counter[Any] | None) -> Snapshot:
+    def views(self, loads: Counter[Any] | None) -> ObjectState:
         """The replicas' own memory, so no run may begin until it has been read.
 
         With `loads`, the bytes that each task has to write so far, what is the same on all replicas
         is shared out among them.
         """
-        each: list[Snapshot] = self._crew.ask(snapshots.take, self._handle, False, everywhere=True)
+        each: list[ObjectState] = self._crew.ask(
+            state_tree.capture, self._handle, False, everywhere=True
+        )
         first = each[0]
         if isinstance(self._handle, MirroredVariable):
             return first._replace(components=[snapshot.value for snapshot in each])
         if loads is None or first.kind not in ("module", "optimizer"):
             return first
-        others = [dict(trees.leaves([snapshot.value, snapshot.gradients])) for snapshot in each]
+        others = [
+            dict(state_tree.leaves([snapshot.value, snapshot.gradients])) for snapshot in each
+        ]
         chosen: dict[Hashable, torch.Tensor] = {}
 
-        def choose(key: trees.Key, leaf: Any) -> Any:
+        def choose(key: state_tree.Key, leaf: Any) -> Any:
             if type(leaf) is not remote.RemoteTensor or "_extra_state" in str(key[1:2]):
                 return leaf
-            if (same := snapshots.identity(leaf)) not in chosen:
+            if (same := state_tree.identity(leaf)) not in chosen:
                 found = (other.get(key) for other in others)
                 twins = [t for t in found if type(t) is remote.RemoteTensor]
                 twin = chosen[same] = min(twins, key=lambda t: loads[t._handle.device.peer])
                 loads[twin._handle.device.peer] += twin._handle.meta.nbytes
             return chosen[same]
 
-        value, gradients = trees.walk([first.value, first.gradients], choose)
+        value, gradients = state_tree.walk([first.value, first.gradients], choose)
         return first._replace(value=value, gradients=gradients)
+
+
+class Participant(Protocol):
+    """Both methods are called in the client, with no device scope and no grad."""
+
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        """Waits for the work that is queued on the object, and returns its state.
+
+        With `copy`, the tensors will be read later, so they must be copies if anything may write
+        them meanwhile. Without it, only their shapes and dtypes are looked at.
+        """
+
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        """Takes a state that has been checked against its snapshot, and returns once it is loaded.
+
+        `saved` is like `ObjectState.value`, with a small `StoredTensor` in place of each tensor,
+        which has `.shape` and `.dtype`. Send any part of it to any task as a function's argument.
+        There, `stored.read(part)` gives it with plain tensors, read by that task, and
+        `loading.load(obj, part)` loads it into a real module, optimizer, tensor or other object.
+        `load_gradients` does that for the gradients.
+        """

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from opmesh._checkpoint import calls, folder, handles, index, randomness, trees
-from opmesh._checkpoint.encoding import POLICIES, Encoder
+from opmesh._checkpoint import calls, index, participants, random_state, state_tree, storage
+from opmesh._checkpoint.codec import POLICIES, StateEncoder
 from opmesh._session.ambient import home_name
 from opmesh._session.peer import Device
 from opmesh._state.variable import Variable
@@ -56,14 +56,14 @@ def save(
         choices = ", ".join(POLICIES)
         raise ValueError(f"variable_policy must be one of {choices}, not {variable_policy!r}.")
     place, entries = folder_of(path), entries_of(state)
-    crews = handles.crews_in(entries)
-    roster = handles.shared_roster(crews)
+    crews = participants.crews_in(entries)
+    roster = participants.shared_roster(crews)
     work = _Save(place, io_device, variable_policy, crews)
     together = partial(calls.together, roster, "om.save")
     with calls.apart():
-        together(lambda: handles.settle(crews))
-        together(lambda: handles.conclude(crews))
-        together(lambda: handles.check_alike(entries))
+        together(lambda: participants.settle(crews))
+        together(lambda: participants.conclude(crews))
+        together(lambda: participants.check_alike(entries))
         processes = together(lambda: work.prepare(entries, roster is not None))
         chief = roster is None or roster.process == 0
         together(lambda: work.write(processes) if chief else None)
@@ -94,7 +94,7 @@ def entries_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
         raise TypeError(
             f"state must be a dict, such as {{'model': model}}, not a {type(state).__name__}."
         )
-    return state if trees.children(state) is not None else dict(state)  # type: ignore[return-value]
+    return state if state_tree.children(state) is not None else dict(state)  # type: ignore[return-value]
 
 
 class _ChangedError(Exception):
@@ -115,21 +115,21 @@ class _Save:
         """Returns what is this process's own: its random state, and its place in the input."""
         objects = {}
 
-        def take(key: trees.Key, leaf: Any) -> Any:
-            if not trees.is_live(leaf):
+        def take(key: state_tree.Key, leaf: Any) -> Any:
+            if not state_tree.is_live(leaf):
                 return leaf
-            party = handles.participant(key, leaf)
-            if isinstance(party, handles.Mirrored | handles.Placed):
+            party = participants.participant(key, leaf)
+            if isinstance(party, participants.Mirrored | participants.Placed):
                 return party
-            local = isinstance(party, handles.Local)
+            local = isinstance(party, participants.Local)
             with _about(key):
                 snapshot = party._opmesh_snapshot(copy=not local or isinstance(leaf, Variable))
             if shared and local and snapshot.kind == "object":
                 objects[key] = fetch(snapshot.value)
             return snapshot
 
-        self._tree = trees.walk(entries, take)
-        return {"random": randomness.gather(), "objects": objects}
+        self._tree = state_tree.walk(entries, take)
+        return {"random": random_state.gather(), "objects": objects}
 
     def write(self, processes: list[dict[str, Any]]) -> None:
         processes[0]["objects"] = {}  # The chief's are those of the state itself.
@@ -152,52 +152,52 @@ class _Save:
         home = scope.resolve(home_name() if self._io_device is None else self._io_device)
         # A policy records the first replica's device, so then that one writes.
         loads: Counter[Any] | None = Counter() if self._policy == "none" else None
-        uncopied: list[tuple[handles.Placed, list[int]]] = []
+        uncopied: list[tuple[participants.Placed, list[int]]] = []
 
-        def view(key: trees.Key, leaf: Any) -> Any:
+        def view(key: state_tree.Key, leaf: Any) -> Any:
             with _about(key):
-                if isinstance(leaf, handles.Placed):
+                if isinstance(leaf, participants.Placed):
                     if not copy:
                         uncopied.append((leaf, leaf.versions()))
                     return leaf._opmesh_snapshot(copy)
-                return leaf.views(loads) if isinstance(leaf, handles.Mirrored) else leaf
+                return leaf.views(loads) if isinstance(leaf, participants.Mirrored) else leaf
 
         def writer_for(tensor: torch.Tensor) -> Device:
             return (self._io_device is None and moving.location(tensor)) or home
 
         save = secrets.token_hex(8)
-        encoder = Encoder(save, self._policy, writer_for)
+        encoder = StateEncoder(save, self._policy, writer_for)
         content = {
             "variable_policy": self._policy,
             "shards": {},
-            "state": encoder.encode(trees.walk(self._tree, view)),
+            "state": encoder.encode(state_tree.walk(self._tree, view)),
             "gradients": encoder.gradients(),
             "processes": encoder.encode(processes, ("processes",)),
         }
         shards = list(encoder.shards.values())
         try:
-            calls.on(home, folder.begin, self._folder, save)
+            calls.on(home, storage.begin, self._folder, save)
             results = calls.side_by_side(
                 [
-                    (s.writer, folder.add_shard, (self._folder, save, s.name, s.tensors))
+                    (s.writer, storage.add_shard, (self._folder, save, s.name, s.tensors))
                     for s in shards
                 ]
             )
             for result in results:
                 unseen = isinstance(result, FailedPreconditionError)
-                if unseen and not calls.on(home, folder.abandon, self._folder, save):
-                    raise folder.overtaken(self._folder)
+                if unseen and not calls.on(home, storage.abandon, self._folder, save):
+                    raise storage.overtaken(self._folder)
                 if isinstance(result, OpmeshError):
                     raise result
             if any(placed.versions() != before for placed, before in uncopied):
                 raise _ChangedError
             content["shards"] = {s.name: result for s, result in zip(shards, results, strict=True)}
-            calls.on(home, folder.commit, self._folder, save, index.render(content))
+            calls.on(home, storage.commit, self._folder, save, index.render(content))
         except BaseException as error:
             # An interrupt must not wait for another task. The next save clears up after it.
             if isinstance(error, Exception) or calls.is_here(home):
                 with contextlib.suppress(OpmeshError):
-                    calls.on(home, folder.abandon, self._folder, save)
+                    calls.on(home, storage.abandon, self._folder, save)
             raise
 
 
@@ -211,9 +211,9 @@ def _is_lost(replicas: list[Device], error: UnavailableError) -> bool:
 
 
 @contextlib.contextmanager
-def _about(key: trees.Key) -> Iterator[None]:
+def _about(key: state_tree.Key) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"This was while saving {trees.name_of(key)!r}.")
+        error.add_note(f"This was while saving {state_tree.name_of(key)!r}.")
         raise

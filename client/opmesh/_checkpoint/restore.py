@@ -1,0 +1,236 @@
+"""`om.restore`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from opmesh._checkpoint import (
+    calls,
+    index,
+    participants,
+    random_state,
+    shards,
+    state_loader,
+    state_tree,
+    storage,
+    stored,
+)
+from opmesh._checkpoint.codec import StateDecoder
+from opmesh._checkpoint.participants import Participant
+from opmesh._checkpoint.save import entries_of, folder_of
+from opmesh._checkpoint.state_loader import Shapes
+from opmesh._checkpoint.state_tree import Gradients, Key
+from opmesh._checkpoint.stored import NUMPY, ShardFile, StoredTensor
+from opmesh._session.ambient import current_executor, home_name
+from opmesh._tensor import scope
+from opmesh._training.data.distributed import DistributedInput, InputIterator
+from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import DataLossError, InvalidArgumentError, OpmeshError
+
+
+def restore(
+    path: str | os.PathLike[str],
+    state: Mapping[Any, Any] | None = None,
+    *,
+    io_device: str | DeviceSpec | None = None,
+) -> dict[Any, Any]:
+    """Loads a checkpoint in place, with its gradients and random state.
+
+    Everything is checked before anything is changed. In a multi-worker script, every process makes
+    the call.
+
+    Args:
+        path: The folder that was given to `om.save`.
+        state: What to load into, under the keys that were saved. Others are left unread.
+        io_device: Its task reads everything, so no shared disk is needed.
+
+    Returns:
+        `state`, with its plain values filled in. With no `state`, everything as local values.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `path`.
+        DataLossError: One of its files is damaged or missing.
+        InvalidArgumentError: It lacks a key, or has another shape or dtype for it.
+
+    Example:
+        >>> epoch = om.restore("run/latest", {"model": model, "opt": opt, "epoch": 0})["epoch"]
+    """
+    place = folder_of(path)
+    if state is None:
+        with calls.apart():
+            return stored.read(open_checkpoint(place, io_device).state)  # type: ignore[no-any-return]
+    entries = entries_of(state)
+    crews = participants.crews_in(entries)
+    roster = participants.shared_roster(crews)
+    work = _Restore(entries, 0 if roster is None else roster.process)
+    together = partial(calls.together, roster, "om.restore")
+    with calls.apart():
+        together(lambda: participants.settle(crews))
+        together(lambda: work.check(place, io_device))
+        together(lambda: participants.conclude(crews))
+        try:
+            together(lambda: work.offer(work.objects))
+            together(lambda: work.offer(work.mirrored))
+            together(lambda: work.offer(work.inputs))
+        except Exception:
+            work.take_back()
+            raise
+        together(work.finish)
+    return entries
+
+
+class _LoadItem(NamedTuple):
+    key: state_tree.Key
+    party: Participant
+    saved: Any
+    gradients: Gradients
+
+
+class _Restore:
+    """The calling thread owns it.
+
+    Only an object's own `load_state_dict` knows which states it takes. So such objects go first,
+    and get their earlier states back if one refuses. Inputs are the last of them, because loading
+    any state, even their own, changes where their next iteration begins.
+    """
+
+    def __init__(self, entries: dict[Any, Any], process: int) -> None:
+        self._entries, self._process = entries, process
+        self._own = ProcessState({}, {})
+        self._plain: dict[Any, Any] = {}
+        self._checked: list[_LoadItem] = []
+        self.objects: list[_LoadItem] = []
+        self.mirrored: list[_LoadItem] = []
+        self.inputs: list[_LoadItem] = []
+        self._earlier: list[_LoadItem] = []
+
+    def check(self, place: str, io_device: str | DeviceSpec | None) -> None:
+        checkpoint = open_checkpoint(place, io_device)
+        if self._process < len(checkpoint.processes):
+            self._own = checkpoint.processes[self._process]
+        for key, live, saved in state_loader.pairs(self._entries, checkpoint.state):
+            own, gradients = self._own.objects.get(key, saved), checkpoint.gradients.get(key, {})
+            step = _LoadItem(key, participants.participant(key, live), own, gradients)
+            current = step.party._opmesh_snapshot(copy=False)
+            state_loader.check(key, current, step.saved, checkpoint.shapes)
+            if current.kind != "object":
+                self._checked.append(step)
+            elif isinstance(live, DistributedInput | InputIterator):
+                with _about(key):
+                    live._check(stored.read(step.saved))
+                self.inputs.append(step)
+            elif isinstance(step.party, participants.Mirrored):
+                self.mirrored.append(step)
+            else:
+                self.objects.append(step)
+        for name, item in self._entries.items():
+            self._plain[name] = state_loader.filled(item, checkpoint.state[name])
+
+    def offer(self, steps: list[_LoadItem]) -> None:
+        for step in steps:
+            now = step.party._opmesh_snapshot(copy=True)
+            self._earlier.append(step._replace(saved=now.value, gradients=now.gradients or {}))
+            _load(step)
+
+    def take_back(self) -> None:
+        for step in reversed(self._earlier):
+            with contextlib.suppress(Exception):  # The refusal is what the user needs to hear of.
+                _load(step)
+
+    def finish(self) -> None:
+        self._earlier = []
+        for step in self._checked:
+            _load(step)
+        random_state.scatter(self._own.random)
+        for name, value in self._plain.items():
+            self._entries[name] = value
+
+
+def _load(step: _LoadItem) -> None:
+    with _about(step.key):
+        step.party._opmesh_load(step.saved, step.gradients)
+        if isinstance(step.party, participants.Local):
+            current_executor().wait()
+
+
+@contextlib.contextmanager
+def _about(key: state_tree.Key) -> Iterator[None]:
+    try:
+        yield
+    except OpmeshError as error:
+        error.add_note(f"This was while restoring {state_tree.name_of(key)!r}.")
+        raise
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{state_tree.name_of(key)!r} refused its saved state with {error!r}. Build it as it "
+            "was when it was saved."
+        ) from error
+
+
+class ProcessState(NamedTuple):
+    """What was saved for one process of a script."""
+
+    random: random_state.States
+    #: Its own states of the objects at these keys. The chief has none.
+    objects: dict[Key, Any]
+
+
+class Checkpoint(NamedTuple):
+    """Its tensors are still `StoredTensor`."""
+
+    state: dict[Any, Any]
+    processes: list[ProcessState]
+    shapes: Shapes
+    #: By the key of the object that had them.
+    gradients: dict[Key, Gradients]
+
+
+def open_checkpoint(place: str, io_device: str | DeviceSpec | None) -> Checkpoint:
+    home = scope.resolve(home_name() if io_device is None else io_device)
+    text = calls.on(home, storage.read_index, place)
+    while True:
+        document = index.parse(text, place)
+        files = {}
+        try:
+            for name, shard in document["shards"].items():
+                path = os.path.join(place, name)
+                stamp, forms = calls.on(home, shards.verify, path, shard["bytes"], shard["sha256"])
+                file = ShardFile(path, stamp, home.name, calls.task_of(home), io_device is not None)
+                files[name] = (file, forms)
+            break
+        except DataLossError:
+            # A save may have replaced it meanwhile.
+            earlier, text = text, calls.on(home, storage.read_index, place)
+            if text == earlier:
+                raise
+    return interpret(document, files, place)
+
+
+def interpret(
+    document: dict[str, Any],
+    files: Mapping[str, tuple[ShardFile, dict[str, shards.Form]]],
+    place: str,
+) -> Checkpoint:
+    """For a parsed index whose shards have been verified."""
+    decoder = StateDecoder(files)
+    with index.understanding(place):
+        state = decoder.decode(document["state"])
+        if not isinstance(state, dict):
+            raise ValueError("its state is not a dict")
+        processes = [
+            ProcessState(each["random"], dict(each["objects"]))
+            for each in decoder.decode(document["processes"])
+        ]
+        for process in processes:
+            random_state.check(process.random)
+        gradients = decoder.decode(document["gradients"]) if "gradients" in document else {}
+        for own in gradients.values():
+            if not all(
+                isinstance(each, StoredTensor) and each.layout != NUMPY for each in own.values()
+            ):
+                raise ValueError("a gradient is not a tensor")
+    return Checkpoint(state, processes, decoder.parameter_shapes, gradients)

@@ -1,0 +1,199 @@
+"""How a handle takes part in a save and a restore.
+
+A handle stands for an object that is elsewhere, perhaps in pieces. It defines the two methods of
+`Participant`, and presents the state as the plain local object would, so that a checkpoint knows
+nothing of strategies. Files, checks and atomicity are not its concern. A `Replicated` or a `Ref`
+that does not define them gets the defaults in `handles.py`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from opmesh._state.packed import PackedTensor
+from opmesh._state.variable import Variable
+from opmesh._tensor import remote
+from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH
+
+#: The `.grad` of those of an object's tensors that have one, by the keys that lead to them.
+Gradients = dict[tuple[Any, ...], Any]
+
+
+class ObjectState(NamedTuple):
+    """The state of one object. `snapshots.take(obj, copy)` makes it from a real one."""
+
+    #: It decides how a checkpoint is checked against the object. A "tensor", a "module" and an
+    #: "optimizer" must fit in keys, shapes and dtypes, and an "object" judges for itself. A "value"
+    #: is a plain structure, which may hold further snapshots.
+    kind: Literal["tensor", "module", "optimizer", "object", "value"]
+    #: The tensor, the `state_dict()` or the structure. Leave tensors where they are, as remote
+    #: tensors: each is written by the task that holds it.
+    value: Any
+    #: For an optimizer, the shapes of its parameters, in the order of its groups.
+    shapes: Sequence[Sequence[int]] = ()
+    #: For a distributed variable, the tensor on each of its devices.
+    components: Sequence[Any] = ()
+    #: Only an object that has a key of its own in the state has them.
+    gradients: Gradients | None = None
+
+
+#: The keys and indices that lead to a value.
+Key = tuple[Any, ...]
+
+
+def name_of(key: Key) -> str:
+    return "/".join(map(str, key))
+
+
+def is_live(value: Any) -> bool:
+    """Whether a restore loads into it. Anything else is a plain value, which is replaced."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor | torch.Generator | ObjectState):
+        return True
+    if hasattr(kind, "_opmesh_snapshot") or hasattr(kind, "_opmesh_fetch"):
+        return True
+    return not isinstance(value, type) and callable(getattr(value, "state_dict", None))
+
+
+def children(value: Any) -> list[tuple[Any, Any]] | None:
+    """None if it is not a container."""
+    if not isinstance(value, dict | list | tuple | deque) or is_live(value):
+        return None
+    return list(value.items() if isinstance(value, dict) else enumerate(value))
+
+
+def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of the same type, with these children."""
+    if isinstance(like, tuple):
+        return getattr(like, "_make", type(like))(item for _, item in items)
+    result = copy.copy(like)
+    for name, item in items:
+        result[name] = item
+    return result
+
+
+def walk(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
+    """A copy of the containers, with `change(key, leaf)` for each leaf."""
+    if (items := children(value)) is None:
+        return change(key, value)
+    check_depth(key)
+    return rebuilt(value, [(name, walk(item, change, (*key, name))) for name, item in items])
+
+
+def leaves(value: Any, key: Key = ()) -> list[tuple[Key, Any]]:
+    if (items := children(value)) is None:
+        return [(key, value)]
+    check_depth(key)
+    return [leaf for name, item in items for leaf in leaves(item, (*key, name))]
+
+
+def holds_live(value: Any) -> bool:
+    return any(is_live(leaf) for _, leaf in leaves(value))
+
+
+def check_depth(key: Key) -> None:
+    if len(key) >= MAX_CHECKPOINT_DEPTH:
+        raise InvalidArgumentError(
+            f"{name_of(key[:4])!r} contains itself, or is nested over {MAX_CHECKPOINT_DEPTH} "
+            "deep, so a checkpoint cannot hold it."
+        )
+
+
+class UninitializedTensor:
+    """Stands for a lazy module's parameter, which has no shape yet."""
+
+
+def capture(obj: Any, copy: bool) -> ObjectState:
+    """With `copy`, later changes to the object leave it as it is. Tied tensors stay tied."""
+    kept: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def keep(key: Key, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, PackedTensor):
+            return leaf
+        if torch.nn.parameter.is_lazy(leaf):
+            return UninitializedTensor()
+        if not copy:
+            return leaf if isinstance(leaf, Variable) else leaf.detach()
+        if (same := identity(leaf)) not in kept:
+            own = leaf._snapshot() if isinstance(leaf, Variable) else leaf.detach().clone()
+            kept[same] = (leaf, own)
+        return kept[same][1]
+
+    def one(key: Key, leaf: Any) -> Any:
+        if isinstance(leaf, PackedTensor):
+            parts = [keep(key, part) for part in leaf.components]
+            return ObjectState("tensor", parts, components=parts)
+        if isinstance(leaf, torch.Tensor):
+            return ObjectState("tensor", keep(key, leaf))
+        if isinstance(leaf, torch.Generator):
+            return ObjectState("tensor", leaf.get_state())
+        if not is_live(leaf) or not hasattr(leaf, "state_dict"):
+            return leaf
+        state = walk(leaf.state_dict(), keep, key)
+        if isinstance(leaf, torch.optim.Optimizer):
+            return ObjectState("optimizer", state, [list(p.shape) for p in parameters_of(leaf)])
+        return ObjectState("module" if isinstance(leaf, torch.nn.Module) else "object", state)
+
+    result = walk(obj, one)
+    snapshot = result if isinstance(result, ObjectState) else ObjectState("value", result)
+    return snapshot._replace(gradients=walk(gradients_of(obj), keep))
+
+
+def versions(obj: Any) -> list[int]:
+    """They change when one of its tensors is written in place."""
+    tensors = _tensors(capture(obj, copy=False))
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    for _, leaf in leaves(value):
+        if isinstance(leaf, ObjectState):
+            yield from _tensors([leaf.value, leaf.gradients])
+        elif isinstance(leaf, torch.Tensor):
+            yield leaf
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for live tensors that are the same view of the same memory."""
+    if (handle := remote.find_handle(tensor)) is not None:
+        return handle.device, handle.storage.id, handle.meta
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return id(tensor)
+    view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    return tensor.untyped_storage()._cdata, view, tensor.is_conj(), tensor.is_neg()
+
+
+def gradients_of(obj: Any) -> Gradients:
+    """The tensors themselves, and no copies."""
+    return {key: tensor.grad for key, tensor in gradient_holders(obj) if tensor.grad is not None}
+
+
+def gradient_holders(obj: Any) -> Iterator[tuple[Key, torch.Tensor]]:
+    """Its tensors that can have a gradient."""
+    for key, leaf in leaves(obj):
+        if is_live(leaf) and not isinstance(leaf, torch.Tensor | torch.nn.Module):
+            for name, attribute in getattr(leaf, "__dict__", {}).items():
+                yield from _leaf_tensors(attribute, (*key, name))
+        else:
+            yield from _leaf_tensors(leaf, key)
+
+
+def _leaf_tensors(value: Any, key: Key) -> Iterator[tuple[Key, torch.Tensor]]:
+    if isinstance(value, torch.nn.Module):
+        for name, parameter in value.named_parameters():
+            yield from _leaf_tensors(parameter, (*key, name))
+    elif isinstance(value, PackedTensor):
+        for place, component in enumerate(value.components):
+            yield from _leaf_tensors(component, (*key, place))
+    elif isinstance(value, torch.Tensor) and value.is_leaf:
+        yield key, value
