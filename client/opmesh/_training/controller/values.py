@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 
 from opmesh._tensor.transfer import fetch, leaves_of, map_structure
-from opmesh._training.protocol.layout import ROOT
+from opmesh._training.protocol.structure import ROOT
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 
 

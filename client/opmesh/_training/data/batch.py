@@ -13,17 +13,21 @@ import torch
 from opmesh._session.ambient import home_name
 from opmesh._tensor import moving, scope
 from opmesh._training.controller.values import Deal, Part, PerReplica, Places
-from opmesh._training.protocol import layout
-from opmesh._training.protocol.layout import LoaderHints
-from opmesh._training.protocol.rows import Columns, cut, even_counts, with_tensors
+from opmesh._training.data import layout
+from opmesh._training.data.layout import LoaderHints
 from opmesh._training.protocol.structure import (
+    ROOT,
+    Columns,
     children,
+    cut,
+    even_counts,
     is_array,
     is_list,
     leaves_of,
     map_leaves,
     size_in_bytes,
     snapshot,
+    with_tensors,
 )
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
@@ -116,9 +120,9 @@ def _weigh(whole: Any, shares: list[Any]) -> tuple[int, ...] | None:
 
 def _axes(whole: Any, shares: list[Any]) -> dict[str, int]:
     """Empty unless all the parts that are cut have as many rows as each other, in every share."""
-    shapes = [dict(_shapes(each, layout.ROOT)) for each in shares]
+    shapes = [dict(_shapes(each, ROOT)) for each in shares]
     axes, lengths = {}, set()
-    for path, shape in _shapes(whole, layout.ROOT):
+    for path, shape in _shapes(whole, ROOT):
         parts = [each.get(path, ()) for each in shapes]
         if any(len(part) != len(shape) for part in parts):
             return {}

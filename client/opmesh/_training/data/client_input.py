@@ -25,8 +25,9 @@ from opmesh._training.data.batch import (
 )
 from opmesh._training.data.cursor import END, Cursor, Position
 from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
+from opmesh._training.data.layout import LoaderHints
 from opmesh._training.protocol import structure
-from opmesh._training.protocol.layout import ROOT, LoaderHints
+from opmesh._training.protocol.structure import ROOT
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.tensors.raw import as_bytes
 

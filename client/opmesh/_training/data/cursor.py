@@ -10,7 +10,7 @@ from typing import Any
 from opmesh._session.generators import text_of
 from opmesh._training.data import loader_state, loaders
 from opmesh._training.data.iterators import Pending, Prefetcher, collect
-from opmesh._training.protocol.layout import LoaderHints
+from opmesh._training.data.layout import LoaderHints
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import FailedPreconditionError
 

@@ -14,7 +14,7 @@ from opmesh._training.controller.values import Deal, Part, Places
 from opmesh._training.data import residents
 from opmesh._training.data.batch import InputValue, copy_to
 from opmesh._training.data.pipeline import HostedElement
-from opmesh._training.protocol.rows import Columns, concatenate, even_counts
+from opmesh._training.protocol.structure import Columns, concatenate, even_counts
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 
 #: Some rows of an element, or with None all of it.

@@ -24,7 +24,7 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from opmesh._training.protocol.layout import LoaderHints
+from opmesh._training.data.layout import LoaderHints
 
 _PARTS = ("loader", "dataloader", "iterable", "sampler", "batch_sampler", "dataset", "transform")
 _DEPTH = 3

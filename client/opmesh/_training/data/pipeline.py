@@ -28,7 +28,7 @@ from opmesh._training.data.cursor import (
     skip,
 )
 from opmesh._training.data.iterators import Pending, Prefetcher, collect
-from opmesh._training.protocol.rows import Columns
+from opmesh._training.protocol.structure import Columns
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 

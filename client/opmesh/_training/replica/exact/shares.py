@@ -12,8 +12,7 @@ import torch
 from opmesh._serialization import snapshots
 from opmesh._tensor import moving
 from opmesh._training.protocol import structure
-from opmesh._training.protocol.layout import ROOT
-from opmesh._training.protocol.rows import concatenate, cut
+from opmesh._training.protocol.structure import ROOT, concatenate, cut
 
 #: As `Deal.axes`.
 Axes = dict[str, int] | None

@@ -19,8 +19,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from opmesh._training.protocol import structure
+from opmesh._training.protocol.structure import ROOT
 
-ROOT = "batch"
 # The roles of a list. One that every replica gets whole has its length for a role.
 _EXAMPLES, _FIELDS = "examples", "fields"
 _SPLIT = "give `distribute` a `split=` function of (batch, n)"
