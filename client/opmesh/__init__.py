@@ -34,16 +34,16 @@ if TYPE_CHECKING:
     from opmesh._cluster.resolver import ClusterResolver as ClusterResolver
     from opmesh._collectives.whole import all_reduce as all_reduce
     from opmesh._functions.callback import py_function as py_function
+    from opmesh._functions.function import CancellationManager as CancellationManager
     from opmesh._functions.function import function as function
     from opmesh._functions.function import remote_call as remote_call
     from opmesh._functions.future import Future as Future
     from opmesh._functions.future import wait as wait
-    from opmesh._functions.manager import CancellationManager as CancellationManager
     from opmesh._functions.objects import create as create
     from opmesh._functions.objects import place as place
-    from opmesh._functions.publishing import lookup as lookup
-    from opmesh._functions.publishing import publish as publish
-    from opmesh._functions.publishing import published as published
+    from opmesh._functions.published import lookup as lookup
+    from opmesh._functions.published import publish as publish
+    from opmesh._functions.published import published as published
     from opmesh._functions.reference import Ref as Ref
     from opmesh._parameter_server.scheduler import Scheduler as Scheduler
     from opmesh._parameter_server.strategy import ParameterServerStrategy as ParameterServerStrategy
@@ -83,11 +83,10 @@ if TYPE_CHECKING:
 _MODULES = ("collective", "config", "errors", "xla")
 _NAMES = {
     "opmesh._functions.callback": ("py_function",),
-    "opmesh._functions.function": ("function", "remote_call"),
+    "opmesh._functions.function": ("CancellationManager", "function", "remote_call"),
     "opmesh._functions.future": ("Future", "wait"),
-    "opmesh._functions.manager": ("CancellationManager",),
     "opmesh._functions.objects": ("create", "place"),
-    "opmesh._functions.publishing": ("lookup", "publish", "published"),
+    "opmesh._functions.published": ("lookup", "publish", "published"),
     "opmesh._functions.reference": ("Ref",),
     "opmesh._checkpoint.restore": ("restore",),
     "opmesh._checkpoint.save": ("save",),

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from opmesh._functions.calling import Call
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.calls import Call
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.executor import Executor
 from opmesh._session.executor_scope import executor_scope
@@ -110,5 +110,5 @@ def _is_own(numbered: tuple[int, Job]) -> bool:
     return is_here(numbered[1][0])
 
 
-def _shipment(function: Callable[..., Any]) -> Shipment:
-    return Shipment(function, f"a checkpoint's {function.__name__}")
+def _shipment(function: Callable[..., Any]) -> SerializedFunction:
+    return SerializedFunction(function, f"a checkpoint's {function.__name__}")

@@ -11,9 +11,9 @@ import torch
 
 from opmesh._checkpoint import state_loader, state_tree
 from opmesh._checkpoint.state_tree import Gradients, ObjectState
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._functions.reference import Ref
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.inside import current_replica
 from opmesh._tensor import remote
 from opmesh._training.controller.arguments import Arguments
@@ -59,7 +59,7 @@ def conclude(crews: Iterable[Crew]) -> None:
     No run before this one is ever replayed, so a restore can change the replicas outside a run.
     """
     for crew in crews:
-        shipment = Shipment(partial(entries.execute, end_accumulation), "a checkpoint")
+        shipment = SerializedFunction(partial(entries.execute, end_accumulation), "a checkpoint")
         crew.wait(crew.submit(Arguments(shipment, (), {})))
 
 
@@ -101,17 +101,17 @@ class Placed:
         self._ref = ref
 
     def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return Call(Shipment(state_tree.capture, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
+        return Call(SerializedFunction(state_tree.capture, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         Call(
-            Shipment(state_loader.load_with_gradients, "om.restore"),
+            SerializedFunction(state_loader.load_with_gradients, "om.restore"),
             (self._ref, saved, gradients),
             {},
         ).run()
 
     def versions(self) -> list[int]:
-        return Call(Shipment(state_tree.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
+        return Call(SerializedFunction(state_tree.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
 
 
 class Mirrored:

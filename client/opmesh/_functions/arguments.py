@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._serialization.pickling import Packer
 from opmesh._session.ambient import current_body
 from opmesh._session.executor import Executor
@@ -24,7 +24,7 @@ from opmesh_runtime.tensors.parcel import Parcel, Slot, encode_slots
 from opmesh_runtime.transport.link import Shipping
 
 
-class Arguments:
+class CallArguments:
     """The caller's thread makes it, binds it and sends it. It does not change after that.
 
     A call with no tensor or handle keeps the defaults below, since each container that a call in
@@ -50,24 +50,28 @@ class Arguments:
     _slots: Sequence[Slot] = ()
 
     def __init__(
-        self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None
+        self,
+        serialized: SerializedFunction,
+        args: Any,
+        kwargs: dict[str, Any],
+        device: Device | None,
     ) -> None:
         packer = Packer(for_a_call=True)
-        packer.excuses_hooks = shipment.users_code
-        self._pickle = packer.pack((args, kwargs), f"An argument of {shipment.name}")
-        self._shipment = shipment
+        packer.excuses_hooks = serialized.users_code
+        self._pickle = packer.pack((args, kwargs), f"An argument of {serialized.name}")
+        self._serialized = serialized
         self.device = device or _choose_device(packer)
-        self._modes = modes.present(shipment.users_code)
-        if not (packer.items or shipment.values or shipment.captures):
+        self._modes = modes.present(serialized.users_code)
+        if not (packer.items or serialized.values or serialized.captures):
             return
         self._items = packer.items
         self._opened = {id(h) for h in packer.references if h.device is self.device}
-        everything = (*shipment.values, *shipment.captures, *packer.items)
+        everything = (*serialized.values, *serialized.captures, *packer.items)
         self.leaves = [t for t in everything if isinstance(t, torch.Tensor) and t.requires_grad]
         self.differentiable = self._modes.grad_enabled and bool(self.leaves)
         self.grad_enabled, self.cut_off = (
             self._modes.grad_enabled,
-            packer.cut_off or shipment.cut_off,
+            packer.cut_off or serialized.cut_off,
         )
         self.tensors = {
             index: item
@@ -77,13 +81,13 @@ class Arguments:
 
     def bind(self, executor: Executor) -> list[Mark]:
         """Fixes what the call is given, and returns the work that must be done before it."""
-        if not (self._items or self._shipment.captures):
+        if not (self._items or self._serialized.captures):
             return []
         uses: list[tuple[Handle, Use]] = []
         awaited: dict[int, Any] = {}
         self.uses, self.awaited = uses, awaited
         slot = functools.partial(self._slot, executor, uses, awaited)
-        self._captures = list(map(slot, self._shipment.captures))
+        self._captures = list(map(slot, self._serialized.captures))
         self._slots = list(map(slot, self._items))
         return [mark for handle, use in uses for mark in handle.waits(use)]
 
@@ -95,26 +99,26 @@ class Arguments:
 
     def send(self, add: Callable[[worker_pb2.Item], object]) -> None:
         """Gives `add` the call's item, under the peer's lock, once the peer has the function."""
-        peer, shipment, body = self.device.peer, self._shipment, current_body.get()
+        peer, serialized, body = self.device.peer, self._serialized, current_body.get()
         item = worker_pb2.Item()
         call = item.call  # Filled in place, since a message that is given to another is copied.
-        call.function, call.copy, call.name = shipment.digest, shipment.copy, shipment.name
+        call.function, call.copy, call.name = serialized.digest, serialized.copy, serialized.name
         call.device = self.device.name
         call.server_def_version = peer.client.server_def_version
         call.era = peer.client.context.eras.state.current if body is None else body.era
         self._modes.fill(call)
         if self.seed:
             call.seed = self.seed
-        if shipment.compiles:
+        if serialized.compiles:
             call.compiles = True
         with Shipping(peer.link) as ship:
             if self._captures:
                 call.captures.extend(encode_slots(self._captures, codec.Encoder(ship)))
             Parcel(self._pickle, self._slots).encode_into(call.arguments, ship)
             while True:
-                prepared = shipment.prepare(peer, ship)
+                prepared = serialized.prepare(peer, ship)
                 with peer.lock:
-                    if shipment.define(peer, prepared):
+                    if serialized.define(peer, prepared):
                         add(item)
                         return
 

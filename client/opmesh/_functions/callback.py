@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._functions.future import Future
-from opmesh._functions.shipping import Shipment, name_of
+from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import Packer
 from opmesh._session.ambient import LOCAL_HOST, current_body, current_client, home_name
 from opmesh._session.executor import Executor
@@ -46,8 +46,8 @@ class PyFunction:
                     result = _run(self._fn, self._name, self._out_dtypes, args, kwargs)
                 executor.wait()
             else:
-                shipment = Shipment(_call_back, self._name, users_code=True)
-                call = Call(shipment, (self, args, kwargs), {}, scope.resolve(LOCAL_HOST))
+                serialized = SerializedFunction(_call_back, self._name, users_code=True)
+                call = Call(serialized, (self, args, kwargs), {}, scope.resolve(LOCAL_HOST))
                 result = call.run_outside_lanes(math.inf)
             target = None if device is None or device.name == home_name() else device
             return map_structure(result, lambda value: _brought(value, target))
@@ -58,11 +58,11 @@ class PyFunction:
     def _opmesh_reduce(self, packer: Packer) -> Any:
         fn: Any = self._fn
         if not isinstance(fn, Handle) and current_client().engine.endpoint.task == LOCAL_TASK:
-            fn = _Original(fn)
+            fn = _ClientCallable(fn)
         return PyFunction, (fn, self._name, self._out_dtypes)
 
 
-class _Original:
+class _ClientCallable:
     """Keeps the function itself in the client, where its side effects belong."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:

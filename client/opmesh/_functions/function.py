@@ -1,4 +1,4 @@
-"""`om.function` and `om.remote_call`."""
+"""`om.function`, `om.remote_call` and `om.CancellationManager`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from opmesh._functions.calling import Call, managers
+from opmesh._functions.calls import Call, managers
 from opmesh._functions.future import Future, seconds
 from opmesh._functions.reference import Ref
-from opmesh._functions.shipping import Shipment, name_of
+from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import ambient
 from opmesh._session.inside import current_replica
 from opmesh._tensor import scope
@@ -54,7 +54,7 @@ class Function(Generic[T]):
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
         # Any thread may replace it, and each call uses the one that it found or made.
-        self._shipment: Shipment | None = None
+        self._serialized: SerializedFunction | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> T:
         """Runs the body on the scope's device, and waits for it."""
@@ -73,19 +73,21 @@ class Function(Generic[T]):
         return Future(call)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function[T]:
-        return self if instance is None else Bound(self, (instance,), ())
+        return self if instance is None else BoundFunction(self, (instance,), ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shipment": None}
+        return {**vars(self), "_serialized": None}
 
     def __repr__(self) -> str:
         return f"<om.function {name_of(self._fn)}>"
 
     def _prepare(self, args: Any, kwargs: dict[str, Any], device: Any = None) -> Call:
-        shipment = self._shipment
-        if shipment is None or not shipment.is_current():
-            shipment = self._shipment = Shipment(self._fn, name_of(self._fn), users_code=True)
-        call = Call(shipment, args, kwargs, device)
+        serialized = self._serialized
+        if serialized is None or not serialized.is_current():
+            serialized = self._serialized = SerializedFunction(
+                self._fn, name_of(self._fn), users_code=True
+            )
+        call = Call(serialized, args, kwargs, device)
         again = call.differentiable and call.needs_gradients()
         return Function._prepare(self, args, kwargs, device) if again else call.repeatable()
 
@@ -103,7 +105,7 @@ class Function(Generic[T]):
         return functools.partial(users_code, self._fn, args, kwargs)
 
 
-class Bound(Function[T]):
+class BoundFunction(Function[T]):
     """Another function, with leading arguments or with cancel tokens."""
 
     def __init__(self, inner: Function[T], args: Any, tokens: tuple[ManagerToken, ...]) -> None:
@@ -157,8 +159,32 @@ def remote_call(
         call = fn._prepare(args, {}, device)
     elif callable(fn):
         call = Call(
-            Shipment(fn, name_of(fn), reused=False, users_code=True), args, {}, device
+            SerializedFunction(fn, name_of(fn), reused=False, users_code=True), args, {}, device
         ).repeatable()
     else:
         raise TypeError(f"om.remote_call takes a callable, not a {type(fn).__name__}.")
     return call.run_outside_lanes(limit)  # type: ignore[no-any-return]
+
+
+class CancellationManager:
+    """Ends a set of calls at once.
+
+    Example:
+        >>> manager = om.CancellationManager()
+        >>> future = manager.cancelable(time.sleep).submit(3600)
+        >>> manager.cancel()
+    """
+
+    def __init__(self) -> None:
+        self._token = ManagerToken()
+
+    def __repr__(self) -> str:
+        return f"<CancellationManager{', cancelled' if self._token.error else ''}>"
+
+    def cancelable(self, f: Callable[..., T]) -> Function[T]:
+        """An `om.function` whose calls, and the calls that those make, `cancel` ends."""
+        return BoundFunction(function(f), (), (self._token,))
+
+    def cancel(self) -> None:
+        """Makes every waiter raise CancelledError now. Later calls never start."""
+        self._token.end()

@@ -16,7 +16,7 @@ from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError
 from opmesh_runtime.base.promise import Promise
 
 if TYPE_CHECKING:
-    from opmesh._functions.calling import Call
+    from opmesh._functions.calls import Call
 
 T = TypeVar("T")
 

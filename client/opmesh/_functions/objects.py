@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from opmesh._functions.calling import Call
-from opmesh._functions.following import Followed
+from opmesh._functions.calls import Call
+from opmesh._functions.class_watcher import ClassWatcher
 from opmesh._functions.reference import Ref
-from opmesh._functions.shipping import Shipment, name_of
+from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization import snapshots
 from opmesh._session.ambient import current_client, home_name
 from opmesh._tensor import scope
@@ -22,7 +22,9 @@ T = TypeVar("T")
 
 def place(obj: T, device: str | DeviceSpec) -> Ref[T]:
     """Copies any Python object to a device, keeps it there, and returns a reference to it."""
-    return _following(Call(Shipment(_keep, "om.place"), (obj,), {}, scope.resolve(device)), obj)
+    return _following(
+        Call(SerializedFunction(_keep, "om.place"), (obj,), {}, scope.resolve(device)), obj
+    )
 
 
 def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> Ref[T]:
@@ -32,19 +34,19 @@ def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> R
             f"om.create takes a class or a function to call, not a {type(factory).__name__}. For "
             "an object that exists, use om.place."
         )
-    shipment = Shipment(_create, f"om.create({name_of(factory)})", users_code=True)
+    serialized = SerializedFunction(_create, f"om.create({name_of(factory)})", users_code=True)
     given = (factory, *args)
-    return _following(Call(shipment, given, {}, scope.resolve(device)), given)
+    return _following(Call(serialized, given, {}, scope.resolve(device)), given)
 
 
 def fetch_object(ref: Ref[T]) -> T:
     with torch.no_grad():
-        parts = Call(Shipment(_take_apart, "om.fetch"), (ref,), {}).run()
+        parts = Call(SerializedFunction(_take_apart, "om.fetch"), (ref,), {}).run()
     return snapshots.put_together(parts, local=True)  # type: ignore[no-any-return]
 
 
 def _following(call: Call, sent: Any) -> Ref[Any]:
-    followed = Followed()
+    followed = ClassWatcher()
     followed.add(sent)
     reference: Ref[Any] = call.run()
     reference._followed = followed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from opmesh._functions.following import Followed
+from opmesh._functions.class_watcher import ClassWatcher
 from opmesh._serialization.pickling import Here, Packer, ask
 from opmesh._session.handle import Handle
 
@@ -22,7 +22,7 @@ class Ref(Generic[T]):
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._followed: Followed | None = None
+        self._followed: ClassWatcher | None = None
 
     def __repr__(self) -> str:
         device = self._handle.device

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from opmesh._execution.tape import Tape
-from opmesh._functions import calling
-from opmesh._functions.arguments import Arguments
+from opmesh._functions import calls
+from opmesh._functions.arguments import CallArguments
 from opmesh._functions.reference import Ref
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._serialization import subclasses
 from opmesh._serialization.pickling import Unpacker, is_plain
 from opmesh._session.client import Client
@@ -31,7 +31,7 @@ class CallersGraph:
 
     gradients: Sequence[torch.Tensor | None] = ()
 
-    def __init__(self, arguments: Arguments, name: str) -> None:
+    def __init__(self, arguments: CallArguments, name: str) -> None:
         self.name, self.device = name, arguments.device
         self.leaves, self._tensors = arguments.leaves, arguments.tensors
         self._cut_off = arguments.cut_off
@@ -72,7 +72,7 @@ def _is_lent(tensor: remote.RemoteTensor, device: Device) -> bool:
     return tensor.requires_grad if handle.storage.shared else handle.device is not device
 
 
-class Result:
+class CallResult:
     """Holds the reply's handles from the moment that it arrives. Immutable."""
 
     handles: Sequence[Handle] = ()
@@ -181,12 +181,12 @@ class _RemoteGraph(torch.autograd.Function):
             # False under `autograd.grad` and `backward(inputs=...)`, which leave the rest alone.
             accumulate = torch.autograd._is_checkpoint_valid()
             arguments = (ctx.tape, seeds, accumulate)
-            gradients = calling.Call(_backward(), arguments, {}).run() or gradients
+            gradients = calls.Call(_backward(), arguments, {}).run() or gradients
         pairs = zip(gradients, ctx.homes, strict=True)
         back = (g if g is None else moving.bring(g, home).to(on) for g, (home, on) in pairs)
         return None, None, None, *back
 
 
 @functools.cache
-def _backward() -> Shipment:
-    return Shipment(Tape.backward, "the backward pass of a function", users_code=True)
+def _backward() -> SerializedFunction:
+    return SerializedFunction(Tape.backward, "the backward pass of a function", users_code=True)

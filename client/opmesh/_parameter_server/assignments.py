@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
-from opmesh._functions.calling import Call
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.calls import Call
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._parameter_server.receipts import Ticket, receipt_for
 from opmesh._session.ambient import current_body, current_executor
 from opmesh._state.variable import Variable, assigner
@@ -36,8 +36,8 @@ def applied_once(ticket: Ticket) -> Iterator[None]:
 
 
 @functools.cache
-def _shipment() -> Shipment:
-    return Shipment(_assign, "Variable.assign")
+def _shipment() -> SerializedFunction:
+    return SerializedFunction(_assign, "Variable.assign")
 
 
 def _assign(

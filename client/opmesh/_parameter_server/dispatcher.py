@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._parameter_server.bundle import Bundle, living
 from opmesh._parameter_server.jobs import Job
 from opmesh._parameter_server.receipts import issuer_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._functions.future import Future
 from opmesh._parameter_server.receipts import Ticket
 from opmesh._serialization.pickling import Packer

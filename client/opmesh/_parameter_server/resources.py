@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._parameter_server import desk
 from opmesh._serialization.pickling import Packer
 from opmesh._session.peer import Device
@@ -30,7 +30,7 @@ class PerWorker(Generic[T]):
         self,
         scheduler: int,
         fn: Callable[[InputContext], T],
-        shipment: Shipment,
+        shipment: SerializedFunction,
         per_worker: Callable[[Any], PerWorker[Any]],
     ) -> None:
         self._id, self._scheduler = random_id(), scheduler

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._functions import errands
+from opmesh._functions import internal
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server.messages import Cell, Update
 from opmesh._parameter_server.shard import Shard
@@ -89,7 +89,7 @@ def _ask(request: Request, leave: bool) -> Any:
 def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
     outer = current_replica.set(None)  # A step's trial may read rows. Its writes never come here.
     try:
-        return errands.run("a parameter server's ", scope.resolve(server), entry, *args)
+        return internal.run("a parameter server's ", scope.resolve(server), entry, *args)
     finally:
         current_replica.reset(outer)
 

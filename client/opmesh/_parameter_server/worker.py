@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from opmesh._execution.exceptions import pickle_exception
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import desk, serving
 from opmesh._parameter_server.jobs import Job

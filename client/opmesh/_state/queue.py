@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._functions import errands
+from opmesh._functions import internal
 from opmesh._serialization import snapshots
 from opmesh._session.ambient import current_body, current_client, home_name
 from opmesh._session.handle import Handle
@@ -19,7 +19,7 @@ from opmesh._tensor import scope
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
 from opmesh_runtime.base.promise import Promise
 
-_call = functools.partial(errands.run, "FIFOQueue.")
+_call = functools.partial(internal.run, "FIFOQueue.")
 
 
 class FIFOQueue:

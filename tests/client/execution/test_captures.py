@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session import ambient
 from tests.captures import CHANGES
 from tests.support import W0
@@ -51,16 +51,16 @@ def test_an_unchanged_function_is_pickled_and_unpickled_once(cluster):
 
     function = om.function(where)
     with om.device(W0):
-        first, shipment = function()[0], function._shipment
+        first, serialized = function()[0], function._serialized
         om.remote_call(Config, target=W0)
         assert [function()[0] for _ in range(3)] == [first] * 3
-    assert function._shipment is shipment
+    assert function._serialized is serialized
 
 
 def test_a_function_that_captures_only_code_and_constants_is_not_pickled_to_be_compared():
     scale = (1, "two")
-    shipment = Shipment(lambda: torch.ones(1) * scale[0] * Config().weight, "f")
-    assert not shipment._watch._values
+    serialized = SerializedFunction(lambda: torch.ones(1) * scale[0] * Config().weight, "f")
+    assert not serialized._watch._values
 
 
 def test_two_functions_each_see_a_class_as_it_is_at_their_call(cluster):
@@ -116,7 +116,7 @@ def test_old_versions_of_a_function_are_forgotten(cluster):
     function = om.function(count)
     with om.device(W0):
         function()
-        first = weakref.ref(function._shipment)
+        first = weakref.ref(function._serialized)
         assert max(function() for config.weight in range(40)) < 8
     gc.collect()
     assert first() is None

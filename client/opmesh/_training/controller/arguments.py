@@ -11,7 +11,7 @@ import torch
 
 from opmesh._execution import modes
 from opmesh._functions.function import ManagerToken
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._serialization.pickling import Packer
 from opmesh._session.handle import Handle
 from opmesh._state.packed import PackedTensor
@@ -36,7 +36,7 @@ class Arguments:
 
     def __init__(
         self,
-        shipment: Shipment,
+        shipment: SerializedFunction,
         args: Any,
         kwargs: dict[str, Any],
         managers: Sequence[ManagerToken] = (),

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._functions.calling import Call
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.calls import Call
+from opmesh._functions.serialized import SerializedFunction
 from opmesh_protos.v1 import common_pb2
 
 
@@ -19,8 +19,8 @@ class ReplicaCall(Call):
 
 
 @functools.cache
-def shipment_of(entry: Callable[..., Any]) -> Shipment:
-    return Shipment(entry, f"a strategy's {entry.__name__}")
+def shipment_of(entry: Callable[..., Any]) -> SerializedFunction:
+    return SerializedFunction(entry, f"a strategy's {entry.__name__}")
 
 
 def answer_of(call: Call | common_pb2.Error) -> Any:

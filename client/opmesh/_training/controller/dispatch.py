@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._training.controller.calls import answer_of
 from opmesh._training.replica.messages import Done, Raised, Stopped
 from opmesh_protos.v1 import common_pb2

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._session.peer import Device
 from opmesh._training.controller.calls import shipment_of
 from opmesh._training.replica import cancelling, entries

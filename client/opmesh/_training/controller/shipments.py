@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
-from opmesh._functions.following import Followed
-from opmesh._functions.function import Bound, Function, ManagerToken
-from opmesh._functions.shipping import Shipment, name_of
+from opmesh._functions.class_watcher import ClassWatcher
+from opmesh._functions.function import BoundFunction, Function, ManagerToken
+from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import current_body
 from opmesh._training.replica import cancelling
 from opmesh_runtime.engine.invocation import users_code
@@ -21,7 +21,7 @@ from opmesh_runtime.tensors.parcel import Slot
 _FUNCTIONS_KEPT = 32
 
 
-class _Frozen(Shipment):
+class _Frozen(SerializedFunction):
     """It may be sent long after the call, so it copies the tensors that it captured."""
 
     read_only = True
@@ -37,16 +37,18 @@ class Shipments:
         self,
         caller: str,
         wrap: Callable[[Any], Callable[..., Any]],
-        followed: Followed | None = None,
+        followed: ClassWatcher | None = None,
     ) -> None:
         """`wrap` makes, from the user's function, the one that a device is to call."""
         self._caller, self._wrap = caller, wrap
         #: The classes of the replicated objects.
-        self.followed = followed or Followed()
+        self.followed = followed or ClassWatcher()
         # Least recently run first. Threads may race to fill it, which only costs a pickling.
-        self._known: OrderedDict[tuple[int, bool, int], tuple[Any, Shipment]] = OrderedDict()
+        self._known: OrderedDict[tuple[int, bool, int], tuple[Any, SerializedFunction]] = (
+            OrderedDict()
+        )
 
-    def of(self, fn: Callable[..., Any]) -> Shipment:
+    def of(self, fn: Callable[..., Any]) -> SerializedFunction:
         key = id(fn), torch.is_inference_mode_enabled(), len(self.followed.changed())
         known = self._known.pop(key, None)
         if known is None or not known[1].is_current():
@@ -56,7 +58,7 @@ class Shipments:
             self._known.popitem(last=False)
         return known[1]
 
-    def ship(self, fn: Callable[..., Any]) -> Shipment:
+    def ship(self, fn: Callable[..., Any]) -> SerializedFunction:
         """Pickles it as it is now, and does not keep it."""
         if not callable(fn) or hasattr(fn, "_opmesh_replicated"):
             raise TypeError(
@@ -65,7 +67,7 @@ class Shipments:
             )
         keys = [manager.key for manager in managers_of(fn)]
         leading: tuple[Any, ...] = ()
-        while isinstance(fn, Bound):
+        while isinstance(fn, BoundFunction):
             leading = (*fn._args, *leading)
             fn = fn._inner
         if isinstance(fn, Function):
@@ -90,7 +92,7 @@ def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def managers_of(fn: Callable[..., Any]) -> tuple[ManagerToken, ...]:
     """The tokens that cover a cancelable function. It raises if one has been cancelled."""
     tokens: tuple[ManagerToken, ...] = ()
-    while isinstance(fn, Bound):
+    while isinstance(fn, BoundFunction):
         tokens, fn = (*tokens, *fn._tokens), fn._inner
     for token in tokens:
         token.check()

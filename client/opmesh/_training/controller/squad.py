@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opmesh._functions.reference import Ref
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.executor import Executor
 from opmesh._session.executor_scope import executor_scope
 from opmesh._session.peer import Device
@@ -85,7 +85,7 @@ class Squad:
         return [device for device in unknown if self._exclusions.admits(device, time.monotonic())]
 
     def prepare(
-        self, shipment: Shipment, devices: Sequence[Device], each: Iterable[Any]
+        self, shipment: SerializedFunction, devices: Sequence[Device], each: Iterable[Any]
     ) -> list[ReplicaCall | common_pb2.Error]:
         """For each device a call with its own arguments, not yet sent, or why there is none."""
         calls: list[ReplicaCall | common_pb2.Error] = []

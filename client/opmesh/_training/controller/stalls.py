@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import torch
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._session.ambient import current_client
 from opmesh._session.peer import Device
 from opmesh._tensor import scope

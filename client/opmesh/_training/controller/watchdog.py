@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._session.peer import Device
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import shipment_of

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opmesh._functions.shipping import name_of
+from opmesh._functions.serialized import name_of
 from opmesh._serialization import snapshots
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope

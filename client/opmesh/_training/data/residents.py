@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opmesh._functions import errands
+from opmesh._functions import internal
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.handle import Handle
 from opmesh._session.peer import Device
@@ -35,4 +35,4 @@ def is_lost(device: Device) -> bool:
 
 def call(device: Device, function: Callable[..., T], *args: Any) -> T:
     """`function` is one of opmesh's own."""
-    return errands.run("the input's ", device, function, *args, users_code=True)  # type: ignore[no-any-return]
+    return internal.run("the input's ", device, function, *args, users_code=True)  # type: ignore[no-any-return]

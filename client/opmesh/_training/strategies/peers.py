@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from opmesh._cluster.job import Job
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._serialization import snapshots
 from opmesh._session import raising
 from opmesh._session.client import Client

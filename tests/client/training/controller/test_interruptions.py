@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from tests.client.training.oracle import (
     assert_in_step,
     assert_same_model,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._session.lane import Lane
 from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.support import W0, W1, eventually, full, metric

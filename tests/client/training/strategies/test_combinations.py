@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import opmesh as om
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._training.controller.values import Places
 from opmesh._training.protocol.exclusions import Exclusions
 from opmesh_runtime.base.promise import Promise

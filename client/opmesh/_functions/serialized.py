@@ -21,12 +21,12 @@ from opmesh_runtime.tensors.parcel import Parcel, Slot
 # What one engine keeps for one link. The function called last stays, whatever its size.
 _MAX_FUNCTIONS = 1024
 _MAX_BYTES = 256 << 20
-# Of the functions of one name that no shipment stands for any more, such as its older versions.
+# Of the functions of one name that no serialized stands for any more, such as its older versions.
 _MAX_UNUSED = 4
 
 _copies = itertools.count(1)
-#: The latest shipment of each digest.
-_in_use: weakref.WeakValueDictionary[bytes, Shipment] = weakref.WeakValueDictionary()
+#: The latest serialized of each digest.
+_in_use: weakref.WeakValueDictionary[bytes, SerializedFunction] = weakref.WeakValueDictionary()
 
 
 class _FunctionPacker(Packer):
@@ -52,7 +52,7 @@ class _FunctionPacker(Packer):
         return super().reducer_override(obj)
 
 
-class Shipment:
+class SerializedFunction:
     """A function as it was when this was made. Immutable."""
 
     #: As for a `Packer`.

@@ -12,7 +12,7 @@ import torch
 from opmesh._execution import output
 from opmesh._execution.body import Body
 from opmesh._execution.landing import surroundings
-from opmesh._functions.calling import Call
+from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
 from opmesh._session.ambient import current_body, current_client, home_name
 from opmesh._tensor import moving, scope

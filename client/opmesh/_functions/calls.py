@@ -14,8 +14,8 @@ import torch
 
 from opmesh._execution import output
 from opmesh._functions import results
-from opmesh._functions.arguments import Arguments
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.arguments import CallArguments
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_body, current_executor
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Use
@@ -52,20 +52,24 @@ class Call:
     _unpacked: Sequence[Any] = ()
 
     def __init__(
-        self, shipment: Shipment, args: Any, kwargs: dict[str, Any], device: Device | None = None
+        self,
+        serialized: SerializedFunction,
+        args: Any,
+        kwargs: dict[str, Any],
+        device: Device | None = None,
     ) -> None:
         end_any_trial()
-        self.name = shipment.name
+        self.name = serialized.name
         own = current_token.get()
         self._tokens = managers.get() if own is None else (*managers.get(), own)
         # Dropped at the reply. Until then it keeps the call's handles alive.
-        self._arguments: Arguments | None = Arguments(shipment, args, kwargs, device)
+        self._arguments: CallArguments | None = CallArguments(serialized, args, kwargs, device)
         self.device = self._arguments.device
         self.differentiable = self._arguments.differentiable
         self._graph = results.CallersGraph(self._arguments, self.name)
         if settings.log_placement:
             log_placement(f"function {self.name}", self.device.name)
-        self.settled: Promise[results.Result] = Promise()
+        self.settled: Promise[results.CallResult] = Promise()
         self._settling = threading.RLock()  # A cancellation and the reply race for this.
         #: Takes a result that came only after a cancellation, on a thread of its own.
         self.on_unread: Callable[[Any], object] | None = None
@@ -77,7 +81,7 @@ class Call:
         self._position = 0
         self._executor: Executor | None = None  # Set if it was submitted.
         # Each gets the result before its user can, to order a call that is waiting for it.
-        self._arrived: Promise[results.Result] = Promise()
+        self._arrived: Promise[results.CallResult] = Promise()
 
     @property
     def queued(self) -> bool:
@@ -133,7 +137,7 @@ class Call:
             raise self.device.peer.client.report([refusal])
         return self.settled.result()
 
-    def _value(self, result: results.Result) -> Any:
+    def _value(self, result: results.CallResult) -> Any:
         if not self._owed:
             return result.unpack(self._graph)
         with self._unpacking:
@@ -258,7 +262,7 @@ class Call:
             if use is Use.LEND:
                 _lend(handle, lane, self._position)
 
-    def _send(self, arguments: Arguments, add: Callable[[worker_pb2.Item], object]) -> None:
+    def _send(self, arguments: CallArguments, add: Callable[[worker_pb2.Item], object]) -> None:
         self._request.on_done(self._on_reply)
         try:
             arguments.send(add)
@@ -294,7 +298,7 @@ class Call:
             raise
         return self.read()
 
-    def _hand_on(self, result: results.Result) -> None:
+    def _hand_on(self, result: results.CallResult) -> None:
         if (taker := self.on_unread) is not None:
             threads.spawn(lambda: taker(result.unpack(self._graph)), "opmesh-unread")
 
@@ -311,7 +315,7 @@ class Call:
         error, result = reply.error, None
         if reply.value is not None:
             try:
-                result = results.Result(reply.value, client, held)
+                result = results.CallResult(reply.value, client, held)
             except OpmeshError as problem:
                 error = problem
             if result is not None and arguments.awaited and result.taped:
@@ -338,7 +342,7 @@ class Call:
                     leaves += result.outputs(source._graph)
         self._graph.leaves = leaves
 
-    def _forward(self, key: int, source: Call, arrived: Promise[results.Result]) -> None:
+    def _forward(self, key: int, source: Call, arrived: Promise[results.CallResult]) -> None:
         """Gives the device the result of a future that was among the arguments."""
         link = self.device.peer.link
         result = arrived.value

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
-from opmesh._functions.calling import Call
-from opmesh._functions.shipping import Shipment
+from opmesh._functions.calls import Call
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.peer import Device
 from opmesh._tensor import scope
 
@@ -32,11 +32,13 @@ def run(
         users_code: Whether it runs any, which then has the caller's settings.
     """
     with torch.no_grad(), modes.settings_only(users_code).recalled(), scope.entered(None):
-        call = Call(_shipment(label, function, users_code), args, {}, device)
+        call = Call(_serialized(label, function, users_code), args, {}, device)
         call.on_unread = unread
         return call.run_outside_lanes(math.inf)
 
 
 @functools.cache
-def _shipment(label: str, function: Callable[..., Any], users_code: bool) -> Shipment:
-    return Shipment(function, label + function.__name__.lstrip("_"), users_code=users_code)
+def _serialized(label: str, function: Callable[..., Any], users_code: bool) -> SerializedFunction:
+    return SerializedFunction(
+        function, label + function.__name__.lstrip("_"), users_code=users_code
+    )

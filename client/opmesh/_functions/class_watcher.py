@@ -15,7 +15,7 @@ from opmesh._session import classes
 from opmesh._tensor import holders
 
 
-class Followed:
+class ClassWatcher:
     """Threads may race to change it, which only sends a class that did not need to be."""
 
     def __init__(self) -> None:
