@@ -18,7 +18,6 @@ from opmesh._session.executor import Executor
 from opmesh._session.executor_scope import executor_scope
 from opmesh._session.handle import Handle
 from opmesh._session.lane import Horizon
-from opmesh._state.variable import Variable
 from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import map_structure
 from opmesh_runtime.base.device_spec import LOCAL_TASK
@@ -128,15 +127,18 @@ def _run(fn: Any, name: str, out_dtypes: OutDtypes, args: Any, kwargs: dict[str,
     return parts if isinstance(result, list) else tuple(parts)
 
 
+def _read_if_variable(value: Any) -> Any:
+    is_variable = isinstance(value, remote.RemoteTensor) and hasattr(value, "read_value")
+    return value.read_value() if is_variable else value
+
+
 def _converted(value: Any, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(value, Variable):
-        value = value.read_value()
+    value = _read_if_variable(value)
     # Given a dtype, as_tensor refuses a float that is to become an integer, if it is NumPy's.
     typed = hasattr(value, "dtype")
     return torch.as_tensor(value, dtype=None if typed else dtype).to(dtype)
 
 
 def _brought(value: Any, device: Any) -> Any:
-    if isinstance(value, Variable):
-        value = value.read_value()
+    value = _read_if_variable(value)
     return moving.bring(value, device) if isinstance(value, torch.Tensor) else value

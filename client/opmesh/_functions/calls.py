@@ -44,7 +44,7 @@ class Call:
     """Its caller's thread builds it. After that it changes only by `settled` settling."""
 
     #: Whether it runs beside its executor's calls on other devices, even if they share a tensor.
-    alongside = False
+    concurrent = False
     #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
     cancelled_if_interrupted = True
     # If it was submitted: the remote tensors whose `.grad` it may set, and its result, once read.
@@ -99,7 +99,7 @@ class Call:
         self._executor = current_executor()
         self._graph.queue()
         self._in_lane(self._executor, queued=True)
-        if self._graph.leaves and not self.alongside:
+        if self._graph.leaves and not self.concurrent:
             self._owe_gradients()
         assert self._lane is not None
         self._lane.make_room()
@@ -238,7 +238,7 @@ class Call:
         arguments = self._arguments
         assert arguments is not None
         marks = arguments.bind(executor)
-        if marks and self.alongside:
+        if marks and self.concurrent:
             marks = [(other, at) for other, at in marks if other.owner != lane.owner]
         conditions = lane.hold_back(marks) if marks else None
         # A caller that waits cannot use the handles meanwhile, and other threads need not wait.
@@ -250,7 +250,7 @@ class Call:
                 item.call.MergeFrom(conditions)
             here = uses and [(handle, use) for handle, use in uses if use is Use.WRITE]
             # A replica with runs in hand can wait for several to share a frame.
-            flush = not (self.alongside and lane.position > lane.done + _RUNS_IN_HAND)
+            flush = not (self.concurrent and lane.position > lane.done + _RUNS_IN_HAND)
             before = lane.position
             try:
                 lane.add(item, here, self._request, arguments.nbytes(), flush)

@@ -25,6 +25,7 @@ from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import Promise
 
+_calls = internal.InternalCalls("a parameter server's ")
 #: By bundle and device. Only the client has a `Ref` to each, so a lost worker leaks none.
 _shards: weakref.WeakValueDictionary[tuple[int, str], Shard] = weakref.WeakValueDictionary()
 
@@ -89,7 +90,7 @@ def _ask(request: Request, leave: bool) -> Any:
 def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
     outer = current_replica.set(None)  # A step's trial may read rows. Its writes never come here.
     try:
-        return internal.run("a parameter server's ", scope.resolve(server), entry, *args)
+        return _calls.run(scope.resolve(server), entry, *args)
     finally:
         current_replica.reset(outer)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import threading
 from collections import deque
@@ -12,14 +11,14 @@ from typing import Any
 
 from opmesh._functions import internal
 from opmesh._serialization import snapshots
-from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.ambient import current_body, home_name
 from opmesh._session.handle import Handle
 from opmesh._session.inside import leaves_no_trace
 from opmesh._tensor import scope
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
 from opmesh_runtime.base.promise import Promise
 
-_call = functools.partial(internal.run, "FIFOQueue.")
+_call = internal.InternalCalls("FIFOQueue.").run
 
 
 class FIFOQueue:
@@ -53,12 +52,12 @@ class FIFOQueue:
             OutOfRangeError: The queue is closed and empty.
         """
         device = self._handle.device
-        parts = _call(device, _dequeue, self._handle, unread=self._put_back)
+        parts = _call(device, _dequeue, self._handle, on_unread=self._put_back)
         return snapshots.put_together(parts, local=device.name == home_name())
 
     def size(self) -> int:
         """How many elements it holds now."""
-        return int(_call(self._handle.device, _size, self._handle))
+        return _call(self._handle.device, _size, self._handle)
 
     def close(self) -> None:
         """Fails waiting and later `enqueue` calls. What it holds can still be dequeued."""
@@ -96,17 +95,12 @@ class _Elements:
             later.wait()
 
 
-def _elements(handle: Handle) -> _Elements:
-    elements: _Elements = current_client().context.table.objects[handle.id].value
-    return elements
-
-
 def _make(capacity: int) -> Handle:
-    return current_client().keep(_Elements(capacity), home_name())
+    return internal.keep(_Elements(capacity))
 
 
 def _enqueue(handle: Handle, parts: snapshots.Parts) -> None:
-    queue, element = _elements(handle), snapshots.freeze(parts)
+    queue, element = internal.find(handle), snapshots.freeze(parts)
 
     def add() -> None:
         if queue.closed:
@@ -117,7 +111,7 @@ def _enqueue(handle: Handle, parts: snapshots.Parts) -> None:
 
 
 def _dequeue(handle: Handle) -> Any:
-    queue = _elements(handle)
+    queue: _Elements = internal.find(handle)
 
     def take() -> snapshots.Parts:
         if not queue.waiting:
@@ -128,14 +122,14 @@ def _dequeue(handle: Handle) -> Any:
 
 
 def _return(handle: Handle, parts: snapshots.Parts) -> None:
-    queue = _elements(handle)
+    queue = internal.find(handle)
     queue.change_when(lambda: True, lambda: queue.waiting.appendleft(parts))
 
 
 def _size(handle: Handle) -> int:
-    return len(_elements(handle).waiting)
+    return len(internal.find(handle).waiting)
 
 
 def _close(handle: Handle) -> None:
-    queue = _elements(handle)
+    queue = internal.find(handle)
     queue.change_when(lambda: True, lambda: setattr(queue, "closed", True))

@@ -14,7 +14,7 @@ from opmesh_protos.v1 import common_pb2
 class ReplicaCall(Call):
     """Whoever makes it keeps it before it is submitted, so Ctrl-C cannot lose its answer."""
 
-    alongside = True
+    concurrent = True
     cancelled_if_interrupted = False  # That could tear an optimizer's step.
 
 

@@ -11,6 +11,7 @@ from opmesh._session.handle import Handle
 from opmesh._session.peer import Device
 
 T = TypeVar("T")
+_calls = internal.InternalCalls("the input's ", users_code=True)
 
 
 def keep(value: object) -> Handle:
@@ -35,4 +36,4 @@ def is_lost(device: Device) -> bool:
 
 def call(device: Device, function: Callable[..., T], *args: Any) -> T:
     """`function` is one of opmesh's own."""
-    return internal.run("the input's ", device, function, *args, users_code=True)  # type: ignore[no-any-return]
+    return _calls.run(device, function, *args)
