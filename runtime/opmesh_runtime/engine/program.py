@@ -21,7 +21,7 @@ from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.engine.settings_gate import gate
-from opmesh_runtime.tensors import codec, values
+from opmesh_runtime.tensors import codec, shared_state, values  # noqa: F401 - It defines ops.
 from opmesh_runtime.tensors import schema as schemas
 from opmesh_runtime.tensors.meta import Meta
 
