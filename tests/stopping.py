@@ -22,7 +22,7 @@ def ending(cluster, pid):
 def terminate_own_worker():
     """For a function's body. It returns once the worker has told its client."""
     os.kill(os.getpid(), signal.SIGTERM)
-    eventually(lambda: ambient.current_body.get().link.departure.declared)
+    eventually(lambda: ambient.current_body.get().link.drain.declared)
 
 
 def warnings_in(caplog):

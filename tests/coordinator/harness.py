@@ -17,7 +17,7 @@ from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1 import common_pb2, worker_pb2, worker_pb2_grpc
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.registration import Offer, Registration
+from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
@@ -93,7 +93,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self.server.start([])
         self.address = address = str(self.server.address)
         self.endpoints, self.listed, self.ended = [], frozenset(), []
-        offer = Offer(job, index, address, (("CPU", 2),), common_pb2.Versions(python="3.11.0"))
+        offer = WorkerInfo(job, index, address, (("CPU", 2),), common_pb2.Versions(python="3.11.0"))
         self.registration = Registration(directory, offer, self)
 
     def Identify(self, request, context):

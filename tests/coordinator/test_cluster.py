@@ -3,13 +3,13 @@ from unittest import mock
 
 import pytest
 
-from opmesh_coordinator.actions import Applicant
+from opmesh_coordinator.actions import RegisteringWorker
 from opmesh_coordinator.cluster import Cluster
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1.coordinator_pb2 import WatchResponse
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
-from opmesh_runtime.membership.view import View
+from opmesh_runtime.membership.view import ClusterView
 from tests.coordinator.harness import task
 
 
@@ -36,22 +36,23 @@ def watch(cluster):
 
 
 def test_groups_hear_of_lost_tasks_and_ended_namespaces(cluster, groups):
-    cluster.hang_up(cluster.register(Applicant("worker", 7, 7, "w:1")))
+    cluster.stream_ended(cluster.register(RegisteringWorker("worker", 7, 7, "w:1")))
     cluster.attach(0xAB, 60, "")
     cluster.detach(0xAB)
     assert groups.mock_calls == [mock.call.task_lost(task(0), 7), mock.call.namespace_ended("ab")]
 
 
 def test_a_watcher_that_falls_behind_catches_up_in_one_message(cluster):
-    cluster.register(Applicant("ps", 5000, 5000, "ps:1"))
+    cluster.register(RegisteringWorker("ps", 5000, 5000, "ps:1"))
     batches = watch(cluster)
-    view, _ = View().apply(next(batches))
+    view, _ = ClusterView().apply(next(batches))
     streams = [
-        cluster.register(Applicant("worker", i + 1, i + 1, f"w:{i}", index=i)) for i in range(1000)
+        cluster.register(RegisteringWorker("worker", i + 1, i + 1, f"w:{i}", index=i))
+        for i in range(1000)
     ]
-    cluster.hang_up(streams[0])
-    cluster.hang_up(streams[1])
-    cluster.register(Applicant("worker", 2000, 2000, "w:1", index=1000))
+    cluster.stream_ended(streams[0])
+    cluster.stream_ended(streams[1])
+    cluster.register(RegisteringWorker("worker", 2000, 2000, "w:1", index=1000))
 
     update = next(batches)
     assert (len(update.tasks), update.removed) == (1000, [task(1)])
@@ -61,13 +62,13 @@ def test_a_watcher_that_falls_behind_catches_up_in_one_message(cluster):
 
 
 def test_a_slow_watcher_hears_of_a_removal_that_the_others_heard_of_long_ago(cluster):
-    stream = cluster.register(Applicant("worker", 1, 1, "w:1", index=1))
+    stream = cluster.register(RegisteringWorker("worker", 1, 1, "w:1", index=1))
     slow, quick = watch(cluster), watch(cluster)
-    view, _ = View().apply(next(slow))
+    view, _ = ClusterView().apply(next(slow))
     for index in range(2, 6):  # Each takes the address of the last, which removes that one.
         next(quick)
-        cluster.hang_up(stream)
-        stream = cluster.register(Applicant("worker", index, index, "w:1", index=index))
+        cluster.stream_ended(stream)
+        stream = cluster.register(RegisteringWorker("worker", index, index, "w:1", index=index))
     assert list(view.apply(next(slow))[0].tasks) == [task(5)]
     assert [(len(news.tasks), news.removed) for news in [next(watch(cluster))]] == [(1, [])]
 
@@ -77,7 +78,7 @@ def test_a_change_that_cannot_be_stored_is_never_shown(cluster, state):
     next(batches)
     state.close()
     with pytest.raises(UnavailableError):
-        cluster.register(Applicant("worker", 7, 7, "w:1"))
+        cluster.register(RegisteringWorker("worker", 7, 7, "w:1"))
     with pytest.raises(UnavailableError):
         next(batches)
     with pytest.raises(UnavailableError):

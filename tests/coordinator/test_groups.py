@@ -106,7 +106,7 @@ def test_the_store_refuses_large_values(service):
 def test_a_full_store_refuses_values_until_others_have_gone(monkeypatch):
     monkeypatch.setattr(store, "MAX_STORE_BYTES", 10_000)
     now = [0.0]
-    values = store.Store(clock=lambda: now[0])
+    values = store.KeyValueStore(clock=lambda: now[0])
     other = groups_pb2.StoreKey(namespace="m", name="other")
     for _ in range(3):
         values.set(KEY, bytes(8000))
@@ -121,7 +121,7 @@ def test_a_full_store_refuses_values_until_others_have_gone(monkeypatch):
 
 def test_stored_values_expire():
     now = [0.0]
-    values = store.Store(clock=lambda: now[0])
+    values = store.KeyValueStore(clock=lambda: now[0])
     values.set(KEY, b"old")
     now[0] += store.LIFETIME + 1
     values.set(groups_pb2.StoreKey(name="other"), b"new")

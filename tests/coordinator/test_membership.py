@@ -4,7 +4,13 @@ import itertools
 import pytest
 
 from opmesh_coordinator import membership
-from opmesh_coordinator.actions import Admit, Applicant, Head, Supersede, Update
+from opmesh_coordinator.actions import (
+    AssignTask,
+    Head,
+    RegisteringWorker,
+    ServerDefUpdate,
+    Supersede,
+)
 from opmesh_coordinator.membership import Membership
 from opmesh_runtime.base.errors import (
     AbortedError,
@@ -19,20 +25,20 @@ from tests.coordinator.harness import task
 
 def applicant(incarnation, **fields):
     process = fields.pop("process", incarnation)
-    return Applicant(
+    return RegisteringWorker(
         "worker", process, incarnation, fields.pop("address", f"w:{process}"), **fields
     )
 
 
 def admitted(members, stream, name):
-    return Admit(stream, members.tasks[name])
+    return AssignTask(stream, members.tasks[name])
 
 
 def update(members, holders, **fields):
     """Gives task i to the process `holders[i]`."""
     addresses = {task(index): f"w:{process}" for index, process in holders.items()}
     found = {f"w:{process}": process for process in holders.values()}
-    return members.update(Update(addresses, **fields), found, random_id)
+    return members.update(ServerDefUpdate(addresses, **fields), found, random_id)
 
 
 def with_workers(count):
@@ -117,10 +123,10 @@ def test_workers_have_until_the_end_of_recovery_to_come_back():
 
 def test_a_busy_worker_is_awaited_for_as_long_as_it_is_excused():
     members = restarted(with_workers(3))
-    members.excuse(100, until=15)
-    members.excuse(101, until=15)
+    members.extend_deadline(100, until=15)
+    members.extend_deadline(101, until=15)
     assert [lose.task.name for lose in members.tick(10)[1:]] == [task(2)]
-    members.excuse(100, until=20)
+    members.extend_deadline(100, until=20)
     assert [lose.task.name for lose in members.tick(15)[1:]] == [task(1)]
     resumed = members.register(0, applicant(100, last_index=0, resume=True))
     assert resumed == [admitted(members, 0, task(0))]
@@ -201,7 +207,7 @@ def test_two_tasks_swap_their_workers_and_both_start_afresh():
 
 def test_another_name_for_a_tasks_address_keeps_its_incarnation():
     members = with_workers(1)
-    [commit] = members.update(Update({task(0): "alias:1"}), {"alias:1": 100}, random_id)
+    [commit] = members.update(ServerDefUpdate({task(0): "alias:1"}), {"alias:1": 100}, random_id)
     assert [(t.address, t.incarnation) for t in commit.tasks] == [("alias:1", 100)]
     members.disconnect(0)
     members.register(9, applicant(1, address="w:100"))
@@ -211,7 +217,9 @@ def test_another_name_for_a_tasks_address_keeps_its_incarnation():
 def test_an_update_takes_only_connected_workers_and_each_of_them_once():
     members = with_workers(2)
     with pytest.raises(InvalidArgumentError, match=r"alias:1.*same worker as w:100"):
-        members.update(Update({task(0): "w:100", task(1): "alias:1"}), {"alias:1": 100}, random_id)
+        members.update(
+            ServerDefUpdate({task(0): "w:100", task(1): "alias:1"}), {"alias:1": 100}, random_id
+        )
     with pytest.raises(FailedPreconditionError, match=r"w:7.*not registered"):
         update(members, {0: 7})
     with pytest.raises(UnavailableError, match=r"w:101.*not connected"):
@@ -222,7 +230,7 @@ def test_workers_that_never_heard_of_an_update_learn_of_it_from_the_next_coordin
     members = with_workers(2)
     update(members, {5: 101})
     members = restarted(members)
-    assert members.register(0, applicant(100, last_index=0, resume=True)) == [Admit(0, None)]
+    assert members.register(0, applicant(100, last_index=0, resume=True)) == [AssignTask(0, None)]
     [admit] = members.register(1, applicant(101, last_index=1, resume=True))
     assert (admit.task.name, members.spare_addresses()) == (task(5), ["w:100"])
 
@@ -231,7 +239,7 @@ def test_a_task_that_was_left_out_while_lost_returns_as_a_spare():
     members = with_workers(1)
     members.disconnect(0)
     update(members, {})
-    assert members.register(9, applicant(100, last_index=0, resume=True)) == [Admit(9, None)]
+    assert members.register(9, applicant(100, last_index=0, resume=True)) == [AssignTask(9, None)]
 
 
 def test_few_absent_spares_are_remembered_and_the_others_say_what_they_are(monkeypatch):
@@ -241,7 +249,7 @@ def test_few_absent_spares_are_remembered_and_the_others_say_what_they_are(monke
         members.disconnect(stream)
     update(members, {})
     assert members.head.spares == (100, 103, 104)
-    assert members.register(9, applicant(1, process=101, spare=True)) == [Admit(9, None)]
+    assert members.register(9, applicant(1, process=101, spare=True)) == [AssignTask(9, None)]
 
 
 def test_an_old_backup_does_not_bring_back_an_incarnation_that_was_given_up():

@@ -4,27 +4,27 @@ from unittest import mock
 import pytest
 
 from opmesh_coordinator import cluster as cluster_module
-from opmesh_coordinator.actions import Applicant
-from opmesh_coordinator.outages import Outages
+from opmesh_coordinator.actions import RegisteringWorker
+from opmesh_coordinator.outages import OutageDetector
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
 from tests.coordinator.harness import PATIENCE, Coordinator, Stage, until
 
 
 def after(seconds, callers):
-    outages = Outages(stall=5, now=0)
+    outages = OutageDetector(stall=5, now=0)
     for now in range(seconds + 1):
         outages.advance(now, callers)
     return outages
 
 
 def test_the_silence_of_all_is_an_outage_until_somebody_speaks():
-    assert (after(5, callers=2).cause, after(1, callers=2).wants_news) == ("", True)
+    assert (after(5, callers=2).cause, after(1, callers=2).wants_roll_call) == ("", True)
     outages = after(6, callers=2)
     outages.advance(7, callers=0)
     assert "heard from nobody" in outages.cause
     outages.hear()
-    assert (outages.cause, outages.wants_news) == ("", False)
+    assert (outages.cause, outages.wants_roll_call) == ("", False)
 
 
 def test_the_silence_of_a_single_caller_is_no_outage():
@@ -39,13 +39,13 @@ def test_a_coordinator_that_is_cut_off_blames_no_worker(monkeypatch, cut_off):
         state = stack.enter_context(contextlib.closing(StateFile(None)))
         cluster = cluster_module.Cluster(state, mock.Mock(), Timing(recovery=12, stall=5))
         stack.callback(cluster.close)
-        streams = [cluster.register(Applicant("worker", i, i, f"w:{i}")) for i in (1, 2)]
+        streams = [cluster.register(RegisteringWorker("worker", i, i, f"w:{i}")) for i in (1, 2)]
         for clock.monotonic.return_value in range(60):
             if not cut_off:
                 cluster.revision()
             cluster.expects([])
             if clock.monotonic() == 8:
-                cluster.hang_up(streams[0])
+                cluster.stream_ended(streams[0])
         assert cluster.counts()["alive"] == (2 if cut_off else 1)
 
 

@@ -8,10 +8,18 @@ import random
 
 import pytest
 
-from opmesh_coordinator.actions import Admit, Applicant, Commit, Head, Lose, Supersede, Update
+from opmesh_coordinator.actions import (
+    AssignTask,
+    Commit,
+    Head,
+    MarkLost,
+    RegisteringWorker,
+    ServerDefUpdate,
+    Supersede,
+)
 from opmesh_coordinator.membership import Membership
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
-from opmesh_runtime.membership.view import place
+from opmesh_runtime.membership.view import job_and_index
 from tests.coordinator.harness import task
 
 NAMES = [task(index, job) for job in ("worker", "ps") for index in range(4)]
@@ -37,7 +45,7 @@ class World:
         address = f"w:{self.rng.randrange(6)}"
         if address not in [worker.address for worker in self.workers.values()]:
             process, index = next(self.ids), self.rng.choice([None, None, 0, 3])
-            self.workers[process] = Applicant("worker", process, 0, address, index=index)
+            self.workers[process] = RegisteringWorker("worker", process, 0, address, index=index)
 
     def kill_worker(self):
         if self.workers:
@@ -74,7 +82,7 @@ class World:
         self.change(process, resume=info is not None, spare=info is None)
         if info is not None:
             assert info.incarnation not in worker.retired
-            job, index = place(info.name)
+            job, index = job_and_index(info.name)
             self.change(process, incarnation=info.incarnation, job=job, last_index=index)
 
     def disconnect(self):
@@ -100,7 +108,7 @@ class World:
             addresses = {name: at for name, at in addresses.items() if at != address}
             addresses[rng.choice(NAMES)] = address
         filters = rng.choice([{}, {"/job:worker": ("/job:ps",)}])
-        update = Update(addresses, filters, rng.choice([None, None, version, version + 1]))
+        update = ServerDefUpdate(addresses, filters, rng.choice([None, None, version, version + 1]))
         try:
             actions = self.attempt(self.members.update, update, found, self.ids.__next__)
         except OpmeshError:
@@ -138,13 +146,13 @@ class World:
                     self.head = head
                     self.disk = {n: info for n, info in self.disk.items() if n not in removed}
                     self.disk.update((info.name, info) for info in tasks)
-                case Admit(stream, info):
+                case AssignTask(stream, info):
                     process, unread = self.streams[stream]
                     assert info is None or (self.disk[info.name], info.process) == (info, process)
                     unread.append(info)
                 case Supersede(stream):
                     del self.streams[stream]
-        lost = [action.task.incarnation for action in actions if isinstance(action, Lose)]
+        lost = [action.task.incarnation for action in actions if isinstance(action, MarkLost)]
         assert sorted(lost) == sorted(alive - self.alive())
         self.lost.update(lost)
 

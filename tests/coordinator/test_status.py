@@ -45,7 +45,7 @@ def test_the_status_does_without_those_who_do_not_answer(stage, monkeypatch):
     monkeypatch.setattr(servicer, "_POLL_SECONDS", 0.05)
     coordinator = stage.coordinator()
     stage.worker(coordinator)
-    coordinator.cluster.hang_up(coordinator.cluster.attach(7, 3600, "shared"))
+    coordinator.cluster.stream_ended(coordinator.cluster.attach(7, 3600, "shared"))
     status = status_of(stage.directory(coordinator))
     assert ([t.endpoint.task for t in status.tasks], list(status.reports)) == ([task(0)], [])
     assert 0 < status.contexts[0].expires_in.seconds <= 3600

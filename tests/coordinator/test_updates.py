@@ -25,7 +25,7 @@ def stage(tmp_path):
 
 def send(directory, message):
     request = coordinator_pb2.UpdateServerDefRequest(server_def=message)
-    assert directory.insist(PATIENCE)
+    assert directory.refresh_with_retry(PATIENCE)
     return directory.call(directory.stub.UpdateServerDef, request, PATIENCE).server_def
 
 

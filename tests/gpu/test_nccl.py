@@ -8,7 +8,7 @@ import torch
 import opmesh as om
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
-from opmesh_runtime.collectives.control.backend import Promised
+from opmesh_runtime.collectives.control.backend import PromisedWork
 from tests.gpu.probes import gpu, need_gpus
 from tests.runtime.collectives.control.test_values import FLOATS, INTEGERS, OPS, oracle, sample
 from tests.support import W0, W1, eventually, full
@@ -117,7 +117,7 @@ def _withhold_data():
 
     def all_reduce(*_):
         del NcclBackend.all_reduce
-        return Promised(Promise())
+        return PromisedWork(Promise())
 
     NcclBackend.all_reduce = all_reduce
 

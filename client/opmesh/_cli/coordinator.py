@@ -15,9 +15,9 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.membership.directory import diagnose, not_a_coordinator
 from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
-from opmesh_runtime.rpc import unary
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.unary import unary_call
 from opmesh_runtime.service.flags import Flag
 from opmesh_runtime.service.settings import read_credentials
 
@@ -77,7 +77,7 @@ class Coordinator:
     def _call(self, method: Any, request: Any) -> Any:
         peer = f"the coordinator at {self.address}"
         try:
-            return unary.call(method, request, self._credentials, peer, _PATIENCE)
+            return unary_call(method, request, self._credentials, peer, _PATIENCE)
         except UnimplementedError:
             raise not_a_coordinator(self.address) from None
         except UnavailableError:

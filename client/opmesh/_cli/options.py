@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from opmesh_runtime.base.device_spec import parse_devices
-from opmesh_runtime.service import tls_flags
-from opmesh_runtime.service.flags import Given
+from opmesh_runtime.service.flags import FlagValues
 from opmesh_runtime.service.settings import TOKEN_FILE, TOKEN_VARIABLE
+from opmesh_runtime.service.tls_flags import TLS_CLIENT_FLAGS
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -55,15 +55,17 @@ def add_token_file(parser: argparse.ArgumentParser) -> None:
 
 
 def add_tls(parser: argparse.ArgumentParser) -> None:
-    for flag in tls_flags.CLIENT_FLAGS:
+    for flag in TLS_CLIENT_FLAGS:
         help = f"{flag.help} [{flag.variable}]"
         parser.add_argument(flag.name, metavar=flag.value, help=help)
 
 
-def given(arguments: argparse.Namespace) -> Given:
+def given(arguments: argparse.Namespace) -> FlagValues:
     """For reading the token and TLS from the same places as a service does."""
     flags = {f"--{name.replace('_', '-')}": value for name, value in vars(arguments).items()}
-    return Given({name: text for name, text in flags.items() if isinstance(text, str)}, os.environ)
+    return FlagValues(
+        {name: text for name, text in flags.items() if isinstance(text, str)}, os.environ
+    )
 
 
 def _count(text: str) -> int:

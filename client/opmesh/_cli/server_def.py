@@ -70,7 +70,7 @@ def _apply(arguments: argparse.Namespace) -> int:
     given = _read(arguments.file)
     with Coordinator(arguments) as coordinator:
         try:
-            wanted = files.as_meant(given, coordinator.server_def().cluster.as_dict())
+            wanted = files.normalize(given, coordinator.server_def().cluster.as_dict())
         except ValueError as problem:
             raise InvalidArgumentError(f"Cannot apply {arguments.file}. {problem}") from None
         before, after = _replace(coordinator, wanted, arguments.if_version)
@@ -124,7 +124,7 @@ def _read(path: str) -> ServerDef:
     name = "standard input" if path == _STDIN else path
     try:
         with open(0 if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
-            return files.read_as_typed(file.read(MAX_CLUSTER_FILE_BYTES + 1))
+            return files.read_unnormalized(file.read(MAX_CLUSTER_FILE_BYTES + 1))
     except OSError as cause:
         raise InvalidArgumentError(f"Cannot read {name}: {cause.strerror}.") from None
     except ValueError as problem:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.naming import listing
 from opmesh_runtime.status.summary import CallSummary, ContextSummary, Summary, TaskSummary
-from opmesh_runtime.status.waits import Group, Wait
+from opmesh_runtime.status.waits import GroupSummary, WaitSummary
 
 _MAX_GROUPS = 30
 _NOTHING = "-"
@@ -92,18 +92,18 @@ def _context_row(context: ContextSummary) -> Sequence[str]:
     )
 
 
-def _group_row(group: Group) -> Sequence[str]:
+def _group_row(group: GroupSummary) -> Sequence[str]:
     key = "(auto)" if group.key is None else str(group.key)
     count = f"{len(group.members)} of {group.size}" if group.state == "forming" else group.size
     return key, group.namespace, str(count), group.state, listing(group.members)
 
 
-def _why_broken(group: Group) -> str:
+def _why_broken(group: GroupSummary) -> str:
     name = "A group" if group.key is None else f"Group {group.key}"
     return f"{name} in namespace {group.namespace} is broken: {group.reason}"
 
 
-def _wait_lines(wait: Wait) -> list[str]:
+def _wait_lines(wait: WaitSummary) -> list[str]:
     goal = {
         "forming": f"for its group to form: {wait.joined} of {wait.group_size} devices have come",
         "agreeing": "for its other members",

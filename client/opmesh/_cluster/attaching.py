@@ -33,7 +33,7 @@ def join(client: Client, directory: Directory, timeout: float, lease: float, nam
 def check_versions(tasks: Iterable[TaskInfo]) -> None:
     """Raises if any that is alive has another release of opmesh."""
     for task in tasks:
-        if task.alive and (error := versions.refusal(LOCAL_TASK, task.name, task.versions)):
+        if task.alive and (error := versions.mismatch_error(LOCAL_TASK, task.name, task.versions)):
             raise error
 
 

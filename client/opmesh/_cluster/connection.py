@@ -27,9 +27,9 @@ from opmesh_runtime.membership.directory import Directory, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.tls import TLS
-from opmesh_runtime.service import tls_flags
-from opmesh_runtime.service.flags import Given
+from opmesh_runtime.service.flags import FlagValues
 from opmesh_runtime.service.settings import read_token
+from opmesh_runtime.service.tls_flags import read_tls
 
 # Stands for no limit: ten years.
 _LONGEST_LEASE = 315_360_000.0
@@ -124,8 +124,8 @@ def connect(
         )
     if not isinstance(tls, TLS | None):
         raise TypeError(f"`tls` must be an om.TLS, not a {type(tls).__name__}.")
-    environ = Given({}, os.environ)
-    credentials = Credentials(token or read_token(environ), tls or tls_flags.read(environ))
+    environ = FlagValues({}, os.environ)
+    credentials = Credentials(token or read_token(environ), tls or read_tls(environ))
     connection = connect_with(address, credentials, timeout, lease, namespace)
     if present is not None and token is not None and token != present.credentials.token:
         raise UnauthenticatedError(f"That is not the token of the cluster at {present.address}.")
@@ -181,7 +181,7 @@ def wait_for_workers(count: int, *, job: str = "worker", timeout: float | None =
             f"`opmesh-worker --coordinator {directory.address} --job {job}`."
         )
     tasks = up(directory.tasks)
-    if sum(not versions.refusal("", task.name, task.versions) for task in tasks) < count:
+    if sum(not versions.mismatch_error("", task.name, task.versions) for task in tasks) < count:
         attaching.check_versions(tasks)
 
 

@@ -28,8 +28,8 @@ from opmesh_runtime.base.naming import listing
 from opmesh_runtime.membership.directory import Directory, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.service import tls_flags
-from opmesh_runtime.service.flags import Given
+from opmesh_runtime.service.flags import FlagValues
+from opmesh_runtime.service.tls_flags import read_tls
 
 _log = logging.getLogger("opmesh")
 
@@ -54,7 +54,7 @@ class Job:
         self.role = role
         #: Numbers the strategies, alike in every process.
         self.ordinals = itertools.count()
-        self._credentials = Credentials(token := _token(), tls_flags.read(Given({}, os.environ)))
+        self._credentials = Credentials(token := _token(), read_tls(FlagValues({}, os.environ)))
         gpus = len(config.list_physical_devices("GPU"))
         devices, visible = device_choice(gpus, role.local_rank)
         self._environ = environment(token, role.neighbours) | visible
@@ -140,7 +140,7 @@ class Job:
         assert directory is not None
         started, told = time.monotonic(), False
         while True:
-            if not directory.insist(_SILENCE_SECONDS):
+            if not directory.refresh_with_retry(_SILENCE_SECONDS):
                 raise _lost(names[0], "its coordinator does not answer")
             tasks = directory.tasks
             for name in names:

@@ -62,7 +62,7 @@ class LocalCluster(connection.Connection):
 
     def _catch_up(self) -> None:
         if (directory := self._directory()) is not None:
-            directory.insist(_NEWS_SECONDS)
+            directory.refresh_with_retry(_NEWS_SECONDS)
 
     def _holding(self, task: str) -> Fleet:
         """The services, under the names that updates by any client have given them."""

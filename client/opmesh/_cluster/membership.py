@@ -95,7 +95,7 @@ def _reach(function: str) -> Directory:
     directory = current_client().engine.directory
     if directory is None:
         raise FailedPreconditionError(f"om.{function} needs a cluster. Call om.connect() first.")
-    if not directory.insist(_RETURN_SECONDS):
+    if not directory.refresh_with_retry(_RETURN_SECONDS):
         raise UnavailableError(
             f"om.{function} cannot reach {directory.peer}, and has changed nothing. "
             "Check that it is running, and try again."
@@ -131,5 +131,5 @@ def _update(directory: Directory, request: coordinator_pb2.UpdateServerDefReques
             f"{error.message} The update was applied either whole or not at all: "
             "om.get_server_def() tells which."
         ) from None
-    directory.insist(_RETURN_SECONDS)
+    directory.refresh_with_retry(_RETURN_SECONDS)
     return server_def_from_proto(response.server_def)

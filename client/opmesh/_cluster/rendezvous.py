@@ -36,7 +36,7 @@ def find(master: Address, credentials: Credentials, patience: float) -> Address:
         if store.check([_KEY]):
             address = Address(master.host, int(store.get(_KEY)))
             with contextlib.closing(Directory(str(address), credentials)) as directory:
-                if directory.knock(_KNOCK_SECONDS):
+                if directory.try_connect(_KNOCK_SECONDS):
                     return address
         time.sleep(_POLL_SECONDS)
     raise UnavailableError(f"No coordinator was announced at {master} in {patience:g} s.")

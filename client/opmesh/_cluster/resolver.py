@@ -6,7 +6,7 @@ import os
 
 from opmesh_runtime.base.device_spec import check_job
 from opmesh_runtime.base.limits import MAX_INDEX
-from opmesh_runtime.membership.files import read_tf_config, respelt, spelling
+from opmesh_runtime.membership.files import normalize_job, normalize_jobs, read_tf_config
 from opmesh_runtime.membership.spec import ClusterSpec, Jobs, task_index
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service.flags import integer
@@ -27,10 +27,12 @@ class ClusterResolver:
         task_type: str | None = None,
         task_id: int | None = None,
     ) -> None:
-        self._cluster_spec = respelt(ClusterSpec({} if cluster_spec is None else cluster_spec))
+        self._cluster_spec = normalize_jobs(
+            ClusterSpec({} if cluster_spec is None else cluster_spec)
+        )
         jobs = self._cluster_spec.as_dict()
         task_type = task_type.strip() if isinstance(task_type, str) else task_type
-        self._task_type = None if task_type is None else spelling(check_job(task_type), jobs)
+        self._task_type = None if task_type is None else normalize_job(check_job(task_type), jobs)
         self._task_id = None if task_id is None else task_index(task_id, "This process")
         if self._task_type == "chief" and task_id is None:  # There is only one.
             self._task_id = next(iter(jobs.get("chief", ())), None)

@@ -22,7 +22,7 @@ from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation, passed_on
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.tensors.schema import schema_of
-from opmesh_runtime.transport.link import Link, Request
+from opmesh_runtime.transport.link import Link, PendingReply
 
 if TYPE_CHECKING:
     from opmesh._execution.inputs import Inputs
@@ -164,7 +164,7 @@ class Body:
                 begun[0][1].wait()
         self.finish()
 
-    def keep_borrowed(self) -> list[Request]:
+    def keep_borrowed(self) -> list[PendingReply]:
         """Takes a reference of its own to each borrowed handle that is still held somewhere."""
         requests = []
         borrowed, self._borrowed = self._borrowed, []
@@ -180,7 +180,7 @@ class Body:
             executor._cancel(for_good=executor is self.executor)
 
 
-def retain(handle: Handle) -> Request:
+def retain(handle: Handle) -> PendingReply:
     item = worker_pb2.Item(retain=worker_pb2.Retain(ids=[handle.id]))
     return handle.device.peer.link.request(item)
 

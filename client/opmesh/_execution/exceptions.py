@@ -61,7 +61,7 @@ def check_python(call: Invocation) -> None:
 
 
 def _contrast(call: Invocation) -> str:
-    return versions.contrast(call.context.engine.endpoint.task, call.link.peer_versions)
+    return versions.comparison(call.context.engine.endpoint.task, call.link.peer_versions)
 
 
 def _from_body(exception: BaseException) -> Any:

@@ -203,7 +203,7 @@ class Inputs:
         content = self.call.awaited[key].result()
         if isinstance(content, common_pb2.Error):
             if content.failure:
-                raise Skipped(self.call.context.ledger.record(content, 0))
+                raise Skipped(self.call.context.failures.record(content, 0))
             raise error_codec.from_proto(content)
         assert isinstance(content, Parcel)
         unpacker = _InputUnpacker(self, content.pickle, content.slots, open_references)
@@ -261,7 +261,7 @@ class _InputUnpacker(Unpacker):
         resident = inputs.call.context.table.objects.get(message.id)
         if resident is None:
             raise NotFoundError(f"The object of a Ref is no longer on {message.device}.")
-        inputs.turns[message.id] = resident.turn
+        inputs.turns[message.id] = resident.lock
         return resident.value
 
     def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:

@@ -15,7 +15,7 @@ from opmesh._session.ambient import current_body
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.invocation import Invocation
-from opmesh_runtime.engine.settings_gate import Lease, gate
+from opmesh_runtime.engine.settings_gate import SettingsScope, gate
 from opmesh_runtime.tensors import torch_settings
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
@@ -88,7 +88,7 @@ def scope(call: Invocation) -> Scope:
     message = call.call
     found: list[Scope] = []
     if gate.open and message.settings:
-        found.append(lease := Lease(message.settings, message.name))
+        found.append(lease := SettingsScope(message.settings, message.name))
         call.token.add(lease.end)
         log_levels.take_on(message.log_levels)
     if message.autocast or message.autocast_by_type:

@@ -20,10 +20,10 @@ from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.invocation import Invocation
-from opmesh_runtime.engine.table import Resident
+from opmesh_runtime.engine.table import StoredObject
 from opmesh_runtime.tensors.meta import Meta, check_supported
 from opmesh_runtime.tensors.parcel import Parcel, Slot
-from opmesh_runtime.transport.link import Request
+from opmesh_runtime.transport.link import PendingReply
 
 
 def run(call: Invocation) -> worker_pb2.Reply:
@@ -36,10 +36,10 @@ def run(call: Invocation) -> worker_pb2.Reply:
 
     def cancel(error: OpmeshError) -> None:
         body.cancel(error)
-        call.last_wishes += body.keep_borrowed()
+        call.before_cancel_reply += body.keep_borrowed()
 
     call.token.add(cancel)
-    retained: list[Request] = []
+    retained: list[PendingReply] = []
     with body:
         try:
             reply = _run(call, body, retained)
@@ -55,7 +55,7 @@ def run(call: Invocation) -> worker_pb2.Reply:
     return reply
 
 
-def _run(call: Invocation, body: Body, retained: list[Request]) -> worker_pb2.Reply:
+def _run(call: Invocation, body: Body, retained: list[PendingReply]) -> worker_pb2.Reply:
     body.client.catch_up(call.call.server_def_version)
     inputs = body.inputs = Inputs(call, body)
     tracing = call.device.tracing()
@@ -142,7 +142,7 @@ def _keep(
     inputs: Inputs,
     packer: Packer,
     kept: list[tuple[torch.Tensor, Meta]],
-    retained: list[Request],
+    retained: list[PendingReply],
 ) -> list[Slot]:
     """Gives the caller one reference to each of the result's tensors and handles."""
     slots, table, next_id = [], call.context.table, random_id()
@@ -163,7 +163,7 @@ def _keep(
     if taped:
         id = next_id + len(slots)
         outputs = [packer.items[index] for index in order]
-        table.objects[id] = Resident(Tape(inputs.leaves, outputs, inputs.turns, inputs.hooks))
+        table.objects[id] = StoredObject(Tape(inputs.leaves, outputs, inputs.turns, inputs.hooks))
         slots.append(Slot(tensor_pb2.Handle(id=id, storage=id, shared=True, **home)))  # type: ignore[arg-type]
     return slots
 

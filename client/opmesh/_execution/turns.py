@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from opmesh_runtime.base.cancellation import check_cancelled
-from opmesh_runtime.base.promise import WAIT_SLICE, idly
+from opmesh_runtime.base.promise import WAIT_SLICE, run_blocking
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def turns(locks: dict[int, threading.Lock]) -> Iterator[None]:
             if lock.acquire(blocking=False):
                 held.callback(lock.release)
             else:
-                idly(_take, lock, held)
+                run_blocking(_take, lock, held)
         yield
 
 

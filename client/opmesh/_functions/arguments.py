@@ -21,7 +21,7 @@ from opmesh._tensor import remote, scope
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.parcel import Parcel, Slot, encode_slots
-from opmesh_runtime.transport.link import Shipping
+from opmesh_runtime.transport.link import TransferScope
 
 
 class CallArguments:
@@ -111,7 +111,7 @@ class CallArguments:
             call.seed = self.seed
         if serialized.compiles:
             call.compiles = True
-        with Shipping(peer.link) as ship:
+        with TransferScope(peer.link) as ship:
             if self._captures:
                 call.captures.extend(encode_slots(self._captures, codec.Encoder(ship)))
             Parcel(self._pickle, self._slots).encode_into(call.arguments, ship)

@@ -31,7 +31,7 @@ from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, Op
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine import spans
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.transport.link import Answer, Request
+from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
 #: The tokens of the cancellation managers that cover the calls made from here.
 managers: ContextVar[tuple[CancelToken, ...]] = ContextVar("opmesh_managers", default=())
@@ -74,7 +74,7 @@ class Call:
         #: Takes a result that came only after a cancellation, on a thread of its own.
         self.on_unread: Callable[[Any], object] | None = None
         self._key = object()
-        self._request = Request()
+        self._request = PendingReply()
         body = current_body.get()
         self._request.on_output = _SHOW if body is None else functools.partial(output.show, body)
         self._lane: Lane | None = None
@@ -302,7 +302,7 @@ class Call:
         if (taker := self.on_unread) is not None:
             threads.spawn(lambda: taker(result.unpack(self._graph)), "opmesh-unread")
 
-    def _on_reply(self, reply: Promise[Answer]) -> None:
+    def _on_reply(self, reply: Promise[DecodedReply]) -> None:
         """On the link's reader. It takes the result's handles even if nobody will read them."""
         arguments, self._arguments = self._arguments, None
         assert arguments is not None

@@ -23,7 +23,7 @@ from opmesh._tensor import moving, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnimplementedError
-from opmesh_runtime.transport.link import Answer
+from opmesh_runtime.transport.link import DecodedReply
 
 
 class CallersGraph:
@@ -77,7 +77,7 @@ class CallResult:
 
     handles: Sequence[Handle] = ()
 
-    def __init__(self, answer: Answer, client: Client, arguments: list[Handle]) -> None:
+    def __init__(self, answer: DecodedReply, client: Client, arguments: list[Handle]) -> None:
         """A result that is a view of one of the `arguments` shares its record of uses."""
         assert answer.parcel is not None
         self.parcel, self.sets_gradients = answer.parcel, answer.message.sets_gradients

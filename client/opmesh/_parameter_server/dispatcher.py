@@ -186,7 +186,7 @@ class Dispatcher:
                 retire = functools.partial(self._issuer.retire, job.ticket)
                 job.settled.on_done(lambda _: retire())
             alive = {*(bundle.id for bundle in living(self._bundles)), *resources}
-            hold = worker.device.peer.link.departure.hold()
+            hold = worker.device.peer.link.drain.hold()
             work = functools.partial(self._work, worker, job, arguments, alive, hold)
             threads.spawn(work, "opmesh-scheduled")
 

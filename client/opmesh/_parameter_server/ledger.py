@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from opmesh._session.ambient import current_client
-from opmesh_runtime.engine.table import Table
+from opmesh_runtime.engine.table import HandleTable
 
 
 class Ledger:
@@ -29,6 +29,6 @@ class Ledger:
         self._table.tensors.update(zip(self._ids, tensors, strict=True))
 
 
-def _release(table: Table, ids: list[int], keep: int) -> None:
+def _release(table: HandleTable, ids: list[int], keep: int) -> None:
     while len(ids) > keep:
         table.tensors.pop(ids.pop(), None)

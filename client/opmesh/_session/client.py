@@ -21,10 +21,10 @@ from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, sho
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine.context import Context
-from opmesh_runtime.engine.table import Resident
+from opmesh_runtime.engine.table import StoredObject
 from opmesh_runtime.membership.directory import TaskInfo
-from opmesh_runtime.membership.sight import Sight
-from opmesh_runtime.membership.view import View
+from opmesh_runtime.membership.sight import FilteredView
+from opmesh_runtime.membership.view import ClusterView
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.transport.departure import lost_error
 from opmesh_runtime.transport.link import Link
@@ -33,7 +33,7 @@ from opmesh_runtime.transport.link import Link
 _SWEEP_SECONDS = 0.05
 # How long later work waits for an engine that is slow to confirm a notice.
 _NOTICE_SECONDS = 2.0
-_NO_VIEW = View()
+_NO_VIEW = ClusterView()
 _DEVICES_LISTED = 32
 
 
@@ -48,7 +48,7 @@ class Client:
         self._peers: dict[Link, Peer] = {}
         # Each is valid for one view. Any thread may replace either pair, or add to the first.
         self._resolved: tuple[object, dict[DeviceSpec, Device]] = (None, {})
-        self._seen = (_NO_VIEW, Sight(self.engine.endpoint.task, _NO_VIEW))
+        self._seen = (_NO_VIEW, FilteredView(self.engine.endpoint.task, _NO_VIEW))
         self._closing: Promise[None] = Promise()
         self._sweeping = False
         #: Lanes that were lost with submitted calls in them, and the position of the last.
@@ -129,7 +129,7 @@ class Client:
         """Gives an object to one of this process's own devices, without copying it."""
         device = self.peer(self.engine.endpoint).device(device_name)
         id = device.peer.new_id()
-        self.context.table.objects[id] = Resident(value)
+        self.context.table.objects[id] = StoredObject(value)
         handle = Handle(device, id, OBJECT, Storage(id))
         handle.storage.shared = True
         return handle
@@ -171,11 +171,11 @@ class Client:
             if not lane.unheard:
                 del self.lost_calls[lane]
 
-    def _sight(self) -> Sight:
+    def _sight(self) -> FilteredView:
         now = self.engine.directory.view if self.engine.directory else _NO_VIEW
         view, sight = self._seen
         if view.tasks is not now.tasks or view.device_filters is not now.device_filters:
-            sight = Sight(self.engine.endpoint.task, now)
+            sight = FilteredView(self.engine.endpoint.task, now)
             self._seen = (now, sight)
         return sight
 

@@ -11,7 +11,7 @@ from opmesh._session.peer import Device
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.transport.link import Request, Shipping
+from opmesh_runtime.transport.link import PendingReply, TransferScope
 
 
 def put(tensor: torch.Tensor, device: Device) -> Handle:
@@ -20,7 +20,7 @@ def put(tensor: torch.Tensor, device: Device) -> Handle:
     executor = current_executor()
     lane = executor._lane(device)
     handle = new_handle(device, meta)
-    with Shipping(device.peer.link) as ship:
+    with TransferScope(device.peer.link) as ship:
         message = worker_pb2.Put(id=handle.id, tensor=codec.Encoder(ship).tensor(tensor))
         lane.add(worker_pb2.Item(put=message), [(handle, Use.WRITE)], nbytes=meta.nbytes)
     executor._issued(lane)
@@ -57,7 +57,7 @@ def _send(source: Lane, handle: Handle, target: Lane, result: Handle) -> None:
     uses = [(handle, Use.READ)]
     source.order(uses)
     send = worker_pb2.Send(id=handle.id, target=target.peer.link.peer, key=result.id)
-    sent = Request()
+    sent = PendingReply()
     source.add(worker_pb2.Item(send=send), uses, sent)
     try:
         receive = worker_pb2.Item(receive=worker_pb2.Receive(key=result.id, id=result.id))

@@ -14,7 +14,7 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import OpmeshError
-from opmesh_runtime.transport.link import Request
+from opmesh_runtime.transport.link import PendingReply
 
 _serials = itertools.count()
 
@@ -140,7 +140,7 @@ class Executor:
         """Waits for those lanes. Whatever has failed counts as reported by the errors returned."""
         asked = []
         for lane in lanes:
-            request = Request()
+            request = PendingReply()
             unheard = lane.unheard
             position = lane.add(worker_pb2.Item(sync=worker_pb2.Sync()), request=request)
             asked.append((lane, unheard, position, request))

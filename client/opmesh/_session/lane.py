@@ -11,7 +11,7 @@ from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.transport.link import Answer, Request
+from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
 # The window: a checkpoint after every so many items, and a wait once so many are outstanding.
 _ITEMS_PER_CHECKPOINT = 2048
@@ -54,7 +54,7 @@ class Lane:
         self.closed = False
         self._horizon = horizon
         self._followed: dict[Lane, int] = {}
-        self._checkpoints: deque[Request] = deque()
+        self._checkpoints: deque[PendingReply] = deque()
         opening = worker_pb2.OpenLane(device=device.name)
         peer.link.send(worker_pb2.Item(lane=self.id, open_lane=opening))
 
@@ -67,7 +67,7 @@ class Lane:
         self,
         item: worker_pb2.Item,
         uses: Sequence[tuple[Handle, Use]] = (),
-        request: Request | None = None,
+        request: PendingReply | None = None,
         nbytes: int = 0,
         flush: bool = True,
     ) -> int:
@@ -98,14 +98,14 @@ class Lane:
                 handle.storage.note(self, position, use)
         return position
 
-    def ask(self, item: worker_pb2.Item, uses: Sequence[tuple[Handle, Use]] = ()) -> Answer:
+    def ask(self, item: worker_pb2.Item, uses: Sequence[tuple[Handle, Use]] = ()) -> DecodedReply:
         """Queues an item and waits for its reply. An error is raised, and so reported."""
         self.order(uses)
-        request = Request()
+        request = PendingReply()
         position = self.add(item, uses, request)
         return self.answer(request, position)
 
-    def answer(self, request: Request, position: int) -> Answer:
+    def answer(self, request: PendingReply, position: int) -> DecodedReply:
         request.wait()
         if request.error is not None:
             if request.refusal is not None:
@@ -161,7 +161,7 @@ class Lane:
     def place(self, position: int) -> worker_pb2.LanePosition:
         return worker_pb2.LanePosition(lane=self.id, position=position)
 
-    def reached(self, position: int) -> Request:
+    def reached(self, position: int) -> PendingReply:
         """Settles when the lane has come that far, or its engine is lost."""
         request = self.peer.link.request(worker_pb2.Item(wait_for=self.place(position)))
         request.on_done(lambda done: None if done.error else self.note_done(position))
@@ -192,10 +192,10 @@ class Lane:
         if self.position > self.done:
             self.reached(self.position)  # So that records of its uses can be dropped.
 
-    def expect(self, key: int, source: Promise[Answer]) -> None:
+    def expect(self, key: int, source: Promise[DecodedReply]) -> None:
         """Ends this lane's wait for a delivery with the error of `source`, if it fails."""
 
-        def give_up(done: Promise[Answer]) -> None:
+        def give_up(done: Promise[DecodedReply]) -> None:
             if done.error is not None:
                 error = error_codec.to_proto(done.error)
                 delivery = worker_pb2.Delivery(key=key, error=error, only_if_awaited=True)
@@ -203,7 +203,7 @@ class Lane:
 
         source.on_done(give_up)
 
-    def _gate(self, opener: Promise[Answer]) -> int:
+    def _gate(self, opener: Promise[DecodedReply]) -> int:
         """The key of a delivery that is made when `opener` settles."""
         key = self.peer.new_id()
         opening = worker_pb2.Item(delivery=worker_pb2.Delivery(key=key))

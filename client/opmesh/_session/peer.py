@@ -54,12 +54,12 @@ class Peer:
     @property
     def leaving(self) -> bool:
         """Whether it has said that it is about to go. It may have gone since."""
-        return self.link.departure.announced.done
+        return self.link.drain.announced.done
 
     @property
     def parting(self) -> OpmeshError | None:
         """Why it is gone or is about to go, if it is."""
-        return self.link.error or self.link.departure.announced.error
+        return self.link.error or self.link.drain.announced.error
 
     @property
     def fate(self) -> str:

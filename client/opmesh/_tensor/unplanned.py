@@ -16,7 +16,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.tensors import values
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.schema import leaves
-from opmesh_runtime.transport.link import Answer, Request
+from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
 aten = torch.ops.aten
 
@@ -95,7 +95,7 @@ def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: Device) -> Any:
     item = worker_pb2.Item(operation=plans.operation(op, *plans.substitute(op, args, kwargs, name)))
     lane = current_executor()._lane(device)
     lane.order(uses)
-    request = Request()
+    request = PendingReply()
     position = lane.add(item, uses, request)
     try:
         reply = lane.answer(request, position).message
@@ -118,7 +118,7 @@ def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: Device) -> Any:
     return op.schema.join(parts)
 
 
-def _discard(done: Promise[Answer], device: Device) -> None:
+def _discard(done: Promise[DecodedReply], device: Device) -> None:
     """Releases the results of an op whose caller stopped waiting."""
     if done.value is not None:
         ids = values.decode(done.value.message.value, lambda kind, value: [value.handle])

@@ -11,7 +11,7 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.trace_pb2 import TraceAnswer, TraceControl
 from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError
 from opmesh_runtime.tracing import recorder
-from opmesh_runtime.transport.link import Link, Request
+from opmesh_runtime.transport.link import Link, PendingReply
 
 # How long workers get to answer, in seconds.
 _PATIENCE = 30.0
@@ -83,7 +83,7 @@ def _offset(link: Link) -> tuple[int, int]:
     return (0, half + abs(offset)) if abs(offset) <= half else (offset, half)
 
 
-def _answer(request: Request, timeout: float) -> TraceAnswer:
+def _answer(request: PendingReply, timeout: float) -> TraceAnswer:
     if not request.wait(timeout):
         raise DeadlineExceededError(f"it did not answer within {_PATIENCE:g} s.")
     return request.result().message.trace

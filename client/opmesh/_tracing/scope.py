@@ -28,7 +28,7 @@ _log = logging.getLogger("opmesh")
 _LIMIT = 250_000
 _NOT_THE_USERS = ("opmesh", "opmesh_runtime", "torch", "contextlib")
 
-_tracing = threading.Lock()  # Held for the length of a trace. Its holder owns `promise.watcher`.
+_tracing = threading.Lock()  # Held during a trace. Its holder owns `promise.wait_tracer`.
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ class _Recording:
     def start(self) -> None:
         self._client.context.tracing.start(self._serial, _LIMIT)
         self._client.before_close = self._end_early
-        promise.watcher = self._watch
+        promise.wait_tracer = self._watch
 
     def save(self, target: Path) -> None:
         try:
@@ -97,7 +97,7 @@ class _Recording:
     def _end(self) -> None:
         with self._lock:
             if not self._parts:
-                promise.watcher = self._client.before_close = None
+                promise.wait_tracer = self._client.before_close = None
                 if self._client.closed:
                     self.notes.append("The trace's context was replaced, with the workers' spans.")
                 gather(self._client, self._serial, self._parts)
@@ -159,7 +159,7 @@ def _beside(target: Path) -> Path:
 
 def _after_fork() -> None:
     """A child, such as a DataLoader's, takes no part in its parent's trace."""
-    promise.watcher = None
+    promise.wait_tracer = None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -13,12 +13,12 @@ _KINDS: dict[int, str] = {
     number: name.removeprefix("KIND_").lower() for name, number in CollectiveSpec.Kind.items()
 }
 _MAX_LISTED = 8
-ONE_THREAD = (
+ONE_THREAD_ADVICE = (
     "A thread that makes several members' calls must have streaming on, and should place all their "
     "inputs before the first call."
 )
-_GOING_ON = "Go on with the devices that are up."
-_MENDING = "To use a broken group's key again, call om.collective.reset()."
+_CONTINUE_ADVICE = "Go on with the devices that are up."
+_RESET_ADVICE = "To use a broken group's key again, call om.collective.reset()."
 
 
 def kind_name(kind: int) -> str:
@@ -60,7 +60,7 @@ def timed_out(name: str, seconds: float, awaited: str) -> DeadlineExceededError:
 def member_lost(name: str, task: str, reason: str = "") -> UnavailableError:
     why = f" ({reason.rstrip('.')})" if reason else ""
     return UnavailableError(
-        f"{name} cannot go on, because its member {task} was lost{why}. {_GOING_ON} {_MENDING}",
+        f"{name} cannot go on, because its member {task} was lost{why}. {_CONTINUE_ADVICE} {_RESET_ADVICE}",
         task,
     )
 
@@ -68,17 +68,17 @@ def member_lost(name: str, task: str, reason: str = "") -> UnavailableError:
 def cut_off(name: str, own: str, task: str) -> UnavailableError:
     return UnavailableError(
         f"{name} cannot go on, because {own} cannot reach its member {task}. "
-        f"Check that it is running, and the network between the two. {_MENDING}",
+        f"Check that it is running, and the network between the two. {_RESET_ADVICE}",
         task,
     )
 
 
 def without_advice(message: str) -> str:
     """For the loss of a member of a group that the user did not make, and cannot mend."""
-    return message.replace(f" {_GOING_ON}", "").replace(f" {_MENDING}", "")
+    return message.replace(f" {_CONTINUE_ADVICE}", "").replace(f" {_RESET_ADVICE}", "")
 
 
-def reworded(error: OpmeshError, prefix: str) -> common_pb2.Error:
+def with_prefix(error: OpmeshError, prefix: str) -> common_pb2.Error:
     message = error_codec.to_proto(error)
     message.message = prefix + message.message
     return message

@@ -22,34 +22,34 @@ _log = logging.getLogger(__name__)
 WAIT_SLICE = 0.05
 
 #: While this process is tracing, it gives the scope that times a wait.
-watcher: Callable[[], AbstractContextManager[object]] | None = None
+wait_tracer: Callable[[], AbstractContextManager[object]] | None = None
 
 
-class _Lease(Protocol):
+class _Pausable(Protocol):
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
 
 
-class _Holding(threading.local):
+class _ThreadState(threading.local):
     #: What the thread holds that others may need, and gives up while it waits.
-    lease: _Lease | None = None
+    scope: _Pausable | None = None
 
 
-holding = _Holding()
+thread_state = _ThreadState()
 
 
-def idly(wait: Callable[..., T], *args: Any) -> T:
-    """Calls something that may block, without the thread's lease."""
-    if (lease := holding.lease) is None:
+def run_blocking(wait: Callable[..., T], *args: Any) -> T:
+    """Calls something that may block, without the thread's scope."""
+    if (scope := thread_state.scope) is None:
         return wait(*args)
     try:
-        holding.lease = None
-        lease.pause()
+        thread_state.scope = None
+        scope.pause()
         return wait(*args)
     finally:
-        holding.lease = lease
-        lease.resume()
+        thread_state.scope = scope
+        scope.resume()
 
 
 class Promise(Generic[T]):
@@ -94,10 +94,10 @@ class Promise(Generic[T]):
         """Says whether it settled in time. Raises if the current cancel token is cancelled."""
         if self.done:
             return True
-        if (watch := watcher) is not None:
+        if (watch := wait_tracer) is not None:
             with watch():
-                return idly(self._block, timeout)
-        return idly(self._block, timeout)
+                return run_blocking(self._block, timeout)
+        return run_blocking(self._block, timeout)
 
     def _block(self, timeout: float) -> bool:
         token = current_token.get()

@@ -20,7 +20,7 @@ _IDLE_SECONDS = 2.0
 _Job = tuple[Callable[[], object], str]
 
 
-class Retire(BaseException):
+class ExitThread(BaseException):
     """Ends a job, and keeps its thread from being used again."""
 
 
@@ -79,7 +79,7 @@ class _Pool:
                         inbox.put(self._postponed.popleft())
                     else:
                         self._idle.append(inbox)
-        except Retire:
+        except ExitThread:
             pass
         finally:
             with self._lock:

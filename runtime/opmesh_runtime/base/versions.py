@@ -22,12 +22,12 @@ def own_versions() -> common_pb2.Versions:
     )
 
 
-def contrast(task: str, caller: common_pb2.Versions) -> str:
+def comparison(task: str, caller: common_pb2.Versions) -> str:
     """A sentence that sets this process, named `task`, beside its caller."""
     return f"{task} has {_describe(own_versions())}; its caller has {_describe(caller)}."
 
 
-def refusal(own_task: str, peer_task: str, peer: common_pb2.Versions) -> OpmeshError | None:
+def mismatch_error(own_task: str, peer_task: str, peer: common_pb2.Versions) -> OpmeshError | None:
     """Releases call each other's private functions by name, so two different ones must not meet.
 
     A program that has only the generated stubs states no release, and is never refused.

@@ -14,15 +14,15 @@ from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
 from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.eras import Eras
+from opmesh_runtime.collectives.control.eras import EraTracker
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.engine.failures import Ledger, Skipped
+from opmesh_runtime.engine.failures import FailureTracker, Skipped
 from opmesh_runtime.engine.inbox import Inbox
-from opmesh_runtime.engine.lane import Lane
-from opmesh_runtime.engine.links import Links
+from opmesh_runtime.engine.lane import LaneRunner
+from opmesh_runtime.engine.links import LinkRegistry
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.engine.table import Table
-from opmesh_runtime.engine.tracing import Tracing
+from opmesh_runtime.engine.table import HandleTable
+from opmesh_runtime.engine.tracing import ContextTracer
 from opmesh_runtime.membership.lease import lease_of
 from opmesh_runtime.tracing.recorder import Recorder
 from opmesh_runtime.transport.link import Link
@@ -36,12 +36,12 @@ class Context:
         self.engine = engine
         self.id = description.id
         self.describe(description)
-        self.table = Table()
-        self.ledger = Ledger()
+        self.table = HandleTable()
+        self.failures = FailureTracker()
         self.inbox = Inbox()
-        self.eras = Eras()
-        self.links = Links(self)
-        self.tracing = Tracing(self)
+        self.eras = EraTracker()
+        self.links = LinkRegistry(self)
+        self.tracing = ContextTracer(self)
         #: Set, by `tracing`, while a trace is on.
         self.recorder: Recorder | None = None
         #: Cancelled when the context closes.
@@ -65,17 +65,21 @@ class Context:
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         return self.links.to(endpoint)
 
-    def lanes(self) -> list[Lane]:
-        return [lane for session in self.links.sessions() for lane in session.lanes()]
+    def lanes(self) -> list[LaneRunner]:
+        return [lane for handler in self.links.handlers() for lane in handler.lanes()]
 
-    def read(self, id: int, lane: Lane | None, as_view: bool = False) -> torch.Tensor:
+    def read(self, id: int, lane: LaneRunner | None, as_view: bool = False) -> torch.Tensor:
         """The handle's tensor. Raises `Skipped` if a failure has kept it from being written."""
         tensor = self.table.tensors.get(id)
         if tensor is None:
             if (failure := self.table.poisoned.get(id)) is not None:
                 raise Skipped(failure)
             raise NotFoundError(f"{self.engine.endpoint.task} holds no tensor with handle {id}.")
-        if self.ledger.tainted and not as_view and (failure := self.ledger.taint_of(tensor, lane)):
+        if (
+            self.failures.tainted
+            and not as_view
+            and (failure := self.failures.taint_of(tensor, lane))
+        ):
             raise Skipped(failure)
         return tensor
 
@@ -83,7 +87,7 @@ class Context:
         """Ends those failures' force over every item that comes after this moment."""
         lanes = self.lanes()
         for id in ids:
-            if (failure := self.ledger.report(id, lanes)) is not None:
+            if (failure := self.failures.report(id, lanes)) is not None:
                 for lane in lanes:
                     lane.put(functools.partial(lane.pass_report, failure))
 
@@ -109,7 +113,7 @@ class Context:
     def learn_eras(self, news: collective_pb2.Eras, source: Link | None = None) -> None:
         """Takes news of an abort or a reset, and passes it on to every engine that is linked."""
         if self.eras.learn(news):
-            self.links.spread(worker_pb2.Item(eras=self.eras.state), but=source)
+            self.links.broadcast(worker_pb2.Item(eras=self.eras.state), but=source)
 
     def close(self, error: FailedPreconditionError | UnavailableError) -> None:
         self.links.close(error)
@@ -119,5 +123,5 @@ class Context:
         self.inbox.clear()
         if self.engine.endpoint.address:  # A client's own spans still go into its file.
             self.tracing.stop(self.tracing.serial)
-        self.ledger.tainted.clear()
+        self.failures.tainted.clear()
         self.client = None

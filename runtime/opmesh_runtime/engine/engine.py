@@ -25,7 +25,7 @@ from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.metrics import EngineMetrics
-from opmesh_runtime.engine.report import describe
+from opmesh_runtime.engine.report import engine_report
 from opmesh_runtime.membership.directory import Directory, TaskInfo
 from opmesh_runtime.transport.departure import lost_error
 
@@ -112,7 +112,7 @@ class Engine:
         return list(self._contexts.values())
 
     def report(self) -> report_pb2.EngineReport:
-        return describe(self)
+        return engine_report(self)
 
     def open(self, description: common_pb2.Context) -> Context:
         """Opens a context, or renews its lease."""

@@ -19,7 +19,7 @@ from opmesh_runtime.base.ids import random_id
 class Failure:
     """The ledger's lock guards it."""
 
-    __slots__ = ("__weakref__", "error", "id", "origin", "unaware")
+    __slots__ = ("__weakref__", "error", "id", "origin", "pending_lanes")
 
     def __init__(self, id: int) -> None:
         self.id = id
@@ -27,10 +27,10 @@ class Failure:
         self.origin = id
         self.error = common_pb2.Error()
         #: None until it is reported. Then, the lanes that have not come to the report.
-        self.unaware: set[Hashable] | None = None
+        self.pending_lanes: set[Hashable] | None = None
 
     def in_force(self, lane: Hashable) -> bool:
-        return self.unaware is None or lane in self.unaware
+        return self.pending_lanes is None or lane in self.pending_lanes
 
 
 class Skipped(Exception):
@@ -40,7 +40,7 @@ class Skipped(Exception):
         self.failure = failure
 
 
-class Ledger:
+class FailureTracker:
     """One context's failures on one engine."""
 
     def __init__(self) -> None:
@@ -86,17 +86,17 @@ class Ledger:
         """
         with self._lock:
             failure = self._find(id)
-            if failure.unaware is not None:
+            if failure.pending_lanes is not None:
                 return None
-            failure.unaware = {*lanes, None}
+            failure.pending_lanes = {*lanes, None}
         self.pass_report(failure, None)
         return failure
 
     def pass_report(self, failure: Failure, lane: Hashable) -> None:
         with self._lock:
-            assert failure.unaware is not None
-            failure.unaware.discard(lane)
-            if failure.unaware:
+            assert failure.pending_lanes is not None
+            failure.pending_lanes.discard(lane)
+            if failure.pending_lanes:
                 return
             for key, (tensor, failures) in list(self.tainted.items()):
                 if rest := tuple(f for f in failures if f is not failure):

@@ -20,7 +20,7 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.inbox import Content
-from opmesh_runtime.engine.lane import Lane
+from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.tensors.parcel import Parcel, decode_slots
 from opmesh_runtime.transport.link import Link
 
@@ -34,7 +34,7 @@ _GRACE_SECONDS = 1.0
 
 
 @dataclass
-class Function:
+class ReceivedFunction:
     """Pickled code that a link has been given."""
 
     parcel: Parcel
@@ -43,7 +43,7 @@ class Function:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class _State:
+class _CallState:
     """Not an `Enum`, whose members take several times as long to look up."""
 
     QUEUED = "queued"
@@ -61,9 +61,9 @@ class Invocation:
         context: Context,
         link: Link,
         item: worker_pb2.Item,
-        function: Function,
+        function: ReceivedFunction,
         device: Device,
-        lane: Lane | None,
+        lane: LaneRunner | None,
     ) -> None:
         self.context, self.link, self.device, self.lane = context, link, device, lane
         call, claim = item.call, link.transfers.claim
@@ -79,23 +79,23 @@ class Invocation:
         if call.gates:
             self.conditions += map(context.inbox.expect, call.gates)
         #: What must be done before its caller hears that it was cancelled.
-        self.last_wishes: list[Promise[Any]] = []
+        self.before_cancel_reply: list[Promise[Any]] = []
         self.token = CancelToken()
         #: Its reply must leave before the lane goes on.
-        self.pressing = False
+        self.urgent = False
         #: Whether its reply has been given to the link.
         self.answered = False
         #: Called once, before the reply.
         self.on_reply: Callable[[], object] = lambda: None
         self._lock = threading.Lock()  # Guards the two fields below.
-        self._state = _State.QUEUED
+        self._state = _CallState.QUEUED
         self._thread_in_body: int | None = None
 
     def run(self) -> None:
         with self._lock:
-            cancelled = self._state is _State.CANCELLED
+            cancelled = self._state is _CallState.CANCELLED
             if not cancelled:
-                self._state = _State.RUNNING
+                self._state = _CallState.RUNNING
         if cancelled:
             self._leave_lane()
             return
@@ -111,7 +111,7 @@ class Invocation:
             with self.device.visit(self.lane.issued if self.lane else None):
                 reply = spans.call(recorder, self) if recorder else self.context.engine.runner(self)
         except Skipped as skipped:
-            failure = self.lane.meet(skipped.failure) if self.lane else skipped.failure
+            failure = self.lane.apply_failure(skipped.failure) if self.lane else skipped.failure
             reply = worker_pb2.Reply(error=failure.error)
         except BaseException as exception:
             error = exception if isinstance(exception, OpmeshError) else None
@@ -119,7 +119,7 @@ class Invocation:
             reply = worker_pb2.Reply(error=error_codec.to_proto(error))
         del running[self]
         if not self.commit():
-            raise threads.Retire
+            raise threads.ExitThread
         current_token.reset(outer)
         self.context.engine.metrics.call_seconds.observe(time.perf_counter() - started)
         if reply.HasField("error") and self.lane and self.call.queued:
@@ -127,7 +127,7 @@ class Invocation:
             self._fail_lane(self.lane, reply.error)
         self._leave_lane()
         self.on_reply()
-        if self.lane is None or self.pressing:
+        if self.lane is None or self.urgent:
             self.link.reply_at_once(self.request, reply)
         else:
             self.lane.reply(self.link, self.request, reply)
@@ -145,38 +145,38 @@ class Invocation:
 
     def commit(self) -> bool:
         """From here on the reply is certain to be sent. False if it was cancelled first."""
-        if self._state is _State.FINISHING:
+        if self._state is _CallState.FINISHING:
             return True
         with self._lock:
-            if self._state is _State.CANCELLED:
+            if self._state is _CallState.CANCELLED:
                 return False
-            self._state = _State.FINISHING
+            self._state = _CallState.FINISHING
             return True
 
     def cancel(self, error: OpmeshError) -> None:
         with self._lock:
             was = self._state
-            if was not in (_State.QUEUED, _State.RUNNING):
+            if was not in (_CallState.QUEUED, _CallState.RUNNING):
                 return
-            self._state = _State.CANCELLED
+            self._state = _CallState.CANCELLED
         # One that is inside opmesh gets the error from there. A second would hit its cleanup.
-        unaware = self._in_users_code()
+        interruptible = self._in_users_code()
         self.token.cancel(error)
-        if unaware:
+        if interruptible:
             self.raise_in_body(_Interrupted)
         reply = worker_pb2.Reply(error=error_codec.to_proto(error))
-        after_all(self.last_wishes, lambda: self._reply(reply))
-        if was is _State.RUNNING:
-            threads.spawn(self._insist, "opmesh-interrupt")
+        after_all(self.before_cancel_reply, lambda: self._reply(reply))
+        if was is _CallState.RUNNING:
+            threads.spawn(self._force_exit, "opmesh-interrupt")
             if self.lane:
                 self.lane.take_over(self._leave_lane)
 
-    def _fail_lane(self, lane: Lane, error: common_pb2.Error) -> None:
-        failure = self.context.ledger.record(error, lane.id)
+    def _fail_lane(self, lane: LaneRunner, error: common_pb2.Error) -> None:
+        failure = self.context.failures.record(error, lane.id)
         error.lane = failure.error.lane
         # The caller may have cancelled it too late, and reported that.
         if failure.in_force(lane):
-            lane.meet(failure)
+            lane.apply_failure(failure)
 
     def _leave_lane(self) -> None:
         if self.lane:
@@ -200,11 +200,11 @@ class Invocation:
         set_exception(ctypes.c_ulong(thread), ctypes.py_object(exception))
         return True
 
-    def _insist(self) -> None:
+    def _force_exit(self) -> None:
         """Ends a body that carries on, with an exception that `except Exception` misses."""
         deadline = time.monotonic() + _GRACE_SECONDS
         while (thread := self._thread_in_body) is not None:
-            if time.monotonic() > deadline and self.raise_in_body(threads.Retire):
+            if time.monotonic() > deadline and self.raise_in_body(threads.ExitThread):
                 threads.abandon(thread)
                 return
             time.sleep(WAIT_SLICE / 5)

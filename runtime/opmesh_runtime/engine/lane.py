@@ -26,7 +26,7 @@ _IDLE_SECONDS = 5.0
 _MAX_FAILURES = 64
 
 
-class Lane:
+class LaneRunner:
     """Borrows a thread while it has work. That thread alone changes `position` and `failures`."""
 
     def __init__(self, id: int, context: Context, device: Device) -> None:
@@ -51,7 +51,7 @@ class Lane:
         return self._queue.qsize()
 
     def put(self, work: Callable[[], object]) -> None:
-        """`work` calls `advance` for itself, and raises nothing but `Retire`."""
+        """`work` calls `advance` for itself, and raises nothing but `ExitThread`."""
         with self._lock:
             self._queue.put(work)
             if self._has_thread:
@@ -91,21 +91,21 @@ class Lane:
         return promise
 
     def take_over(self, first: Callable[[], object]) -> None:
-        """Goes on with a new thread. The old one is stuck in a body, and must raise `Retire`."""
+        """Goes on with a new thread. The old one is stuck in a body, and must raise `ExitThread`."""
         threads.spawn(lambda: self._drain(first), "opmesh-lane")
 
-    def meet(self, failure: Failure) -> Failure:
+    def apply_failure(self, failure: Failure) -> Failure:
         """Puts a failure in force here, and returns the one that stands for it."""
         if not failure.in_force(self):
             again = (f for f in self.failures.values() if f.origin == failure.origin)
-            failure = next(again, None) or self.context.ledger.repeat(failure, self.id)
+            failure = next(again, None) or self.context.failures.repeat(failure, self.id)
         if len(self.failures) < _MAX_FAILURES:
             self.failures[failure.id] = failure
         return failure if failure.id in self.failures else next(reversed(self.failures.values()))
 
     def pass_report(self, failure: Failure) -> None:
         self.failures.pop(failure.id, None)
-        self.context.ledger.pass_report(failure, self)
+        self.context.failures.pass_report(failure, self)
 
     def _wake(self) -> None:
         with self._lock:

@@ -14,8 +14,8 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.base.versions import own_versions, refusal
-from opmesh_runtime.engine.session import Session
+from opmesh_runtime.base.versions import mismatch_error, own_versions
+from opmesh_runtime.engine.session import LinkHandler
 from opmesh_runtime.membership.attachment import summon
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.recent import RecentIds
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("opmesh")
 
 # How long a client gets to dial a worker that asked it to, in seconds.
-_SUMMONS = 30.0
+_SUMMON_TIMEOUT = 30.0
 # How long a broken link between two workers is waited for at most. Both may stay alive for ever,
 # and no lease runs out while their client is there, so nothing else would end the wait.
 _BETWEEN_WORKERS = 30.0
@@ -43,12 +43,12 @@ def fenced(directory: Directory | None, caller: common_pb2.Endpoint) -> Unavaila
     return lost_error(caller.task, "the others have fenced it off")
 
 
-class Links:
+class LinkRegistry:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._refused = RecentIds()  # Incarnations of another release.
         self._lock = threading.Lock()  # Guards the fields below.
-        self._sessions: dict[Link, Session] = {}
+        self._handlers: dict[Link, LinkHandler] = {}
         # The links on which this engine issues work, by the other end's incarnation.
         self._outgoing: dict[int, Link] = {}
         # The links that others dialled, by id, and since when some have had no stream.
@@ -58,15 +58,15 @@ class Links:
         self._summoned: tuple[Link, Promise[None]] | None = None
         self._end: OpmeshError | None = None
 
-    def sessions(self) -> list[Session]:
-        return list(self._sessions.values())
+    def handlers(self) -> list[LinkHandler]:
+        return list(self._handlers.values())
 
-    def with_sessions(self) -> list[tuple[Link, Session]]:
+    def with_handlers(self) -> list[tuple[Link, LinkHandler]]:
         with self._lock:
-            return list(self._sessions.items())
+            return list(self._handlers.items())
 
-    def session_of(self, link: Link) -> Session | None:
-        return self._sessions.get(link)
+    def handler_of(self, link: Link) -> LinkHandler | None:
+        return self._handlers.get(link)
 
     def to(self, endpoint: common_pb2.Endpoint) -> Link:
         """The link to that process, at once. If it cannot be had, the link has ended or will."""
@@ -86,7 +86,7 @@ class Links:
         if not local and (eras := self._context.eras.state).ByteSize():
             link.send(worker_pb2.Item(eras=eras), flush=True)
         if not local:
-            self._context.tracing.greet(link)
+            self._context.tracing.on_new_link(link)
         directory = self._context.engine.directory
         if self._end is not None:
             link.end(self._end)
@@ -106,16 +106,16 @@ class Links:
             hello = worker_pb2.Hello(
                 context=context.description, sender=context.engine.endpoint, versions=own_versions()
             )
-            patience = self._patience(link)
-            threads.spawn(lambda: dial(link, hello, directory, patience), "opmesh-link")
+            timeout = self._reconnect_timeout(link)
+            threads.spawn(lambda: dial(link, hello, directory, timeout), "opmesh-link")
         return link
 
     def to_engines(self) -> list[Link]:
         """The links to other engines. A link with no id has none at its other end."""
         with self._lock:
-            return [link for link in self._sessions if link.outbox.numbered]
+            return [link for link in self._handlers if link.outbox.numbered]
 
-    def spread(self, item: worker_pb2.Item, but: Link | None) -> None:
+    def broadcast(self, item: worker_pb2.Item, but: Link | None) -> None:
         for link in self.to_engines():
             if link is not but:
                 link.send(item, flush=True)
@@ -167,7 +167,7 @@ class Links:
     def stream_ended(self, link: Link, ticket: object) -> None:
         """Starts the wait for another stream, unless one has already taken over."""
         with self._lock:
-            if link.outbox.detach(ticket) and link in self._sessions:
+            if link.outbox.detach(ticket) and link in self._handlers:
                 self._idle_since[link] = time.monotonic()
         if not link.outbox.numbered:
             link.end(UnavailableError("Its stream has ended."))
@@ -177,7 +177,7 @@ class Links:
         with self._lock:
             return any(
                 not link.peer.address and link not in self._idle_since
-                for link in self._sessions
+                for link in self._handlers
                 if link in self._served.values() or link.ship is None
             )
 
@@ -185,20 +185,20 @@ class Links:
         with self._lock:
             idle = list(self._idle_since.items())
         for link, since in idle:
-            if now - since > (patience := self._patience(link)):
+            if now - since > (timeout := self._reconnect_timeout(link)):
                 task = link.peer.task
-                link.end(UnavailableError(f"{task} was cut off for over {patience:g} s.", task))
+                link.end(UnavailableError(f"{task} was cut off for over {timeout:g} s.", task))
 
     def lose(self, incarnation: int, error: UnavailableError) -> None:
         with self._lock:
-            links = [link for link in self._sessions if link.peer.incarnation == incarnation]
+            links = [link for link in self._handlers if link.peer.incarnation == incarnation]
         for link in links:
             link.end(error)
 
     def close(self, error: FailedPreconditionError | UnavailableError) -> None:
         with self._lock:
             self._end = error
-            links = list(self._sessions)
+            links = list(self._handlers)
         for link in links:
             link.end(error)
 
@@ -207,13 +207,13 @@ class Links:
         info = directory.tasks.get(peer.task)
         if info is None or info.incarnation != peer.incarnation:
             return None
-        error = refusal(self._context.engine.endpoint.task, peer.task, info.versions)
+        error = mismatch_error(self._context.engine.endpoint.task, peer.task, info.versions)
         if error is not None and peer.incarnation not in self._refused:
             self._refused.add(peer.incarnation)
             _log.warning("%s", error.message)
         return error
 
-    def _patience(self, link: Link) -> float:
+    def _reconnect_timeout(self, link: Link) -> float:
         """How many seconds the link outlasts its last stream. Only workers have addresses."""
         between_workers = link.peer.address and self._context.engine.endpoint.address
         return min(self._context.lease, _BETWEEN_WORKERS if between_workers else math.inf)
@@ -224,23 +224,23 @@ class Links:
         link = Link(copy)
         link.count_bytes = self._context.engine.metrics.received_bytes.inc
         link.outbox.count_bytes = self._context.engine.metrics.sent_bytes.inc
-        self._sessions[link] = Session(self._context, link)
+        self._handlers[link] = LinkHandler(self._context, link)
         return link
 
     def _remove(self, link: Link) -> None:
         with self._lock:
-            session = self._sessions.pop(link)
+            handler = self._handlers.pop(link)
             self._idle_since.pop(link, None)
             self._outgoing = {k: v for k, v in self._outgoing.items() if v is not link}
             self._served = {k: v for k, v in self._served.items() if v is not link}
         assert link.error is not None
-        session.close(link.error)
+        handler.close(link.error)
 
     def _summon(self, link: Link, dialled: Promise[None]) -> None:
         engine = self._context.engine
         link.ended.on_done(lambda _: dialled.resolve(None))
         reason = "it did not answer"
-        deadline = time.monotonic() + _SUMMONS
+        deadline = time.monotonic() + _SUMMON_TIMEOUT
         while engine.directory is not None and time.monotonic() < deadline:
             try:
                 summon(engine.directory, self._context.id, engine.endpoint)

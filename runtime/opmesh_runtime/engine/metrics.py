@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
 from opmesh_runtime.service.metrics import BUCKETS
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class EngineMetrics:
             registry=registry,
         )
         self.recoveries = {cause: recoveries.labels(cause) for cause in get_args(RecoveryCause)}
-        self.collectives = None if registry is None else Metrics(registry)
+        self.collectives = None if registry is None else CollectiveMetrics(registry)
         gauges: dict[str, tuple[str, Callable[[Context], int]]] = {
             "opmesh_contexts": ("Open contexts.", lambda context: 1),
             "opmesh_handles": ("Live handles.", lambda context: len(context.table)),

@@ -14,17 +14,22 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.inbox import Content
-from opmesh_runtime.engine.lane import Lane
+from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.engine.ops import failure_of
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.transport.link import Answer, Link
+from opmesh_runtime.transport.link import DecodedReply, Link
 
 Step = Callable[[], worker_pb2.Reply | None]
 
 
 def queue(
-    lane: Lane, link: Link, request: int, step: Step, outputs: Sequence[int] = (), failure: int = 0
+    lane: LaneRunner,
+    link: Link,
+    request: int,
+    step: Step,
+    outputs: Sequence[int] = (),
+    failure: int = 0,
 ) -> None:
     """Queues one counted item. If it raises, its outputs are poisoned and the reply says why."""
 
@@ -49,12 +54,12 @@ def decode(message: tensor_pb2.Tensor, link: Link) -> torch.Tensor | common_pb2.
         return error_codec.to_proto(error)
 
 
-def put(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
+def put(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     step = functools.partial(_keep, lane, item.put.id, decode(item.put.tensor, link))
     queue(lane, link, item.request, spans.copy(lane, "put", item.put.id, step), [item.put.id])
 
 
-def receive(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
+def receive(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     id, arrival = item.receive.id, lane.context.inbox.expect(item.receive.key)
 
     def step() -> None:
@@ -66,7 +71,7 @@ def receive(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
     queue(lane, link, item.request, timed, [id] if id else [])
 
 
-def fetch(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
+def fetch(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     id = item.fetch.id
 
     def step() -> worker_pb2.Reply:
@@ -76,22 +81,22 @@ def fetch(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
     queue(lane, link, item.request, spans.copy(lane, "fetch", id, step))
 
 
-def send(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
+def send(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     message, request = item.send, item.request
 
-    def confirm(delivered: Promise[Answer]) -> None:
+    def confirm(delivered: Promise[DecodedReply]) -> None:
         error = None if delivered.error is None else error_codec.to_proto(delivered.error)
         link.reply(request, worker_pb2.Reply(error=error))
 
     def work() -> None:
-        delivered: Promise[Answer]
+        delivered: Promise[DecodedReply]
         try:
             target = lane.context.link_to(message.target)
         except OpmeshError as error:
             delivered = Promise()
             delivered.fail(error)
         else:
-            step = functools.partial(_parcel_out, lane, message, target)
+            step = functools.partial(_make_delivery, lane, message, target)
             delivery = spans.copy(lane, "send", message.id, step, to=message.target.task)()
             delivered = target.request(worker_pb2.Item(delivery=delivery))
         lane.advance()
@@ -100,16 +105,16 @@ def send(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
     lane.put(work)
 
 
-def collective(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
+def collective(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     message, context = item.collective, lane.context
-    place = context.engine.collectives.reserve(context, lane.device.name, message.spec)
+    slot = context.engine.collectives.reserve(context, lane.device.name, message.spec)
 
     def run(input: torch.Tensor | OpmeshError) -> torch.Tensor:
         device, collectives = lane.device, context.engine.collectives
         with device.visit(lane.issued):
             if isinstance(input, torch.Tensor):
                 input = device.adopt(input)
-            return device.adopt(collectives.run(context, device.name, message.spec, input, place))
+            return device.adopt(collectives.run(context, device.name, message.spec, input, slot))
 
     def step() -> None:
         try:
@@ -126,11 +131,11 @@ def collective(lane: Lane, link: Link, item: worker_pb2.Item) -> None:
     # The members of an `om.all_reduce` were issued by one call, so they share one failure.
     failure = message.spec.instance_key % (1 << 64) if message.spec.private_keys else 0
     queue(lane, link, item.request, spans.in_lane(lane, step), [message.output], failure)
-    if place is not None:
-        lane.put(place.leave)  # A cancelled lane does not run the step.
+    if slot is not None:
+        lane.put(slot.leave)  # A cancelled lane does not run the step.
 
 
-def _parcel_out(lane: Lane, message: worker_pb2.Send, target: Link) -> worker_pb2.Delivery:
+def _make_delivery(lane: LaneRunner, message: worker_pb2.Send, target: Link) -> worker_pb2.Delivery:
     try:
         lane.token.check()
         tensor = codec.Encoder(target.ship).tensor(lane.context.read(message.id, lane))
@@ -139,9 +144,9 @@ def _parcel_out(lane: Lane, message: worker_pb2.Send, target: Link) -> worker_pb
     return worker_pb2.Delivery(key=message.key, tensor=tensor)
 
 
-def _keep(lane: Lane, id: int, content: Content) -> None:
+def _keep(lane: LaneRunner, id: int, content: Content) -> None:
     if isinstance(content, common_pb2.Error):
-        raise Skipped(lane.context.ledger.record(content, lane.id))
+        raise Skipped(lane.context.failures.record(content, lane.id))
     if not isinstance(content, torch.Tensor):
         raise InvalidArgumentError("A delivery that should hold a tensor holds none.")
     device = lane.device

@@ -47,8 +47,8 @@ def _reported(context: Context, link: Link, item: worker_pb2.Item) -> None:
 
 
 def _leaving(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    link.departure.announced.fail(lost_error(link.peer.task, TOLD_TO_STOP))
-    link.departure.after_holds(functools.partial(link.reply, item.request))
+    link.drain.announced.fail(lost_error(link.peer.task, TOLD_TO_STOP))
+    link.drain.after_holds(functools.partial(link.reply, item.request))
 
 
 def _seed(context: Context, link: Link, item: worker_pb2.Item) -> None:

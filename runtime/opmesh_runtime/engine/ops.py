@@ -16,52 +16,54 @@ from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import spans
 from opmesh_runtime.engine.failures import Failure, Skipped
-from opmesh_runtime.engine.lane import Lane
-from opmesh_runtime.engine.program import Program
+from opmesh_runtime.engine.lane import LaneRunner
+from opmesh_runtime.engine.program import CompiledOp
 from opmesh_runtime.tensors import faults, values
 
 
-def run_packed(lane: Lane, programs: dict[int, Program], run: worker_pb2.OpRun) -> None:
+def run_packed(
+    lane: LaneRunner, compiled_ops: dict[int, CompiledOp], run: worker_pb2.OpRun
+) -> None:
     """The hot path: every eager op passes through this loop, so it is written flat."""
     context = lane.context
-    table, tainted, token = context.table, context.ledger.tainted, lane.token
+    table, tainted, token = context.table, context.failures.tainted, lane.token
     tensors, device, stream = table.tensors, lane.device, lane.stream
     plain = device.plain
     find = tensors.__getitem__
     words, reals = list(run.words), list(run.reals)
     at = real_at = count = 0
     started = time.perf_counter()
-    timed = context.recorder and spans.TimedOps(context.recorder, lane, programs)
-    by_id, advance = timed or programs, (timed or lane).advance
+    timed = context.recorder and spans.TimedOps(context.recorder, lane, compiled_ops)
+    by_id, advance = timed or compiled_ops, (timed or lane).advance
     while at < len(words):
         if not words[at]:
             table.release(words[at + 1])
             at += 2
             continue
-        program = by_id[words[at]]
-        numbers_at = at + 1 + program.tensors
+        compiled = by_id[words[at]]
+        numbers_at = at + 1 + compiled.tensors
         ids = words[at + 1 : numbers_at]
-        at = numbers_at + program.integers + 1
+        at = numbers_at + compiled.integers + 1
         first = words[at - 1]
-        real_at += program.reals
+        real_at += compiled.reals
         try:
             if lane.failures or tainted or token.error:
-                _check(lane, program, ids)
+                _check(lane, compiled, ids)
             try:
                 operands: list[Any] = [*map(find, ids)]
             except KeyError:
-                operands = _read_all(lane, program, ids)
-            if program.integers:
+                operands = _read_all(lane, compiled, ids)
+            if compiled.integers:
                 operands += words[numbers_at : at - 1]
-            if program.reals:
-                operands += reals[real_at - program.reals : real_at]
-            if program.proven and plain:
-                tensors[first] = program.run(operands, device, stream)
+            if compiled.reals:
+                operands += reals[real_at - compiled.reals : real_at]
+            if compiled.proven and plain:
+                tensors[first] = compiled.run(operands, device, stream)
             else:
-                program.store(program.run(operands, device, stream), first, tensors, device)
+                compiled.store(compiled.run(operands, device, stream), first, tensors, device)
             del operands
         except Exception as exception:
-            _fail(lane, program, ids, range(first, first + program.outputs), exception)
+            _fail(lane, compiled, ids, range(first, first + compiled.outputs), exception)
         count += 1
         advance()
     if count:
@@ -70,16 +72,16 @@ def run_packed(lane: Lane, programs: dict[int, Program], run: worker_pb2.OpRun) 
         raise IndexError("The run has too few reals.")
 
 
-def run_single(lane: Lane, program: Program, outputs: Sequence[int], answer: bool) -> Any:
+def run_single(lane: LaneRunner, compiled: CompiledOp, outputs: Sequence[int], answer: bool) -> Any:
     """Runs an `Operation`, and returns its reply."""
     context = lane.context
     started = time.perf_counter()
     try:
-        _check(lane, program, program.handles)
-        operands = _read_all(lane, program, program.handles)
-        result = program.run(operands, lane.device, lane.stream)
-        written = {program.handles[index]: operands[index] for index in program.written}
-        made = [t for t in program.schema.outputs(result) if isinstance(t, torch.Tensor)]
+        _check(lane, compiled, compiled.handles)
+        operands = _read_all(lane, compiled, compiled.handles)
+        result = compiled.run(operands, lane.device, lane.stream)
+        written = {compiled.handles[index]: operands[index] for index in compiled.written}
+        made = [t for t in compiled.schema.outputs(result) if isinstance(t, torch.Tensor)]
         if answer and not outputs:
             first = random_id()
             outputs = range(first, first + len(made))
@@ -88,7 +90,7 @@ def run_single(lane: Lane, program: Program, outputs: Sequence[int], answer: boo
         kept = dict(zip(outputs, made, strict=True))
         for tensor in (*made, *written.values()):
             lane.device.hold(tensor)
-        reply = _describe(lane.device, program, result, kept, written)
+        reply = _describe(lane.device, compiled, result, kept, written)
         for id, tensor in kept.items():
             # An op may return its own argument, but each handle must have a shape of its own.
             with lane.device.tracing():
@@ -98,16 +100,16 @@ def run_single(lane: Lane, program: Program, outputs: Sequence[int], answer: boo
             context.table.tensors[id] = own
         return reply
     except Exception as exception:
-        failure = _fail(lane, program, program.handles, outputs, exception)
+        failure = _fail(lane, compiled, compiled.handles, outputs, exception)
         return worker_pb2.Reply(error=failure.error)
     finally:
         context.engine.metrics.ran_ops(1, started)
 
 
-def failure_of(lane: Lane, exception: Exception, what: str, id: int = 0) -> Failure:
+def failure_of(lane: LaneRunner, exception: Exception, what: str, id: int = 0) -> Failure:
     """Puts in force the failure that an item's exception stands for."""
     if isinstance(exception, Skipped):
-        return lane.meet(exception.failure)
+        return lane.apply_failure(exception.failure)
     if not lane.device.plain:
         try:
             lane.issued.drain()
@@ -119,12 +121,12 @@ def failure_of(lane: Lane, exception: Exception, what: str, id: int = 0) -> Fail
     error = error or faults.classify(exception, f"{what or 'Work'} on {lane.device.name}")
     message = error_codec.to_proto(error, text)
     message.failure = id or lane.fault
-    return lane.meet(lane.context.ledger.record(message, lane.id))
+    return lane.apply_failure(lane.context.failures.record(message, lane.id))
 
 
 def _describe(
     device: Device,
-    program: Program,
+    compiled: CompiledOp,
     result: Any,
     made: dict[int, torch.Tensor],
     written: dict[int, torch.Tensor],
@@ -139,7 +141,7 @@ def _describe(
             raise values.unsupported(tensor)
         return tensor_pb2.Value(handle=handle(next(ids), tensor))
 
-    schema = program.schema
+    schema = compiled.schema
     returns = zip(schema.returns, schema.split(result), strict=True)
     parts = [None if alias else part for alias, part in returns]
     return worker_pb2.Reply(
@@ -148,26 +150,30 @@ def _describe(
     )
 
 
-def _read_all(lane: Lane, program: Program, ids: Sequence[int]) -> list[Any]:
+def _read_all(lane: LaneRunner, compiled: CompiledOp, ids: Sequence[int]) -> list[Any]:
     # A view reads no data, so it may be taken of a tensor whose write was skipped.
-    return [lane.context.read(id, lane, program.view) for id in ids]
+    return [lane.context.read(id, lane, compiled.view) for id in ids]
 
 
-def _check(lane: Lane, program: Program, ids: Sequence[int]) -> None:
+def _check(lane: LaneRunner, compiled: CompiledOp, ids: Sequence[int]) -> None:
     lane.token.check()
-    _read_all(lane, program, ids)
-    if program.written and lane.failures:
+    _read_all(lane, compiled, ids)
+    if compiled.written and lane.failures:
         raise Skipped(next(iter(lane.failures.values())))
 
 
 def _fail(
-    lane: Lane, program: Program, ids: Sequence[int], outputs: Sequence[int], exception: Exception
+    lane: LaneRunner,
+    compiled: CompiledOp,
+    ids: Sequence[int],
+    outputs: Sequence[int],
+    exception: Exception,
 ) -> Failure:
     context = lane.context
-    failure = failure_of(lane, exception, program.name)
+    failure = failure_of(lane, exception, compiled.name)
     context.table.poison(outputs, failure)
     if lane.token.error is None:
-        for index in program.written:
+        for index in compiled.written:
             if (target := context.table.tensors.get(ids[index])) is not None:
-                context.ledger.taint(target, failure)
+                context.failures.taint(target, failure)
     return failure

@@ -35,7 +35,7 @@ class _Operand:
         self.index = index
 
 
-class Program:
+class CompiledOp:
     """Its fields only settle, so lanes share it with no lock. A fault is raised in its turn."""
 
     def __init__(
@@ -186,7 +186,7 @@ class Program:
         if schema is None:
             task, caller = self._task, self._caller
             raise NotFoundError(
-                f"{task} has no op {self.name!r}. {versions.contrast(task, caller)} Install the "
+                f"{task} has no op {self.name!r}. {versions.comparison(task, caller)} Install the "
                 "same torch on both, with any library that defines the op."
             )
         self.schema, self.view, self._kernel = schema, schema.view, schema.op._op

@@ -16,7 +16,7 @@ LONG_CALL_SECONDS = 5.0
 _MAX_CALLS = 32
 
 
-def describe(engine: Engine) -> report_pb2.EngineReport:
+def engine_report(engine: Engine) -> report_pb2.EngineReport:
     """Waits for no lane, since the report matters most when they are stuck."""
     report = report_pb2.EngineReport(endpoint=engine.endpoint, process_bytes=_resident_bytes())
     for context in engine.contexts():

@@ -22,9 +22,9 @@ from opmesh_runtime.base.limits import MAX_CALLS_OUTSIDE_LANES, MAX_LANES, MAX_S
 from opmesh_runtime.base.promise import Promise, after_all
 from opmesh_runtime.engine import moves, notices, ops, spans
 from opmesh_runtime.engine.failures import Failure
-from opmesh_runtime.engine.invocation import Function, Invocation
-from opmesh_runtime.engine.lane import Lane
-from opmesh_runtime.engine.program import Program
+from opmesh_runtime.engine.invocation import Invocation, ReceivedFunction
+from opmesh_runtime.engine.lane import LaneRunner
+from opmesh_runtime.engine.program import CompiledOp
 from opmesh_runtime.tensors.parcel import Parcel
 from opmesh_runtime.transport.link import Link
 
@@ -40,7 +40,7 @@ _MOVES = {
 }
 
 
-class Session:
+class LinkHandler:
     """Its methods run on the link's reader, so they only decode and queue.
 
     An OpmeshError that escapes `handle` is a breach of the protocol, and ends the link.
@@ -49,17 +49,17 @@ class Session:
     def __init__(self, context: Context, link: Link) -> None:
         self._context, self._link = context, link
         # The reader owns these two, until the link has ended.
-        self._programs: dict[int, Program] = {}
-        self._functions: dict[bytes, Function] = {}
+        self._compiled_ops: dict[int, CompiledOp] = {}
+        self._functions: dict[bytes, ReceivedFunction] = {}
         self._outside_lanes: set[Invocation] = set()  # No lock: each access is atomic.
         self._lock = threading.Lock()  # Guards changes to the four fields below.
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, LaneRunner] = {}
         self._calls: dict[int, Invocation] = {}
         self._orphans: list[Failure] = []
         self._end: OpmeshError | None = None
         link.handler = self.handle
 
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[LaneRunner]:
         return list(self._lanes.values())
 
     def calls(self) -> list[Invocation]:
@@ -99,9 +99,9 @@ class Session:
                 self._close_lane(id, error)
         for call in calls:
             call.cancel(error)
-        self._functions, self._programs = {}, {}
+        self._functions, self._compiled_ops = {}, {}
 
-    def _lane(self, item: worker_pb2.Item) -> Lane:
+    def _lane(self, item: worker_pb2.Item) -> LaneRunner:
         lane = self._lanes.get(item.lane)
         if lane is None:
             kind = item.WhichOneof("kind")
@@ -125,9 +125,9 @@ class Session:
             )
         engine = self._context.engine
         try:
-            lane = Lane(item.lane, self._context, engine.device(item.open_lane.device))
+            lane = LaneRunner(item.lane, self._context, engine.device(item.open_lane.device))
         except OpmeshError as unusable:
-            lane = Lane(item.lane, self._context, engine.device(""))
+            lane = LaneRunner(item.lane, self._context, engine.device(""))
             lane.fault = random_id()
             lane.token.cancel(error_codec.fresh(unusable))
         with self._lock:
@@ -160,7 +160,7 @@ class Session:
             with self._lock:
                 self._lanes.pop(id, None)
                 if lane.token.error is None:
-                    self._orphans = [f for f in self._orphans + failures if f.unaware is None]
+                    self._orphans = [f for f in self._orphans + failures if f.pending_lanes is None]
             if lane.token.error is not None:
                 # Nobody is left to report its own, and their targets must become readable.
                 self._context.report([f.id for f in failures if f.error.lane == id])
@@ -171,22 +171,22 @@ class Session:
     def _on_signature(self, item: worker_pb2.Item) -> None:
         signature = item.signature
         if signature.reset:
-            self._programs = {}
-        if not 0 < signature.id <= MAX_SIGNATURES or signature.id in self._programs:
+            self._compiled_ops = {}
+        if not 0 < signature.id <= MAX_SIGNATURES or signature.id in self._compiled_ops:
             raise InvalidArgumentError(f"Signature id {signature.id} is out of range, or in use.")
-        self._programs[signature.id] = self._compile(signature)
+        self._compiled_ops[signature.id] = self._compile(signature)
         self._link.reply(item.request)
 
-    def _compile(self, signature: worker_pb2.Signature) -> Program:
+    def _compile(self, signature: worker_pb2.Signature) -> CompiledOp:
         link, task = self._link, self._context.engine.endpoint.task
-        return Program(signature, link.transfers.claim, task, link.peer_versions)
+        return CompiledOp(signature, link.transfers.claim, task, link.peer_versions)
 
     def _on_run(self, item: worker_pb2.Item) -> None:
-        lane, programs = self._lane(item), self._programs
+        lane, compiled_ops = self._lane(item), self._compiled_ops
 
         def work() -> None:
             try:
-                ops.run_packed(lane, programs, item.run)
+                ops.run_packed(lane, compiled_ops, item.run)
             except LookupError:
                 self._link.end(InvalidArgumentError("A run is cut short, or lacks a signature."))
             if item.request:
@@ -196,12 +196,12 @@ class Session:
 
     def _on_operation(self, item: worker_pb2.Item) -> None:
         lane = self._lane(item)
-        program = self._compile(worker_pb2.Signature(operation=item.operation))
+        compiled = self._compile(worker_pb2.Signature(operation=item.operation))
 
         def work() -> None:
             outputs, answer = item.operation.outputs, bool(item.request)
             reply = spans.op(
-                lane, program.name, lambda: ops.run_single(lane, program, outputs, answer)
+                lane, compiled.name, lambda: ops.run_single(lane, compiled, outputs, answer)
             )
             lane.advance()
             lane.reply(self._link, item.request, reply)
@@ -212,7 +212,7 @@ class Session:
         for digest in item.function.forget:
             self._functions.pop(digest, None)
         parcel = Parcel.decode(item.function.parcel, self._link.transfers.claim)
-        self._functions[item.function.digest] = Function(parcel)
+        self._functions[item.function.digest] = ReceivedFunction(parcel)
         self._link.reply(item.request)
 
     def _on_call(self, item: worker_pb2.Item) -> None:
@@ -287,7 +287,9 @@ class Session:
         def answer() -> None:
             with self._lock:
                 met = [list(lane.failures.values()) for lane in self._lanes.values()]
-                failures = [f for some in (self._orphans, *met) for f in some if f.unaware is None]
+                failures = [
+                    f for some in (self._orphans, *met) for f in some if f.pending_lanes is None
+                ]
             self._link.reply(item.request, _listing(failures))
 
         self.when_idle(answer)
@@ -316,7 +318,7 @@ class Session:
         moves.queue(lane, self._link, item.request, step)
 
 
-def _sync(lane: Lane) -> worker_pb2.Reply:
+def _sync(lane: LaneRunner) -> worker_pb2.Reply:
     lane.device.launch(wait=True)
     return _listing(lane.failures.values())
 

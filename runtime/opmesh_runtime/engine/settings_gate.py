@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 
 from opmesh_runtime.base.cancellation import check_cancelled
-from opmesh_runtime.base.promise import WAIT_SLICE, holding
+from opmesh_runtime.base.promise import WAIT_SLICE, thread_state
 from opmesh_runtime.tensors import torch_settings
 
 T = TypeVar("T")
@@ -25,16 +25,16 @@ _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 30.0
 
 
-class _Group:
+class _SettingsGroup:
     """The bodies that have been given one set of settings."""
 
     def __init__(self, values: torch_settings.Values) -> None:
         #: As they were when last in force, since a body may change them.
         self.values = values
-        self.members: set[Lease] = set()
+        self.members: set[SettingsScope] = set()
 
 
-class Gate:
+class SettingsGate:
     """Its lock guards it, and its groups."""
 
     def __init__(self) -> None:
@@ -43,9 +43,9 @@ class Gate:
         self._lock = threading.Lock()
         self._changed, self._waiting = threading.Condition(self._lock), 0
         self._base: torch_settings.Values = ()
-        self._groups: dict[str, _Group] = {}
-        self._active: _Group | None = None
-        self._running: set[Lease] = set()  # Members of the active group.
+        self._groups: dict[str, _SettingsGroup] = {}
+        self._active: _SettingsGroup | None = None
+        self._running: set[SettingsScope] = set()  # Members of the active group.
         self._ops = 0  # Those that are counting on the worker's own default dtype.
 
     def take_over(self) -> None:
@@ -68,50 +68,50 @@ class Gate:
                 if self._waiting:
                     self._changed.notify_all()
 
-    def join(self, lease: Lease) -> None:
+    def join(self, scope: SettingsScope) -> None:
         with self._lock:
-            if (group := self._groups.get(lease.settings)) is None:
-                usual = lease.settings == "{}"
-                values = self._base if usual else torch_settings.parse(lease.settings, self._base)
-                group = self._groups[lease.settings] = _Group(values)
-            group.members.add(lease)
+            if (group := self._groups.get(scope.settings)) is None:
+                usual = scope.settings == "{}"
+                values = self._base if usual else torch_settings.parse(scope.settings, self._base)
+                group = self._groups[scope.settings] = _SettingsGroup(values)
+            group.members.add(scope)
 
-    def resume(self, lease: Lease) -> None:
+    def resume(self, scope: SettingsScope) -> None:
         with self._lock:
-            group = self._groups.get(lease.settings)
-            if group is None or lease not in group.members:
+            group = self._groups.get(scope.settings)
+            if group is None or scope not in group.members:
                 return
             if self._active is not group:
                 if self._running or self._ops:
                     self._await(
                         lambda: self._active is group or not (self._running or self._ops),
-                        lease.name,
+                        scope.name,
                     )
-                if lease not in group.members:
+                if scope not in group.members:
                     return
                 self._switch(group)
-            self._running.add(lease)
+            self._running.add(scope)
 
-    def pause(self, lease: Lease) -> None:
+    def pause(self, scope: SettingsScope) -> None:
         with self._lock:
-            self._running.discard(lease)
+            self._running.discard(scope)
             if self._waiting:
                 self._changed.notify_all()
 
-    def leave(self, lease: Lease) -> None:
+    def leave(self, scope: SettingsScope) -> None:
         with self._lock:
-            self._running.discard(lease)
-            group = self._groups.get(lease.settings)
-            if group is not None and lease in group.members:
-                group.members.remove(lease)
+            self._running.discard(scope)
+            group = self._groups.get(scope.settings)
+            if group is not None and scope in group.members:
+                group.members.remove(scope)
                 if not group.members:
-                    del self._groups[lease.settings]
+                    del self._groups[scope.settings]
                     if self._active is group:
                         self._switch(None)
             if self._waiting:
                 self._changed.notify_all()
 
-    def _switch(self, group: _Group | None) -> None:
+    def _switch(self, group: _SettingsGroup | None) -> None:
         if group is self._active:
             return
         present = self._base
@@ -131,17 +131,17 @@ class Gate:
                     "%s waits for %s, whose caller has other PyTorch settings, such as the default "
                     "dtype. A process has only one set of those.",
                     name,
-                    ", ".join(sorted({lease.name for lease in self._running})),
+                    ", ".join(sorted({scope.name for scope in self._running})),
                 )
             self._waiting += 1
             self._changed.wait(WAIT_SLICE)
             self._waiting -= 1
 
 
-gate = Gate()
+gate = SettingsGate()
 
 
-class Lease:
+class SettingsScope:
     """A scope in which the thread has those settings, but for its waits."""
 
     __slots__ = ("_outer", "name", "settings")
@@ -156,10 +156,10 @@ class Lease:
         except BaseException:
             gate.leave(self)
             raise
-        self._outer, holding.lease = holding.lease, self
+        self._outer, thread_state.scope = thread_state.scope, self
 
     def __exit__(self, *exception: object) -> None:
-        holding.lease = self._outer
+        thread_state.scope = self._outer
         gate.leave(self)
 
     def end(self, error: object) -> None:

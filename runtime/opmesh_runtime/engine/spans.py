@@ -17,42 +17,46 @@ from opmesh_runtime.tracing.recorder import Details, Recorder, short_device
 if TYPE_CHECKING:
     from opmesh_protos.v1 import worker_pb2
     from opmesh_runtime.engine.invocation import Invocation
-    from opmesh_runtime.engine.lane import Lane
-    from opmesh_runtime.engine.program import Program
+    from opmesh_runtime.engine.lane import LaneRunner
+    from opmesh_runtime.engine.program import CompiledOp
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class TimedOps:
-    """Stands in for a batch's programs and its lane's `advance`, which begin and end each op.
+    """Stands in for a batch's compiled_ops and its lane's `advance`, which begin and end each op.
 
     So the loop over ops needs no test of its own for whether it is traced.
     """
 
-    def __init__(self, recorder: Recorder, lane: Lane, programs: dict[int, Program]) -> None:
-        self._recorder, self._lane, self._programs = recorder, lane, programs
+    def __init__(
+        self, recorder: Recorder, lane: LaneRunner, compiled_ops: dict[int, CompiledOp]
+    ) -> None:
+        self._recorder, self._lane, self._compiled_ops = recorder, lane, compiled_ops
         self._track = _track(recorder, lane)
         self._name, self._start = "", 0
 
-    def __getitem__(self, id: int) -> Program:
-        program = self._programs[id]
-        self._name, self._start = program.name, recording.now()
-        return program
+    def __getitem__(self, id: int) -> CompiledOp:
+        compiled = self._compiled_ops[id]
+        self._name, self._start = compiled.name, recording.now()
+        return compiled
 
     def advance(self) -> None:
         self._recorder.add(self._track, "op", self._name, self._start)
         self._lane.advance()
 
 
-def op(lane: Lane, name: str, step: Callable[[], T]) -> T:
+def op(lane: LaneRunner, name: str, step: Callable[[], T]) -> T:
     if (recorder := lane.context.recorder) is None:
         return step()
     with recorder.span(_track(recorder, lane), "op", name):
         return step()
 
 
-def copy(lane: Lane, name: str, id: int, step: Callable[[], T], **details: Any) -> Callable[[], T]:
+def copy(
+    lane: LaneRunner, name: str, id: int, step: Callable[[], T], **details: Any
+) -> Callable[[], T]:
     """Wraps a step that moves the tensor with that handle."""
     if (recorder := lane.context.recorder) is None:
         return step
@@ -66,7 +70,7 @@ def copy(lane: Lane, name: str, id: int, step: Callable[[], T], **details: Any) 
     return timed
 
 
-def in_lane(lane: Lane, step: Callable[[], T]) -> Callable[[], T]:
+def in_lane(lane: LaneRunner, step: Callable[[], T]) -> Callable[[], T]:
     """Wraps a step whose own spans belong on the lane's track."""
     if (recorder := lane.context.recorder) is None:
         return step
@@ -100,11 +104,11 @@ def collective(run: F) -> F:
 
     @functools.wraps(run)
     def timed(
-        self: Any, caller: Any, device: str, spec: CollectiveSpec, input: Any, place: Any = None
+        self: Any, caller: Any, device: str, spec: CollectiveSpec, input: Any, slot: Any = None
     ) -> Any:
         recorder: Recorder | None = getattr(caller, "recorder", None)
         if recorder is None:
-            return run(self, caller, device, spec, input, place)
+            return run(self, caller, device, spec, input, slot)
         known = spec.kind in CollectiveSpec.Kind.values()
         name = CollectiveSpec.Kind.Name(spec.kind)[len("KIND_") :].lower() if known else "unknown"
         with recorder.span(
@@ -117,12 +121,12 @@ def collective(run: F) -> F:
             group_size=spec.group_size,
             bytes=_size(input),
         ):
-            return run(self, caller, device, spec, input, place)
+            return run(self, caller, device, spec, input, slot)
 
     return cast(F, timed)
 
 
-def _track(recorder: Recorder, lane: Lane) -> str:
+def _track(recorder: Recorder, lane: LaneRunner) -> str:
     return recorder.track_of(lane.device.name, lane.id)
 
 

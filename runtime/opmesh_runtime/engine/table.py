@@ -13,18 +13,18 @@ from opmesh_runtime.engine.failures import Failure, memory_key
 from opmesh_runtime.tensors.raw import dense_parts
 
 
-class Resident:
+class StoredObject:
     """A Python object that lives on a device."""
 
-    __slots__ = ("turn", "value")
+    __slots__ = ("lock", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
         #: Held by the call that is using it.
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
 
 
-class Table:
+class HandleTable:
     """An id is in at most one of the three dicts.
 
     They have no lock: each change is one dict operation, and issuers order the uses of each id.
@@ -33,7 +33,7 @@ class Table:
 
     def __init__(self) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
-        self.objects: dict[int, Resident] = {}
+        self.objects: dict[int, StoredObject] = {}
         self.poisoned: dict[int, Failure] = {}
         self._lock = threading.Lock()  # Guards changes to `_extra`.
         self._extra: dict[int, int] = {}  # References beyond the first.

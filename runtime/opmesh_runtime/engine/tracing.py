@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from opmesh_runtime.transport.link import Link
 
 
-class Tracing:
+class ContextTracer:
     def __init__(self, context: Context) -> None:
         self._context = context
         # Guards the fields below and the context's `recorder`. It is held while a start is passed
@@ -46,7 +46,7 @@ class Tracing:
             for link in self._context.links.to_engines():
                 self._tell(link)
 
-    def greet(self, link: Link) -> None:
+    def on_new_link(self, link: Link) -> None:
         """Brings the engine at the other end of a new link into the trace."""
         with self._lock:
             self._tell(link)

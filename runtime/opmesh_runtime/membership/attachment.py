@@ -22,7 +22,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.rpc.standing import StandingCall
+from opmesh_runtime.rpc.standing import ReconnectingStream
 
 _log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ class Attachment:
         self._attached: Promise[None] = Promise()
         self._closed: Promise[None] = Promise()
         self.ended: Promise[None] = Promise()
-        self._call: StandingCall[coordinator_pb2.AttachResponse] = StandingCall(
-            "opmesh-attachment", directory.peer, self._open, self._receive, self._broke
+        self._call: ReconnectingStream[coordinator_pb2.AttachResponse] = ReconnectingStream(
+            "opmesh-attachment", directory.peer, self._open, self._receive, self._on_break
         )
 
     def start(self, timeout: float) -> None:
@@ -96,7 +96,7 @@ class Attachment:
         for worker in response.summons:
             self._on_summon(worker)
 
-    def _broke(self, error: OpmeshError) -> bool:
+    def _on_break(self, error: OpmeshError) -> bool:
         if isinstance(error, UnauthenticatedError):
             return not self._attached.fail(error)
         if isinstance(error, FailedPreconditionError | InvalidArgumentError):

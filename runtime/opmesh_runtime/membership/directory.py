@@ -23,20 +23,20 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.losses import Losses
 from opmesh_runtime.membership.task_info import TaskInfo
-from opmesh_runtime.membership.view import View
-from opmesh_runtime.rpc import unary
+from opmesh_runtime.membership.view import ClusterView
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.probe import speaks_http2, tls_mismatch
-from opmesh_runtime.rpc.standing import StandingCall
+from opmesh_runtime.rpc.standing import ReconnectingStream
+from opmesh_runtime.rpc.unary import unary_call
 
 __all__ = ["Directory", "TaskInfo", "not_a_coordinator"]
 
 _log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 0.5
-_KNOCK_PAUSE = 5.0
+_DIAGNOSIS_PAUSE = 5.0
 _REPORT_SECONDS = 5.0
 _REDIAL_PAUSE = 0.02
 
@@ -56,14 +56,14 @@ class Directory:
         self.reporter: Callable[[], report_pb2.EngineReport] | None = None
         self._channel = open_channel(self.address, credentials)
         self.stub: Any = coordinator_pb2_grpc.CoordinatorStub(self._channel)
-        self._watch: StandingCall[coordinator_pb2.WatchResponse] = StandingCall(
-            "opmesh-directory", self.peer, self._open, self._apply, self._broke
+        self._watch: ReconnectingStream[coordinator_pb2.WatchResponse] = ReconnectingStream(
+            "opmesh-directory", self.peer, self._open, self._apply, self._on_break
         )
         self._losses = Losses()
         self.subscribe, self.is_lost = self._losses.subscribe, self._losses.is_lost
         # Only the watch's thread writes these three, and any thread may read them.
         self.mutual_tls = False
-        self._view = View()
+        self._view = ClusterView()
         self._failure: OpmeshError | None = None  # Why there is no stream now.
         self._lock = threading.Lock()  # Guards the fields below.
         self._next_change: Promise[None] = Promise()
@@ -80,7 +80,7 @@ class Directory:
         return self._view.version
 
     @property
-    def view(self) -> View:
+    def view(self) -> ClusterView:
         """All that it knows, as of one moment."""
         return self._view
 
@@ -88,13 +88,13 @@ class Directory:
         """Begins to connect, without waiting."""
         self._watch.start()
 
-    def knock(self, timeout: float) -> bool:
+    def try_connect(self, timeout: float) -> bool:
         """Waits for one attempt to connect. False if nobody is there yet; raises for a refusal."""
         self.start()
         self._wait(lambda: bool(self._view.epoch or self._failure), timeout)
         if isinstance(self._failure, UnavailableError):
             diagnose(self.address, self.credentials)
-        return self._admitted()
+        return self._is_connected()
 
     def wait_ready(self, timeout: float) -> None:
         """Waits for the first view, or raises as soon as it is clear that none will come."""
@@ -104,10 +104,10 @@ class Directory:
         def answered() -> bool:
             return bool(self._view.epoch) or isinstance(self._failure, refusals)
 
-        while not self.knock(deadline - time.monotonic()):
+        while not self.try_connect(deadline - time.monotonic()):
             if self._closed or (left := deadline - time.monotonic()) <= 0:
                 break
-            self._wait(answered, min(left, _KNOCK_PAUSE))
+            self._wait(answered, min(left, _DIAGNOSIS_PAUSE))
         else:
             return
         self.check_open()
@@ -137,7 +137,7 @@ class Directory:
 
         return self._wait(caught_up, deadline - time.monotonic())
 
-    def insist(self, timeout: float) -> bool:
+    def refresh_with_retry(self, timeout: float) -> bool:
         """Like `refresh`, but waits that long for a coordinator that is away."""
         deadline = time.monotonic() + timeout
         while not self.refresh(max(deadline - time.monotonic(), _REDIAL_PAUSE)):
@@ -152,7 +152,7 @@ class Directory:
 
     def call(self, method: Any, request: Any, timeout: float) -> Any:
         """Calls a unary method of `stub`, and raises only opmesh errors."""
-        return unary.call(method, request, self.credentials, self.peer, timeout)
+        return unary_call(method, request, self.credentials, self.peer, timeout)
 
     def close(self) -> None:
         with self._lock:
@@ -161,7 +161,7 @@ class Directory:
         self._channel.close()
         self._wake()
 
-    def _admitted(self) -> bool:
+    def _is_connected(self) -> bool:
         failure = self._failure
         if self._view.epoch:
             return True
@@ -207,7 +207,7 @@ class Directory:
                 request = coordinator_pb2.ReportRequest(polls=polls, report=reporter())
                 self.call(self.stub.Report, request, _REPORT_SECONDS)
 
-    def _broke(self, error: OpmeshError) -> bool:
+    def _on_break(self, error: OpmeshError) -> bool:
         if self._view.epoch and type(error) is not type(self._failure):
             level = logging.WARNING if isinstance(error, UnauthenticatedError) else logging.INFO
             _log.log(level, "Lost %s, and will keep trying. %s", self.peer, error)

@@ -28,7 +28,7 @@ _BARE_IPV6 = re.compile(
 )
 
 
-def load(data: bytes | str) -> Any:
+def _load_document(data: bytes | str) -> Any:
     """Gives dicts and lists of plain values, or None for an empty text. Raises ValueError.
 
     YAML's scalars stay strings: left to itself, it reads 10:22 as 622, 010 as 8 and `no` as False.
@@ -62,7 +62,7 @@ def _load_yaml(text: str, not_json: json.JSONDecodeError) -> Any:
         if in_braces:
             raise ValueError(f"It is not valid JSON: {not_json}.") from None
         raise ValueError(f"It is neither JSON nor YAML: {_describe(not_yaml)}.") from None
-    return None if root is None else _Builder().build(root, 0)
+    return None if root is None else _YamlBuilder().build(root, 0)
 
 
 def _quote(match: re.Match[str]) -> str:
@@ -87,7 +87,7 @@ def _mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Builder:
+class _YamlBuilder:
     """Turns YAML's nodes into plain values. It constructs no objects, whatever their tags say."""
 
     def __init__(self) -> None:

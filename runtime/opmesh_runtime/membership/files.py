@@ -32,10 +32,10 @@ class TfConfig:
 
 def read_server_def(data: bytes | str) -> ServerDef:
     """Reads a cluster file, whose version it ignores. Raises ValueError for anything wrong."""
-    return as_meant(read_as_typed(data))
+    return normalize(read_unnormalized(data))
 
 
-def read_as_typed(data: bytes | str) -> ServerDef:
+def read_unnormalized(data: bytes | str) -> ServerDef:
     """Likewise, but each job keeps the case that it was typed in."""
     if len(data) > MAX_CLUSTER_FILE_BYTES:
         raise ValueError(
@@ -55,35 +55,35 @@ def read_as_typed(data: bytes | str) -> ServerDef:
         raise ValueError(str(problem)) from None
 
 
-def as_meant(given: ServerDef, running: Collection[str] = ()) -> ServerDef:
-    """Gives each job its `spelling`, among those that are `running`."""
-    cluster = respelt(given.cluster, running)
+def normalize(given: ServerDef, running: Collection[str] = ()) -> ServerDef:
+    """Gives each job its `normalize_job`, among those that are `running`."""
+    cluster = normalize_jobs(given.cluster, running)
     jobs = [*running, *cluster.as_dict()]
 
-    def respell(name: str) -> str:
+    def normalize_device(name: str) -> str:
         spec = DeviceSpec.from_string(name)
-        return str(dataclasses.replace(spec, job=spec.job and spelling(spec.job, jobs)))
+        return str(dataclasses.replace(spec, job=spec.job and normalize_job(spec.job, jobs)))
 
     filters: dict[str, list[str]] = {}
     for owner, names in given.device_filters.items():
-        if respell(owner) in filters:
+        if normalize_device(owner) in filters:
             raise ValueError(f"{owner} has two device filters. List its devices in one.")
-        filters[respell(owner)] = list(map(respell, names))
+        filters[normalize_device(owner)] = list(map(normalize_device, names))
     return ServerDef(cluster, filters)
 
 
-def spelling(job: str, known: Collection[str] = ()) -> str:
+def normalize_job(job: str, known: Collection[str] = ()) -> str:
     """The known job, or the one of opmesh's own, that this means, whatever its case."""
     if job in known:
         return job
     return next((name for name in (*known, *_OWN_JOBS) if name.lower() == job.lower()), job)
 
 
-def respelt(cluster: ClusterSpec, known: Collection[str] = ()) -> ClusterSpec:
-    """With each job under its `spelling`."""
+def normalize_jobs(cluster: ClusterSpec, known: Collection[str] = ()) -> ClusterSpec:
+    """With each job under its `normalize_job`."""
     jobs: dict[str, dict[int, str]] = {}
     for name, tasks in cluster.as_dict().items():
-        if (job := spelling(name, known)) in jobs:
+        if (job := normalize_job(name, known)) in jobs:
             raise ValueError(f"The job {job!r} is given twice. List all its tasks in one place.")
         jobs[job] = tasks
     return ClusterSpec(jobs)
@@ -102,7 +102,7 @@ def read_tf_config(text: str) -> TfConfig:
     """Every part is optional. Raises ValueError for anything wrong."""
     fields = _fields(text)
     # A launcher may add keys of its own, and the user could not remove them.
-    foreign = [key for key in fields if "cluster" in fields and not _meant(key, _KEYS)]
+    foreign = [key for key in fields if "cluster" in fields and not _closest(key, _KEYS)]
     _check_keys(fields, _KEYS, (*_IGNORED_KEYS, *foreign))
     given = {key: value for key, value in fields.items() if value is not None}
     jobs, task = given.get("cluster", {}), given.get("task", {})
@@ -120,7 +120,7 @@ def read_tf_config(text: str) -> TfConfig:
 
 
 def _fields(data: bytes | str) -> dict[str, Any]:
-    fields = document.load(data)
+    fields = document._load_document(data)
     if not isinstance(fields, dict | None):
         raise ValueError(f"It must be a mapping like {_EXAMPLE}, not {reprlib.repr(fields)}.")
     return fields or {}
@@ -130,7 +130,7 @@ def _is_wrapped(fields: Mapping[str, Any]) -> bool:
     """Whether a mapping with no "cluster" was meant to have one, rather than to list jobs."""
     return any(
         isinstance(value, dict)
-        and _meant(key, _KEYS)
+        and _closest(key, _KEYS)
         and not (value and all(index.isdigit() for index in value))
         for key, value in fields.items()
     )
@@ -141,7 +141,7 @@ def _check_keys(
 ) -> None:
     for key in fields:
         if key not in known and key not in ignored:
-            if meant := _meant(key, known):
+            if meant := _closest(key, known):
                 advice = f"Did you mean {meant!r}?"
             else:
                 advice = f"The keys here are {', '.join(known)}."
@@ -149,5 +149,5 @@ def _check_keys(
             raise ValueError(f"The key {reprlib.repr(key)} is unknown. {advice}")
 
 
-def _meant(key: str, known: Collection[str]) -> str | None:
+def _closest(key: str, known: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(key[:100].lower(), known, 1, cutoff=0.7)), None)

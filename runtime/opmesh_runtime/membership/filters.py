@@ -10,9 +10,9 @@ from opmesh_protos.v1 import coordinator_pb2
 Filters = Mapping[str, tuple[str, ...]]
 
 
-def from_proto(filters: Mapping[str, coordinator_pb2.DeviceFilter]) -> Filters:
+def filters_from_proto(filters: Mapping[str, coordinator_pb2.DeviceFilter]) -> Filters:
     return {owner: tuple(filters[owner].devices) for owner in sorted(filters)}
 
 
-def to_proto(filters: Filters) -> dict[str, coordinator_pb2.DeviceFilter]:
+def filters_to_proto(filters: Filters) -> dict[str, coordinator_pb2.DeviceFilter]:
     return {owner: coordinator_pb2.DeviceFilter(devices=parts) for owner, parts in filters.items()}

@@ -22,8 +22,8 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.view import place
-from opmesh_runtime.rpc.standing import StandingCall
+from opmesh_runtime.membership.view import job_and_index
+from opmesh_runtime.rpc.standing import ReconnectingStream
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _LEAVE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerInfo:
     """What a worker brings to the cluster."""
 
     job: str
@@ -43,7 +43,7 @@ class Offer:
     versions: common_pb2.Versions
 
 
-class Registrant(Protocol):
+class RegistrationListener(Protocol):
     """The worker, as its registration sees it. Calls come one at a time, on its thread."""
 
     #: Random, and the same for its whole life.
@@ -70,14 +70,16 @@ class Registration:
         failed: Fails if the coordinator refuses the worker, then or later. The worker must stop.
     """
 
-    def __init__(self, directory: Directory, offer: Offer, worker: Registrant) -> None:
+    def __init__(
+        self, directory: Directory, info: WorkerInfo, worker: RegistrationListener
+    ) -> None:
         self._directory = directory
-        self._offer = offer
+        self._info = info
         self._worker = worker
         self.registered: Promise[common_pb2.Endpoint] = Promise()
         self.failed: Promise[None] = Promise()
-        self._call: StandingCall[coordinator_pb2.RegisterResponse] = StandingCall(
-            "opmesh-registration", directory.peer, self._open, self._receive, self._broke
+        self._call: ReconnectingStream[coordinator_pb2.RegisterResponse] = ReconnectingStream(
+            "opmesh-registration", directory.peer, self._open, self._receive, self._on_break
         )
         # Owned by the call's thread.
         self._incarnation = 0
@@ -102,18 +104,18 @@ class Registration:
         self._call.close()
 
     def _open(self) -> Any:
-        offer = self._offer
+        info = self._info
         if not self._active:  # The last that it offered may have been taken, and lost unheard.
             self._incarnation = random_id()
         request = coordinator_pb2.RegisterRequest(
-            job=offer.job,
-            index=offer.index,
+            job=info.job,
+            index=info.index,
             last_index=self._last_index,
             resume=self._active,
             incarnation=self._incarnation,
-            address=offer.address,
-            devices=[coordinator_pb2.DeviceCount(type=t, count=n) for t, n in offer.devices],
-            versions=offer.versions,
+            address=info.address,
+            devices=[coordinator_pb2.DeviceCount(type=t, count=n) for t, n in info.devices],
+            versions=info.versions,
             process=self._worker.process,
             spare=self._spare,
             retired=self._retired,
@@ -128,7 +130,7 @@ class Registration:
             _log.info("This worker was left out of the server_def, and waits as a spare")
             self._spare = True
             self._retire("it was removed from the cluster")
-            self.registered.resolve(common_pb2.Endpoint(address=self._offer.address))
+            self.registered.resolve(common_pb2.Endpoint(address=self._info.address))
         for id in response.ended_contexts:
             self._worker.context_ended(id)
         self._worker.contexts_listed(frozenset(response.live_contexts))
@@ -137,9 +139,9 @@ class Registration:
         self._spare = False
         if self._active:
             self._retire("it was given another task")
-        job, self._last_index = place(endpoint.task)
-        if job != self._offer.job or self._offer.index not in (None, self._last_index):
-            self._offer = dataclasses.replace(self._offer, job=job, index=None)
+        job, self._last_index = job_and_index(endpoint.task)
+        if job != self._info.job or self._info.index not in (None, self._last_index):
+            self._info = dataclasses.replace(self._info, job=job, index=None)
         self._worker.activate(endpoint)
         self._incarnation, self._active = endpoint.incarnation, True
         if not self.registered.resolve(endpoint):
@@ -150,7 +152,7 @@ class Registration:
         self._active = False
         self._worker.deactivate(reason, self._spare)
 
-    def _broke(self, error: OpmeshError) -> bool:
+    def _on_break(self, error: OpmeshError) -> bool:
         if isinstance(error, AbortedError):
             _log.warning("%s", error)
             self._spare = False

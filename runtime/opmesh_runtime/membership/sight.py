@@ -6,10 +6,10 @@ import dataclasses
 
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches
 from opmesh_runtime.membership.filters import Filters
-from opmesh_runtime.membership.view import View
+from opmesh_runtime.membership.view import ClusterView
 
 
-class Sight:
+class FilteredView:
     """What one task sees of a server_def. It never changes.
 
     Attributes:
@@ -17,7 +17,7 @@ class Sight:
         filter: The task's own or else its job's, or None if it sees everything.
     """
 
-    def __init__(self, task: str, view: View) -> None:
+    def __init__(self, task: str, view: ClusterView) -> None:
         self.filter = _filter_of(task, view.device_filters)
         self._allowed = [
             DeviceSpec.from_string(p) for p in (task, LOCAL_TASK, *(self.filter or ()))

@@ -8,8 +8,7 @@ from types import MappingProxyType
 
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec
-from opmesh_runtime.membership import filters
-from opmesh_runtime.membership.filters import Filters
+from opmesh_runtime.membership.filters import Filters, filters_from_proto
 from opmesh_runtime.membership.task_info import TaskInfo
 
 #: An incarnation that was alive, and why it no longer is.
@@ -17,7 +16,7 @@ Loss = tuple[TaskInfo, str]
 
 
 @dataclass(frozen=True)
-class View:
+class ClusterView:
     #: By job and then index. It stays the same object until a task changes.
     tasks: Mapping[str, TaskInfo] = field(default_factory=lambda: MappingProxyType({}))
     #: 0 before the first snapshot.
@@ -32,7 +31,7 @@ class View:
     #: Whether the coordinator may count a task as alive that has not come back to it yet.
     recovering: bool = False
 
-    def apply(self, update: coordinator_pb2.WatchResponse) -> tuple[View, list[Loss]]:
+    def apply(self, update: coordinator_pb2.WatchResponse) -> tuple[ClusterView, list[Loss]]:
         reported = {task.endpoint.task: TaskInfo.from_proto(task) for task in update.tasks}
         doubted = frozenset(self.tasks) if update.snapshot else self.unconfirmed
         unconfirmed = doubted.difference(reported, update.removed)
@@ -61,9 +60,9 @@ class View:
                 elif not new.alive:
                     losses.append((old, new.reason))
         if added:
-            tasks = {name: tasks[name] for name in sorted(tasks, key=place)}
-        device_filters = filters.from_proto(update.device_filters)
-        view = View(
+            tasks = {name: tasks[name] for name in sorted(tasks, key=job_and_index)}
+        device_filters = filters_from_proto(update.device_filters)
+        view = ClusterView(
             MappingProxyType(tasks) if changed else self.tasks,
             update.revision.epoch,
             update.revision.number,
@@ -76,7 +75,7 @@ class View:
         return self if view == self else view, losses
 
 
-def place(name: str) -> tuple[str, int]:
+def job_and_index(name: str) -> tuple[str, int]:
     """A task's job and index, by which tasks are put in order."""
     spec = DeviceSpec.from_string(name)
     return spec.job or "", spec.task or 0

@@ -12,7 +12,7 @@ from opmesh_runtime.rpc import forking, tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.options import channel_options
-from opmesh_runtime.rpc.renewing import RenewingChannel
+from opmesh_runtime.rpc.renewing import ReopeningChannel
 
 
 def open_channel(address: str, credentials: Credentials) -> grpc.Channel:
@@ -28,7 +28,7 @@ def open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     try:
         ipaddress.ip_address(target.host)
     except ValueError:
-        return cast(grpc.Channel, RenewingChannel(open_one))
+        return cast(grpc.Channel, ReopeningChannel(open_one))
     return open_one()
 
 

@@ -16,7 +16,7 @@ served_ports: set[int] = set()
 dialled_ports: set[int] = set()
 
 
-def _let_go() -> None:
+def _release_sockets() -> None:
     if not served_ports and not dialled_ports:
         return
     # With a default timeout, wrapping a socket would make it non-blocking, for the parent too.
@@ -55,4 +55,4 @@ def _has_keepalive(connection: socket.socket) -> bool:
     return option is not None and connection.getsockopt(socket.IPPROTO_TCP, option) > 0
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_release_sockets)

@@ -48,7 +48,7 @@ class Authenticator(grpc.ServerInterceptor):
         )
 
 
-class Meter(grpc.ServerInterceptor):
+class RpcMetrics(grpc.ServerInterceptor):
     """Counts and times whole RPCs. The messages of a stream do not pass through it."""
 
     def __init__(self, registry: CollectorRegistry) -> None:

@@ -11,10 +11,10 @@ import grpc
 
 from opmesh_runtime.base import threads
 
-_RENEW_SECONDS = 1.0
+_REOPEN_SECONDS = 1.0
 
 
-class RenewingChannel:
+class ReopeningChannel:
     """Has the calls of a `grpc.Channel`, and replaces the real one while it cannot get through.
 
     After a failed look-up, gRPC waits ever longer for the next, up to two minutes, and no option
@@ -40,7 +40,7 @@ class RenewingChannel:
 
         return method
 
-    def __enter__(self) -> RenewingChannel:
+    def __enter__(self) -> ReopeningChannel:
         return self
 
     def __exit__(self, *failure: object) -> None:
@@ -54,7 +54,7 @@ class RenewingChannel:
     def start(self, begin: Callable[[grpc.Channel], Any]) -> Any:
         """Makes one call, which `begin` must only start."""
         with self._lock:
-            due = self._failing and time.monotonic() - self._opened > _RENEW_SECONDS
+            due = self._failing and time.monotonic() - self._opened > _REOPEN_SECONDS
             if due and not self._calls and not self._closed:
                 # Closing waits for gRPC's thread, which this may be.
                 threads.spawn(self._channel.close, "opmesh-channel")
@@ -78,7 +78,7 @@ class RenewingChannel:
 
 
 class _Method:
-    def __init__(self, owner: RenewingChannel, shape: str, bind: Callable[[Any], Any]) -> None:
+    def __init__(self, owner: ReopeningChannel, shape: str, bind: Callable[[Any], Any]) -> None:
         self._owner = owner
         self._streams = shape.endswith("_stream")
         self._bind = bind

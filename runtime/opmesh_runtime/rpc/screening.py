@@ -28,7 +28,7 @@ _VARINT_TYPES = frozenset(
 )
 
 
-class Screen(grpc.ServerInterceptor):
+class RequestValidator(grpc.ServerInterceptor):
     """Parses the single request of each of opmesh's RPCs, on that RPC's thread.
 
     gRPC would parse it on the thread that serves all calls, and answer a bad one with INTERNAL.
@@ -41,13 +41,13 @@ class Screen(grpc.ServerInterceptor):
         shape = "unary_stream" if handler.response_streaming else "unary_unary"
         behaviour, kind = getattr(handler, shape), _request_class(details.method)
 
-        def screened(data: bytes, context: grpc.ServicerContext) -> Any:
+        def validated(data: bytes, context: grpc.ServicerContext) -> Any:
             with error_codec.from_errors(context):
                 request = parse(data, kind)
             return behaviour(request, context)
 
         make = getattr(grpc, f"{shape}_rpc_method_handler")
-        return make(screened, response_serializer=handler.response_serializer)
+        return make(validated, response_serializer=handler.response_serializer)
 
 
 def parse(data: bytes, kind: type[M]) -> M:

@@ -16,10 +16,10 @@ from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
 from opmesh_runtime.rpc import forking, tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.interceptors import Authenticator, Meter
+from opmesh_runtime.rpc.interceptors import Authenticator, RpcMetrics
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT, server_options
 from opmesh_runtime.rpc.pool import UnboundedPool
-from opmesh_runtime.rpc.screening import Screen
+from opmesh_runtime.rpc.screening import RequestValidator
 
 _HANDLER_EXIT_SECONDS = 5.0
 
@@ -61,11 +61,11 @@ class Server:
     ) -> None:
         check_bindable(listen)
         self.mutual_tls = mutual_tls
-        self._meter = Meter(registry)
-        interceptors: list[grpc.ServerInterceptor] = [self._meter]
+        self._metrics = RpcMetrics(registry)
+        interceptors: list[grpc.ServerInterceptor] = [self._metrics]
         if credentials.token is not None:
             interceptors.append(Authenticator(credentials, role))
-        interceptors.append(Screen())
+        interceptors.append(RequestValidator())
         self._pool = UnboundedPool()
         self._health = _Health()
         self._started = False  # Owned by the thread that starts and closes it.
@@ -87,7 +87,7 @@ class Server:
         """Serves, and reports the services, given by their full names, and aliases as healthy."""
         names = tuple(services)
         for name in names:
-            self._meter.declare(name)
+            self._metrics.declare(name)
         for name in (*names, *aliases):
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

@@ -20,7 +20,7 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 0.25
 
 
-class StandingCall(Generic[Response]):
+class ReconnectingStream(Generic[Response]):
     """Owns the thread that reads such a stream. All three callbacks run on it.
 
     Args:

@@ -13,7 +13,9 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.credentials import Credentials
 
 
-def call(method: Any, request: Any, credentials: Credentials, peer: str, timeout: float) -> Any:
+def unary_call(
+    method: Any, request: Any, credentials: Credentials, peer: str, timeout: float
+) -> Any:
     """Calls a stub's method and returns its response, or raises an opmesh error about `peer`."""
     try:
         future = method.future(

@@ -30,7 +30,7 @@ class Flag(Generic[T_co]):
 
 
 @dataclass(frozen=True, repr=False)
-class Given:
+class FlagValues:
     """What the command line and the environment say, not yet checked."""
 
     arguments: Mapping[str, str]
@@ -58,7 +58,7 @@ def read(
     flags: Sequence[Flag[object]],
     argv: Sequence[str] | None,
     environ: Mapping[str, str],
-) -> Given:
+) -> FlagValues:
     """Exits, as argparse does, for --help and for a flag that it does not know."""
     parser = argparse.ArgumentParser(
         prog=program,
@@ -78,7 +78,7 @@ def read(
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:  # Only the first, without its value: someone will try `--token SECRET`.
         parser.exit(2, f"{program}: Unknown argument {unknown[0].split('=')[0]}. See --help.\n")
-    return Given(vars(arguments), dict(environ))
+    return FlagValues(vars(arguments), dict(environ))
 
 
 def integer(lowest: int, highest: int) -> Callable[[str], int]:

@@ -11,7 +11,7 @@ _PACKAGES = ("opmesh", "opmesh_coordinator", "opmesh_runtime", "opmesh_worker")
 _SHORTEST_HIDDEN = 8
 
 
-class Lines(logging.Formatter):
+class LogFormatter(logging.Formatter):
     """The main thread sets its attributes, and a worker's registration its `task` as it changes."""
 
     def __init__(self, role: str) -> None:

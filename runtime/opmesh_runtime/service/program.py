@@ -16,8 +16,8 @@ from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, Opm
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.rpc.server import Server, check_bindable
 from opmesh_runtime.service import report
-from opmesh_runtime.service.flags import Given
-from opmesh_runtime.service.logs import Lines
+from opmesh_runtime.service.flags import FlagValues
+from opmesh_runtime.service.logs import LogFormatter
 from opmesh_runtime.service.metrics import MetricsEndpoint, new_registry
 from opmesh_runtime.service.settings import LOG_FORMAT, LOG_LEVEL, READY_FD, ServiceSettings
 
@@ -27,7 +27,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 1.0
 
 
-class Program:
+class ServiceRunner:
     """What a service's body works with. The main thread owns it.
 
     Attributes:
@@ -36,7 +36,7 @@ class Program:
 
     def __init__(self, role: str) -> None:
         self.registry = new_registry(role)
-        self.log = Lines(role)
+        self.log = LogFormatter(role)
         self.cleanup = contextlib.ExitStack()
         self._role = role
         self._metrics_url: str | None = None
@@ -84,7 +84,7 @@ class Program:
         _log.info("Serving as %s at %s%s", task, address, metrics)
         self._report(report.Ready(task, address, self._metrics_url))
 
-    def run(self, given: Given, body: Callable[[Given, Program], None]) -> int:
+    def run(self, given: FlagValues, body: Callable[[FlagValues, ServiceRunner], None]) -> int:
         """Runs the body, whose waits SIGINT and SIGTERM end, and returns the exit code."""
         _stop_on_signals(self._stop)
         self.log.install()
@@ -111,7 +111,7 @@ class Program:
     def _is_ready(self) -> bool:
         return self._serving and not self.stopping
 
-    def _open_report(self, given: Given) -> None:
+    def _open_report(self, given: FlagValues) -> None:
         if (fd := given.get(READY_FD)) is not None:
             try:
                 os.fstat(fd)

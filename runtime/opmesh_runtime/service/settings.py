@@ -10,8 +10,8 @@ from pathlib import Path
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.service import tls_flags
-from opmesh_runtime.service.flags import Flag, Given, integer, one_of, switch
+from opmesh_runtime.service.flags import Flag, FlagValues, integer, one_of, switch
+from opmesh_runtime.service.tls_flags import TLS_SERVICE_FLAGS, read_mutual_tls, read_tls
 
 TOKEN_VARIABLE = "OPMESH_TOKEN"
 
@@ -67,7 +67,7 @@ SHARED_FLAGS: tuple[Flag[object], ...] = (
     METRICS_PORT,
     TOKEN_FILE,
     INSECURE,
-    *tls_flags.SERVICE_FLAGS,
+    *TLS_SERVICE_FLAGS,
     LOG_LEVEL,
     LOG_FORMAT,
     READY_FD,
@@ -90,7 +90,7 @@ class ServiceSettings:
     mutual_tls: bool | None
 
     @staticmethod
-    def read(given: Given, listen: Flag[Address]) -> ServiceSettings:
+    def read(given: FlagValues, listen: Flag[Address]) -> ServiceSettings:
         address, port = given.get(listen), given.get(METRICS_PORT)
         metrics = None if port is None else Address(address.host, port)
         insecure, credentials = given.get(INSECURE), read_credentials(given)
@@ -101,16 +101,16 @@ class ServiceSettings:
                 "--insecure, which lets anyone who can reach the port run code on the workers."
             )
         return ServiceSettings(
-            address, credentials, metrics, tls_flags.mutual(given, credentials.tls)
+            address, credentials, metrics, read_mutual_tls(given, credentials.tls)
         )
 
 
-def read_credentials(given: Given) -> Credentials:
+def read_credentials(given: FlagValues) -> Credentials:
     """The token is None if neither a file nor the environment gives one."""
-    return Credentials(read_token(given), tls_flags.read(given))
+    return Credentials(read_token(given), read_tls(given))
 
 
-def read_token(given: Given) -> str | None:
+def read_token(given: FlagValues) -> str | None:
     token = given.environ.get(TOKEN_VARIABLE, "").strip()
     if token and given.environ.get(TOKEN_FILE.variable) and TOKEN_FILE.name not in given.arguments:
         raise InvalidArgumentError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc import tls
-from opmesh_runtime.service.flags import Flag, Given, switch
+from opmesh_runtime.service.flags import Flag, FlagValues, switch
 
 _FILES: dict[str, Flag[str | None]] = {
     name: Flag(f"--tls-{name}", "FILE", str.strip, None, help)
@@ -29,12 +29,12 @@ _MUTUAL: Flag[bool | None] = Flag(
     "ask callers for a certificate (default: a coordinator does if it has --tls-ca, and a worker "
     "if its coordinator does)",
 )
-CLIENT_FLAGS: tuple[Flag[object], ...] = (*_FILES.values(), _SERVER_NAME)
-SERVICE_FLAGS = (*CLIENT_FLAGS, _MUTUAL)
-VARIABLES = tuple(flag.variable for flag in SERVICE_FLAGS)
+TLS_CLIENT_FLAGS: tuple[Flag[object], ...] = (*_FILES.values(), _SERVER_NAME)
+TLS_SERVICE_FLAGS = (*TLS_CLIENT_FLAGS, _MUTUAL)
+TLS_VARIABLES = tuple(flag.variable for flag in TLS_SERVICE_FLAGS)
 
 
-def read(given: Given) -> tls.TLS | None:
+def read_tls(given: FlagValues) -> tls.TLS | None:
     """None if no setting asks for TLS."""
     files = {name: given.get(flag) for name, flag in _FILES.items()}
     server_name = given.get(_SERVER_NAME)
@@ -44,7 +44,7 @@ def read(given: Given) -> tls.TLS | None:
     return tls.named(files, names, server_name)
 
 
-def mutual(given: Given, certificates: tls.TLS | None) -> bool | None:
+def read_mutual_tls(given: FlagValues, certificates: tls.TLS | None) -> bool | None:
     """Also checks that a service has all that it needs."""
     wanted = given.get(_MUTUAL)
     if certificates is not None and not tls.has_certificate(certificates):

@@ -9,7 +9,7 @@ from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse, Task
 from opmesh_protos.v1.report_pb2 import ContextReport, EngineReport
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.membership.lease import lease_of
-from opmesh_runtime.status.waits import Group, Wait, merge_groups, merge_waits
+from opmesh_runtime.status.waits import GroupSummary, WaitSummary, merge_groups, merge_waits
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Summary:
     tasks: list[TaskSummary]
     spares: list[str]
     contexts: list[ContextSummary]
-    groups: list[Group]
-    waits: list[Wait]
+    groups: list[GroupSummary]
+    waits: list[WaitSummary]
     calls: list[CallSummary]
 
 

@@ -22,14 +22,14 @@ _Member = tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Absent:
+class AbsentMember:
     device: str
     #: A clause, such as "has not issued it".
     reason: str
 
 
 @dataclass(frozen=True)
-class Wait:
+class WaitSummary:
     """One collective that has begun and not ended. Keys that opmesh picked are None."""
 
     name: str
@@ -44,11 +44,11 @@ class Wait:
     #: The longest of its members' waits, in seconds.
     waited: float
     waiting: list[str]
-    absent: list[Absent]
+    absent: list[AbsentMember]
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupSummary:
     namespace: str
     key: int | None
     size: int
@@ -58,7 +58,7 @@ class Group:
 
 
 @dataclass
-class _Instance:
+class _Waiters:
     parts: dict[_Member, WaitReport] = field(default_factory=dict)
 
     @property
@@ -67,13 +67,13 @@ class _Instance:
         return max(self.parts.values(), key=lambda wait: wait.stage)
 
 
-def merge_waits(status: GetStatusResponse) -> list[Wait]:
+def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
     """The longest wait comes first."""
-    instances: dict[Hashable, _Instance] = {}
+    instances: dict[Hashable, _Waiters] = {}
     doing: dict[_Member, WaitReport] = {}
     for member, wait in _parts(status):
         key = _group_of(wait), wait.spec.instance_key
-        instances.setdefault(key, _Instance()).parts[member] = wait
+        instances.setdefault(key, _Waiters()).parts[member] = wait
         doing.setdefault(member, wait)
     forming = _forming(status)
     answered = {report.endpoint.incarnation for report in status.reports}
@@ -81,14 +81,14 @@ def merge_waits(status: GetStatusResponse) -> list[Wait]:
     alive |= {attached.context.id for attached in status.contexts}
     holders = {name: task.endpoint.incarnation for task in status.tasks for name in task.devices}
 
-    def absent(member: _Member, otherwise: str) -> Absent:
+    def absent(member: _Member, otherwise: str) -> AbsentMember:
         if member[0] not in answered:
             reason = "did not answer" if member[0] in alive else "is lost"
         elif member in doing:
             reason = f"is waiting in {spec_name(doing[member].spec)}"
         else:
             reason = otherwise
-        return Absent(member[1], reason)
+        return AbsentMember(member[1], reason)
 
     waits = []
     for instance in instances.values():
@@ -108,7 +108,7 @@ def merge_waits(status: GetStatusResponse) -> list[Wait]:
         else:  # A member that answered, and has no part any more, has finished.
             missing = [absent(member, "") for member in others if member[0] not in answered]
         waits.append(
-            Wait(
+            WaitSummary(
                 name=spec_name(spec),
                 kind=kind_name(spec.kind),
                 namespace=wait.namespace,
@@ -125,14 +125,14 @@ def merge_waits(status: GetStatusResponse) -> list[Wait]:
     return sorted(waits, key=lambda wait: -wait.waited)
 
 
-def merge_groups(status: GetStatusResponse) -> list[Group]:
+def merge_groups(status: GetStatusResponse) -> list[GroupSummary]:
     """Broken ones come first, then those that are forming. One member's word breaks a group."""
-    groups: dict[Hashable, Group] = {}
+    groups: dict[Hashable, GroupSummary] = {}
     for report in status.reports:
         for entry in report.groups:
             group, broken = entry.group, entry.HasField("error")
             if broken or group.id not in groups:
-                groups[group.id] = Group(
+                groups[group.id] = GroupSummary(
                     entry.namespace,
                     None if group.private_keys else group.key,
                     len(group.members),
@@ -144,7 +144,7 @@ def merge_groups(status: GetStatusResponse) -> list[Group]:
         wait = joiners.furthest
         key = None if wait.spec.private_keys else wait.spec.group_key
         members = _devices(list(joiners.parts))
-        groups[id] = Group(wait.namespace, key, wait.spec.group_size, "forming", members)
+        groups[id] = GroupSummary(wait.namespace, key, wait.spec.group_size, "forming", members)
     states = ("broken", "forming", "formed")
     return sorted(
         groups.values(),
@@ -160,11 +160,11 @@ def _parts(status: GetStatusResponse) -> list[tuple[_Member, WaitReport]]:
     ]
 
 
-def _forming(status: GetStatusResponse) -> dict[Hashable, _Instance]:
-    groups: dict[Hashable, _Instance] = {}
+def _forming(status: GetStatusResponse) -> dict[Hashable, _Waiters]:
+    groups: dict[Hashable, _Waiters] = {}
     for member, wait in _parts(status):
         if wait.stage == WaitReport.STAGE_FORMING:
-            groups.setdefault(_group_of(wait), _Instance()).parts[member] = wait
+            groups.setdefault(_group_of(wait), _Waiters()).parts[member] = wait
     return groups
 
 

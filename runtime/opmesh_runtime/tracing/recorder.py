@@ -19,7 +19,7 @@ Details = dict[str, Any]
 _Span = tuple[str, int, str, str, int, int, Details | None]
 
 
-class _Place(threading.local):
+class _ThreadTrack(threading.local):
     track: str | None = None
 
 
@@ -28,7 +28,7 @@ class Recorder:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._place = _Place()
+        self._thread = _ThreadTrack()
         self._lock = threading.RLock()  # Guards the fields below.
         self._spans: list[_Span] = []
         self._open: dict[object, _Span] = {}
@@ -38,7 +38,7 @@ class Recorder:
     @property
     def track(self) -> str | None:
         """The track that this thread is working on, if any."""
-        return self._place.track
+        return self._thread.track
 
     def track_of(self, device: str, lane: int) -> str:
         """A lane's id is random, so lanes are shown by their order of appearance."""
@@ -62,11 +62,11 @@ class Recorder:
 
     @contextlib.contextmanager
     def on(self, track: str) -> Iterator[None]:
-        outer, self._place.track = self._place.track, track
+        outer, self._thread.track = self._thread.track, track
         try:
             yield
         finally:
-            self._place.track = outer
+            self._thread.track = outer
 
     @contextlib.contextmanager
     def span(self, track: str, category: str, name: str, **details: Any) -> Iterator[Details]:

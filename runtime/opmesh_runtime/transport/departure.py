@@ -22,7 +22,7 @@ def lost_error(task: str, reason: str) -> UnavailableError:
     )
 
 
-class Departure:
+class DrainState:
     """It has no lock, since each access is atomic.
 
     Attributes:
@@ -55,7 +55,7 @@ class Departure:
                 finally:
                     hold.resolve(None)
 
-            threads.spawn(run, "opmesh-departure")
+            threads.spawn(run, "opmesh-drain")
 
         self.announced.on_done(begin)
 

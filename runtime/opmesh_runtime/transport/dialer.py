@@ -17,49 +17,49 @@ from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.transport.link import Link
-from opmesh_runtime.transport.route import ClientsRoute, Route, Way
+from opmesh_runtime.transport.route import ClientRoute, DirectRoute, StreamTarget
 
 _METHOD = "/opmesh.v1.Worker/Enqueue"
-# How long to try a worker that has never answered, in seconds. After that, `patience` decides.
+# How long to try a worker that has never answered, in seconds. After that, `timeout` decides.
 _FIRST_CONTACT = 10.0
 _RETRY_PAUSE = 0.05
 
 
-def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, patience: float) -> None:
-    """Runs, as the link's reader, until the link ends or has been down for `patience` seconds."""
+def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: float) -> None:
+    """Runs, as the link's reader, until the link ends or has been down for `timeout` seconds."""
     hello.link, hello.incarnation = random_id(), link.peer.incarnation
     task, address = link.peer.task, link.peer.address
     try:
         with contextlib.ExitStack() as cleanup:
-            route = (Route if hello.sender.address else ClientsRoute)(link, directory, cleanup)
+            route = (DirectRoute if hello.sender.address else ClientRoute)(link, directory, cleanup)
             deadline = time.monotonic() + _FIRST_CONTACT
             while link.error is None:
-                with route.way() as way:
-                    answered, reason = _carry(link, way, hello)
-                    superseded = way.superseded.done
+                with route.target() as target:
+                    answered, reason = _carry(link, target, hello)
+                    superseded = target.superseded.done
                 link.down_since = link.down_since or time.monotonic()
                 if answered:
                     hello.resume = True
-                    deadline = time.monotonic() + patience
+                    deadline = time.monotonic() + timeout
                 # A worker that was busy for long answers both ways at once, so it is in reach.
                 elif time.monotonic() > deadline and not superseded:
-                    link.end(_unreachable(link, hello, route.explain(reason), patience))
+                    link.end(_unreachable(link, hello, route.explain(reason), timeout))
                 link.ended.wait(_RETRY_PAUSE)
     finally:
         link.end(UnavailableError(f"The link to {task} at {address} has failed.", task))
 
 
-def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, patience: float) -> OpmeshError:
+def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, timeout: float) -> OpmeshError:
     task, here = short_task(link.peer.task), short_task(hello.sender.task)
     message = f"Cannot reach {task} at {link.peer.address} from {here} ({reason}). "
     if hello.resume and hello.sender.address:
         message += (
-            f"The link between them has been down for over {patience:g} s, and its work is lost. "
+            f"The link between them has been down for over {timeout:g} s, and its work is lost. "
             "Check the network, and try again."
         )
     elif hello.resume:
         message += (
-            f"The link has been down for longer than the lease of {patience:g} s, and its work and "
+            f"The link has been down for longer than the lease of {timeout:g} s, and its work and "
             "values are lost. Check the network, or give om.connect a longer `lease`."
         )
     else:
@@ -67,7 +67,7 @@ def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, patience: flo
     return UnavailableError(message, task)
 
 
-def _carry(link: Link, way: Way, hello: worker_pb2.Hello) -> tuple[bool, str]:
+def _carry(link: Link, target: StreamTarget, hello: worker_pb2.Hello) -> tuple[bool, str]:
     """Runs one stream. Says whether the worker answered, and why it ended."""
     answered = False
 
@@ -82,17 +82,19 @@ def _carry(link: Link, way: Way, hello: worker_pb2.Hello) -> tuple[bool, str]:
             stream.cancel()
 
     ticket, frames = link.outbox.attach(hello)
-    enqueue: Any = way.channel.stream_stream(_METHOD, response_deserializer=deserialize)
-    stream = enqueue(frames, metadata=way.metadata)
+    enqueue: Any = target.channel.stream_stream(_METHOD, response_deserializer=deserialize)
+    stream = enqueue(frames, metadata=target.metadata)
     link.ended.on_done(cancel)
-    way.superseded.on_done(cancel)
+    target.superseded.on_done(cancel)
     try:
         responses: Iterator[bytes] = stream
         for data in responses:
             if not answered:
                 answered, link.down_since = True, None
                 link.peer_versions = worker_pb2.Frame.FromString(data).hello.versions
-                if error := versions.refusal(hello.sender.task, link.peer.task, link.peer_versions):
+                if error := versions.mismatch_error(
+                    hello.sender.task, link.peer.task, link.peer_versions
+                ):
                     link.end(error)
             if data:
                 link.receive(data)
@@ -107,7 +109,7 @@ def _carry(link: Link, way: Way, hello: worker_pb2.Hello) -> tuple[bool, str]:
         return answered, failure.details() or failure.code().name
     finally:
         link.ended.discard(cancel)
-        way.superseded.discard(cancel)
+        target.superseded.discard(cancel)
         link.outbox.detach(ticket)
         stream.cancel()
 

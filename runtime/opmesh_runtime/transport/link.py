@@ -22,7 +22,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc import screening
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.parcel import Parcel
-from opmesh_runtime.transport.departure import Departure
+from opmesh_runtime.transport.departure import DrainState
 from opmesh_runtime.transport.outbox import Outbox
 from opmesh_runtime.transport.transfers import Transfers
 
@@ -34,7 +34,7 @@ _BRIEF_BYTES = 16 << 10
 _BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
 
 
-class Answer(NamedTuple):
+class DecodedReply(NamedTuple):
     """A reply, with whatever value it carried already decoded."""
 
     message: worker_pb2.Reply
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
     parcel: Parcel | None = None
 
 
-class Request(Promise[Answer]):
+class PendingReply(Promise[DecodedReply]):
     """The promise of a reply. It fails with the reply's error, or with the link's."""
 
     __slots__ = ("id", "on_output", "refusal")
@@ -55,7 +55,7 @@ class Request(Promise[Answer]):
         self.on_output: Callable[[worker_pb2.Output], None] | None = None
 
 
-class Shipping:
+class TransferScope:
     """Ships the large parts of one item, and takes them back if an exception keeps it unsent."""
 
     __slots__ = ("_link", "_transfers")
@@ -98,10 +98,10 @@ class Link:
         self.down_since: float | None = None
         #: Fails, with the reason, when the link ends.
         self.ended: Promise[None] = Promise()
-        self.departure = Departure()
-        # `outbox.lock` guards these three. Request numbers also name failures, across links.
+        self.drain = DrainState()
+        # `outbox.lock` guards these three. PendingReply numbers also name failures, across links.
         self.error: OpmeshError | None = None
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, PendingReply] = {}
         self._last_request = random_id()
         # The reader of a stream that was replaced may still be in `receive`.
         self._reading = threading.RLock()
@@ -110,9 +110,9 @@ class Link:
         self.outbox.put(item, flush)
 
     def request(
-        self, item: worker_pb2.Item, request: Request | None = None, flush: bool = True
-    ) -> Request:
-        request = request or Request()
+        self, item: worker_pb2.Item, request: PendingReply | None = None, flush: bool = True
+    ) -> PendingReply:
+        request = request or PendingReply()
         with self.outbox.lock:
             if self.error is None:
                 self._last_request += 1
@@ -216,7 +216,7 @@ class Link:
                 self.count_bytes(item.chunk.shared.size)
                 self._confirm(item.request, dropped)
         elif kind == "offer":
-            self._confirm(item.request, self.transfers.consider(item.offer))
+            self._confirm(item.request, self.transfers.accept_offer(item.offer))
         elif kind == "output":
             request = self._requests.get(item.output.request)
             if request is not None and request.on_output is not None:
@@ -228,7 +228,7 @@ class Link:
         reply = None if refusal is None else worker_pb2.Reply(error=error_codec.to_proto(refusal))
         self.reply(request, reply)
 
-    def _settle(self, request: Request, reply: worker_pb2.Reply) -> None:
+    def _settle(self, request: PendingReply, reply: worker_pb2.Reply) -> None:
         if reply.HasField("error"):
             request.refusal = reply.error
             request.fail(error_codec.from_proto(reply.error))
@@ -236,11 +236,11 @@ class Link:
         claim = self.transfers.claim
         try:
             if reply.HasField("parcel"):
-                answer = Answer(reply, None, Parcel.decode(reply.parcel, claim))
+                answer = DecodedReply(reply, None, Parcel.decode(reply.parcel, claim))
             elif reply.value.HasField("tensor"):
-                answer = Answer(reply, codec.decode(reply.value.tensor, claim))
+                answer = DecodedReply(reply, codec.decode(reply.value.tensor, claim))
             else:
-                answer = Answer(reply)
+                answer = DecodedReply(reply)
         except Exception as error:
             request.fail(error if isinstance(error, OpmeshError) else InternalError(repr(error)))
         else:

@@ -46,26 +46,26 @@ def field_header(number: int, size: int) -> bytes:
 ITEMS_FIELD: int = worker_pb2.Frame.ITEMS_FIELD_NUMBER
 
 
-class _Bell:
-    """Wakes one waiter, now or at its next wait. Only one thread at a time may ring it.
+class _Writer:
+    """Wakes one waiter, now or at its next wait. Only one thread at a time may wake it.
 
     It is a bare lock because `SimpleQueue.get` can overlook a timeout as short as the linger.
     """
 
     def __init__(self, write: Write | None) -> None:
         #: If other threads may write to the stream, how. They take turns with its writer.
-        self.write, self.turn = write, threading.Lock()
-        self.turn.acquire()  # The first frames are the writer's.
-        self._silent = threading.Lock()
-        self._silent.acquire()
-        self.wait = self._silent.acquire
+        self.write, self.writing = write, threading.Lock()
+        self.writing.acquire()  # The first frames are the writer's.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+        self.wait = self._asleep.acquire
 
-    def is_ringing(self) -> bool:
-        return not self._silent.locked()
+    def is_woken(self) -> bool:
+        return not self._asleep.locked()
 
-    def ring(self) -> None:
-        if self._silent.locked():
-            self._silent.release()
+    def wake(self) -> None:
+        if self._asleep.locked():
+            self._asleep.release()
 
 
 class Outbox:
@@ -98,11 +98,11 @@ class Outbox:
         self._received = 0
         self._owed_bytes = 0
         self._urgent = False
-        self._rung = False
+        self._woken = False
         self._finishing = False
         self._closed = False
         # Wakes the writer of the current stream. An older writer sees that it has been replaced.
-        self._bell: _Bell | None = None
+        self._writer: _Writer | None = None
 
     def has_written(self, count: int) -> bool:
         """Whether a stream has taken that many of the items that were put."""
@@ -112,7 +112,7 @@ class Outbox:
         """Makes `words` and `reals` those of that lane. The caller holds `lock`."""
         self._close_run()
         self.run_lane = lane
-        self._ring(False)
+        self._wake_writer(False)
 
     def put(self, item: worker_pb2.Item, flush: bool) -> None:
         data = item.SerializeToString()
@@ -123,15 +123,15 @@ class Outbox:
 
         It may wait for the stream, so it is not for a reader, nor for a holder of `lock`.
         """
-        data, bell = item.SerializeToString(), self._bell
+        data, writer = item.SerializeToString(), self._writer
         framed = field_header(ITEMS_FIELD, len(data)) + data
         small = len(data) <= _WRITTEN_AT_ONCE
-        if not (small and bell and bell.write and bell.turn.acquire(blocking=False)):
+        if not (small and writer and writer.write and writer.writing.acquire(blocking=False)):
             self.put_framed(framed, flush=True)
             return
         try:
             with self.lock:
-                if self._bell is not bell or self._items or self.words:
+                if self._writer is not writer or self._items or self.words:
                     self.put_framed(framed, flush=True)
                     return
                 self._held_bytes += len(framed)
@@ -139,10 +139,10 @@ class Outbox:
                 self._items.append(framed)
                 frame, sealed = self._seal(), self.count
             self.count_bytes(len(frame))
-            bell.write(frame)
+            writer.write(frame)
             self._note_written(sealed)
         finally:
-            bell.turn.release()
+            writer.writing.release()
 
     def put_framed(self, framed: bytes, flush: bool) -> None:
         with self.lock:
@@ -152,12 +152,12 @@ class Outbox:
                 self._held_bytes += len(framed)
                 self.count += 1
                 self._items += (framed,)
-                self._ring(flush)
+                self._wake_writer(flush)
 
     def flush(self) -> None:
         with self.lock:
             self._close_run()
-            self._ring(True)
+            self._wake_writer(True)
 
     def wait_for_room(self) -> None:
         while True:
@@ -172,10 +172,10 @@ class Outbox:
         wanted = self.count
         while self._written < wanted:
             with self.lock:
-                if self._written >= wanted or self._bell is None:
+                if self._written >= wanted or self._writer is None:
                     return
                 writing = self._writing = self._writing or Promise()
-                self._ring(True)
+                self._wake_writer(True)
             if not writing.wait(timeout):
                 return
 
@@ -191,7 +191,7 @@ class Outbox:
             self._received = sequence
             self._owed_bytes += size
             if self._owed_bytes >= _ACKNOWLEDGE_BYTES:
-                self._ring(True)
+                self._wake_writer(True)
             return True
 
     def attach(
@@ -199,30 +199,30 @@ class Outbox:
     ) -> tuple[object, Iterator[bytes]]:
         """Gives a new stream its frames, starting with those not acknowledged, and its ticket."""
         with self.lock:
-            self.detach(self._bell)
-            bell = _Bell(write)
-            self._bell, self._rung, self.detached_since = bell, False, None
-            self._ring(True)
+            self.detach(self._writer)
+            writer = _Writer(write)
+            self._writer, self._woken, self.detached_since = writer, False, None
+            self._wake_writer(True)
             first = [frame for _, frame in self._unacknowledged]
             if hello is not None:
                 greeting = worker_pb2.Frame(hello=hello, acknowledged=self._received)
                 first.insert(0, greeting.SerializeToString())
-        return bell, self._frames(bell, first)
+        return writer, self._frames(writer, first)
 
     def detach(self, ticket: object) -> bool:
         """Ends that stream's frames. False if another stream has taken its place."""
         with self.lock:
-            if self._bell is None or self._bell is not ticket:
+            if self._writer is None or self._writer is not ticket:
                 return False
-            self._bell.ring()
-            self._bell, self.detached_since = None, time.monotonic()
+            self._writer.wake()
+            self._writer, self.detached_since = None, time.monotonic()
             return True
 
     def finish(self) -> None:
         """Ends the stream's frames once all that is queued has been written."""
         with self.lock:
             self._finishing = True
-            self._ring(True)
+            self._wake_writer(True)
 
     def close(self) -> None:
         with self.lock:
@@ -231,28 +231,28 @@ class Outbox:
             self._items.clear()
             self._unacknowledged.clear()
             self._free(self._held_bytes)
-            self.detach(self._bell)
+            self.detach(self._writer)
 
-    def _frames(self, bell: _Bell, first: list[bytes]) -> Iterator[bytes]:
+    def _frames(self, writer: _Writer, first: list[bytes]) -> Iterator[bytes]:
         while first:
             yield first.pop(0)
-        bell.turn.release()
+        writer.writing.release()
         linger = _LINGER
         while not self._closed:
-            busy = bell.is_ringing()
-            bell.wait()
+            busy = writer.is_woken()
+            writer.wait()
             linger = min(2 * linger, _LONGEST_LINGER) if busy and not self._urgent else _LINGER
-            if not self._urgent and self._bell is bell:
-                bell.wait(timeout=linger)
-            with bell.turn:
+            if not self._urgent and self._writer is writer:
+                writer.wait(timeout=linger)
+            with writer.writing:
                 with self.lock:
-                    if self._bell is not bell:
+                    if self._writer is not writer:
                         return
                     frame = self._seal()
-                    bell.wait(blocking=False)
-                    self._rung = self._urgent = False
+                    writer.wait(blocking=False)
+                    self._woken = self._urgent = False
                     if self._items:
-                        self._ring(True)
+                        self._wake_writer(True)
                     last = self._finishing and not self._items
                     sealed = self.count - len(self._items)
                 if frame:
@@ -302,11 +302,11 @@ class Outbox:
             self._items += () if self._closed else (framed,)
         self.run_lane = 0
 
-    def _ring(self, urgent: bool) -> None:
-        # An urgent one always rings, in case Ctrl-C came between an earlier one's flags and ring.
-        if self._bell is not None and (urgent or not self._rung):
-            self._rung, self._urgent = True, urgent
-            self._bell.ring()
+    def _wake_writer(self, urgent: bool) -> None:
+        # An urgent one always rings, in case Ctrl-C came between an earlier one's flags and wake.
+        if self._writer is not None and (urgent or not self._woken):
+            self._woken, self._urgent = True, urgent
+            self._writer.wake()
 
     def _free(self, size: int) -> None:
         self._held_bytes -= size

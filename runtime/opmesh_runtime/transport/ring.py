@@ -39,7 +39,7 @@ class Ring:
         try:
             part = SharedPart(slot=slot, size=len(data), stamp=next(self._stamps))
             _STAMP.pack_into(self.segment.memory, slot * _STAMP.size, part.stamp)
-            np.copyto(_view(self.segment, part), np.frombuffer(data, np.uint8))
+            np.copyto(_slot_view(self.segment, part), np.frombuffer(data, np.uint8))
         except BaseException:
             self._free.append(slot)
             raise
@@ -49,13 +49,13 @@ class Ring:
         self._free.append(part.slot)
 
 
-def read(segment: Segment, part: SharedPart, target: np.ndarray) -> bool:
+def _read_slot(segment: Segment, part: SharedPart, target: np.ndarray) -> bool:
     """False if the sender has given up on this link and used the slot for something else."""
-    np.copyto(target, _view(segment, part))
+    np.copyto(target, _slot_view(segment, part))
     return bool(_STAMP.unpack_from(segment.memory, part.slot * _STAMP.size)[0] == part.stamp)
 
 
-def _view(segment: Segment, part: SharedPart) -> np.ndarray:
+def _slot_view(segment: Segment, part: SharedPart) -> np.ndarray:
     start = _HEADER_BYTES + part.slot * SLOT_BYTES
     if start + part.size > len(segment.memory):
         raise InvalidArgumentError("A chunk lies outside the shared memory that was offered.")
@@ -75,9 +75,9 @@ def own_ring() -> Ring | None:
         return _own
 
 
-def _forget() -> None:
+def _forget_ring() -> None:
     global _own, _lock
     _own, _lock = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_ring)

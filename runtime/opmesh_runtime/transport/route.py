@@ -27,14 +27,14 @@ _HEAD_START = 0.5
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
-class Way(NamedTuple):
+class StreamTarget(NamedTuple):
     channel: grpc.Channel
     metadata: tuple[tuple[str, str], ...]
     #: Resolves when a better way has opened, and otherwise once this one has been left.
     superseded: Promise[None]
 
 
-class Route:
+class DirectRoute:
     """The link's reader owns it. This one is always direct, as it is between workers."""
 
     def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
@@ -42,9 +42,9 @@ class Route:
         self._direct = self._open(link.peer.address)
 
     @contextlib.contextmanager
-    def way(self) -> Iterator[Way]:
+    def target(self) -> Iterator[StreamTarget]:
         """For one stream."""
-        yield Way(self._direct, self._directory.credentials.metadata, Promise())
+        yield StreamTarget(self._direct, self._directory.credentials.metadata, Promise())
 
     def explain(self, reason: str) -> str:
         """Why the worker cannot be reached, given why the last stream ended."""
@@ -54,7 +54,7 @@ class Route:
         return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
 
 
-class ClientsRoute(Route):
+class ClientRoute(DirectRoute):
     """A client may be outside the workers' network, where their addresses lead elsewhere.
 
     So it shows its token only to an address at which the health service names the right process.
@@ -63,74 +63,76 @@ class ClientsRoute(Route):
     def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
         super().__init__(link, directory, cleanup)
         self._relay: grpc.Channel | None = None
-        self._knock: Promise[str] | None = None  # One that has not been acted on.
-        self._obstacle = ""  # Why the latest stream was not direct.
+        self._probe: Promise[str] | None = None  # One that has not been acted on.
+        self._direct_error = ""  # Why the latest stream was not direct.
 
     @contextlib.contextmanager
-    def way(self) -> Iterator[Way]:
+    def target(self) -> Iterator[StreamTarget]:
         metadata, begun = self._directory.credentials.metadata, time.monotonic()
-        knock = self._knock = self._knock or self._try_direct()
-        self._wait(knock, lambda: time.monotonic() > begun + _HEAD_START)
-        self._obstacle = "no answer"
-        if knock.done:
-            self._obstacle, self._knock = knock.value or "", None
-        if not self._obstacle:
-            yield Way(self._direct, metadata, Promise())
+        probe = self._probe = self._probe or self._probe_direct()
+        self._wait(probe, lambda: time.monotonic() > begun + _HEAD_START)
+        self._direct_error = "no answer"
+        if probe.done:
+            self._direct_error, self._probe = probe.value or "", None
+        if not self._direct_error:
+            yield StreamTarget(self._direct, metadata, Promise())
             return
         task = self._link.peer.task
-        _log.debug("Relaying to %s, which is out of reach (%s)", short_task(task), self._obstacle)
+        _log.debug(
+            "Relaying to %s, which is out of reach (%s)", short_task(task), self._direct_error
+        )
         self._relay = self._relay or self._open(self._directory.address)
         superseded = Promise[None]()
-        threads.spawn(lambda: self._keep_trying(knock, superseded), "opmesh-link")
+        threads.spawn(lambda: self._retry_direct(probe, superseded), "opmesh-link")
         try:
-            yield Way(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
+            yield StreamTarget(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
         finally:
             if not superseded.resolve(None):  # The direct way has answered, so it is next.
-                self._knock = Promise()
-                self._knock.resolve("")
+                self._probe = Promise()
+                self._probe.resolve("")
 
     def explain(self, reason: str) -> str:
-        if not self._obstacle:
+        if not self._direct_error:
             return reason
-        return f"directly: {self._obstacle}; through the coordinator: {reason}"
+        return f"directly: {self._direct_error}; through the coordinator: {reason}"
 
-    def _keep_trying(self, knock: Promise[str], superseded: Promise[None]) -> None:
+    def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
         pause = _FIRST_PAUSE
-        while self._wait(knock, lambda: superseded.done):
-            if not knock.value:
+        while self._wait(probe, lambda: superseded.done):
+            if not probe.value:
                 superseded.resolve(None)
             if superseded.wait(pause):
                 return
-            knock, pause = self._try_direct(), min(2 * pause, _LONGEST_PAUSE)
+            probe, pause = self._probe_direct(), min(2 * pause, _LONGEST_PAUSE)
 
-    def _wait(self, knock: Promise[str], over: Callable[[], bool]) -> bool:
-        while not knock.wait(WAIT_SLICE):
+    def _wait(self, probe: Promise[str], over: Callable[[], bool]) -> bool:
+        while not probe.wait(WAIT_SLICE):
             if over() or self._link.error is not None:
                 return False
         return True
 
-    def _try_direct(self) -> Promise[str]:
-        """Gives what is in the way, or "" if nothing is. It waits for a worker that is busy."""
-        knock, process = Promise[str](), self._process()
+    def _probe_direct(self) -> Promise[str]:
+        """Gives what is in the target, or "" if nothing is. It waits for a worker that is busy."""
+        probe, process = Promise[str](), self._process()
 
         def answered(call: Any) -> None:
             if call.code() == grpc.StatusCode.OK:
-                knock.resolve("")
+                probe.resolve("")
             elif call.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
-                knock.resolve("some other process has that address")
+                probe.resolve("some other process has that address")
             else:
-                knock.resolve(call.details() or call.code().name)
+                probe.resolve(call.details() or call.code().name)
 
         if process is None:
-            knock.resolve("the coordinator does not list it")
-            return knock
+            probe.resolve("the coordinator does not list it")
+            return probe
         try:
             check = health_pb2_grpc.HealthStub(self._direct).Check
             request = health_pb2.HealthCheckRequest(service=health_name(process))
             check.future(request).add_done_callback(answered)
         except ValueError:
-            knock.resolve("the link has ended")
-        return knock
+            probe.resolve("the link has ended")
+        return probe
 
     def _process(self) -> int | None:
         peer, directory = self._link.peer, self._directory

@@ -35,7 +35,7 @@ _BUFFERED_FROM = 1 << 20
 
 
 @dataclass
-class _Arrival:
+class _Incoming:
     size: int
     #: None until enough has come, or if there was no room for it.
     buffer: torch.Tensor | None = None
@@ -50,11 +50,11 @@ class Transfers:
     def __init__(self, outbox: Outbox, request: Callable[[worker_pb2.Item], Promise[Any]]) -> None:
         self._outbox, self._request = outbox, request
         self._ids = itertools.count(1)
-        self._unfinished: dict[int, _Arrival] = {}
-        self._arrivals: dict[int, _Arrival] = {}
+        self._unfinished: dict[int, _Incoming] = {}
+        self._complete: dict[int, _Incoming] = {}
         # This process's ring and the answer to its offer. Threads that race only offer it twice.
         self._offer: tuple[ring.Ring, Promise[Any]] | None = None
-        self._theirs: Segment | None = None
+        self._peer_ring: Segment | None = None
 
     def ship(self, data: memoryview) -> int:
         """Queues a copy of the bytes, waiting for room as it goes."""
@@ -83,64 +83,66 @@ class Transfers:
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
             buffer = pages.empty([len(data)], torch.uint8, "cpu")
         np.copyto(_window(buffer, 0, len(data)), np.frombuffer(data, np.uint8))
-        self._arrivals[transfer] = _Arrival(len(data), buffer, len(data))
+        self._complete[transfer] = _Incoming(len(data), buffer, len(data))
         return transfer
 
-    def consider(self, offer: common_pb2.SharedSegment) -> UnavailableError | None:
+    def accept_offer(self, offer: common_pb2.SharedSegment) -> UnavailableError | None:
         """Takes the other end's ring, or says why not."""
-        self._theirs = Segment.open(offer) or self._theirs
-        return None if self._theirs else UnavailableError("The two ends share no memory.")
+        self._peer_ring = Segment.open(offer) or self._peer_ring
+        return None if self._peer_ring else UnavailableError("The two ends share no memory.")
 
     def receive(self, chunk: worker_pb2.Chunk) -> ResourceExhaustedError | None:
         """Takes a chunk. Says so if its value finds no room, and is being dropped."""
         if chunk.abandon:
             self._unfinished.pop(chunk.transfer, None)
-            self._arrivals.pop(chunk.transfer, None)
+            self._complete.pop(chunk.transfer, None)
             return None
-        arrival = self._arrivals.get(chunk.transfer) or self._unfinished.pop(chunk.transfer, None)
-        if arrival is None:
+        incoming = self._complete.get(chunk.transfer) or self._unfinished.pop(chunk.transfer, None)
+        if incoming is None:
             early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
-            arrival = _Arrival(chunk.size, early=early)
-        data, shared, theirs = chunk.data, chunk.HasField("shared"), self._theirs
-        start, size = arrival.filled, chunk.shared.size if shared else len(data)
-        if shared and (theirs is None or not size):
+            incoming = _Incoming(chunk.size, early=early)
+        data, shared, peer_ring = chunk.data, chunk.HasField("shared"), self._peer_ring
+        start, size = incoming.filled, chunk.shared.size if shared else len(data)
+        if shared and (peer_ring is None or not size):
             raise InvalidArgumentError("A chunk is in shared memory that is empty or not accepted.")
-        if start + size > arrival.size:
-            raise InvalidArgumentError(f"A transfer of {arrival.size} bytes was sent more.")
-        arrival.filled += size
-        self._file(chunk.transfer, arrival)
-        if arrival.early is not None:
-            if not shared and arrival.filled < min(arrival.size, _BUFFERED_FROM):
-                arrival.early += data
+        if start + size > incoming.size:
+            raise InvalidArgumentError(f"A transfer of {incoming.size} bytes was sent more.")
+        incoming.filled += size
+        self._store(chunk.transfer, incoming)
+        if incoming.early is not None:
+            if not shared and incoming.filled < min(incoming.size, _BUFFERED_FROM):
+                incoming.early += data
                 return None
-            arrival.buffer, arrival.early = _buffer(arrival.size, arrival.early), None
-        if arrival.buffer is None:
-            return _no_room(arrival)
+            incoming.buffer, incoming.early = _buffer(incoming.size, incoming.early), None
+        if incoming.buffer is None:
+            return _no_room(incoming)
         if not shared:
             pages.keep_freed_memory()
-            ctypes.memmove(arrival.buffer.data_ptr() + start, data, size)
-        elif theirs and not ring.read(theirs, chunk.shared, _window(arrival.buffer, start, size)):
+            ctypes.memmove(incoming.buffer.data_ptr() + start, data, size)
+        elif peer_ring and not ring._read_slot(
+            peer_ring, chunk.shared, _window(incoming.buffer, start, size)
+        ):
             raise UnavailableError("The other end gave up this link in the middle of a transfer.")
         return None
 
     def claim(self, transfer: int) -> torch.Tensor:
-        arrival = self._arrivals.pop(transfer, None) or self._unfinished.pop(transfer, None)
-        if arrival is not None and arrival.buffer is None and arrival.early is None:
-            raise _no_room(arrival)
-        if arrival is None or arrival.buffer is None or arrival.filled != arrival.size:
+        incoming = self._complete.pop(transfer, None) or self._unfinished.pop(transfer, None)
+        if incoming is not None and incoming.buffer is None and incoming.early is None:
+            raise _no_room(incoming)
+        if incoming is None or incoming.buffer is None or incoming.filled != incoming.size:
             raise InvalidArgumentError(f"The chunks of transfer {transfer} have not all come.")
-        return arrival.buffer
+        return incoming.buffer
 
     def clear(self) -> None:
         self._unfinished.clear()
-        self._arrivals.clear()
-        self._theirs = None
+        self._complete.clear()
+        self._peer_ring = None
 
-    def _file(self, transfer: int, arrival: _Arrival) -> None:
-        if arrival.filled == arrival.size:
-            self._arrivals[transfer] = arrival
+    def _store(self, transfer: int, incoming: _Incoming) -> None:
+        if incoming.filled == incoming.size:
+            self._complete[transfer] = incoming
         elif len(self._unfinished) < MAX_UNFINISHED_TRANSFERS:
-            self._unfinished[transfer] = arrival
+            self._unfinished[transfer] = incoming
         else:
             raise ResourceExhaustedError(
                 f"A link may have {MAX_UNFINISHED_TRANSFERS:,} unfinished transfers at most. "
@@ -176,8 +178,8 @@ class Transfers:
         return len(part)
 
 
-def _no_room(arrival: _Arrival) -> ResourceExhaustedError:
-    return ResourceExhaustedError(f"There is no room for a value of {arrival.size} bytes.")
+def _no_room(incoming: _Incoming) -> ResourceExhaustedError:
+    return ResourceExhaustedError(f"There is no room for a value of {incoming.size} bytes.")
 
 
 def _buffer(size: int, early: bytearray) -> torch.Tensor | None:

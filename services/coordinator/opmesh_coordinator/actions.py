@@ -10,7 +10,7 @@ from opmesh_runtime.membership.task_info import TaskInfo
 
 
 @dataclass(frozen=True)
-class Applicant:
+class RegisteringWorker:
     """A checked `RegisterRequest`."""
 
     job: str
@@ -47,7 +47,7 @@ class Applicant:
 
 
 @dataclass(frozen=True)
-class Update:
+class ServerDefUpdate:
     """A checked `UpdateServerDefRequest`."""
 
     #: By tasks' full names. No two are the same.
@@ -76,7 +76,7 @@ class Commit:
 
 
 @dataclass(frozen=True)
-class Admit:
+class AssignTask:
     """Tell the stream which task it holds. With none, it is a spare."""
 
     stream: int
@@ -91,10 +91,10 @@ class Supersede:
 
 
 @dataclass(frozen=True)
-class Lose:
+class MarkLost:
     """This incarnation is gone for good."""
 
     task: TaskInfo
 
 
-Action = Commit | Admit | Supersede | Lose
+Action = Commit | AssignTask | Supersede | MarkLost

@@ -13,7 +13,7 @@ from opmesh_coordinator.relay import Relay
 from opmesh_coordinator.servicer import CoordinatorServicer
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
-from opmesh_coordinator.vigil import Vigil
+from opmesh_coordinator.vigil import RecoveryProber
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
 
@@ -37,7 +37,7 @@ def start(
     groups = GroupsServicer(registry)
     cleanup.callback(groups.close)
     cluster = Cluster(state, groups, timing)
-    cleanup.callback(Vigil(cluster, credentials, timing.recovery).close)
+    cleanup.callback(RecoveryProber(cluster, credentials, timing.recovery).close)
     cleanup.callback(cluster.close)
     CoordinatorServicer(cluster, credentials, registry, server.mutual_tls).add_to_server(
         server.grpc

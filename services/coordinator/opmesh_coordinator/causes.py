@@ -10,7 +10,7 @@ REPLACED = "another process took its address"
 REMOVED = "the server_def was changed"
 STOPPED = TOLD_TO_STOP
 
-LABELS = {
+CAUSE_LABELS = {
     DISCONNECTED: "disconnected",
     OVERDUE: "overdue",
     REPLACED: "replaced",

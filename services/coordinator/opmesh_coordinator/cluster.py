@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from opmesh_coordinator import actions, causes, contexts, describe
-from opmesh_coordinator.audience import Audience
+from opmesh_coordinator.audience import Subscribers
 from opmesh_coordinator.membership import Membership
-from opmesh_coordinator.outages import Outages
-from opmesh_coordinator.outbox import Outbox
+from opmesh_coordinator.outages import OutageDetector
+from opmesh_coordinator.outbox import MessageQueue
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1 import common_pb2
@@ -27,7 +27,7 @@ from opmesh_runtime.membership.task_info import TaskInfo
 _log = logging.getLogger(__name__)
 
 
-class Dependent(Protocol):
+class ClusterListener(Protocol):
     """Keeps state that ends with a namespace or a task. It is called under the cluster's lock."""
 
     def namespace_ended(self, namespace: str) -> None: ...
@@ -49,25 +49,25 @@ class Cluster:
             cluster answers nobody, and the process must end.
     """
 
-    def __init__(self, state: StateFile, dependent: Dependent, timing: Timing) -> None:
+    def __init__(self, state: StateFile, listener: ClusterListener, timing: Timing) -> None:
         self.failed: Promise[None] = Promise()
-        self._dependent = dependent
+        self._listener = listener
         self._timing = timing
         self._lock = threading.Condition()  # Guards all below, and wakes the timer.
         self._state = state
-        self._clock = Outages(timing.stall, time.monotonic())
+        self._clock = OutageDetector(timing.stall, time.monotonic())
         self._members = Membership(state.head, state.tasks, self._clock.now + timing.recovery)
         self._contexts = contexts.Contexts()
-        self._audience = Audience(self._members, self._contexts)
+        self._subscribers = Subscribers(self._members, self._contexts)
         self._losses: Counter[str] = Counter()  # By reason.
         self._stopped = False
-        self._timer = threading.Thread(target=self._keep_time, name="opmesh-timer", daemon=True)
+        self._timer = threading.Thread(target=self._run_timer, name="opmesh-timer", daemon=True)
         self._timer.start()
 
-    def register(self, applicant: actions.Applicant) -> Outbox[pb.RegisterResponse]:
-        with self._event(), self._audience.opening(self._audience.workers) as outbox:
-            self._perform(self._members.register(outbox.stream, applicant))
-        return outbox
+    def register(self, worker: actions.RegisteringWorker) -> MessageQueue[pb.RegisterResponse]:
+        with self._event(), self._subscribers.opening(self._subscribers.workers) as queue:
+            self._perform(self._members.register(queue.stream, worker))
+        return queue
 
     def leave(self, process: int) -> None:
         with self._event():
@@ -75,21 +75,25 @@ class Cluster:
 
     def attach(
         self, id: int, lease: float, namespace: str, client: str = ""
-    ) -> Outbox[pb.AttachResponse]:
-        with self._event(), self._audience.opening(self._audience.clients) as outbox:
-            self._perform(self._contexts.attach(outbox.stream, id, lease, namespace, client))
-        return outbox
+    ) -> MessageQueue[pb.AttachResponse]:
+        with self._event(), self._subscribers.opening(self._subscribers.clients) as queue:
+            self._perform(self._contexts.attach(queue.stream, id, lease, namespace, client))
+        return queue
 
-    def watch(self) -> Outbox[pb.WatchResponse]:
+    def watch(self) -> MessageQueue[pb.WatchResponse]:
         with self._event():
-            return self._audience.watch()
+            return self._subscribers.watch()
 
-    def news(self, watcher: Outbox[pb.WatchResponse], batch: list[pb.WatchResponse]) -> bytes:
-        """The serialized response to send for a batch from a watcher's outbox."""
+    def watch_response(
+        self, watcher: MessageQueue[pb.WatchResponse], batch: list[pb.WatchResponse]
+    ) -> bytes:
+        """The serialized response to send for a batch from a watcher's queue."""
         with self._event(heard=False):
-            return self._audience.news(watcher.stream, batch)
+            return self._subscribers.watch_response(watcher.stream, batch)
 
-    def update(self, update: actions.Update, found: Mapping[str, int]) -> Updated | dict[str, str]:
+    def update(
+        self, update: actions.ServerDefUpdate, found: Mapping[str, int]
+    ) -> Updated | dict[str, str]:
         """Applies it if `found` has the process at each new address. Or returns the others."""
         with self._event():
             new = self._members.new_addresses(update)
@@ -97,7 +101,7 @@ class Cluster:
                 return lacking
             steps = self._members.update(update, found, random_id)
             self._perform(steps)
-            assigned = [s.task for s in steps if isinstance(s, actions.Admit) and s.task]
+            assigned = [s.task for s in steps if isinstance(s, actions.AssignTask) and s.task]
             return Updated(describe.server_def(self._members), assigned)
 
     def expects(self, processes: Iterable[int]) -> bool:
@@ -109,19 +113,19 @@ class Cluster:
         with self._event(heard=False):
             return self._members.awaited()
 
-    def excuse(self, process: int) -> None:
+    def extend_deadline(self, process: int) -> None:
         with self._event(heard=False):
-            self._members.excuse(process, self._clock.now + self._timing.recovery)
+            self._members.extend_deadline(process, self._clock.now + self._timing.recovery)
 
-    def hang_up(self, outbox: Outbox[Any]) -> None:
+    def stream_ended(self, queue: MessageQueue[Any]) -> None:
         """Its RPC has ended. While stopping, that says nothing about the caller."""
-        outbox.end()
+        queue.end()
         with contextlib.suppress(UnavailableError), self._event(heard=False):
-            self._audience.drop_watcher(outbox.stream)
-            if self._audience.workers.pop(outbox.stream, None):
-                self._perform(self._members.disconnect(outbox.stream))
-            if self._audience.clients.pop(outbox.stream, None):
-                self._perform(self._contexts.disconnect(outbox.stream, self._clock.now))
+            self._subscribers.drop_watcher(queue.stream)
+            if self._subscribers.workers.pop(queue.stream, None):
+                self._perform(self._members.disconnect(queue.stream))
+            if self._subscribers.clients.pop(queue.stream, None):
+                self._perform(self._contexts.disconnect(queue.stream, self._clock.now))
                 self._lock.notify()
 
     def detach(self, id: int) -> None:
@@ -131,7 +135,7 @@ class Cluster:
     def summon(self, id: int, worker: common_pb2.Endpoint) -> None:
         with self._event():
             stream = self._contexts.stream_of(id, self._members.recovering)
-            self._audience.clients[stream].put(pb.AttachResponse(summons=[worker]))
+            self._subscribers.clients[stream].put(pb.AttachResponse(summons=[worker]))
 
     def address_of(self, task: str) -> str:
         with self._event():
@@ -142,7 +146,7 @@ class Cluster:
 
     def revision(self) -> pb.Revision:
         with self._event():
-            return self._audience.revision
+            return self._subscribers.revision
 
     def server_def(self) -> pb.ServerDef:
         with self._event():
@@ -155,7 +159,7 @@ class Cluster:
 
     def poll(self, id: int) -> None:
         with self._event():
-            self._audience.poll(id)
+            self._subscribers.poll(id)
 
     def counts(self) -> dict[str, int]:
         """For metrics, with the losses so far under their reasons. It does not raise."""
@@ -165,7 +169,7 @@ class Cluster:
 
     @property
     def watcher_count(self) -> int:
-        return len(self._audience.watchers)
+        return len(self._subscribers.watchers)
 
     def close(self) -> None:
         with self._lock:
@@ -186,7 +190,7 @@ class Cluster:
         """Precedes every event, since those that an outage caused may come ahead of the timer."""
         known = self._clock.cause
         self._clock.advance(
-            time.monotonic(), len(self._audience.workers) + len(self._audience.clients)
+            time.monotonic(), len(self._subscribers.workers) + len(self._subscribers.clients)
         )
         if self._clock.cause:
             self._members.stall(self._clock.now + self._timing.recovery)
@@ -198,14 +202,14 @@ class Cluster:
                     self._timing.recovery,
                 )
 
-    def _keep_time(self) -> None:
+    def _run_timer(self) -> None:
         with contextlib.suppress(UnavailableError), self._lock:
             while not self._stopped:
                 self._read_clock()
                 now = self._clock.now
                 self._perform([*self._members.tick(now), *self._contexts.tick(now)])
-                if self._clock.wants_news:
-                    self._audience.call_roll()
+                if self._clock.wants_roll_call:
+                    self._subscribers.roll_call()
                 deadline = min(self._members.deadline, self._contexts.deadline)
                 # It wakes even with nothing to do, so that a long gap can only be a stall.
                 self._lock.wait(min(deadline - now, self._timing.stall / 5))
@@ -227,21 +231,21 @@ class Cluster:
             case actions.Commit(head, tasks, removed):
                 if tasks or removed or head != self._state.head:
                     self._state.commit(action)
-            case actions.Admit(task=TaskInfo() as task):
+            case actions.AssignTask(task=TaskInfo() as task):
                 _log.info("%s has registered from %s", task.name, task.address)
-            case actions.Lose(task):
+            case actions.MarkLost(task):
                 fate = "has left" if task.reason == causes.STOPPED else "is lost"
                 _log.info("%s %s: %s", task.name, fate, task.reason)
                 self._losses[task.reason] += 1
-                self._dependent.task_lost(task.name, task.incarnation)
+                self._listener.task_lost(task.name, task.incarnation)
             case contexts.EndNamespace(namespace):
-                self._dependent.namespace_ended(namespace)
-        self._audience.tell(action)
+                self._listener.namespace_ended(namespace)
+        self._subscribers.publish(action)
 
     def _stop(self) -> None:
         self._stopped = True
         self._lock.notify()
-        self._audience.dismiss(_stopping())
+        self._subscribers.end_all(_stopping())
 
 
 def _stopping() -> UnavailableError:

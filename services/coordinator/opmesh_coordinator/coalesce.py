@@ -5,7 +5,7 @@ from __future__ import annotations
 from opmesh_protos.v1 import coordinator_pb2 as pb
 
 
-def register(batch: list[pb.RegisterResponse]) -> pb.RegisterResponse:
+def coalesce_register(batch: list[pb.RegisterResponse]) -> pb.RegisterResponse:
     merged = pb.RegisterResponse(
         live_contexts=batch[-1].live_contexts,
         ended_contexts=[id for news in batch for id in news.ended_contexts],
@@ -18,6 +18,6 @@ def register(batch: list[pb.RegisterResponse]) -> pb.RegisterResponse:
     return merged
 
 
-def attach(batch: list[pb.AttachResponse]) -> pb.AttachResponse:
+def coalesce_attach(batch: list[pb.AttachResponse]) -> pb.AttachResponse:
     workers = {worker.incarnation: worker for response in batch for worker in response.summons}
     return pb.AttachResponse(summons=workers.values())

@@ -11,7 +11,7 @@ from opmesh_runtime.membership.recent import RecentIds
 
 
 @dataclass(frozen=True)
-class Announce:
+class AnnounceContexts:
     """Tell every worker which contexts are live, and which have just ended."""
 
     live: tuple[int, ...]
@@ -19,14 +19,14 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class Welcome:
+class ConfirmAttach:
     """Tell the stream that its context is listed."""
 
     stream: int
 
 
 @dataclass(frozen=True)
-class Dismiss:
+class EndStream:
     """End the stream, because its context has ended or has another stream."""
 
     stream: int
@@ -40,11 +40,11 @@ class EndNamespace:
     namespace: str
 
 
-Action = Announce | Welcome | Dismiss | EndNamespace
+Action = AnnounceContexts | ConfirmAttach | EndStream | EndNamespace
 
 
 @dataclass
-class Record:
+class ContextRecord:
     namespace: str
     lease: float
     #: Which program it is, for people.
@@ -58,23 +58,23 @@ class Contexts:
     """Each event returns the actions to take, in order. One that raises has changed nothing."""
 
     def __init__(self) -> None:
-        self._live: dict[int, Record] = {}
+        self._live: dict[int, ContextRecord] = {}
         self._ended = RecentIds()
-        self._reprieve_ends = -math.inf
+        self._grace_ends = -math.inf
 
     @property
     def live(self) -> tuple[int, ...]:
         return tuple(self._live)
 
     @property
-    def records(self) -> Mapping[int, Record]:
+    def records(self) -> Mapping[int, ContextRecord]:
         return self._live
 
     @property
     def deadline(self) -> float:
         """When `tick` next has something to do."""
         first = min((context.expires for context in self._live.values()), default=math.inf)
-        return max(first, self._reprieve_ends)
+        return max(first, self._grace_ends)
 
     def attach(
         self, stream: int, id: int, lease: float, namespace: str, client: str = ""
@@ -83,12 +83,12 @@ class Contexts:
         actions: list[Action] = []
         context = self._live.get(id)
         if context is None:
-            context = self._live[id] = Record(namespace or f"{id:x}", lease, client)
-            actions.append(Announce(self.live))
+            context = self._live[id] = ContextRecord(namespace or f"{id:x}", lease, client)
+            actions.append(AnnounceContexts(self.live))
         elif context.stream is not None:
-            actions.append(Dismiss(context.stream, superseded=True))
+            actions.append(EndStream(context.stream, superseded=True))
         context.stream, context.expires, context.lease = stream, math.inf, lease
-        return [*actions, Welcome(stream)]
+        return [*actions, ConfirmAttach(stream)]
 
     def disconnect(self, stream: int, now: float) -> list[Action]:
         for context in self._live.values():
@@ -102,10 +102,10 @@ class Contexts:
 
     def stall(self, recovery_ends: float) -> None:
         """The coordinator was out of touch for a while, in which no client could come back."""
-        self._reprieve_ends = recovery_ends
+        self._grace_ends = recovery_ends
 
     def tick(self, now: float) -> list[Action]:
-        if now < self._reprieve_ends:
+        if now < self._grace_ends:
             return []
         expired = [id for id, context in self._live.items() if context.expires <= now]
         return self._end(expired) if expired else []
@@ -132,8 +132,8 @@ class Contexts:
             self._ended.add(id)
         emptied = {c.namespace for c in ended} - {c.namespace for c in self._live.values()}
         return [
-            Announce(self.live, tuple(ids)),
-            *(Dismiss(c.stream, superseded=False) for c in ended if c.stream is not None),
+            AnnounceContexts(self.live, tuple(ids)),
+            *(EndStream(c.stream, superseded=False) for c in ended if c.stream is not None),
             *map(EndNamespace, sorted(emptied)),
         ]
 

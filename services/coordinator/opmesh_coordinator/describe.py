@@ -5,27 +5,27 @@ from __future__ import annotations
 from opmesh_coordinator.contexts import Contexts
 from opmesh_coordinator.membership import Membership
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.membership import filters
-from opmesh_runtime.membership.view import place
+from opmesh_runtime.membership.filters import filters_to_proto
+from opmesh_runtime.membership.view import job_and_index
 
 
 def server_def(members: Membership) -> pb.ServerDef:
     message = pb.ServerDef(
-        version=members.head.version, device_filters=filters.to_proto(members.head.filters)
+        version=members.head.version, device_filters=filters_to_proto(members.head.filters)
     )
     for task in members.tasks.values():
-        job, index = place(task.name)
+        job, index = job_and_index(task.name)
         message.jobs[job].tasks[index] = task.address
     return message
 
 
-def news(members: Membership, revision: pb.Revision) -> pb.WatchResponse:
+def watch_header(members: Membership, revision: pb.Revision) -> pb.WatchResponse:
     """All but the tasks."""
     return pb.WatchResponse(
         revision=revision,
         recovering=members.recovering,
         version=members.head.version,
-        device_filters=filters.to_proto(members.head.filters),
+        device_filters=filters_to_proto(members.head.filters),
     )
 
 
@@ -43,7 +43,7 @@ def counts(members: Membership, contexts: Contexts) -> dict[str, int]:
 def status(members: Membership, contexts: Contexts, now: float) -> pb.GetStatusResponse:
     message = pb.GetStatusResponse(
         server_def=server_def(members),
-        tasks=[members.tasks[name].to_proto() for name in sorted(members.tasks, key=place)],
+        tasks=[members.tasks[name].to_proto() for name in sorted(members.tasks, key=job_and_index)],
         spares=members.spare_addresses(),
         recovering=members.incomplete,
     )

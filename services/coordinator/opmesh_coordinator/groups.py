@@ -9,12 +9,12 @@ import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
 from opmesh_coordinator import requests
-from opmesh_coordinator.store import Store
+from opmesh_coordinator.store import KeyValueStore
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError, UnavailableError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.protocol.former import Former
+from opmesh_runtime.collectives.protocol.former import GroupRegistry
 
 T = TypeVar("T")
 
@@ -23,11 +23,11 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     """`Join` and `StoreGet` hold a thread while they wait, so the server's pool must not fill."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        former = self._former = Former()
-        store = self._store = Store()
+        groups = self._groups = GroupRegistry()
+        store = self._store = KeyValueStore()
         gauges: list[tuple[str, str, Callable[[], float]]] = [
-            ("groups", "Collective groups on record.", lambda: former.counts()[0]),
-            ("group_joins_waiting", "Joins whose group is not full.", lambda: former.counts()[1]),
+            ("groups", "Collective groups on record.", lambda: groups.counts()[0]),
+            ("group_joins_waiting", "Joins whose group is not full.", lambda: groups.counts()[1]),
             ("store_keys", "Keys in the store where communicators meet.", lambda: len(store)),
         ]
         for name, description, read in gauges:
@@ -37,17 +37,17 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
         groups_pb2_grpc.add_GroupsServicer_to_server(self, server)
 
     def namespace_ended(self, namespace: str) -> None:
-        self._former.namespace_ended(namespace)
+        self._groups.namespace_ended(namespace)
         self._store.namespace_ended(namespace)
 
     def task_lost(self, task: str, incarnation: int) -> None:
-        self._former.task_lost(task, incarnation)
+        self._groups.task_lost(task, incarnation)
 
     def close(self) -> None:
         error = UnavailableError(
             "The coordinator is stopping, so no group can form. Try again once it is back."
         )
-        self._former.close(error)
+        self._groups.close(error)
         self._store.close(error)
 
     def Join(
@@ -55,7 +55,7 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     ) -> groups_pb2.JoinResponse:
         with error_codec.from_errors(context):
             requests.check_join(request)
-        joined = self._former.join(request)
+        joined = self._groups.join(request)
 
         def stop_waiting() -> None:
             joined.fail(CancelledError("The RPC has ended."))
@@ -65,7 +65,7 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def Leave(
         self, request: groups_pb2.LeaveRequest, context: grpc.ServicerContext
     ) -> groups_pb2.LeaveResponse:
-        self._former.leave(requests.withdrawal(request))
+        self._groups.leave(requests.withdrawal(request))
         return groups_pb2.LeaveResponse()
 
     def StoreSet(

@@ -9,7 +9,7 @@ from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.membership.task_info import TaskInfo
 
 
-class Journal:
+class TaskChangeLog:
     """Its pieces are `WatchResponse`s, which merge when they are joined."""
 
     def __init__(self, tasks: Iterable[TaskInfo]) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from opmesh_coordinator import causes, refusals
 from opmesh_coordinator.actions import (
     Action,
-    Admit,
-    Applicant,
+    AssignTask,
     Commit,
     Head,
-    Lose,
+    MarkLost,
+    RegisteringWorker,
+    ServerDefUpdate,
     Supersede,
-    Update,
 )
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.membership.recent import RecentIds
@@ -42,8 +42,8 @@ class Membership:
         # These hold until the end of recovery at most.
         self._began_empty = head.version == 0
         self._stalled = self._rebuilding = False
-        self._excused: dict[int, float] = {}  # Until when, by process.
-        self._callers: dict[int, Applicant] = {}  # By stream.
+        self._extensions: dict[int, float] = {}  # Until when, by process.
+        self._callers: dict[int, RegisteringWorker] = {}  # By stream.
         self._streams: dict[int, int] = {}  # By process.
         self._lost = RecentIds()
         for task in self.tasks.values():
@@ -67,32 +67,32 @@ class Membership:
         holders = {task.process for task in self.tasks.values()}
         return sorted(c.address for c in self._callers.values() if c.process not in holders)
 
-    def register(self, stream: int, applicant: Applicant) -> list[Action]:
-        own = self._task_of(applicant.process)
+    def register(self, stream: int, worker: RegisteringWorker) -> list[Action]:
+        own = self._task_of(worker.process)
         # Only a state file from a backup has an incarnation alive that its process has given up.
-        if own is not None and own.alive and own.incarnation not in applicant.retired:
-            return self._connect(stream, applicant, own)
-        if own is None and (applicant.spare or applicant.process in self.head.spares):
-            return self._connect(stream, applicant, None)
-        if applicant.incarnation in self._lost or (own is not None and applicant.resume):
+        if own is not None and own.alive and own.incarnation not in worker.retired:
+            return self._connect(stream, worker, own)
+        if own is None and (worker.spare or worker.process in self.head.spares):
+            return self._connect(stream, worker, None)
+        if worker.incarnation in self._lost or (own is not None and worker.resume):
             raise refusals.fenced()
         if own is not None:
             name, address, replaced = own.name, own.address, [own]
         else:
             # Whoever had the address before has given up its port, and need not be awaited.
-            replaced = self._earlier_at(applicant.address)
-            name = self._resumed(applicant) if applicant.resume else self._pick(applicant, replaced)
-            address = next((t.address for t in replaced if t.name == name), applicant.address)
-            self._rebuilding |= applicant.resume
+            replaced = self._earlier_at(worker.address)
+            name = self._resumed(worker) if worker.resume else self._pick(worker, replaced)
+            address = next((t.address for t in replaced if t.name == name), worker.address)
+            self._rebuilding |= worker.resume
 
         if [old.name for old in replaced] != [name]:
             self.head = dataclasses.replace(self.head, version=self.head.version + 1)
-        task = applicant.as_task(name, address, applicant.incarnation)
+        task = worker.as_task(name, address, worker.incarnation)
         lost = [self._as_lost(t, causes.REPLACED) for t in replaced if t.alive]
         commit = self._commit([task], [old.name for old in replaced if old.name != name])
-        return [commit, *map(Lose, lost), *self._connect(stream, applicant, task)]
+        return [commit, *map(MarkLost, lost), *self._connect(stream, worker, task)]
 
-    def new_addresses(self, update: Update) -> dict[str, str]:
+    def new_addresses(self, update: ServerDefUpdate) -> dict[str, str]:
         """The tasks to which the update gives an address that they do not have, with that."""
         if update.if_version not in (None, self.head.version):
             raise refusals.stale(update.if_version, self.head.version)
@@ -108,7 +108,7 @@ class Membership:
         return process not in self._streams and (task is not None or process in self.head.spares)
 
     def update(
-        self, update: Update, found: Mapping[str, int], new_id: Callable[[], int]
+        self, update: ServerDefUpdate, found: Mapping[str, int], new_id: Callable[[], int]
     ) -> list[Action]:
         """`found` has the process at each of the new addresses, and `new_id` gives incarnations."""
         new = self.new_addresses(update)
@@ -119,7 +119,9 @@ class Membership:
             if self.expects(found[address]):
                 raise refusals.not_connected(name, address)
             if found[address] not in self._streams:
-                raise refusals.stranger(name, address, "is not registered with this coordinator")
+                raise refusals.foreign_process(
+                    name, address, "is not registered with this coordinator"
+                )
 
         changed, admits = [], []
         for name, address in new.items():
@@ -128,18 +130,18 @@ class Membership:
                 changed.append(dataclasses.replace(old, address=address))
             else:
                 changed.append(self._callers[stream].as_task(name, address, new_id()))
-                admits.append(Admit(stream, changed[-1]))
-        ousted = [task for task in self.tasks.values() if holders.get(task.process) != task.name]
-        left_out = [task.process for task in ousted if task.process not in holders]
-        admits += [Admit(self._streams[p], None) for p in left_out if p in self._streams]
+                admits.append(AssignTask(stream, changed[-1]))
+        displaced = [task for task in self.tasks.values() if holders.get(task.process) != task.name]
+        left_out = [task.process for task in displaced if task.process not in holders]
+        admits += [AssignTask(self._streams[p], None) for p in left_out if p in self._streams]
         spares = [process for process in (*self.head.spares, *left_out) if process not in holders]
         forgotten = set([p for p in spares if p not in self._streams][:-ABSENT_SPARES])
         self.head = Head(
             self.head.version + 1, update.filters, tuple(p for p in spares if p not in forgotten)
         )
-        lost = [self._as_lost(t, causes.REMOVED) for t in ousted if t.alive]
+        lost = [self._as_lost(t, causes.REMOVED) for t in displaced if t.alive]
         commit = self._commit(changed, [n for n in self.tasks if n not in update.addresses])
-        return [commit, *map(Lose, lost), *admits]
+        return [commit, *map(MarkLost, lost), *admits]
 
     def leave(self, process: int) -> None:
         if (stream := self._streams.get(process)) is not None:
@@ -159,17 +161,19 @@ class Membership:
         """The coordinator was out of touch for a while, so a broken stream may be its own fault."""
         self.deadline, self._stalled = recovery_ends, True
 
-    def excuse(self, process: int, until: float) -> None:
+    def extend_deadline(self, process: int, until: float) -> None:
         """It was seen running, but too busy to register."""
-        self._excused[process] = until
+        self._extensions[process] = until
 
     def tick(self, now: float) -> list[Action]:
         if now < self.deadline:
             return []
-        self._excused = {process: until for process, until in self._excused.items() if until > now}
-        self.deadline = min(self._excused.values(), default=math.inf)
+        self._extensions = {
+            process: until for process, until in self._extensions.items() if until > now
+        }
+        self.deadline = min(self._extensions.values(), default=math.inf)
         self._began_empty = self._stalled = self._rebuilding = False
-        overdue = [task for task in self.awaited() if task.process not in self._excused]
+        overdue = [task for task in self.awaited() if task.process not in self._extensions]
         return self._lose(overdue, causes.OVERDUE)
 
     def _task_of(self, process: int) -> TaskInfo | None:
@@ -186,17 +190,17 @@ class Membership:
             raise refusals.address_taken("A spare worker", address)
         return tasks
 
-    def _resumed(self, applicant: Applicant) -> str:
+    def _resumed(self, worker: RegisteringWorker) -> str:
         """An incarnation that is not on record is lost, unless the records themselves were."""
-        if applicant.last_index is None or not self._began_empty:
+        if worker.last_index is None or not self._began_empty:
             raise refusals.fenced()
-        name = applicant.name(applicant.last_index)
+        name = worker.name(worker.last_index)
         if name in self.tasks:
             raise refusals.fenced()
         return name
 
-    def _pick(self, applicant: Applicant, replaced: list[TaskInfo]) -> str:
-        for name in _candidates(applicant, replaced):
+    def _pick(self, worker: RegisteringWorker, replaced: list[TaskInfo]) -> str:
+        for name in _candidates(worker, replaced):
             holder = self.tasks.get(name)
             if holder is None or not holder.alive or holder in replaced:
                 return name
@@ -204,17 +208,19 @@ class Membership:
                 raise refusals.holder_awaited(name)
         raise refusals.task_taken(self.tasks[name])
 
-    def _connect(self, stream: int, applicant: Applicant, task: TaskInfo | None) -> list[Action]:
+    def _connect(
+        self, stream: int, worker: RegisteringWorker, task: TaskInfo | None
+    ) -> list[Action]:
         actions: list[Action] = []
-        if (earlier := self._streams.get(applicant.process)) is not None:
+        if (earlier := self._streams.get(worker.process)) is not None:
             del self._callers[earlier]
             actions.append(Supersede(earlier))
-        self._callers[stream], self._streams[applicant.process] = applicant, stream
-        return [*actions, Admit(stream, task)]
+        self._callers[stream], self._streams[worker.process] = worker, stream
+        return [*actions, AssignTask(stream, task)]
 
     def _lose(self, tasks: list[TaskInfo], reason: str) -> list[Action]:
         lost = [self._as_lost(task, reason) for task in tasks]
-        return [self._commit(lost), *map(Lose, lost)]
+        return [self._commit(lost), *map(MarkLost, lost)]
 
     def _as_lost(self, task: TaskInfo, reason: str) -> TaskInfo:
         self._lost.add(task.incarnation)
@@ -227,13 +233,13 @@ class Membership:
         return Commit(self.head, tuple(tasks), tuple(removed))
 
 
-def _candidates(applicant: Applicant, replaced: list[TaskInfo]) -> Iterator[str]:
-    if applicant.index is not None:
-        yield applicant.name(applicant.index)
+def _candidates(worker: RegisteringWorker, replaced: list[TaskInfo]) -> Iterator[str]:
+    if worker.index is not None:
+        yield worker.name(worker.index)
         return
-    if applicant.last_index is not None:
-        yield applicant.name(applicant.last_index)
+    if worker.last_index is not None:
+        yield worker.name(worker.last_index)
     for task in replaced:
-        if task.alive and DeviceSpec.from_string(task.name).job == applicant.job:
+        if task.alive and DeviceSpec.from_string(task.name).job == worker.job:
             yield task.name
-    yield from map(applicant.name, itertools.count())
+    yield from map(worker.name, itertools.count())

@@ -35,6 +35,6 @@ class ClusterMetrics(Collector):
         losses = CounterMetricFamily(
             f"{_PREFIX}member_losses", "Tasks whose process has gone.", labels=["cause"]
         )
-        for reason, cause in causes.LABELS.items():
+        for reason, cause in causes.CAUSE_LABELS.items():
             losses.add_metric([cause], counts.get(reason, 0))
         yield losses

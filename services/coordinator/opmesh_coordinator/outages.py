@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Outages:
+class OutageDetector:
     """Streams that break while the coordinator is frozen or cut off say nothing of their callers.
 
     It takes itself for cut off when several callers all keep silent, although it asks them to
@@ -20,7 +20,7 @@ class Outages:
         self.cause = ""
 
     @property
-    def wants_news(self) -> bool:
+    def wants_roll_call(self) -> bool:
         """Whether it is time to ask some callers for a sign of life."""
         return self.now - self._heard > self._stall / 10
 

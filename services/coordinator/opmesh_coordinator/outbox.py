@@ -13,7 +13,7 @@ from opmesh_runtime.base.errors import OpmeshError
 T = TypeVar("T")
 
 
-class Outbox(Generic[T]):
+class MessageQueue(Generic[T]):
     """Putting never blocks, so a slow reader holds up nobody. One thread takes."""
 
     def __init__(self, stream: int) -> None:

@@ -72,7 +72,7 @@ def not_connected(name: str, address: str) -> UnavailableError:
     )
 
 
-def stranger(name: str, address: str, problem: str) -> FailedPreconditionError:
+def foreign_process(name: str, address: str, problem: str) -> FailedPreconditionError:
     return FailedPreconditionError(
         f"What answers at {address}, the new address of {short_task(name)}, {problem}. {UNCHANGED} "
         f"Use the address of an opmesh-worker whose --coordinator is this cluster's."

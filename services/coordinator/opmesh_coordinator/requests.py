@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from google.protobuf.duration_pb2 import Duration
 
-from opmesh_coordinator.actions import Applicant, Update
+from opmesh_coordinator.actions import RegisteringWorker, ServerDefUpdate
 from opmesh_coordinator.refusals import UNCHANGED
 from opmesh_protos.v1 import collective_pb2, common_pb2, coordinator_pb2, groups_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices
@@ -20,7 +20,7 @@ _CLIENT_CHARACTERS = 200
 _REASON_CHARACTERS = 4096
 
 
-def applicant(request: coordinator_pb2.RegisterRequest) -> Applicant:
+def registering_worker(request: coordinator_pb2.RegisterRequest) -> RegisteringWorker:
     screening.check_names(request)
     try:
         if not request.incarnation or not request.process:
@@ -28,7 +28,7 @@ def applicant(request: coordinator_pb2.RegisterRequest) -> Applicant:
         if max(request.index, request.last_index) > MAX_INDEX:
             raise ValueError(f"A task's index may be {MAX_INDEX} at most.")
         devices = parse_devices(",".join(f"{d.type}:{d.count}" for d in request.devices))
-        return Applicant(
+        return RegisteringWorker(
             job=check_job(request.job),
             process=request.process,
             incarnation=request.incarnation,
@@ -45,14 +45,14 @@ def applicant(request: coordinator_pb2.RegisterRequest) -> Applicant:
         raise InvalidArgumentError(f"The worker cannot be registered. {problem}") from None
 
 
-def update(request: coordinator_pb2.UpdateServerDefRequest) -> Update:
+def update(request: coordinator_pb2.UpdateServerDefRequest) -> ServerDefUpdate:
     if not request.HasField("server_def"):
         raise InvalidArgumentError(f"The request holds no server_def. {UNCHANGED}")
     try:
         wanted = server_def_from_proto(request.server_def)
     except ValueError as problem:
         raise InvalidArgumentError(f"{problem} {UNCHANGED}") from None
-    return Update(
+    return ServerDefUpdate(
         addresses={
             str(DeviceSpec(job, 0, index)): address
             for job, tasks in wanted.cluster.as_dict().items()

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 import grpc
 from prometheus_client import CollectorRegistry
 
-from opmesh_coordinator import coalesce, describe, requests, updates
+from opmesh_coordinator import describe, requests
 from opmesh_coordinator.cluster import Cluster
+from opmesh_coordinator.coalesce import coalesce_attach, coalesce_register
 from opmesh_coordinator.metrics import ClusterMetrics
-from opmesh_coordinator.outbox import Outbox
+from opmesh_coordinator.outbox import MessageQueue
 from opmesh_coordinator.polls import Polls
+from opmesh_coordinator.updates import apply_update
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_protos.v1 import coordinator_pb2_grpc
 from opmesh_runtime.base import error_codec
@@ -54,8 +56,8 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         self, request: pb.RegisterRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.RegisterResponse]:
         with error_codec.from_errors(context):
-            outbox = self._cluster.register(requests.applicant(request))
-            yield from map(coalesce.register, self._batches(outbox, context))
+            queue = self._cluster.register(requests.registering_worker(request))
+            yield from map(coalesce_register, self._batches(queue, context))
 
     def Resign(self, request: pb.ResignRequest, context: grpc.ServicerContext) -> pb.ResignResponse:
         with error_codec.from_errors(context):
@@ -78,7 +80,7 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         self, request: pb.UpdateServerDefRequest, context: grpc.ServicerContext
     ) -> pb.UpdateServerDefResponse:
         with error_codec.from_errors(context):
-            server_def = updates.apply(self._cluster, requests.update(request), self._credentials)
+            server_def = apply_update(self._cluster, requests.update(request), self._credentials)
         return pb.UpdateServerDefResponse(server_def=server_def)
 
     def GetStatus(
@@ -100,8 +102,8 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         self, request: pb.AttachRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.AttachResponse]:
         with error_codec.from_errors(context):
-            outbox = self._cluster.attach(*requests.attachment(request))
-            yield from map(coalesce.attach, self._batches(outbox, context))
+            queue = self._cluster.attach(*requests.attachment(request))
+            yield from map(coalesce_attach, self._batches(queue, context))
 
     def Detach(self, request: pb.DetachRequest, context: grpc.ServicerContext) -> pb.DetachResponse:
         with error_codec.from_errors(context):
@@ -115,13 +117,13 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
 
     def _watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with error_codec.from_errors(context):
-            outbox = self._cluster.watch()
-            for batch in self._batches(outbox, context):
-                yield self._cluster.news(outbox, batch) + self._policy
+            queue = self._cluster.watch()
+            for batch in self._batches(queue, context):
+                yield self._cluster.watch_response(queue, batch) + self._policy
 
-    def _batches(self, outbox: Outbox[T], context: grpc.ServicerContext) -> Iterator[list[T]]:
-        if not context.add_callback(lambda: self._cluster.hang_up(outbox)):
-            self._cluster.hang_up(outbox)
-        return outbox.batches(
+    def _batches(self, queue: MessageQueue[T], context: grpc.ServicerContext) -> Iterator[list[T]]:
+        if not context.add_callback(lambda: self._cluster.stream_ended(queue)):
+            self._cluster.stream_ended(queue)
+        return queue.batches(
             lambda: min(self._cluster.watcher_count * _PAUSE_PER_WATCHER, _LONGEST_PAUSE)
         )

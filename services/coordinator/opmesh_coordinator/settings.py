@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
-from opmesh_runtime.service.flags import Flag, Given, seconds
+from opmesh_runtime.service.flags import Flag, FlagValues, seconds
 from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
 
 _LISTEN = listen_flag(7470)
@@ -24,14 +24,14 @@ FLAGS: tuple[Flag[object], ...] = (_LISTEN, _STATE, _LIVENESS, *SHARED_FLAGS)
 
 
 @dataclass(frozen=True)
-class Settings:
+class CoordinatorSettings:
     service: ServiceSettings
     state: Path | None
     liveness_timeout: float
 
     @staticmethod
-    def read(given: Given) -> Settings:
-        return Settings(
+    def read(given: FlagValues) -> CoordinatorSettings:
+        return CoordinatorSettings(
             state=given.get(_STATE),
             liveness_timeout=given.get(_LIVENESS),
             service=ServiceSettings.read(given, _LISTEN),

@@ -9,7 +9,7 @@ from pathlib import Path
 from opmesh_coordinator.actions import Commit, Head
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError, OpmeshError
-from opmesh_runtime.membership import filters
+from opmesh_runtime.membership.filters import filters_from_proto, filters_to_proto
 from opmesh_runtime.membership.task_info import TaskInfo
 
 #: Kept in SQLite's `user_version`. Raise it whenever older code would misread the file.
@@ -72,7 +72,7 @@ class StateFile:
                 )
                 head = coordinator_pb2.StateHead(
                     version=change.head.version,
-                    device_filters=filters.to_proto(change.head.filters),
+                    device_filters=filters_to_proto(change.head.filters),
                     spares=change.head.spares,
                     tasks=self._db.execute("SELECT count(*) FROM tasks").fetchone()[0],
                 ).SerializeToString()
@@ -114,7 +114,7 @@ class StateFile:
         if [task.name for task in tasks] != [name for name, *_ in rows]:
             raise self._damaged("a task is stored under another's name")
         return Head(
-            head.version, filters.from_proto(head.device_filters), tuple(head.spares)
+            head.version, filters_from_proto(head.device_filters), tuple(head.spares)
         ), tasks
 
     def _verified(self, what: str, record: object, checksum: object) -> bytes:

@@ -26,7 +26,7 @@ _ENTRY_BYTES = 512
 _Key = tuple[str, int, str]
 
 
-class Store:
+class KeyValueStore:
     """Safe to use from many threads. Nothing blocks."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

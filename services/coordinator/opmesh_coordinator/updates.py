@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from opmesh_coordinator import refusals
-from opmesh_coordinator.actions import Update
+from opmesh_coordinator.actions import ServerDefUpdate
 from opmesh_coordinator.cluster import Cluster
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.errors import (
@@ -34,7 +34,9 @@ _RETURN_PAUSE = 0.05
 _MOST_AT_ONCE = 512
 
 
-def apply(cluster: Cluster, update: Update, credentials: Credentials) -> coordinator_pb2.ServerDef:
+def apply_update(
+    cluster: Cluster, update: ServerDefUpdate, credentials: Credentials
+) -> coordinator_pb2.ServerDef:
     found: dict[str, int] = {}
     # Other changes may come in between, and make more of the addresses new.
     while isinstance(outcome := cluster.update(update, found), dict):
@@ -63,9 +65,9 @@ def _process_at(name: str, address: str, credentials: Credentials) -> int:
         _log.info("%s", error)
         raise refusals.unreachable(name, address, "the connection failed") from None
     except UnauthenticatedError:
-        raise refusals.stranger(name, address, "refuses this cluster's token") from None
+        raise refusals.foreign_process(name, address, "refuses this cluster's token") from None
     except OpmeshError:
-        raise refusals.stranger(name, address, "is not a worker") from None
+        raise refusals.foreign_process(name, address, "is not a worker") from None
 
 
 def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.engine.session import Session
-from opmesh_runtime.transport.link import Link, Request
+from opmesh_runtime.engine.session import LinkHandler
+from opmesh_runtime.transport.link import Link, PendingReply
 
 # How long a caller whose stream has broken is given to dial again, in seconds.
 _REDIAL_SECONDS = 5.0
@@ -46,10 +46,10 @@ def drain(engine: Engine, unary_calls: Iterable[Promise[None]], timeout: float) 
 
 
 def _give_notice(engine: Engine) -> Iterator[_Condition]:
-    for link, _ in _sessions(engine):
+    for link, _ in _handlers(engine):
         if link.outbox.numbered:
             answer = link.request(worker_pb2.Item(leaving=worker_pb2.Leaving()))
-            link.departure.declared = True  # Now no reply that shows it can overtake the notice.
+            link.drain.declared = True  # Now no reply that shows it can overtake the notice.
             yield _unless_away(link, _settled(answer))
         else:  # The other end is no engine, and answers nothing.
             yield _unless_away(link, functools.partial(link.outbox.has_written, link.outbox.count))
@@ -57,19 +57,19 @@ def _give_notice(engine: Engine) -> Iterator[_Condition]:
 
 def _finish_work(engine: Engine) -> Iterator[_Condition]:
     """Only what has come so far, since a caller may well go on for ever."""
-    for link, session in _sessions(engine):
+    for link, handler in _handlers(engine):
         lanes: Promise[None] = Promise()
-        session.when_idle(functools.partial(lanes.resolve, None))
+        handler.when_idle(functools.partial(lanes.resolve, None))
         yield _unless_away(link, _settled(lanes))
-        for call in session.calls():
+        for call in handler.calls():
             yield _unless_away(link, functools.partial(getattr, call, "answered"))
 
 
-def _sessions(engine: Engine) -> list[tuple[Link, Session]]:
-    return [pair for context in engine.contexts() for pair in context.links.with_sessions()]
+def _handlers(engine: Engine) -> list[tuple[Link, LinkHandler]]:
+    return [pair for context in engine.contexts() for pair in context.links.with_handlers()]
 
 
-def _settled(promise: Promise[None] | Request) -> _Condition:
+def _settled(promise: Promise[None] | PendingReply) -> _Condition:
     return lambda: promise.done
 
 

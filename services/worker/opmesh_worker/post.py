@@ -16,7 +16,7 @@ _START_WAIT = 10.0
 _ENDED_KEPT = 256
 
 
-class Post:
+class EngineHolder:
     """A worker has a new engine for each incarnation, and none between them or as a spare."""
 
     def __init__(self, directory: Directory, process: int) -> None:
@@ -30,12 +30,12 @@ class Post:
         # The task of each of the latest incarnations, and why it ended.
         self._ended: OrderedDict[int, tuple[str, str]] = OrderedDict()
 
-    def fill(self, engine: Engine) -> None:
+    def set(self, engine: Engine) -> None:
         with self._changed:
             self.engine = engine
             self._changed.notify_all()
 
-    def vacate(self, reason: str, expecting: bool) -> None:
+    def clear(self, reason: str, expecting: bool) -> None:
         """Drops all that the engine held."""
         with self._changed:
             engine, self.engine = self.engine, None
@@ -48,17 +48,17 @@ class Post:
         if engine is not None:
             engine.close(lost_error(engine.endpoint.task, reason))
 
-    def any(self) -> Engine:
+    def current(self) -> Engine:
         with self._changed:
             self._changed.wait_for(lambda: self.engine or not self._expecting, _START_WAIT)
             if self.engine is None:
-                raise self._vacant()
+                raise self._no_task_error()
             return self.engine
 
-    def of(self, incarnation: int) -> Engine:
+    def for_incarnation(self, incarnation: int) -> Engine:
         """Others may hear of an incarnation before its worker does, so this may wait."""
         if not incarnation:
-            return self.any()
+            return self.current()
         deadline = time.monotonic() + _START_WAIT
         while (engine := self.engine) is None or engine.endpoint.incarnation != incarnation:
             with self._changed:
@@ -66,13 +66,13 @@ class Post:
                     raise lost_error(*self._ended[incarnation])
             if not self._may_come(incarnation) or time.monotonic() > deadline:
                 if engine is None:
-                    raise self._vacant()
+                    raise self._no_task_error()
                 raise lost_error(engine.endpoint.task, "another process has its address now")
             with self._changed:
                 self._changed.wait_for(lambda: self.engine is not engine, 0.25)
         return engine
 
-    def _vacant(self) -> UnavailableError:
+    def _no_task_error(self) -> UnavailableError:
         return UnavailableError(f"This worker holds no task now, because {self._reason}.")
 
     def _may_come(self, incarnation: int) -> bool:

@@ -24,20 +24,24 @@ from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.service.logs import Lines
+from opmesh_runtime.service.logs import LogFormatter
 from opmesh_runtime.transport.departure import TOLD_TO_STOP
 from opmesh_worker import streams, unary
 from opmesh_worker.drain import drain
-from opmesh_worker.post import Post
+from opmesh_worker.post import EngineHolder
 
 _LEASE_CHECK = 0.25
 
 
 class WorkerServicer:
-    """It is also the `Registrant` of the worker's registration, which must close first."""
+    """It is also the `RegistrationListener` of the worker's registration, which must close first."""
 
     def __init__(
-        self, directory: Directory, parts: Sequence[Part], registry: CollectorRegistry, log: Lines
+        self,
+        directory: Directory,
+        parts: Sequence[Part],
+        registry: CollectorRegistry,
+        log: LogFormatter,
     ) -> None:
         self._parts = parts
         self._metrics = EngineMetrics(registry)
@@ -48,7 +52,7 @@ class WorkerServicer:
         self._unary_calls: set[Promise[None]] = set()  # It has no lock: each access is atomic.
         self.process = random_id()
         self._directory = directory
-        self._post = Post(directory, self.process)
+        self._holder = EngineHolder(directory, self.process)
         self._closed = threading.Event()
         self._leases = threading.Thread(
             target=self._watch_leases, name="opmesh-leases", daemon=True
@@ -69,7 +73,7 @@ class WorkerServicer:
             "Identify": _handler(self._identify, worker_pb2.IdentifyRequest),
         }
         service = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
-        enqueue = streams.Streams(self._post, f"/{service}/Enqueue")
+        enqueue = streams.EnqueueHandler(self._holder, f"/{service}/Enqueue")
         server.add_generic_rpc_handlers(
             [enqueue, grpc.method_handlers_generic_handler(service, handlers)]
         )
@@ -78,42 +82,42 @@ class WorkerServicer:
         engine = Engine(endpoint, lambda: self._parts, serving.run, self._directory, self._metrics)
         self._log.task = short_task(endpoint.task)
         self._task.labels(self._log.task).set(1)
-        self._post.fill(engine)
+        self._holder.set(engine)
 
     def deactivate(self, reason: str, spare: bool) -> None:
-        self._post.vacate(reason, expecting=not spare)
+        self._holder.clear(reason, expecting=not spare)
         self._log.task = None
         self._task.clear()
 
     def contexts_listed(self, ids: Collection[int]) -> None:
-        if (engine := self._post.engine) is not None:
+        if (engine := self._holder.engine) is not None:
             engine.list_contexts(ids)
 
     def context_ended(self, id: int) -> None:
-        if (engine := self._post.engine) is not None:
+        if (engine := self._holder.engine) is not None:
             engine.close_context(id, "it was closed, or its lease ran out")
 
     def drain(self, timeout: float) -> bool:
         """Lets its clients finish with it. Says whether they did in time."""
-        engine = self._post.engine
+        engine = self._holder.engine
         return engine is None or drain(engine, self._unary_calls.copy(), timeout)
 
     def close(self) -> None:
         self._closed.set()
         self._leases.join()
-        self._post.vacate(TOLD_TO_STOP, expecting=False)
+        self._holder.clear(TOLD_TO_STOP, expecting=False)
         threads.join(timeout=2.0)
 
     def _watch_leases(self) -> None:
         while not self._closed.wait(_LEASE_CHECK):
-            if (engine := self._post.engine) is not None:
+            if (engine := self._holder.engine) is not None:
                 engine.expire(time.monotonic())
 
     def _identify(
         self, request: worker_pb2.IdentifyRequest, rpc: grpc.ServicerContext
     ) -> worker_pb2.IdentifyResponse:
         if request.incarnation:
-            self._post.of(request.incarnation)
+            self._holder.for_incarnation(request.incarnation)
         return worker_pb2.IdentifyResponse(process=self.process)
 
     def _unary(self, method: Callable[[Engine, Any, Any], Any], request_class: Any) -> Any:
@@ -122,7 +126,7 @@ class WorkerServicer:
             self._unary_calls.add(ended)
             ended.on_done(self._unary_calls.discard)
             try:
-                return method(self._post.any(), request, rpc)
+                return method(self._holder.current(), request, rpc)
             finally:
                 ended.resolve(None)
 

@@ -8,7 +8,7 @@ from opmesh_runtime.base.device_spec import check_job, parse_devices
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.service.flags import Flag, Given, integer, seconds
+from opmesh_runtime.service.flags import Flag, FlagValues, integer, seconds
 from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
 
 
@@ -73,7 +73,7 @@ FLAGS: tuple[Flag[object], ...] = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     service: ServiceSettings
     coordinator: Address
     advertise: Address | None
@@ -84,14 +84,14 @@ class Settings:
     drain_timeout: float
 
     @staticmethod
-    def read(given: Given) -> Settings:
+    def read(given: FlagValues) -> WorkerSettings:
         coordinator = given.get(_COORDINATOR)
         if coordinator is None:
             raise InvalidArgumentError(
                 f"No coordinator is named. Pass {_COORDINATOR.name} HOST:PORT, "
                 f"or set {_COORDINATOR.variable}."
             )
-        return Settings(
+        return WorkerSettings(
             coordinator=coordinator,
             advertise=given.get(_ADVERTISE),
             job=given.get(_JOB),

@@ -16,14 +16,14 @@ from opmesh_runtime.engine.links import fenced
 from opmesh_runtime.rpc import screening
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.outbox import Write
-from opmesh_worker.post import Post
+from opmesh_worker.post import EngineHolder
 
 
-class Stream:
+class EnqueueStream:
     """One RPC's. Its thread writes the link's frames, while another reads."""
 
-    def __init__(self, post: Post) -> None:
-        self._post = post
+    def __init__(self, holder: EngineHolder) -> None:
+        self._holder = holder
         self._link: Link | None = None
 
     def handler(self) -> Any:
@@ -44,8 +44,8 @@ class Stream:
     def _serve(self, requests: Iterator[bytes], rpc: grpc.ServicerContext, write: Write) -> None:
         first = next(requests, b"")
         hello = _hello(first)
-        engine = self._post.of(hello.incarnation)
-        mismatch = versions.refusal(engine.endpoint.task, hello.sender.task, hello.versions)
+        engine = self._holder.for_incarnation(hello.incarnation)
+        mismatch = versions.mismatch_error(engine.endpoint.task, hello.sender.task, hello.versions)
         if (refusal := mismatch or fenced(engine.directory, hello.sender)) is not None:
             raise refusal
         context = engine.open(hello.context)
@@ -67,15 +67,15 @@ class Stream:
             raise error_codec.fresh(link.error)
 
 
-class Streams(grpc.GenericRpcHandler):
+class EnqueueHandler(grpc.GenericRpcHandler):
     """Gives each `Enqueue` its own handler, since a deserializer is told nothing of its RPC."""
 
-    def __init__(self, post: Post, method: str) -> None:
-        self._post, self._method = post, method
+    def __init__(self, holder: EngineHolder, method: str) -> None:
+        self._holder, self._method = holder, method
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         wanted = handler_call_details.method == self._method
-        return Stream(self._post).handler() if wanted else None
+        return EnqueueStream(self._holder).handler() if wanted else None
 
 
 def _hello(data: bytes) -> worker_pb2.Hello:
@@ -99,5 +99,5 @@ def _read(context: Context, link: Link, frames: Iterator[bytes]) -> None:
     except grpc.RpcError:
         return
     # A link with an id half-closes only as its stream breaks, and may yet be resumed.
-    if not link.outbox.numbered and (session := context.links.session_of(link)) is not None:
-        session.when_idle(link.outbox.finish)
+    if not link.outbox.numbered and (handler := context.links.handler_of(link)) is not None:
+        handler.when_idle(link.outbox.finish)

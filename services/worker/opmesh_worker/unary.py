@@ -24,7 +24,7 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.failures import Skipped
-from opmesh_runtime.engine.program import Program
+from opmesh_runtime.engine.program import CompiledOp
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.rpc import screening
 from opmesh_runtime.tensors import codec, faults, values
@@ -70,14 +70,14 @@ def _run_op(
         name=request.function, args=request.args, kwargs=request.kwargs
     )
     signature = worker_pb2.Signature(operation=operation)
-    program = Program(signature, None, engine.endpoint.task, common_pb2.Versions())
-    operands = [_read(context, id) for id in program.handles]
+    compiled = CompiledOp(signature, None, engine.endpoint.task, common_pb2.Versions())
+    operands = [_read(context, id) for id in compiled.handles]
     stream = context.random_stream(device) if context else RandomStream(device, False)
     started = time.perf_counter()
     try:
-        return program.run(operands, device, stream)
+        return compiled.run(operands, device, stream)
     except Exception as exception:
-        raise faults.classify(exception, f"{program.name} on {device.name}") from None
+        raise faults.classify(exception, f"{compiled.name} on {device.name}") from None
     finally:
         engine.metrics.ran_ops(1, started)
 

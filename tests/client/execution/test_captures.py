@@ -110,7 +110,7 @@ def test_old_versions_of_a_function_are_forgotten(cluster):
     config = Config()
 
     def count():
-        sessions = ambient.current_body.get().client.context.links.sessions()
+        sessions = ambient.current_body.get().client.context.links.handlers()
         return sum(len(session._functions) for session in sessions) + 0 * config.weight
 
     function = om.function(count)

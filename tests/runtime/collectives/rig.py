@@ -14,8 +14,8 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.eras import Eras
-from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.collectives.control.eras import EraTracker
+from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
 from opmesh_runtime.collectives.control.service import Collectives
 from opmesh_runtime.membership.task_info import TaskInfo
 from opmesh_runtime.rpc.address import Address
@@ -55,11 +55,11 @@ class Engine:
     def __init__(self, rig, task, address):
         self.rig, self.task = rig, task
         self.id, self.namespace = 1, "test"
-        self.eras = Eras()
+        self.eras = EraTracker()
         self.endpoint = common_pb2.Endpoint(task=task, address=address, incarnation=random_id())
         self.registry = CollectorRegistry()
         self.gpus = {}
-        metrics = Metrics(self.registry)
+        metrics = CollectiveMetrics(self.registry)
         self.collectives = Collectives(self.endpoint, rig.directory, metrics, lambda: self.gpus)
         self.awake = threading.Event()
         self.awake.set()
@@ -84,7 +84,7 @@ class Engine:
         return self.collectives._namespaces.get(self.namespace)
 
     def await_announcements(self, count):
-        until(lambda: self.state and len(self.state.leader._verdicts) == count)
+        until(lambda: self.state and len(self.state.leader._responses) == count)
 
     def close(self):
         self.collectives.close()
@@ -110,16 +110,16 @@ class Link:
     def request(self, item):
         reply = Promise()
 
-        def answer(verdict):
-            if verdict.error is not None:
-                reply.fail(verdict.error)
+        def answer(response):
+            if response.error is not None:
+                reply.fail(response.error)
             else:
-                message = worker_pb2.Reply(collective=verdict.value)
+                message = worker_pb2.Reply(collective=response.value)
                 reply.resolve(types.SimpleNamespace(message=message))
 
         def deliver():
-            verdict = self.target.collectives.handle(self.target, item.collective_control)
-            verdict.on_done(lambda _: self.source.inbox.put(lambda: answer(verdict)))
+            response = self.target.collectives.handle(self.target, item.collective_control)
+            response.on_done(lambda _: self.source.inbox.put(lambda: answer(response)))
 
         self.target.inbox.put(deliver)
         return reply
@@ -196,7 +196,7 @@ class Rig:
         name = "opmesh_coordinator_group_joins_waiting"
         if self.directory is None:
             [engine] = self.engines.values()
-            until(lambda: engine.collectives._process.former.counts()[1] == count)
+            until(lambda: engine.collectives._process.rendezvous.counts()[1] == count)
         else:
             until(lambda: self.registry.get_sample_value(name) == count)
 

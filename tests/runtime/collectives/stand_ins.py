@@ -32,7 +32,9 @@ class Nccl:
         monkeypatch.setattr(dist, "ProcessGroupNCCL", self, raising=False)
         monkeypatch.setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "60")
         monkeypatch.setattr(
-            gpus, "identify", lambda device: None if device.plain else gpus.Gpu(device, device.uuid)
+            gpus,
+            "identify_gpu",
+            lambda device: None if device.plain else gpus.Gpu(device, device.uuid),
         )
 
     def Options(self):

@@ -4,7 +4,12 @@ import pytest
 import yaml
 
 from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
-from opmesh_runtime.membership.files import as_meant, read_as_typed, read_server_def, to_document
+from opmesh_runtime.membership.files import (
+    normalize,
+    read_server_def,
+    read_unnormalized,
+    to_document,
+)
 from opmesh_runtime.membership.spec import ServerDef
 
 JOBS = {"ps": {10: "10:22"}, "no": ["[::1]:7471", "node-b:7471"]}
@@ -41,7 +46,7 @@ def test_a_jobs_case_makes_no_difference_unless_it_is_running_so():
     text += "device_filters: {WORKER: [/job:Ps/task:0, /job:feed]}"
     jobs = {"worker": ["a:1"], "ps": ["b:1"], "Feed": ["c:1"]}
     assert read_server_def(text) == ServerDef(jobs, {"worker": ["/job:ps/task:0", "/job:Feed"]})
-    beside_others = as_meant(read_as_typed(text), running=["Worker", "feed"])
+    beside_others = normalize(read_unnormalized(text), running=["Worker", "feed"])
     assert set(beside_others.cluster.as_dict()) == {"Worker", "ps", "feed"}
     with pytest.raises(ValueError, match="'worker' is given twice"):
         read_server_def("{worker: [a:1], Worker: [b:1]}")

@@ -1,7 +1,7 @@
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.membership.directory import TaskInfo
 from opmesh_runtime.membership.recent import RecentIds
-from opmesh_runtime.membership.view import View
+from opmesh_runtime.membership.view import ClusterView
 from tests.coordinator.harness import task
 
 
@@ -16,7 +16,7 @@ def update(*tasks, **fields):
 
 
 def view_of(*tasks):
-    return View().apply(update(*tasks, snapshot=True))[0]
+    return ClusterView().apply(update(*tasks, snapshot=True))[0]
 
 
 def test_tasks_are_in_numerical_order():

@@ -8,7 +8,7 @@ from tests.coordinator.harness import CREDENTIALS, PATIENCE, Stage, until
 
 
 def test_a_channel_is_replaced_while_it_fails_and_not_once_it_works(tmp_path, monkeypatch):
-    monkeypatch.setattr(renewing, "_RENEW_SECONDS", 0)
+    monkeypatch.setattr(renewing, "_REOPEN_SECONDS", 0)
     request, opened = health_pb2.HealthCheckRequest(), []
 
     def open_one():
@@ -23,7 +23,7 @@ def test_a_channel_is_replaced_while_it_fails_and_not_once_it_works(tmp_path, mo
 
     with Stage(tmp_path) as stage:
         address = stage.reserved_address()
-        with renewing.RenewingChannel(open_one) as channel:
+        with renewing.ReopeningChannel(open_one) as channel:
             stub = health_pb2_grpc.HealthStub(channel)
             assert not answers()
             address = stage.coordinator().address

@@ -15,11 +15,11 @@ from opmesh_runtime.base.errors import (
     NotFoundError,
     UnauthenticatedError,
 )
-from opmesh_runtime.rpc import unary
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
+from opmesh_runtime.rpc.unary import unary_call
 from opmesh_runtime.service.metrics import MetricsEndpoint
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, TOKEN, scrape, until
 
@@ -45,7 +45,7 @@ class Echo:
 
     def call(self, request, credentials=CREDENTIALS):
         method = self.channel.unary_unary("/test.Echo/One")
-        return unary.call(method, request, credentials, "the echo", PATIENCE)
+        return unary_call(method, request, credentials, "the echo", PATIENCE)
 
     def count(self, name, method, **labels):
         return self.registry.get_sample_value(name, {"method": f"test.Echo/{method}", **labels})

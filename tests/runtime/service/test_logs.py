@@ -5,14 +5,14 @@ from datetime import datetime
 
 import pytest
 
-from opmesh_runtime.service.logs import Lines
+from opmesh_runtime.service.logs import LogFormatter
 from tests.coordinator.harness import PATIENCE, TOKEN, Stage
 from tests.support import probe
 
 
 @pytest.mark.parametrize("as_json", [False, True])
 def test_the_token_is_hidden_even_in_an_exception(as_json):
-    lines = Lines("worker")
+    lines = LogFormatter("worker")
     lines.as_json, lines.token = as_json, TOKEN
     try:
         raise ValueError(TOKEN)

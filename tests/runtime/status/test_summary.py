@@ -9,7 +9,7 @@ from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
 from opmesh_runtime.status.summary import summarise
-from opmesh_runtime.status.waits import Absent, merge_groups, merge_waits
+from opmesh_runtime.status.waits import AbsentMember, merge_groups, merge_waits
 
 FORMING, AGREEING = WaitReport.STAGE_FORMING, WaitReport.STAGE_AGREEING
 
@@ -60,12 +60,14 @@ def test_each_absent_member_is_named_with_what_it_is_doing():
     first, second = merge_waits(status)
     assert (first.waiting, first.waited) == ([device(0), device(1)], 7.5)
     assert first.absent == [
-        Absent(device(2), "has not issued it"),
-        Absent(device(3), "is waiting in all_reduce (group 21, instance 30)"),
-        Absent(device(4), "did not answer"),
-        Absent(device(5), "is lost"),
+        AbsentMember(device(2), "has not issued it"),
+        AbsentMember(device(3), "is waiting in all_reduce (group 21, instance 30)"),
+        AbsentMember(device(4), "did not answer"),
+        AbsentMember(device(5), "is lost"),
     ]
-    assert second.absent == [Absent(device(0), "is waiting in all_reduce (group 20, instance 30)")]
+    assert second.absent == [
+        AbsentMember(device(0), "is waiting in all_reduce (group 20, instance 30)")
+    ]
     summary = summarise("head:1", status)
     assert [task.state for task in summary.tasks[3:]] == ["alive", "no answer", "lost"]
     assert f"absent:  {device(2)}, which has not issued it" in tables.render(summary)
@@ -75,7 +77,7 @@ def test_a_member_that_has_finished_is_not_absent():
     status = cluster(3, silent=[2])
     wait(status, 0, WaitReport.STAGE_MOVING, group(0, 1, 2))
     [merged] = merge_waits(status)
-    assert (merged.stage, merged.absent) == ("moving", [Absent(device(2), "did not answer")])
+    assert (merged.stage, merged.absent) == ("moving", [AbsentMember(device(2), "did not answer")])
 
 
 def test_a_forming_group_counts_devices_under_any_instance_key_but_in_one_namespace():

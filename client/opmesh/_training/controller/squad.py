@@ -190,7 +190,7 @@ class Squad:
 
     def _hear_coordinator(self) -> bool:
         directory = self.devices[0].peer.client.engine.directory
-        return directory is None or directory.insist(_NEWS_SECONDS)
+        return directory is None or directory.refresh_with_retry(_NEWS_SECONDS)
 
     def _any_lost(self) -> bool:
         return any(device.peer.link.error for device in self.devices)
@@ -244,7 +244,7 @@ class Squad:
                 if not founding:
                     self._novices.append(device)
                 if self.roster.elastic:
-                    device.peer.link.departure.hold_for(self._see_off)
+                    device.peer.link.drain.hold_for(self._see_off)
             elif founding and not (self.roster.elastic and answer.code == UNAVAILABLE):
                 raise Halt(answer, for_good=True)
             else:

@@ -8,7 +8,7 @@ import torch
 
 from opmesh._training.replica.team import ALL_REDUCE, Team
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.reduction import spare
+from opmesh_runtime.collectives.control.reduction import donate
 
 # Large enough that agreeing on a bucket costs little beside moving it.
 BUCKET_BYTES = 16 << 20
@@ -89,10 +89,10 @@ class Summing:
         last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(news)])
         del pieces
         totals = [
-            self._team.run(ALL_REDUCE, spare(flat), place=self._place(turn))
+            self._team.run(ALL_REDUCE, donate(flat), place=self._place(turn))
             for turn, flat in enumerate(waiting)
         ]
-        totals.append(self._team.run(ALL_REDUCE, spare(last)))
+        totals.append(self._team.run(ALL_REDUCE, donate(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
         total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
         flags = (total[len(total) - len(news) :] != 0).view(-1, 4).tolist()
@@ -155,7 +155,7 @@ class Summing:
         return self._first_place + turn
 
     def _launch(self, flat: torch.Tensor) -> None:
-        self._launched.append(self._team.start(self._place(len(self._launched)), spare(flat)))
+        self._launched.append(self._team.start(self._place(len(self._launched)), donate(flat)))
 
     def _sum_sparse(self, parameter: Parameter, gradient: torch.Tensor | None) -> torch.Tensor:
         """Only the rows in use travel."""

@@ -101,13 +101,13 @@ class Replica:
             return Stopped(b"")
         self._halted = True
         body = _body()
-        if body.call is not None and body.call.link.departure.declared:
+        if body.call is not None and body.call.link.drain.declared:
             # The client may be many runs ahead. It issues them again, to those that stay.
             return Stopped(b"")
         team.begin(order.number, body.era)
         if body.call is not None and team.size > 1:
             # If this run kills the process, the last one's results must not die with it.
-            body.call.pressing = True
+            body.call.urgent = True
             body.call.link.outbox.wait_until_written(_WRITE_SECONDS)
         running = self.running = Running(order.number, team, body)
         try:

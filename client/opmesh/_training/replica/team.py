@@ -110,7 +110,9 @@ class Team:
         spec = self._spec(ALL_REDUCE, "sum", number, collectives)
         error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
         with contextlib.suppress(OpmeshError):
-            self._context.engine.collectives.forestall(self._context, self.device.name, spec, error)
+            self._context.engine.collectives.fail_in_advance(
+                self._context, self.device.name, spec, error
+            )
 
     def disown_ended(self) -> None:
         """`disown`, for the last run that has ended here."""

@@ -1,6 +1,6 @@
 """Where the processes of one host agree on a small instance, and swap its data, in one step.
 
-It is a short cut. It succeeds only if every process comes soon, with the same words. In any other
+It is a short cut. It succeeds only if every process comes soon, with the same signature. In any other
 case nothing has happened, and each goes to the leader, which alone finds faults and explains them.
 """
 
@@ -24,37 +24,37 @@ from opmesh_runtime.tensors.semaphore import Semaphore
 SLOT_BYTES = (1 << 20) + 4096
 _READ_BYTES = 8 << 20
 #: How long a process waits here for the others, in seconds.
-PATIENCE = 0.05
+PEER_TIMEOUT = 0.05
 
-# Each process has a seat: a semaphore, these three bytes, and then what it says.
-_STATE, _DETOURED, _IS_SOURCE, _WORDS = range(semaphore.BYTES, semaphore.BYTES + 4)
-_SEAT_BYTES = 512
-_IDLE, _WAITING, _MATCHED, _BOUNCED = range(4)
-# The first bytes of all say that the board is closed, that a process has left, and that one is
+# Each process has a entry: a semaphore, these three bytes, and then what it says.
+_STATE, _BYPASSING, _IS_SOURCE, _SIGNATURE = range(semaphore.BYTES, semaphore.BYTES + 4)
+_ENTRY_BYTES = 512
+_IDLE, _WAITING, _MATCHED, _REJECTED = range(4)
+# The first bytes of all say that the fast_path is closed, that a process has left, and that one is
 # handing out an outcome.
-_CLOSED, _DESERTED, _DECIDING = range(3)
+_CLOSED, _PEER_LEFT, _DECIDING = range(3)
 _HEADER_BYTES = 64
 _VIEWS_KEPT = 256
 
 
-class Match(NamedTuple):
-    #: Every process's buffer, in rank order. They are valid only inside `Board.meet`.
+class Gathered(NamedTuple):
+    #: Every process's buffer, in rank order. They are valid only inside `SharedMemoryFastPath.exchange`.
     buffers: list[torch.Tensor]
     source: int
 
 
-class Board:
-    """A lock on the segment's file guards the seats, and is freed if its holder is killed."""
+class SharedMemoryFastPath:
+    """A lock on the segment's file guards the entries, and is freed if its holder is killed."""
 
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
         self._segment, self._memory, self._rank = segment, segment.memory, rank
-        self._seats = [_HEADER_BYTES + process * _SEAT_BYTES for process in range(size)]
-        self._seat = self._seats[rank]
-        self._bells = [Semaphore(segment.address + seat, segment) for seat in self._seats]
+        self._entries = [_HEADER_BYTES + process * _ENTRY_BYTES for process in range(size)]
+        self._entry = self._entries[rank]
+        self._signals = [Semaphore(segment.address + entry, segment) for entry in self._entries]
         self._limit = min(SLOT_BYTES, _READ_BYTES // size)
         self._file_lock = threading.Lock()  # The file's lock does not keep threads apart.
-        self._detour_lock = threading.Lock()  # Ctrl-C can leave the one above held for good.
-        self._detours = 0
+        self._bypass_lock = threading.Lock()  # Ctrl-C can leave the one above held for good.
+        self._bypassing = 0
         self._busy = threading.Lock()  # Held by the thread that is meeting, and guards the rest.
         # Slots alternate, since one process may be ahead of another's reading by a round.
         self._round = 0
@@ -65,94 +65,99 @@ class Board:
         return _slots_start(size) + 2 * size * SLOT_BYTES
 
     def initialize(self) -> None:
-        for bell in self._bells:
-            bell.initialize()
+        for signal in self._signals:
+            signal.initialize()
 
     @property
-    def deserted(self) -> bool:
-        return bool(self._memory[_DESERTED])
+    def peer_left(self) -> bool:
+        return bool(self._memory[_PEER_LEFT])
 
     def leave(self) -> None:
-        self._memory[_CLOSED] = self._memory[_DESERTED] = 1
+        self._memory[_CLOSED] = self._memory[_PEER_LEFT] = 1
 
-    def meet(
+    def exchange(
         self,
-        words: bytes,
+        signature: bytes,
         buffer: torch.Tensor,
         sources: bool | None,
-        combine: Callable[[Match], torch.Tensor],
+        combine: Callable[[Gathered], torch.Tensor],
         check: Callable[[], None],
     ) -> torch.Tensor | None:
-        """`sources` is None unless exactly one process must say True. None if they did not meet.
+        """`sources` is None unless exactly one process must say True. None if they did not exchange.
 
         `check` raises to end a wait for a process that froze as it handed out the outcome.
         """
-        fits = buffer.nbytes <= self._limit and len(words) < _SEAT_BYTES - _WORDS
-        usable = fits and not self._detours and not self._memory[_CLOSED]
+        fits = buffer.nbytes <= self._limit and len(signature) < _ENTRY_BYTES - _SIGNATURE
+        usable = fits and not self._bypassing and not self._memory[_CLOSED]
         if not usable or not self._busy.acquire(blocking=False):
             return None
         try:
             buffers = self._slots(buffer)
             buffers[self._rank].copy_(buffer)
-            if not self._post_and_wait(words + b"\n", sources, check):
+            if not self._post_and_wait(signature + b"\n", sources, check):
                 return None
             self._round ^= 1
-            return combine(Match(buffers, self._memory[self._seat + _IS_SOURCE]))
+            return combine(Gathered(buffers, self._memory[self._entry + _IS_SOURCE]))
         except BaseException:
             self._memory[_CLOSED] = 1  # Ctrl-C leaves no telling whether it has met the others.
             raise
         finally:
             self._busy.release()
 
-    def detour(self, change: int) -> None:
+    def bypass(self, change: int) -> None:
         """Counts this process's instances that wait for the leader, so that others go there too."""
-        with self._detour_lock:
-            self._detours += change
-            self._memory[self._seat + _DETOURED] = self._detours > 0
+        with self._bypass_lock:
+            self._bypassing += change
+            self._memory[self._entry + _BYPASSING] = self._bypassing > 0
         if change > 0:
             self._withdraw()
 
-    def _post_and_wait(self, words: bytes, sources: bool | None, check: Callable[[], None]) -> bool:
-        memory, seat, token = self._memory, self._seat, current_token.get()
+    def _post_and_wait(
+        self, signature: bytes, sources: bool | None, check: Callable[[], None]
+    ) -> bool:
+        memory, entry, token = self._memory, self._entry, current_token.get()
         if not self._lock():
             return False
         try:
-            if any(memory[other + _DETOURED] for other in self._seats):
+            if any(memory[other + _BYPASSING] for other in self._entries):
                 return False
-            memory[seat + _WORDS : seat + _WORDS + len(words)] = words
-            memory[seat + _IS_SOURCE], memory[seat + _STATE] = bool(sources), _WAITING
-            if all(memory[other + _STATE] == _WAITING for other in self._seats):
-                self._decide(words, sources is not None)
+            memory[entry + _SIGNATURE : entry + _SIGNATURE + len(signature)] = signature
+            memory[entry + _IS_SOURCE], memory[entry + _STATE] = bool(sources), _WAITING
+            if all(memory[other + _STATE] == _WAITING for other in self._entries):
+                self._decide(signature, sources is not None)
         finally:
             self._unlock()
-        bell = self._bells[self._rank]
-        if not bell.take():
+        signal = self._signals[self._rank]
+        if not signal.take():
             # The canceller withdraws at once, because it may go on to use the same keys again.
             if token is not None:
                 token.add(self._withdraw)
             try:
-                if not bell.wait(PATIENCE):
+                if not signal.wait(PEER_TIMEOUT):
                     self._withdraw()
-                    # A closed board cannot withdraw it, and others may already have been matched.
-                    while memory[_DECIDING] and memory[seat + _STATE] == _WAITING:
+                    # A closed fast_path cannot withdraw it, and others may already have been matched.
+                    while memory[_DECIDING] and memory[entry + _STATE] == _WAITING:
                         check()
-                        time.sleep(PATIENCE)
-                    bell.take()
+                        time.sleep(PEER_TIMEOUT)
+                    signal.take()
             finally:
                 if token is not None:
                     token.remove(self._withdraw)
-        return memory[seat + _STATE] == _MATCHED
+        return memory[entry + _STATE] == _MATCHED
 
-    def _decide(self, words: bytes, has_source: bool) -> None:
-        memory, seats = self._memory, self._seats
-        sources = [rank for rank, seat in enumerate(seats) if memory[seat + _IS_SOURCE]]
-        same = all(memory[seat + _WORDS : seat + _WORDS + len(words)] == words for seat in seats)
-        memory[_DECIDING] = 1  # First, so that whoever leaves a closed board is seen, or waits.
+    def _decide(self, signature: bytes, has_source: bool) -> None:
+        memory, entries = self._memory, self._entries
+        sources = [rank for rank, entry in enumerate(entries) if memory[entry + _IS_SOURCE]]
+        same = all(
+            memory[entry + _SIGNATURE : entry + _SIGNATURE + len(signature)] == signature
+            for entry in entries
+        )
+        memory[_DECIDING] = 1  # First, so that whoever leaves a closed fast_path is seen, or waits.
         agreed = same and len(sources) == has_source and not memory[_CLOSED]
-        outcome = _MATCHED if agreed else _BOUNCED
-        for seat, bell in zip(seats, self._bells, strict=True):
-            memory[seat + _IS_SOURCE], memory[seat + _STATE] = sum(sources[:1]), outcome
-            bell.post()
+        outcome = _MATCHED if agreed else _REJECTED
+        for entry, signal in zip(entries, self._signals, strict=True):
+            memory[entry + _IS_SOURCE], memory[entry + _STATE] = sum(sources[:1]), outcome
+            signal.post()
         memory[_DECIDING] = 0
 
     def _withdraw(self, _: object = None) -> None:
@@ -160,15 +165,15 @@ class Board:
         if not self._lock():
             return
         try:
-            for seat, bell in zip(self._seats, self._bells, strict=True):
-                if self._memory[seat + _STATE] == _WAITING:
-                    self._memory[seat + _STATE] = _BOUNCED
-                    bell.post()
+            for entry, signal in zip(self._entries, self._signals, strict=True):
+                if self._memory[entry + _STATE] == _WAITING:
+                    self._memory[entry + _STATE] = _REJECTED
+                    signal.post()
         finally:
             self._unlock()
 
     def _lock(self) -> bool:
-        """False if the board is closed, as it is once a frozen process has kept the lock."""
+        """False if the fast_path is closed, as it is once a frozen process has kept the lock."""
         deadline = 0.0
         while not self._memory[_CLOSED]:
             if self._file_lock.acquire(blocking=False):
@@ -188,7 +193,7 @@ class Board:
         self._file_lock.release()
 
     def _slots(self, like: torch.Tensor) -> list[torch.Tensor]:
-        key, size = (self._round, like.dtype, like.shape), len(self._seats)
+        key, size = (self._round, like.dtype, like.shape), len(self._entries)
         if (views := self._views.get(key)) is None:
             if len(self._views) >= _VIEWS_KEPT:
                 self._views.clear()
@@ -200,4 +205,4 @@ class Board:
 
 
 def _slots_start(size: int) -> int:
-    return -(-(_HEADER_BYTES + size * _SEAT_BYTES) // 4096) * 4096
+    return -(-(_HEADER_BYTES + size * _ENTRY_BYTES) // 4096) * 4096

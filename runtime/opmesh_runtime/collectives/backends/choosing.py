@@ -10,18 +10,18 @@ from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.collectives.backends.board import SharedMemoryFastPath
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import MAX_PROCESSES, SharedMemoryBackend
 from opmesh_runtime.collectives.backends.store import CommunicatorStore
-from opmesh_runtime.collectives.control.backend import Backend, Transfer, TransportError
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.backend import Backend, CollectiveWork, TransportError
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors.segment import Segment
 
 
-class ChosenBackend:
+class AutoBackend:
     """Stands for the back end from before it is known."""
 
     chosen: Backend
@@ -30,25 +30,29 @@ class ChosenBackend:
         self, store: CommunicatorStore, rank: int, size: int, find_ip: Callable[[], str]
     ) -> None:
         self.ready: Promise[None] = Promise()
-        self.board: Board | None = None
+        self.fast_path: SharedMemoryFastPath | None = None
         self._store, self._rank, self._size, self._find_ip = store, rank, size, find_ip
         self._closed: Promise[None] = Promise()
         threads.spawn(self._choose, "opmesh-connect")
 
     def all_reduce(
-        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
-    ) -> Transfer:
-        return self.chosen.all_reduce(buffer, reduction, timeout, loan)
+        self,
+        buffer: torch.Tensor,
+        reduction: Reduction,
+        timeout: float,
+        borrowed: BorrowedBuffer | None,
+    ) -> CollectiveWork:
+        return self.chosen.all_reduce(buffer, reduction, timeout, borrowed)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
         return self.chosen.broadcast(buffer, root, timeout)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
         return self.chosen.all_gather(buffer, timeout)
 
     def all_to_all(
         self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
-    ) -> Transfer:
+    ) -> CollectiveWork:
         return self.chosen.all_to_all(buffer, sent, received, timeout)
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ class ChosenBackend:
             self.ready.fail(UnavailableError(str(error)))
             return
         chosen = shared or GlooBackend(self._store, self._rank, self._size, self._find_ip)
-        self.chosen, self.board = chosen, chosen.board
+        self.chosen, self.fast_path = chosen, chosen.fast_path
         self._closed.on_done(lambda _: chosen.close())
         chosen.ready.on_done(
             lambda ready: self.ready.fail(ready.error) if ready.error else self.ready.resolve(None)

@@ -23,8 +23,8 @@ from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.store import CommunicatorStore
-from opmesh_runtime.collectives.control.backend import Transfer, TransportError
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.backend import CollectiveWork, TransportError
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import Reduction
 
 _COMBINERS: dict[str, Any] = {
@@ -39,7 +39,7 @@ _TIMEOUT_MARGIN = 60.0
 _MAX_TIMEOUT = 20 * 86400.0
 
 
-class _Operation:
+class _ProcessGroupWork:
     def __init__(
         self, backend: ProcessGroupBackend, work: dist.Work, result: Callable[[], torch.Tensor]
     ) -> None:
@@ -53,7 +53,7 @@ class _Operation:
                 if not self._backend.ends_within(self.work, seconds):
                     return None
             except RuntimeError as error:
-                raise TransportError(_gist(error)) from None
+                raise TransportError(_first_sentence(error)) from None
         self._backend._pending.discard(self)
         return self._result()
 
@@ -64,7 +64,7 @@ class ProcessGroupBackend(abc.ABC):
     name: ClassVar[str]
     #: Whether the group's `abort` ends its operations. Their results are then undefined.
     can_abort: ClassVar[bool]
-    board = None
+    fast_path = None
 
     def __init__(self, store: CommunicatorStore, rank: int, size: int) -> None:
         self.ready: Promise[None] = Promise()
@@ -73,7 +73,7 @@ class ProcessGroupBackend(abc.ABC):
         self._closed: Promise[None] = Promise()
         self._lock = threading.Lock()  # Guards the fields below, but for discarding from the set.
         self._group: Any = None
-        self._pending: set[_Operation] = set()
+        self._pending: set[_ProcessGroupWork] = set()
         exit_guard.owners.add(self)
         threads.spawn(lambda: self._connect(rank), f"opmesh-{self.name}-connect")
 
@@ -86,10 +86,14 @@ class ProcessGroupBackend(abc.ABC):
         """Leaves the work running if it does not. Raises a RuntimeError if it has failed."""
 
     def all_reduce(
-        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
-    ) -> Transfer:
-        if loan is not None:
-            loan.copy_to(buffer)
+        self,
+        buffer: torch.Tensor,
+        reduction: Reduction,
+        timeout: float,
+        borrowed: BorrowedBuffer | None,
+    ) -> CollectiveWork:
+        if borrowed is not None:
+            borrowed.copy_to(buffer)
         if buffer.is_complex() and reduction.combiner == "prod":
             # Neither has complex numbers, and their product does not split into two real ones.
             parts = [torch.empty_like(buffer) for _ in range(self._size)]
@@ -99,18 +103,18 @@ class ProcessGroupBackend(abc.ABC):
         options.reduceOp, options.timeout = _COMBINERS[reduction.combiner], _limit(timeout)
         return self._launch("allreduce", ([_real(buffer)], options), lambda: buffer)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = root, _limit(timeout)
         return self._launch("broadcast", ([buffer], options), lambda: buffer)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
         rows = buffer.new_empty((self._size, len(buffer)))
         return self._launch("allgather", (list(rows), buffer, _limit(timeout)), lambda: rows)
 
     def all_to_all(
         self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
-    ) -> Transfer:
+    ) -> CollectiveWork:
         result = buffer.new_empty(sum(received))
         options = dist.AllToAllOptions()
         options.timeout = _limit(timeout)
@@ -128,12 +132,12 @@ class ProcessGroupBackend(abc.ABC):
 
     def _launch(
         self, method: str, arguments: Sequence[object], result: Callable[[], torch.Tensor]
-    ) -> Transfer:
+    ) -> CollectiveWork:
         with self._lock, exit_guard:
             self._check_open()
             self._forget_finished()
             work = getattr(self._group, method)(*arguments)
-            transfer = _Operation(self, work, result)
+            transfer = _ProcessGroupWork(self, work, result)
             self._pending.add(transfer)
         return transfer
 
@@ -145,7 +149,7 @@ class ProcessGroupBackend(abc.ABC):
         try:
             self._group = self.form(self._store, rank, self._size)
         except Exception as error:
-            self.ready.fail(UnavailableError(_gist(error)))
+            self.ready.fail(UnavailableError(_first_sentence(error)))
         else:
             self.ready.resolve(None)
 
@@ -180,7 +184,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _gist(error: Exception) -> str:
+def _first_sentence(error: Exception) -> str:
     """Its first sentence, without the source location before it or the advice after."""
     text = str(error).partition("\n")[0]
     if text.startswith("["):

@@ -16,10 +16,10 @@ import torch
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
-from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.collectives.backends.board import SharedMemoryFastPath
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.control.backend import Promised, Transfer, TransportError
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.backend import CollectiveWork, PromisedWork, TransportError
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors import pages, semaphore
 from opmesh_runtime.tensors.segment import Segment
@@ -29,7 +29,7 @@ from opmesh_runtime.tensors.semaphore import Semaphore
 MAX_PROCESSES = 16
 _SLOT_BYTES = 4 << 20
 _CELLS_KEPT = 64
-_BELLS_BYTES = MAX_PROCESSES**2 * semaphore.BYTES
+_SIGNALS_BYTES = MAX_PROCESSES**2 * semaphore.BYTES
 
 
 class SharedMemoryBackend:
@@ -38,18 +38,18 @@ class SharedMemoryBackend:
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
         self.ready: Promise[None] = Promise()
         self.ready.resolve(None)
-        self.board = Board(segment, rank, size)
+        self.fast_path = SharedMemoryFastPath(segment, rank, size)
         self._rank, self._size = rank, size
-        start = Board.bytes_for(size)
+        start = SharedMemoryFastPath.bytes_for(size)
         # By receiver, then by sender.
-        self._bells = [
+        self._signals = [
             [
                 Semaphore(segment.address + start + (to * size + by) * semaphore.BYTES, segment)
                 for by in range(size)
             ]
             for to in range(size)
         ]
-        slots = segment.bytes(start + _BELLS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
+        slots = segment.bytes(start + _SIGNALS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
         self._slots: list[torch.Tensor] = list(slots)  # The thread swaps them.
         self._cells: dict[object, list[list[torch.Tensor]]] = {}  # The thread's views of them.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -57,19 +57,23 @@ class SharedMemoryBackend:
 
     @staticmethod
     def bytes_for(size: int) -> int:
-        return Board.bytes_for(size) + _BELLS_BYTES + 2 * size * _SLOT_BYTES
+        return SharedMemoryFastPath.bytes_for(size) + _SIGNALS_BYTES + 2 * size * _SLOT_BYTES
 
     def initialize(self) -> None:
         """The process that made the segment calls it, before the others open that."""
-        self.board.initialize()
-        for row in self._bells:
-            for bell in row:
-                bell.initialize()
+        self.fast_path.initialize()
+        for row in self._signals:
+            for signal in row:
+                signal.initialize()
 
     def all_reduce(
-        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
-    ) -> Transfer:
-        source, result = loan or Loan(buffer), buffer.view(-1)
+        self,
+        buffer: torch.Tensor,
+        reduction: Reduction,
+        timeout: float,
+        borrowed: BorrowedBuffer | None,
+    ) -> CollectiveWork:
+        source, result = borrowed or BorrowedBuffer(buffer), buffer.view(-1)
         rank, size, others = self._rank, self._size, list(self._others())
         part = _SLOT_BYTES // buffer.element_size() // size
 
@@ -95,7 +99,7 @@ class SharedMemoryBackend:
 
         return self._launch(reduce)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
         def spread() -> torch.Tensor:
             for piece in buffer.split(_SLOT_BYTES):
                 slot = self._next_slots()[root, : len(piece)]
@@ -108,7 +112,7 @@ class SharedMemoryBackend:
 
         return self._launch(spread)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
         rows = pages.empty((self._size, len(buffer)), torch.uint8, "cpu")
 
         def gather() -> torch.Tensor:
@@ -124,7 +128,7 @@ class SharedMemoryBackend:
 
     def all_to_all(
         self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
-    ) -> Transfer:
+    ) -> CollectiveWork:
         result, step = pages.empty([sum(received)], torch.uint8, "cpu"), _SLOT_BYTES // self._size
 
         def exchange() -> torch.Tensor:
@@ -145,24 +149,24 @@ class SharedMemoryBackend:
         return self._launch(exchange)
 
     def close(self) -> None:
-        self.board.leave()
+        self.fast_path.leave()
         self._work.put(None)
 
-    def _launch(self, move: Callable[[], torch.Tensor]) -> Transfer:
+    def _launch(self, move: Callable[[], torch.Tensor]) -> CollectiveWork:
         done: Promise[torch.Tensor] = Promise()
 
         def work() -> None:
             try:
                 done.resolve(move())
             except Exception as error:
-                self.board.leave()
+                self.fast_path.leave()
                 done.fail(UnavailableError(str(error)))
 
         self._work.put(work)
         if not self._started:
             self._started = True
             threads.spawn(self._serve, "opmesh-shared-memory")
-        return Promised(done)
+        return PromisedWork(done)
 
     def _serve(self) -> None:
         with contextlib.suppress(TransportError):
@@ -193,11 +197,11 @@ class SharedMemoryBackend:
 
     def _barrier(self) -> None:
         for other in self._others():
-            self._bells[other][self._rank].post()
+            self._signals[other][self._rank].post()
         for other in self._others():
-            bell = self._bells[self._rank][other]
+            signal = self._signals[self._rank][other]
             over = False  # One more wait follows, since it may have posted just before it left.
-            while not bell.wait(WAIT_SLICE):
+            while not signal.wait(WAIT_SLICE):
                 if over:
                     raise TransportError("a process has closed its end of the shared memory")
-                over = self.board.deserted or exit_guard.exiting
+                over = self.fast_path.peer_left or exit_guard.exiting

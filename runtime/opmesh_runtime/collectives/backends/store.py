@@ -11,7 +11,7 @@ from opmesh_protos.v1.groups_pb2 import StoreKey
 from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.control.coordinator import Coordinator
+from opmesh_runtime.collectives.control.coordinator import GroupsClient
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class CommunicatorStore(Store):
     """One communicator's keys. Only the thread that connects uses it, but any may `abandon` it."""
 
     def __init__(
-        self, coordinator: Coordinator, namespace: str, communicator: int, prefix: str = ""
+        self, coordinator: GroupsClient, namespace: str, communicator: int, prefix: str = ""
     ) -> None:
         super().__init__()
         self._prefix = prefix

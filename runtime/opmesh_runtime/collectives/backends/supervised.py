@@ -18,19 +18,24 @@ import torch
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
-from opmesh_runtime.collectives.control.backend import Backend, Promised, Transfer, TransportError
+from opmesh_runtime.collectives.control.backend import (
+    Backend,
+    CollectiveWork,
+    PromisedWork,
+    TransportError,
+)
 from opmesh_runtime.collectives.control.gpus import default_stream
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import Reduction
 
 #: Members keep their own deadlines, and explain them better. The thread's is this much later.
 TIMEOUT_MARGIN = 10.0
 # How long the other processes get to finish with a communicator that is released, in seconds.
-_FAREWELL = 60.0
+_RELEASE_TIMEOUT = 60.0
 
 
-class _Job(NamedTuple):
-    launch: Callable[[], Transfer]
+class _QueuedLaunch(NamedTuple):
+    launch: Callable[[], CollectiveWork]
     timeout: float
     done: Promise[torch.Tensor]
 
@@ -38,29 +43,35 @@ class _Job(NamedTuple):
 class SupervisedBackend:
     """Buffers are on `device`. Its default stream orders their contents, and those of results."""
 
-    board = None
+    fast_path = None
 
     def __init__(self, gpus: Backend, hosts: Backend, device: torch.device) -> None:
         self.ready: Promise[None] = Promise()
         self.gpus, self._hosts, self._device = gpus, hosts, device
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_QueuedLaunch | None] = queue.SimpleQueue()
         self._failure: Promise[None] = Promise()
         after_all([gpus.ready, hosts.ready], self._connected)
 
     def all_reduce(
-        self, buffer: torch.Tensor, reduction: Reduction, timeout: float, loan: Loan | None
-    ) -> Transfer:
-        return self._add(lambda: self.gpus.all_reduce(buffer, reduction, timeout, loan), timeout)
+        self,
+        buffer: torch.Tensor,
+        reduction: Reduction,
+        timeout: float,
+        borrowed: BorrowedBuffer | None,
+    ) -> CollectiveWork:
+        return self._add(
+            lambda: self.gpus.all_reduce(buffer, reduction, timeout, borrowed), timeout
+        )
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> Transfer:
+    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
         return self._add(lambda: self.gpus.broadcast(buffer, root, timeout), timeout)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> Transfer:
+    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
         return self._add(lambda: self.gpus.all_gather(buffer, timeout), timeout)
 
     def all_to_all(
         self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
-    ) -> Transfer:
+    ) -> CollectiveWork:
         return self._add(lambda: self.gpus.all_to_all(buffer, sent, received, timeout), timeout)
 
     def close(self) -> None:
@@ -72,7 +83,11 @@ class SupervisedBackend:
         word = torch.zeros(1, dtype=torch.uint8)
         done: Promise[torch.Tensor] = Promise()
         done.on_done(lambda _: self.close())
-        self._jobs.put(_Job(lambda: self._hosts.all_gather(word, _FAREWELL), _FAREWELL, done))
+        self._jobs.put(
+            _QueuedLaunch(
+                lambda: self._hosts.all_gather(word, _RELEASE_TIMEOUT), _RELEASE_TIMEOUT, done
+            )
+        )
 
     def _stop(self, reason: str) -> None:
         if self._failure.fail(UnavailableError(reason)):
@@ -87,7 +102,7 @@ class SupervisedBackend:
             threads.spawn(self._serve, "opmesh-nccl", may_wait=True)
             self.ready.resolve(None)
 
-    def _add(self, launch: Callable[[], Transfer], timeout: float) -> Transfer:
+    def _add(self, launch: Callable[[], CollectiveWork], timeout: float) -> CollectiveWork:
         done: Promise[torch.Tensor] = Promise()
 
         def fail(failure: Promise[None]) -> None:
@@ -96,8 +111,8 @@ class SupervisedBackend:
 
         self._failure.on_done(fail)
         done.on_done(lambda _: self._failure.discard(fail))
-        self._jobs.put(_Job(launch, timeout, done))
-        return Promised(done)
+        self._jobs.put(_QueuedLaunch(launch, timeout, done))
+        return PromisedWork(done)
 
     def _serve(self) -> None:
         try:
@@ -107,7 +122,7 @@ class SupervisedBackend:
         except Exception as error:
             self._stop(str(error).partition("\n")[0])
 
-    def _run(self, job: _Job | None) -> bool:
+    def _run(self, job: _QueuedLaunch | None) -> bool:
         if job is None:
             return False
         deadline = time.monotonic() + job.timeout + TIMEOUT_MARGIN
@@ -117,7 +132,7 @@ class SupervisedBackend:
         job.done.resolve(result)
         return True
 
-    def _await(self, transfer: Transfer, deadline: float) -> torch.Tensor:
+    def _await(self, transfer: CollectiveWork, deadline: float) -> torch.Tensor:
         while True:
             result = transfer.wait(WAIT_SLICE)
             # It comes before any abort here, so a result that has passed this is not an abort's.

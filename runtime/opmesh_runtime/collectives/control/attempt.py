@@ -1,4 +1,4 @@
-"""One member's attempt at one instance: what it waits for, and all that can end the wait."""
+"""One member's call at one instance: what it waits for, and all that can end the wait."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableE
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control.caller import Caller, Link
 from opmesh_runtime.collectives.control.gpus import Gpu
-from opmesh_runtime.collectives.control.membership import Membership
+from opmesh_runtime.collectives.control.membership import FormedGroup
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.spec import timeout_of
 
@@ -27,12 +27,12 @@ WITHDRAWAL_GRACE = 0.5
 #: How far this process's view of the cluster may lag behind the caller's.
 DIRECTORY_LAG = 1.0
 #: After this long, a member makes sure that those it waits for can still be reached.
-SUSPICION = 2.0
+LINK_CHECK_DELAY = 2.0
 #: How long a link may be down. It also lets the coordinator be the first to say who was lost.
 CUT_GRACE = 3.0
 
 
-class Attempt:
+class MemberCall:
     """Belongs to the thread that runs it. Every wait is in slices, with `check` in between."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Attempt:
         self.timeout = timeout_of(spec)
         self.started = time.monotonic()
         #: These two are set as the group has formed, and as the instance has been agreed.
-        self.membership: Membership | None = None
+        self.formed: FormedGroup | None = None
         self.communicator = 0
         #: Where its buffer is, unless that is on the host.
         self.gpu: Gpu | None = None
@@ -77,18 +77,18 @@ class Attempt:
             raise CancelledError(f"{self.name} on {self.device} ended, as its context was closed.")
         if (abort := self.abort) is not None:
             raise abort
-        membership, waited = self.membership, time.monotonic() - self.started
-        if membership is not None:
+        formed, waited = self.formed, time.monotonic() - self.started
+        if formed is not None:
             # An instance that has been agreed may still finish, though a later one broke its group.
-            if membership.lost or (membership.error and not self.communicator):
-                raise membership.fault(self.name)
-            if waited > SUSPICION:
+            if formed.lost or (formed.error and not self.communicator):
+                raise formed.fault(self.name)
+            if waited > LINK_CHECK_DELAY:
                 when_slow, self.when_slow = self.when_slow, None
                 if when_slow is not None:
                     when_slow()
-                self._check_links(membership)
+                self._check_links(formed)
         elif self.spec.devices and waited > DIRECTORY_LAG:
-            task = self.process.task_that_will_not_come(self.spec)
+            task = self.process.lost_member(self.spec)
             if task is not None:
                 raise naming.member_lost(self.name, task)
 
@@ -106,12 +106,12 @@ class Attempt:
         withdraw: Callable[[Withdrawal], None],
         linger: bool = True,
     ) -> bool:
-        """Waits for a join or a verdict. False if even the timeout got no answer."""
+        """Waits for a join or a response. False if even the timeout got no answer."""
 
         def give_up(error: BaseException) -> None:
             if promise.done:
                 return
-            withdraw(Withdrawal(ticket=ticket, error=self.for_the_others(error)))
+            withdraw(Withdrawal(ticket=ticket, error=self.error_for_peers(error)))
             if linger:
                 self.process.withdrawing.add(promise)
                 promise.on_done(self.process.withdrawing.discard)
@@ -141,7 +141,7 @@ class Attempt:
             if token is not None:
                 token.remove(give_up)
 
-    def for_the_others(self, reason: BaseException) -> common_pb2.Error:
+    def error_for_peers(self, reason: BaseException) -> common_pb2.Error:
         """What the other members hear when this one gives up."""
         if (abort := self.abort) is not None:
             return error_codec.to_proto(abort)
@@ -156,9 +156,9 @@ class Attempt:
 
     def report_fault(self, error: OpmeshError, breaks: bool) -> None:
         """Retires its communicator, if it has one. With `breaks`, a user's group breaks too."""
-        assert self.membership is not None
+        assert self.formed is not None
         breaks = breaks and not self.spec.private_keys
-        self.namespace.report_fault(self.caller, self.membership, error, self.communicator, breaks)
+        self.namespace.report_fault(self.caller, self.formed, error, self.communicator, breaks)
 
     def report(self) -> WaitReport:
         """Any thread may call it."""
@@ -169,19 +169,19 @@ class Attempt:
             spec=self.spec,
         )
         report.waited.FromNanoseconds(round((time.monotonic() - self.started) * 1e9))
-        if (membership := self.membership) is not None:
-            report.group.CopyFrom(membership.group)
+        if (formed := self.formed) is not None:
+            report.group.CopyFrom(formed.group)
             report.stage = WaitReport.STAGE_MOVING if self.communicator else report.STAGE_AGREEING
         return report
 
-    def _check_links(self, membership: Membership) -> None:
+    def _check_links(self, formed: FormedGroup) -> None:
         """Two workers can be cut off from each other while the coordinator sees both alive.
 
         Gloo would wait in silence, but a link has keepalive. A client's links have its lease.
         """
         own = self.process.endpoint
-        all_matter = membership.leads or self.communicator
-        for peer in membership.processes.values() if all_matter else [membership.leader]:
+        all_matter = formed.leads or self.communicator
+        for peer in formed.processes.values() if all_matter else [formed.leader]:
             if not own.address or not peer.address or peer.incarnation == own.incarnation:
                 continue
             if peer.incarnation not in self._links:

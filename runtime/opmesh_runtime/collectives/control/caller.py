@@ -9,10 +9,10 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveControl
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.eras import Eras
+from opmesh_runtime.collectives.control.eras import EraTracker
 
 if TYPE_CHECKING:
-    from opmesh_runtime.transport.link import Answer
+    from opmesh_runtime.transport.link import DecodedReply
 
 
 class Link(Protocol):
@@ -21,7 +21,7 @@ class Link(Protocol):
     error: OpmeshError | None
     down_since: float | None
 
-    def request(self, item: worker_pb2.Item) -> Promise[Answer]: ...
+    def request(self, item: worker_pb2.Item) -> Promise[DecodedReply]: ...
 
     def send(self, item: worker_pb2.Item, flush: bool = ...) -> None: ...
 
@@ -36,7 +36,7 @@ class Caller(Protocol):
     def namespace(self) -> str: ...
 
     @property
-    def eras(self) -> Eras: ...
+    def eras(self) -> EraTracker: ...
 
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         """Does not block."""

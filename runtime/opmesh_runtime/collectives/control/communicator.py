@@ -9,33 +9,33 @@ from typing import NamedTuple
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.board import Board
+from opmesh_runtime.collectives.backends.board import SharedMemoryFastPath
 from opmesh_runtime.collectives.backends.supervised import SupervisedBackend
-from opmesh_runtime.collectives.control.backend import Backend, Transfer, TransportError
+from opmesh_runtime.collectives.control.backend import Backend, CollectiveWork, TransportError
 from opmesh_runtime.collectives.control.gpus import Gpu, default_stream
-from opmesh_runtime.collectives.control.kinds import Launch, Layout, Part
+from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout
 from opmesh_runtime.devices.host import to_host
 
 
-class Share(NamedTuple):
+class Contribution(NamedTuple):
     """What one member brings to an instance that has been agreed."""
 
-    verdict: CollectiveAnswer
+    response: CollectiveAnswer
     rank: int
-    layout: Layout
-    part: Part
+    layout: RankLayout
+    op: CollectiveOp
     timeout: float
     #: Where its buffer is, unless that is on the host.
     gpu: Gpu | None
 
 
-class _Round(NamedTuple):
-    shares: dict[int, Share]
-    launched: Promise[Transfer]
+class _PendingLaunch(NamedTuple):
+    contributions: dict[int, Contribution]
+    launched: Promise[CollectiveWork]
 
 
 class Communicator:
-    """Has no thread: whoever brings the share that was missing does the launching."""
+    """Has no thread: whoever brings the contribution that was missing does the launching."""
 
     def __init__(
         self,
@@ -50,14 +50,14 @@ class Communicator:
         #: The incarnations that it joins.
         self.processes = processes
         #: What the back end said when it failed. Any thread may set it.
-        self.trouble: str | None = None
+        self.transport_error: str | None = None
         self._lock = threading.Lock()  # Guards the fields below.
         #: Why it was retired.
         self.error: OpmeshError | None = None
         #: The id of the group whose collective met that error, or 0.
         self.failed_group = 0
         self._backend = backend
-        self._rounds: dict[int, _Round] = {}
+        self._pending: dict[int, _PendingLaunch] = {}
         self._next_sequence = 0
         self._launcher: int | None = None
         self._last_sequence: int | None = None  # Set from its release until that is launched.
@@ -65,18 +65,18 @@ class Communicator:
             backend.ready.on_done(self._connected)
 
     @property
-    def board(self) -> Board | None:
+    def fast_path(self) -> SharedMemoryFastPath | None:
         backend = self._backend
-        return None if backend is None else backend.board
+        return None if backend is None else backend.fast_path
 
-    def contribute(self, share: Share) -> Promise[Transfer]:
+    def contribute(self, contribution: Contribution) -> Promise[CollectiveWork]:
         """The promise resolves when the instance is launched. Contributing again does no harm."""
-        sequence = share.verdict.sequence
+        sequence = contribution.response.sequence
         with self._lock:
-            this = self._rounds.get(sequence) or _Round({}, Promise())
+            this = self._pending.get(sequence) or _PendingLaunch({}, Promise())
             if self.error is None and sequence >= self._next_sequence:
-                self._rounds[sequence] = this
-                this.shares[share.rank] = share
+                self._pending[sequence] = this
+                this.contributions[contribution.rank] = contribution
         self._launch_in_order()
         return this.launched
 
@@ -86,7 +86,7 @@ class Communicator:
                 return
             self.failed_group, self.error = group, error
             backend, self._backend = self._backend, None
-            self._rounds.clear()
+            self._pending.clear()
         if backend is not None:
             backend.close()
 
@@ -98,7 +98,7 @@ class Communicator:
 
     def _connected(self, ready: Promise[None]) -> None:
         if ready.error is not None:
-            self.trouble = ready.error.message
+            self.transport_error = ready.error.message
         else:
             self._launch_in_order()
 
@@ -107,16 +107,23 @@ class Communicator:
         try:
             while (turn := self._take_turn(me)) is not None:
                 backend, this = turn
-                shares = [this.shares[rank] for rank in sorted(this.shares)]
-                first, buffers = shares[0], [share.part.buffer for share in shares]
-                timeout = max(share.timeout for share in shares)
-                launch = Launch(backend, buffers, first.layout, first.verdict.source, timeout)
-                if gpus := [share.gpu for share in shares if share.gpu is not None]:
-                    this.launched.resolve(self._launch_from(gpus, first.part, launch))
+                contributions = [this.contributions[rank] for rank in sorted(this.contributions)]
+                first, buffers = (
+                    contributions[0],
+                    [contribution.op.buffer for contribution in contributions],
+                )
+                timeout = max(contribution.timeout for contribution in contributions)
+                launch = LaunchArgs(backend, buffers, first.layout, first.response.source, timeout)
+                if gpus := [
+                    contribution.gpu
+                    for contribution in contributions
+                    if contribution.gpu is not None
+                ]:
+                    this.launched.resolve(self._launch_from(gpus, first.op, launch))
                 else:
-                    this.launched.resolve(first.part.launch(launch))
+                    this.launched.resolve(first.op.launch(launch))
         except TransportError as error:
-            self.trouble = str(error)
+            self.transport_error = str(error)
         except BaseException as error:
             # Ctrl-C, or no memory. There is no telling whether the launch took its place in order.
             if self._launcher == me:
@@ -124,19 +131,19 @@ class Communicator:
             if not isinstance(error, Exception):
                 raise
 
-    def _launch_from(self, gpus: list[Gpu], part: Part, launch: Launch) -> Transfer:
+    def _launch_from(self, gpus: list[Gpu], op: CollectiveOp, launch: LaunchArgs) -> CollectiveWork:
         """Gathers the buffers in one place first."""
         with contextlib.ExitStack() as stack:
             for device in {gpu.device.torch_device for gpu in gpus}:
                 stack.enter_context(default_stream(device))
             bring = to_host if self.hub is None else self.hub.bring
-            return part.launch(launch._replace(buffers=list(map(bring, launch.buffers))))
+            return op.launch(launch._replace(buffers=list(map(bring, launch.buffers))))
 
-    def _take_turn(self, me: int) -> tuple[Backend, _Round] | None:
+    def _take_turn(self, me: int) -> tuple[Backend, _PendingLaunch] | None:
         with self._lock:
             if self._launcher not in (None, me):
                 return None
-            backend, this = self._backend, self._rounds.get(self._next_sequence)
+            backend, this = self._backend, self._pending.get(self._next_sequence)
             if self._last_sequence is not None and self._next_sequence > self._last_sequence:
                 self._last_sequence = None
                 if isinstance(backend, SupervisedBackend):
@@ -146,11 +153,11 @@ class Communicator:
                 or this is None
                 or not backend.ready.done
                 or backend.ready.error is not None
-                or len(this.shares) < next(iter(this.shares.values())).layout.local
+                or len(this.contributions) < next(iter(this.contributions.values())).layout.local
             ):
                 self._launcher = None
                 return None
             self._launcher = me
-            del self._rounds[self._next_sequence]
+            del self._pending[self._next_sequence]
             self._next_sequence += 1
             return backend, this

@@ -31,7 +31,7 @@ _RECOVERED_SECONDS = 25.0
 _RETRY_PAUSE = 0.1
 
 
-class Coordinator:
+class GroupsClient:
     """Nothing blocks. To give up on a call, fail its promise."""
 
     def __init__(self, directory: Directory) -> None:

@@ -9,7 +9,7 @@ from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import OpmeshError
 
 
-class Eras:
+class EraTracker:
     """One engine's knowledge of one context. News may come in any order, and more than once."""
 
     def __init__(self) -> None:

@@ -30,7 +30,7 @@ class Gpu(NamedTuple):
             return self.device.adopt(tensor) if tensor.is_cpu else tensor.to(here)
 
 
-def identify(device: Device) -> Gpu | None:
+def identify_gpu(device: Device) -> Gpu | None:
     """None unless NCCL can use it."""
     if device.torch_device.type != "cuda" or not dist.is_nccl_available():
         return None

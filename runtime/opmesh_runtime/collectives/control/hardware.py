@@ -6,52 +6,54 @@ import torch
 
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.collectives.control import member
-from opmesh_runtime.collectives.control.attempt import Attempt
+from opmesh_runtime.collectives.control.attempt import MemberCall
 from opmesh_runtime.collectives.control.gpus import Gpu, default_stream
-from opmesh_runtime.collectives.control.ordering import Place
+from opmesh_runtime.collectives.control.ordering import OrderingSlot
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.tensors.faults import classify
 
 
-def take_part(attempt: Attempt, place: Place | None, tensor: torch.Tensor) -> torch.Tensor:
-    gpu = attempt.process.gpu(attempt.device)
+def run(call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor) -> torch.Tensor:
+    gpu = call.process.gpu(call.device)
     if gpu is None and tensor.is_cpu:
-        return member.take_part(attempt, place, tensor)
+        return member._run_in_place(call, slot, tensor)
     if gpu is not None and tensor.device != gpu.device.torch_device:
         gpu = None
     try:
         # A body's modes would take these ops for the user's.
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            if gpu is None or attempt.spec.implementation == "ring":
-                return _run_through_host(attempt, place, tensor)
-            return _run_on_gpu(attempt, place, tensor, gpu)
+            if gpu is None or call.spec.implementation == "ring":
+                return _run_through_host(call, slot, tensor)
+            return _run_on_gpu(call, slot, tensor, gpu)
     except RuntimeError as exception:  # Such as no memory for the result.
         if isinstance(exception, OpmeshError):
             raise
-        raise classify(exception, f"{attempt.name} on {attempt.device}") from None
+        raise classify(exception, f"{call.name} on {call.device}") from None
 
 
 def _run_on_gpu(
-    attempt: Attempt, place: Place | None, tensor: torch.Tensor, gpu: Gpu
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor, gpu: Gpu
 ) -> torch.Tensor:
     """The leader may still send the data through the host, for another member's sake."""
-    attempt.gpu = gpu
+    call.gpu = gpu
     with default_stream(tensor.device):
-        result = member.take_part(attempt, place, tensor)
+        result = member._run_in_place(call, slot, tensor)
     return gpu.device.adopt(result)
 
 
-def _run_through_host(attempt: Attempt, place: Place | None, tensor: torch.Tensor) -> torch.Tensor:
+def _run_through_host(
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor
+) -> torch.Tensor:
     try:
         copy = to_host(tensor)
     except Exception as exception:
-        member.fail(attempt, place, classify(exception, f"{attempt.name} on {attempt.device}"))
-    result = member.take_part(attempt, place, copy)
+        member.fail(call, slot, classify(exception, f"{call.name} on {call.device}"))
+    result = member._run_in_place(call, slot, copy)
     if tensor.is_cpu:
         return result
     # The member's own, unless a body has put the input on other hardware.
-    devices = attempt.process.devices()
-    for device in (devices.get(attempt.device), *devices.values()):
+    devices = call.process.devices()
+    for device in (devices.get(call.device), *devices.values()):
         if device is not None and device.torch_device == tensor.device:
             with device.tracing():
                 return device.adopt(result)

@@ -15,15 +15,15 @@ import torch
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.collectives.backends.board import SLOT_BYTES
-from opmesh_runtime.collectives.control.backend import Backend, Finished, Transfer
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.backend import Backend, CollectiveWork, FinishedWork
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.collectives.control.spec import op_of, result_shape
 from opmesh_runtime.tensors import pages
 from opmesh_runtime.tensors.raw import as_bytes
 
 
-class Layout(NamedTuple):
+class RankLayout(NamedTuple):
     """How a group's members are spread over its processes."""
 
     #: How many each process has, in rank order.
@@ -43,68 +43,71 @@ class Layout(NamedTuple):
         raise IndexError(rank)
 
 
-class Launch(NamedTuple):
+class LaunchArgs(NamedTuple):
     """All that one process brings to an instance."""
 
     backend: Backend
     #: Those of its members, in rank order.
     buffers: Sequence[torch.Tensor]
-    layout: Layout
+    layout: RankLayout
     source: int
     timeout: float
 
 
-class Part(abc.ABC):
+class CollectiveOp(abc.ABC):
     """One member's. It copies the input, so it stays valid if the member's call is given up."""
 
     buffer: torch.Tensor
     #: The input, for as long as it has not been copied to `buffer`.
-    loan: Loan | None = None
+    borrowed: BorrowedBuffer | None = None
 
     def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
         self._members, self._dtype = spec.group_size, tensor.dtype
         self._shape = result_shape(spec, tensor.shape)
 
     def stage(self) -> None:
-        """Ends any loan, by filling the buffer."""
-        if self.loan is not None:
-            self.loan.copy_to(self.buffer)
-            self.loan = None
+        """Ends any borrowed, by filling the buffer."""
+        if self.borrowed is not None:
+            self.borrowed.copy_to(self.buffer)
+            self.borrowed = None
 
-    def launch(self, launch: Launch) -> Transfer:
+    def launch(self, launch: LaunchArgs) -> CollectiveWork:
         """Any one part of the process launches them all."""
-        return self._launch(launch) if self.buffer.numel() else Finished(self.buffer)
+        return self._launch(launch) if self.buffer.numel() else FinishedWork(self.buffer)
 
-    def finish(self, moved: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
+    def finish(self, moved: torch.Tensor, layout: RankLayout, rank: int) -> torch.Tensor:
         """The member's result. The process's other members may be reading `moved` too."""
         if not self.buffer.numel():
             return self.buffer.new_empty(self._shape, dtype=self._dtype)
         return self._finish(moved, layout, rank - layout.first)
 
     @abc.abstractmethod
-    def _launch(self, launch: Launch) -> Transfer: ...
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork: ...
 
     @abc.abstractmethod
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor: ...
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor: ...
 
 
-class _Reducing(Part):
+class _Reducing(CollectiveOp):
     def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
         super().__init__(spec, tensor)
         self._reduction = reduction_for(op_of(spec), tensor.dtype)
         large = tensor.nbytes > SLOT_BYTES and tensor.is_cpu
-        if large and isinstance(self, _AllReduce) and self._reduction.takes_as_it_is(tensor):
-            self.buffer, self.loan = pages.empty(tensor.shape, tensor.dtype, "cpu"), Loan(tensor)
+        if large and isinstance(self, _AllReduce) and self._reduction.needs_no_conversion(tensor):
+            self.buffer, self.borrowed = (
+                pages.empty(tensor.shape, tensor.dtype, "cpu"),
+                BorrowedBuffer(tensor),
+            )
         else:
             self.buffer = self._reduction.stage(tensor)
 
 
 class _AllReduce(_Reducing):
-    def _launch(self, launch: Launch) -> Transfer:
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         total = self._reduction.fold(launch.buffers)
-        return launch.backend.all_reduce(total, self._reduction, launch.timeout, self.loan)
+        return launch.backend.all_reduce(total, self._reduction, launch.timeout, self.borrowed)
 
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
         if moved is not self.buffer:
             self.buffer.copy_(moved)
         return self._reduction.finish(self.buffer, self._members)
@@ -113,19 +116,19 @@ class _AllReduce(_Reducing):
 class _ReduceScatter(_Reducing):
     """Each process sends the others their rows, which moves as few bytes as a ring would."""
 
-    def _launch(self, launch: Launch) -> Transfer:
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         total, layout = as_bytes(self._reduction.fold(launch.buffers)), launch.layout
         sent = [count * len(total) // self._members for count in layout.counts]
         received = [sent[layout.process]] * len(sent)
         return launch.backend.all_to_all(total, sent, received, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
         terms = moved.view(self.buffer.dtype).view(-1, layout.local, *self._shape)[:, index]
         total = self._reduction.fold(terms.unbind()) if len(terms) > 1 else terms[0].clone()
         return self._reduction.finish(total, self._members)
 
 
-class _Copying(Part):
+class _Copying(CollectiveOp):
     """It moves bytes, so it takes every dtype."""
 
     def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
@@ -142,25 +145,25 @@ class _Copying(Part):
 
 
 class _Broadcast(_Copying):
-    def _launch(self, launch: Launch) -> Transfer:
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         layout = launch.layout
         root = layout.process_of(launch.source)
         buffer = launch.buffers[launch.source - layout.first if root == layout.process else 0]
         return launch.backend.broadcast(buffer, root, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
         return self._result(moved, shared=layout.local > 1)
 
 
 class _AllGather(_Copying):
-    def _launch(self, launch: Launch) -> Transfer:
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         # A process with fewer members than another pads its row.
         buffers = [*launch.buffers]
         buffers += buffers[:1] * (max(launch.layout.counts) - len(buffers))
         row = torch.cat(buffers) if len(buffers) > 1 else buffers[0]
         return launch.backend.all_gather(row, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
         if max(layout.counts) == 1:
             return self._result(moved, shared=False)
         size = len(self.buffer)
@@ -169,7 +172,7 @@ class _AllGather(_Copying):
 
 
 class _AllToAll(_Copying):
-    def _launch(self, launch: Launch) -> Transfer:
+    def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         layout, piece = launch.layout, len(self.buffer) // self._members
         data = launch.buffers[0]
         if layout.local > 1:  # For each process: by sender, then by receiver.
@@ -178,12 +181,12 @@ class _AllToAll(_Copying):
         sizes = [layout.local * count * piece for count in layout.counts]
         return launch.backend.all_to_all(data, sizes, sizes, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: Layout, index: int) -> torch.Tensor:
+    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
         pieces = moved.view(self._members, layout.local, -1)[:, index]
         return self._result(pieces, shared=layout.local > 1)
 
 
-_PARTS: dict[int, type[Part]] = {
+_OPS: dict[int, type[CollectiveOp]] = {
     CollectiveSpec.KIND_ALL_REDUCE: _AllReduce,
     CollectiveSpec.KIND_ALL_GATHER: _AllGather,
     CollectiveSpec.KIND_REDUCE_SCATTER: _ReduceScatter,
@@ -192,7 +195,7 @@ _PARTS: dict[int, type[Part]] = {
 }
 
 
-def part_of(spec: CollectiveSpec, tensor: torch.Tensor) -> Part:
+def make_op(spec: CollectiveSpec, tensor: torch.Tensor) -> CollectiveOp:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UnimplementedError("collectives take only dense tensors. Call .to_dense() first.")
-    return _PARTS[spec.kind](spec, tensor)
+    return _OPS[spec.kind](spec, tensor)

@@ -10,32 +10,37 @@ from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.protocol.agreement import Action, Agreement, Notice, Verdict
+from opmesh_runtime.collectives.protocol.agreement import (
+    Action,
+    Agreement,
+    AgreementResponse,
+    RetirementNotice,
+)
 
 
 class Leader:
     """Nothing blocks."""
 
-    def __init__(self, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, notify: Callable[[RetirementNotice], None]) -> None:
         self._notify = notify
         self._lock = threading.Lock()  # Guards the fields below.
         self._agreement = Agreement(first_id=random_id())
-        self._verdicts: dict[int, Promise[CollectiveAnswer]] = {}
+        self._responses: dict[int, Promise[CollectiveAnswer]] = {}
         self._closed: CollectiveAnswer | None = None
 
     def announce(self, announcement: Announcement) -> Promise[CollectiveAnswer]:
-        verdict: Promise[CollectiveAnswer] = Promise()
+        response: Promise[CollectiveAnswer] = Promise()
 
         def event() -> list[Action]:
-            if self._verdicts.setdefault(announcement.ticket, verdict) is verdict:
+            if self._responses.setdefault(announcement.ticket, response) is response:
                 return self._agreement.announce(announcement)
-            verdict.fail(InvalidArgumentError(f"Ticket {announcement.ticket} is already in use."))
+            response.fail(InvalidArgumentError(f"Ticket {announcement.ticket} is already in use."))
             return []
 
         self._apply(event)
         if self._closed is not None:
-            verdict.resolve(self._closed)
-        return verdict
+            response.resolve(self._closed)
+        return response
 
     def withdraw(self, withdrawal: Withdrawal) -> None:
         self._apply(lambda: self._agreement.withdraw(withdrawal))
@@ -53,9 +58,9 @@ class Leader:
         answer = CollectiveAnswer(error=error_codec.to_proto(error))
         with self._lock:
             self._closed = answer
-            verdicts, self._verdicts = self._verdicts, {}
-        for verdict in verdicts.values():
-            verdict.resolve(answer)
+            responses, self._responses = self._responses, {}
+        for response in responses.values():
+            response.resolve(answer)
 
     def _apply(self, event: Callable[[], list[Action]]) -> None:
         with self._lock:
@@ -63,14 +68,14 @@ class Leader:
                 return
             actions = event()
             answered = [
-                (self._verdicts.pop(ticket), action.answer)
+                (self._responses.pop(ticket), action.answer)
                 for action in actions
-                if isinstance(action, Verdict)
+                if isinstance(action, AgreementResponse)
                 for ticket in action.tickets
             ]
         # Notices first, so that a member which a fault wakes already knows of it.
         for action in actions:
-            if isinstance(action, Notice):
+            if isinstance(action, RetirementNotice):
                 self._notify(action)
-        for verdict, answer in answered:
-            verdict.resolve(answer)
+        for response, answer in answered:
+            response.resolve(answer)

@@ -11,13 +11,13 @@ import torch
 from opmesh_runtime.base.cancellation import current_token
 
 
-class Loan:
+class BorrowedBuffer:
     """A transfer goes on after its member has given up, who may then change the input."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._lock = threading.Lock()  # Guards the fields below, and is held during a read.
         self._values = tensor.detach().view(-1)
-        self._lent = True
+        self._borrowed = True
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[torch.Tensor]:
@@ -26,25 +26,25 @@ class Loan:
             yield self._values
 
     def copy_to(self, buffer: torch.Tensor) -> None:
-        """Ends the loan."""
+        """Ends the borrowed."""
         with self.reading() as values:
             buffer.view(-1).copy_(values)
-            self._lent = False
+            self._borrowed = False
 
-    def recall(self, _: object = None) -> None:
+    def release(self, _: object = None) -> None:
         """Leaves a copy in its place. Any thread may call it, also inside a device scope."""
         with self._lock, torch._C._DisableTorchDispatch():
-            if self._lent:
-                self._values, self._lent = self._values.clone(), False
+            if self._borrowed:
+                self._values, self._borrowed = self._values.clone(), False
 
     @contextlib.contextmanager
-    def recalled_on_cancel(self) -> Iterator[None]:
+    def released_on_cancel(self) -> Iterator[None]:
         """By the canceller, since a cancelled call's lane goes on before the member has noticed."""
         token = current_token.get()
         try:
             if token is not None:
-                token.add(self.recall)
+                token.add(self.release)
             yield
         finally:
             if token is not None:
-                token.remove(self.recall)
+                token.remove(self.release)

@@ -12,53 +12,55 @@ from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, Proposal
 from opmesh_runtime.base import naming
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.collectives.control import joining, moving, short_cut
-from opmesh_runtime.collectives.control.agreeing import Ballot, announce_failure
-from opmesh_runtime.collectives.control.attempt import Attempt
-from opmesh_runtime.collectives.control.communicator import Share
-from opmesh_runtime.collectives.control.kinds import Part, part_of
-from opmesh_runtime.collectives.control.membership import Membership
-from opmesh_runtime.collectives.control.ordering import Place, Turn
+from opmesh_runtime.collectives.control.agreeing import AgreementRequest, announce_failure
+from opmesh_runtime.collectives.control.attempt import MemberCall
+from opmesh_runtime.collectives.control.communicator import Contribution
+from opmesh_runtime.collectives.control.kinds import CollectiveOp, make_op
+from opmesh_runtime.collectives.control.membership import FormedGroup
+from opmesh_runtime.collectives.control.ordering import OrderingSlot, OrderingTurn
 from opmesh_runtime.collectives.control.spec import op_of, reduces, result_shape
 from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
 
 
-def take_part(attempt: Attempt, place: Place | None, tensor: torch.Tensor) -> torch.Tensor:
-    spec = attempt.spec
-    if (abort := attempt.abort) is not None:
+def _run_in_place(
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor
+) -> torch.Tensor:
+    spec = call.spec
+    if (abort := call.abort) is not None:
         raise abort
     try:
-        part = part_of(spec, tensor)
+        op = make_op(spec, tensor)
     except Exception as exception:
         fail(
-            attempt,
-            place,
-            classify(exception, f"{naming.spec_name(spec)} on {attempt.device}"),
+            call,
+            slot,
+            classify(exception, f"{naming.spec_name(spec)} on {call.device}"),
         )
     if spec.group_size > 1:
-        if part.loan is None:
-            return _with_the_others(attempt, place, tensor, part)
-        with part.loan.recalled_on_cancel():
-            return _with_the_others(attempt, place, tensor, part)
-    if (membership := attempt.namespace.membership(attempt.caller, spec)) is not None:
-        joining.check_fit(attempt, membership)
+        if op.borrowed is None:
+            return _run_with_peers(call, slot, tensor, op)
+        with op.borrowed.released_on_cancel():
+            return _run_with_peers(call, slot, tensor, op)
+    if (formed := call.namespace.find_group(call.caller, spec)) is not None:
+        joining.check_fit(call, formed)
     whole = tensor.detach().reshape(result_shape(spec, tensor.shape))
     return whole.clone(memory_format=torch.contiguous_format)
 
 
-def _with_the_others(
-    attempt: Attempt, place: Place | None, tensor: torch.Tensor, part: Part
+def _run_with_peers(
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor, op: CollectiveOp
 ) -> torch.Tensor:
-    spec = attempt.spec
-    membership = _enter(attempt, place)
-    if place is None and membership.board is not None:
-        result = short_cut.try_board(membership.board, membership, attempt, tensor, part)
+    spec = call.spec
+    formed = _enter(call, slot)
+    if slot is None and formed.fast_path is not None:
+        result = short_cut._try_fast_path(formed.fast_path, formed, call, tensor, op)
         if result is not None:
             return result
-        joining.check(attempt, membership)
-    rank, layout = membership.ranks[attempt.device], membership.layout
+        joining.check_before_announcing(call, formed)
+    rank, layout = formed.ranks[call.device], formed.layout
     if layout.local > 1:  # They are combined in their buffers.
-        part.stage()
+        op.stage()
     proposal = Proposal(
         kind=spec.kind,
         op=op_of(spec) if reduces(spec) else "",
@@ -66,68 +68,68 @@ def _with_the_others(
         shape=tensor.shape,
     )
 
-    def share(verdict: CollectiveAnswer) -> Share:
-        return Share(verdict, rank, layout, part, attempt.timeout, attempt.gpu)
+    def contribution(response: CollectiveAnswer) -> Contribution:
+        return Contribution(response, rank, layout, op, call.timeout, call.gpu)
 
-    def see_it_through(_: object) -> None:
-        if (verdict := ballot.answer) is not None and not verdict.HasField("error"):
-            moving.launch_unattended(attempt, membership, share(verdict))
+    def launch_anyway(_: object) -> None:
+        if (response := request.answer) is not None and not response.HasField("error"):
+            moving._launch_unattended(call, formed, contribution(response))
 
-    ballot = Ballot(attempt, membership, proposal)
+    request = AgreementRequest(call, formed, proposal)
     try:
-        if place is not None:
-            place.leave()
-        if not membership.proven:
-            attempt.when_slow = lambda: joining.remind_coordinator(attempt, membership)
-        moved = moving.move(attempt, membership, share(ballot.agreed()))
+        if slot is not None:
+            slot.leave()
+        if not formed.confirmed:
+            call.when_slow = lambda: joining.remind_coordinator(call, formed)
+        moved = moving._move(call, formed, contribution(request.agreed()))
     except BaseException:
-        if (loan := part.loan) is not None:
-            loan.recall()
-        ballot.verdict.on_done(see_it_through)
+        if (borrowed := op.borrowed) is not None:
+            borrowed.release()
+        request.response.on_done(launch_anyway)
         raise
     finally:
-        attempt.when_slow = None
-    if attempt.gpu is not None:
-        moved = attempt.gpu.bring(moved)
-    return part.finish(moved, layout, rank)
+        call.when_slow = None
+    if call.gpu is not None:
+        moved = call.gpu.bring(moved)
+    return op.finish(moved, layout, rank)
 
 
-def fail(attempt: Attempt, place: Place | None, error: OpmeshError) -> NoReturn:
+def fail(call: MemberCall, slot: OrderingSlot | None, error: OpmeshError) -> NoReturn:
     """Raises it, and has the instance fail for the other members, whenever they come."""
-    if attempt.spec.group_size > 1 and attempt.abort is None:
+    if call.spec.group_size > 1 and call.abort is None:
         # Whatever else goes wrong, this is the error that must not be lost.
         with contextlib.suppress(OpmeshError):
-            announce_failure(attempt, _enter(attempt, place), _no_input(attempt, error))
+            announce_failure(call, _enter(call, slot), _no_input(call, error))
     raise error from error.__cause__
 
 
-def forestall(attempt: Attempt, error: OpmeshError) -> None:
+def fail_in_advance(call: MemberCall, error: OpmeshError) -> None:
     """Has an instance fail that nobody may ever come to. It forms no group for that."""
-    membership = attempt.namespace.membership(attempt.caller, attempt.spec)
-    if membership is not None:
-        announce_failure(attempt, membership, _no_input(attempt, error), precaution=True)
+    formed = call.namespace.find_group(call.caller, call.spec)
+    if formed is not None:
+        announce_failure(call, formed, _no_input(call, error), precaution=True)
 
 
-def _no_input(attempt: Attempt, error: OpmeshError) -> common_pb2.Error:
-    prefix = f"{attempt.name} failed, because {attempt.device} has no input for it: "
-    return naming.reworded(error, prefix)
+def _no_input(call: MemberCall, error: OpmeshError) -> common_pb2.Error:
+    prefix = f"{call.name} failed, because {call.device} has no input for it: "
+    return naming.with_prefix(error, prefix)
 
 
-def _enter(attempt: Attempt, place: Place | None) -> Membership:
+def _enter(call: MemberCall, slot: OrderingSlot | None) -> FormedGroup:
     """Returns once the member may announce."""
-    if place is None:
-        return joining.join(attempt, lambda: None)
-    _await_turn(attempt, place.start)
-    membership = joining.join(attempt, place.start.end)
-    _await_turn(attempt, place.announcement)
-    return membership
+    if slot is None:
+        return joining.join(call, lambda: None)
+    _await_turn(call, slot.start)
+    formed = joining.join(call, slot.start.end)
+    _await_turn(call, slot.announcement)
+    return formed
 
 
-def _await_turn(attempt: Attempt, turn: Turn) -> None:
-    if not attempt.wait_until(turn.up, attempt.deadline):
+def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
+    if not call.wait_until(turn.up, call.deadline):
         raise naming.timed_out(
-            attempt.name,
-            attempt.timeout,
-            f"on {attempt.device} for an earlier collective with its ordering token to start. "
+            call.name,
+            call.timeout,
+            f"on {call.device} for an earlier collective with its ordering token to start. "
             "Check what that one is queued behind, or raise `timeout`.",
         )

@@ -8,23 +8,23 @@ from collections import Counter
 from opmesh_protos.v1.collective_pb2 import Group
 from opmesh_runtime.base import error_codec, naming
 from opmesh_runtime.base.errors import OpmeshError
-from opmesh_runtime.collectives.backends.board import Board
-from opmesh_runtime.collectives.control.kinds import Layout
+from opmesh_runtime.collectives.backends.board import SharedMemoryFastPath
+from opmesh_runtime.collectives.control.kinds import RankLayout
 
 
-class Membership:
+class FormedGroup:
     __slots__ = (
-        "board",
+        "confirmed",
         "error",
+        "failed_keys",
+        "fast_path",
         "group",
         "layout",
         "leader",
         "leads",
         "lost",
         "processes",
-        "proven",
         "ranks",
-        "uneven_keys",
     )
 
     def __init__(self, group: Group, incarnation: int) -> None:
@@ -42,18 +42,18 @@ class Membership:
         counts = Counter(member.endpoint.incarnation for member in group.members)
         index = list(counts).index(incarnation)
         first = sum(itertools.islice(counts.values(), index))
-        self.layout = Layout(tuple(counts.values()), index, first)
+        self.layout = RankLayout(tuple(counts.values()), index, first)
         # Any thread may set these three, and nothing clears them. Waiting members poll them.
         #: A task that was lost, and why.
         self.lost: tuple[str, str] | None = None
         #: Why the group broke, if this process heard of that before any loss.
         self.error: OpmeshError | None = None
         #: An instance has been agreed, so every member knows that the group has formed.
-        self.proven = False
+        self.confirmed = False
         #: That of the communicator which it last used, if each process has one member.
-        self.board: Board | None = None
+        self.fast_path: SharedMemoryFastPath | None = None
         #: Keys of failed instances. Only the leader knows how often each member has used them.
-        self.uneven_keys: set[int] = set()
+        self.failed_keys: set[int] = set()
 
     def fault(self, name: str) -> OpmeshError:
         """Once `error` or `lost` is set: the first of them, for what is called `name`."""

@@ -12,7 +12,7 @@ from opmesh_runtime.service.metrics import BUCKETS
 _CODES = (OpmeshError.code, *(error.code for error in OpmeshError.__subclasses__()))
 
 
-class Metrics:
+class CollectiveMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         seconds = Histogram(
             "opmesh_collective_duration_seconds",

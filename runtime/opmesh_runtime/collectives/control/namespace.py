@@ -20,13 +20,13 @@ from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.collectives.control.caller import Caller, tell
 from opmesh_runtime.collectives.control.communicator import Communicator
 from opmesh_runtime.collectives.control.leader import Leader
-from opmesh_runtime.collectives.control.membership import Membership
-from opmesh_runtime.collectives.control.process import Process
-from opmesh_runtime.collectives.protocol.agreement import Notice
+from opmesh_runtime.collectives.control.membership import FormedGroup
+from opmesh_runtime.collectives.control.process import LocalProcess
+from opmesh_runtime.collectives.protocol.agreement import RetirementNotice
 from opmesh_runtime.collectives.protocol.formation import ERAS_KEPT
 
 
-class _Key(NamedTuple):
+class _GroupKey(NamedTuple):
     context: int
     private: bool
     group: int
@@ -35,7 +35,7 @@ class _Key(NamedTuple):
 class Namespace:
     """Nothing blocks."""
 
-    def __init__(self, name: str, process: Process) -> None:
+    def __init__(self, name: str, process: LocalProcess) -> None:
         self.name = name
         self.process = process
         self.epoch = random_id()
@@ -44,10 +44,10 @@ class Namespace:
         self._lock = threading.Lock()
         #: The open contexts. Waiting members poll it.
         self.callers: dict[int, Caller] = {}
-        self._groups: dict[_Key, dict[int, Membership]] = {}  # Then by era.
-        # Retired ones stay, so that a verdict that names one fails instead of connecting anew.
+        self._groups: dict[_GroupKey, dict[int, FormedGroup]] = {}  # Then by era.
+        # Retired ones stay, so that a response that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
-        # How many instances those have that were released before any verdict named them here.
+        # How many instances those have that were released before any response named them here.
         self._released: dict[int, int] = {}
         self._closed: OpmeshError | None = None
 
@@ -61,7 +61,7 @@ class Namespace:
             for key in [key for key in self._groups if key.context == caller.id]:
                 del self._groups[key]
 
-    def membership(self, caller: Caller, spec: CollectiveSpec) -> Membership | None:
+    def find_group(self, caller: Caller, spec: CollectiveSpec) -> FormedGroup | None:
         """None if the group has yet to be joined."""
         known = self._groups.get(_key(caller, spec), {}).get(spec.era)
         return None if known is None or (spec.private_keys and known.lost) else known
@@ -78,13 +78,13 @@ class Namespace:
                 )
                 self.report_fault(caller, old, error, communicator=0, breaks=True)
 
-    def joined(self, caller: Caller, spec: CollectiveSpec, group: Group) -> Membership:
+    def joined(self, caller: Caller, spec: CollectiveSpec, group: Group) -> FormedGroup:
         key = _key(caller, spec)
         with self._lock:
             eras = self._groups.get(key, {})
             known = eras.get(spec.era)
             if known is None or known.group.id != group.id:
-                known = Membership(group, self.process.incarnation)
+                known = FormedGroup(group, self.process.incarnation)
                 kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
                 self._groups[key] = {**kept, spec.era: known}
         for incarnation, endpoint in known.processes.items():
@@ -92,22 +92,22 @@ class Namespace:
                 known.lost = (endpoint.task, "")
         return known
 
-    def communicator(self, verdict: CollectiveAnswer, membership: Membership) -> Communicator:
-        identity, hub = verdict.communicator, None
+    def communicator(self, response: CollectiveAnswer, formed: FormedGroup) -> Communicator:
+        identity, hub = response.communicator, None
         communicator = self._communicators.get(identity)
         if communicator is not None:
             return communicator
-        if verdict.hubs:
-            rank = verdict.hubs[membership.layout.process]
-            hub = self.process.gpu(membership.group.members[rank].device)
+        if response.hubs:
+            rank = response.hubs[formed.layout.process]
+            hub = self.process.gpu(formed.group.members[rank].device)
         with self._lock:
             if identity not in self._communicators:
-                processes, backend = membership.processes, None
+                processes, backend = formed.processes, None
                 # Whatever rules out connecting also ends the member's wait.
-                if self._closed is None and membership.lost is None:
+                if self._closed is None and formed.lost is None:
                     endpoints = list(processes.values())
                     backend = self.process.connect(
-                        self.name, identity, endpoints, verdict.ring, hub
+                        self.name, identity, endpoints, response.ring, hub
                     )
                 communicator = Communicator(identity, frozenset(processes), backend, hub)
                 self._communicators[identity] = communicator
@@ -126,7 +126,7 @@ class Namespace:
     def report_fault(
         self,
         caller: Caller,
-        membership: Membership,
+        formed: FormedGroup,
         error: OpmeshError,
         communicator: int,
         breaks: bool,
@@ -134,12 +134,12 @@ class Namespace:
         retirement = Retirement(
             communicator=communicator,
             error=error_codec.to_proto(error),
-            group=membership.group,
+            group=formed.group,
             breaks=breaks,
             reporter=self.process.endpoint.task,
         )
-        if not membership.leads and membership.lost is None:
-            tell(caller, membership.leader, CollectiveControl(retirement=retirement))
+        if not formed.leads and formed.lost is None:
+            tell(caller, formed.leader, CollectiveControl(retirement=retirement))
         self.retire(retirement)
 
     def retire(self, retirement: Retirement) -> None:
@@ -165,10 +165,10 @@ class Namespace:
     def task_lost(self, task: str, incarnation: int, reason: str) -> None:
         with self._lock:
             for key, eras in list(self._groups.items()):
-                for membership in eras.values():
-                    if membership.lost is None and incarnation in membership.processes:
-                        membership.lost = (task, reason)
-                if key.private and all(membership.lost for membership in eras.values()):
+                for formed in eras.values():
+                    if formed.lost is None and incarnation in formed.processes:
+                        formed.lost = (task, reason)
+                if key.private and all(formed.lost for formed in eras.values()):
                     del self._groups[key]
             communicators = list(self._communicators.values())
         self.leader.task_lost(task, incarnation, reason)
@@ -179,19 +179,19 @@ class Namespace:
     def report(self) -> list[GroupReport]:
         """The groups of each context's present era."""
         with self._lock:
-            memberships = [
+            groups = [
                 eras[era]
                 for key, eras in self._groups.items()
                 if (caller := self.callers.get(key.context))
                 and (era := caller.eras.state.current) in eras
             ]
         reports = []
-        for membership in memberships:
-            group, fault = membership.group, None
-            if membership.lost and group.private_keys:
+        for formed in groups:
+            group, fault = formed.group, None
+            if formed.lost and group.private_keys:
                 continue  # It forms anew by itself.
-            if membership.lost or membership.error:
-                fault = error_codec.to_proto(membership.fault(f"Group {group.key}"))
+            if formed.lost or formed.error:
+                fault = error_codec.to_proto(formed.fault(f"Group {group.key}"))
             reports.append(GroupReport(namespace=self.name, group=group, error=fault))
         return reports
 
@@ -223,11 +223,11 @@ class Namespace:
     def _break(self, group: Group, error: OpmeshError) -> None:
         with self._lock:
             for context in self.callers:
-                for known in self._groups.get(_Key(context, False, group.key), {}).values():
+                for known in self._groups.get(_GroupKey(context, False, group.key), {}).values():
                     if known.group.id == group.id and not (known.error or known.lost):
                         known.error = error
 
-    def _pass_on(self, notice: Notice) -> None:
+    def _pass_on(self, notice: RetirementNotice) -> None:
         with self._lock:
             callers = list(self.callers.values())
         for endpoint in notice.processes:
@@ -239,5 +239,5 @@ class Namespace:
                 tell(caller, endpoint, CollectiveControl(retirement=notice.retirement))
 
 
-def _key(caller: Caller, spec: CollectiveSpec) -> _Key:
-    return _Key(caller.id, spec.private_keys, spec.group_key)
+def _key(caller: Caller, spec: CollectiveSpec) -> _GroupKey:
+    return _GroupKey(caller.id, spec.private_keys, spec.group_key)

@@ -12,7 +12,7 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.choosing import ChosenBackend
+from opmesh_runtime.collectives.backends.choosing import AutoBackend
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.hosts import reachable_ip
 from opmesh_runtime.collectives.backends.in_process import InProcessBackend
@@ -21,16 +21,16 @@ from opmesh_runtime.collectives.backends.store import CommunicatorStore
 from opmesh_runtime.collectives.backends.supervised import SupervisedBackend
 from opmesh_runtime.collectives.control import gpus
 from opmesh_runtime.collectives.control.backend import Backend
-from opmesh_runtime.collectives.control.coordinator import Coordinator
+from opmesh_runtime.collectives.control.coordinator import GroupsClient
 from opmesh_runtime.collectives.control.gpus import Gpu
-from opmesh_runtime.collectives.protocol.former import Former
+from opmesh_runtime.collectives.protocol.former import GroupRegistry
 from opmesh_runtime.devices.device import Device
 
 if TYPE_CHECKING:
     from opmesh_runtime.membership.directory import Directory
 
 
-class Process:
+class LocalProcess:
     def __init__(
         self,
         endpoint: common_pb2.Endpoint,
@@ -39,9 +39,9 @@ class Process:
     ) -> None:
         self.endpoint = endpoint
         self.incarnation = endpoint.incarnation
-        self.former = Former() if directory is None else Coordinator(directory)
+        self.rendezvous = GroupRegistry() if directory is None else GroupsClient(directory)
         self.tickets = itertools.count(random_id())
-        #: Joins and verdicts that were withdrawn from and are not yet answered. It has no lock,
+        #: Joins and responses that were withdrawn from and are not yet answered. It has no lock,
         #: since each access is atomic.
         self.withdrawing: set[Promise[Any]] = set()
         self.devices = devices
@@ -52,13 +52,13 @@ class Process:
         """That of one of its devices."""
         if name not in self._gpus:
             device = self.devices().get(name)
-            self._gpus[name] = None if device is None else gpus.identify(device)
+            self._gpus[name] = None if device is None else gpus.identify_gpu(device)
         return self._gpus[name]
 
     def is_lost(self, incarnation: int) -> bool:
         return self._directory is not None and self._directory.is_lost(incarnation)
 
-    def task_that_will_not_come(self, spec: CollectiveSpec) -> str | None:
+    def lost_member(self, spec: CollectiveSpec) -> str | None:
         """That of a member which the spec names, and whose process is lost, if there is any."""
         directory = self._directory
         if directory is None:
@@ -89,13 +89,13 @@ class Process:
         """Makes this process's end of the route that the leader has chosen."""
         if len(processes) == 1:
             return InProcessBackend()
-        coordinator = self.former
-        assert isinstance(coordinator, Coordinator)
+        coordinator = self.rendezvous
+        assert isinstance(coordinator, GroupsClient)
         peers, size = [process.address for process in processes], len(processes)
         rank = [process.incarnation for process in processes].index(self.incarnation)
         store = functools.partial(CommunicatorStore, coordinator, namespace, communicator)
         find_ip = functools.partial(reachable_ip, self.endpoint.address, coordinator.address, peers)
-        hosts = (GlooBackend if ring else ChosenBackend)(store(), rank, size, find_ip)
+        hosts = (GlooBackend if ring else AutoBackend)(store(), rank, size, find_ip)
         if hub is None:
             return hosts
         nccl = NcclBackend(store("nccl/"), rank, size)

@@ -31,7 +31,7 @@ _INTEGERS = {
 }
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _SIGN_BIT = -(1 << 63)
-_SPARE = "_opmesh_spare"
+_DONATED = "_opmesh_donated"
 
 
 class Reduction:
@@ -66,17 +66,17 @@ class Reduction:
         self._compares_floats = compares and dtype.is_floating_point
         self._flips_sign = compares and dtype is torch.uint64
 
-    def takes_as_it_is(self, tensor: torch.Tensor) -> bool:
+    def needs_no_conversion(self, tensor: torch.Tensor) -> bool:
         """Whether `stage` would do nothing but copy it."""
         changed = self._compares_floats or self._flips_sign or tensor.is_conj() or tensor.is_neg()
         plain = tensor.dtype is self._working and tensor.is_contiguous()
-        return plain and not changed and not hasattr(tensor, _SPARE)
+        return plain and not changed and not hasattr(tensor, _DONATED)
 
     def stage(self, tensor: torch.Tensor) -> torch.Tensor:
         """A row-major copy, for the back end to overwrite."""
         if tensor.requires_grad:
             tensor = tensor.detach()
-        if hasattr(tensor, _SPARE) and tensor.dtype is self._working:
+        if hasattr(tensor, _DONATED) and tensor.dtype is self._working:
             buffer = tensor.detach()
         else:
             buffer = pages.empty(tensor.shape, self._working, tensor.device).copy_(tensor)
@@ -120,9 +120,9 @@ class Reduction:
         return total if total.dtype is self._dtype else total.to(self._dtype)
 
 
-def spare(tensor: torch.Tensor) -> torch.Tensor:
+def donate(tensor: torch.Tensor) -> torch.Tensor:
     """Marks a row-major input that nothing else will use, so that `stage` need not copy it."""
-    vars(tensor)[_SPARE] = True
+    vars(tensor)[_DONATED] = True
     return tensor
 
 

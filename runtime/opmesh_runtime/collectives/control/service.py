@@ -18,16 +18,16 @@ from opmesh_runtime.base.errors import (
     OpmeshError,
     UnavailableError,
 )
-from opmesh_runtime.base.promise import Promise, after_all, idly
+from opmesh_runtime.base.promise import Promise, after_all, run_blocking
 from opmesh_runtime.collectives.control import hardware, member
-from opmesh_runtime.collectives.control.attempt import Attempt
+from opmesh_runtime.collectives.control.attempt import MemberCall
 from opmesh_runtime.collectives.control.caller import Caller
-from opmesh_runtime.collectives.control.metrics import Metrics
+from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
 from opmesh_runtime.collectives.control.namespace import Namespace
-from opmesh_runtime.collectives.control.ordering import Lines, Place
-from opmesh_runtime.collectives.control.process import Process
+from opmesh_runtime.collectives.control.ordering import OrderingQueues, OrderingSlot
+from opmesh_runtime.collectives.control.process import LocalProcess
 from opmesh_runtime.collectives.control.spec import validate
-from opmesh_runtime.collectives.protocol.former import Former
+from opmesh_runtime.collectives.protocol.former import GroupRegistry
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import spans
 from opmesh_runtime.membership.recent import RecentIds
@@ -47,13 +47,13 @@ class Collectives:
         self,
         endpoint: common_pb2.Endpoint,
         directory: Directory | None,
-        metrics: Metrics | None,
+        metrics: CollectiveMetrics | None,
         devices: Callable[[], Mapping[str, Device]] = dict,
     ) -> None:
-        self._process = Process(endpoint, directory, devices)
+        self._process = LocalProcess(endpoint, directory, devices)
         self._metrics = metrics
-        self._lines = Lines()
-        self._attempts: set[Attempt] = set()  # It has no lock, since each access is atomic.
+        self._queues = OrderingQueues()
+        self._calls: set[MemberCall] = set()  # It has no lock, since each access is atomic.
         # Guards changes of the fields below. `_namespaces` is also read without it, by key.
         self._lock = threading.Lock()
         self._namespaces: dict[str, Namespace] = {}
@@ -62,12 +62,12 @@ class Collectives:
         self._closed = False
         self._unsubscribe = None if directory is None else directory.subscribe(self._task_lost)
 
-    def reserve(self, caller: Caller, device: str, spec: CollectiveSpec) -> Place | None:
-        """Takes a place behind the collectives that share its ordering token, if it has one.
+    def reserve(self, caller: Caller, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
+        """Takes a slot behind the collectives that share its ordering token, if it has one.
 
-        Give the place to `run`, or else `leave` it.
+        Give the slot to `run`, or else `leave` it.
         """
-        return self._lines.reserve(caller.id, device, spec)
+        return self._queues.reserve(caller.id, device, spec)
 
     @spans.collective
     def run(
@@ -76,7 +76,7 @@ class Collectives:
         device: str,
         spec: CollectiveSpec,
         input: torch.Tensor | OpmeshError,
-        place: Place | None = None,
+        slot: OrderingSlot | None = None,
     ) -> torch.Tensor:
         """Takes one member's part, and returns a new row-major tensor, where the input is.
 
@@ -84,33 +84,33 @@ class Collectives:
         `input` is an error, the instance fails on every member, and here with that very error.
         """
         started = time.perf_counter()
-        attempt = None
+        call = None
         try:
-            place = place or self.reserve(caller, device, spec)
+            slot = slot or self.reserve(caller, device, spec)
             validate(spec, device)
-            attempt = Attempt(self._namespace(caller), caller, device, spec)
-            self._attempts.add(attempt)
+            call = MemberCall(self._namespace(caller), caller, device, spec)
+            self._calls.add(call)
             if isinstance(input, OpmeshError):
-                member.fail(attempt, place, input)
+                member.fail(call, slot, input)
             if torch.is_inference_mode_enabled():
                 # Other threads work on the buffers, which they could not do to inference tensors.
                 with torch.inference_mode(False):
-                    result = idly(hardware.take_part, attempt, place, input)
+                    result = run_blocking(hardware.run, call, slot, input)
             else:
-                result = idly(hardware.take_part, attempt, place, input)
+                result = run_blocking(hardware.run, call, slot, input)
         except OpmeshError as error:
             if self._metrics is not None:
                 self._metrics.failed(spec, error)
             raise
         finally:
-            self._attempts.discard(attempt)
-            if place is not None:
-                place.leave()
+            self._calls.discard(call)
+            if slot is not None:
+                slot.leave()
         if self._metrics is not None:
             self._metrics.succeeded(spec, time.perf_counter() - started, input.nbytes)
         return result
 
-    def forestall(
+    def fail_in_advance(
         self, caller: Caller, device: str, spec: CollectiveSpec, error: OpmeshError
     ) -> None:
         """Has an instance that this member will not issue fail for any other that does.
@@ -118,7 +118,7 @@ class Collectives:
         Nothing has failed yet, so nothing is counted. All members must be past the instances with
         lower keys that this one has forestalled. Never blocks.
         """
-        member.forestall(Attempt(self._namespace(caller), caller, device, spec), error)
+        member.fail_in_advance(MemberCall(self._namespace(caller), caller, device, spec), error)
 
     def handle(self, caller: Caller, control: CollectiveControl) -> Promise[CollectiveAnswer]:
         """Takes a `collective_control` item from another process. Never blocks."""
@@ -143,7 +143,7 @@ class Collectives:
 
     def report(self, report: EngineReport) -> None:
         """Fills in `groups` and `waits`."""
-        report.waits.extend(attempt.report() for attempt in self._attempts.copy())
+        report.waits.extend(call.report() for call in self._calls.copy())
         with self._lock:
             namespaces = list(self._namespaces.values())
         groups = [group for namespace in namespaces for group in namespace.report()]
@@ -170,8 +170,8 @@ class Collectives:
                 return
             del self._namespaces[caller.namespace]
         namespace.close(self._closed_error())
-        if isinstance(self._process.former, Former):
-            self._process.former.namespace_ended(caller.namespace)
+        if isinstance(self._process.rendezvous, GroupRegistry):
+            self._process.rendezvous.namespace_ended(caller.namespace)
 
     def close(self) -> None:
         with self._lock:
@@ -185,7 +185,7 @@ class Collectives:
         error = UnavailableError(f"The collective cannot go on, because {task} is stopping.", task)
         for namespace in namespaces.values():
             namespace.close(error)
-        self._process.former.close(error)
+        self._process.rendezvous.close(error)
 
     def _namespace(self, caller: Caller) -> Namespace:
         namespace = self._namespaces.get(caller.namespace)

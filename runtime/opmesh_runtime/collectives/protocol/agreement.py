@@ -21,21 +21,21 @@ from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, Opmes
 from opmesh_runtime.collectives.protocol import routing
 
 
-class Verdict(NamedTuple):
+class AgreementResponse(NamedTuple):
     """Answers announcements. Each announcement gets exactly one answer."""
 
     tickets: list[int]
     answer: CollectiveAnswer
 
 
-class Notice(NamedTuple):
+class RetirementNotice(NamedTuple):
     """Tells processes that their communicator is retired, or that their group is broken."""
 
     processes: list[common_pb2.Endpoint]
     retirement: Retirement
 
 
-Action = Verdict | Notice
+Action = AgreementResponse | RetirementNotice
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class _Instance:
     error: common_pb2.Error | None = None
 
 
-class _Use(NamedTuple):
+class _CommunicatorKey(NamedTuple):
     """Instances that are alike in this share a communicator."""
 
     #: Their incarnations, in rank order.
@@ -59,7 +59,7 @@ class _Use(NamedTuple):
 
 
 @dataclass
-class _Communicator:
+class _CommunicatorRecord:
     id: int
     processes: list[common_pb2.Endpoint]
     epochs: list[int]
@@ -79,7 +79,7 @@ class Agreement:
         self._instances: dict[int, dict[int, list[_Instance]]] = {}
         self._waiting: dict[int, _Instance] = {}
         self._broken: dict[int, common_pb2.Error] = {}
-        self._communicators: dict[_Use, _Communicator] = {}
+        self._communicators: dict[_CommunicatorKey, _CommunicatorRecord] = {}
 
     @property
     def instance_count(self) -> int:
@@ -135,16 +135,16 @@ class Agreement:
 
     def retire(self, retirement: Retirement) -> list[Action]:
         group, told = retirement.group, []
-        verdicts: list[Action] = []
+        responses: list[Action] = []
         if retirement.breaks and group.id not in self._broken:
-            verdicts = self._break(group.id, retirement.error)
+            responses = self._break(group.id, retirement.error)
             told = list({m.endpoint.incarnation: m.endpoint for m in group.members}.values())
         for key, communicator in self._communicators.items():
             if communicator.id == retirement.communicator:
                 del self._communicators[key]
                 told = communicator.processes
                 break
-        return [Notice(told, retirement), *verdicts] if told else verdicts
+        return [RetirementNotice(told, retirement), *responses] if told else responses
 
     def release(self, identity: int) -> list[Action]:
         """Lets a communicator finish what it has been given. Later instances get a new one."""
@@ -152,7 +152,7 @@ class Agreement:
             if communicator.id == identity:
                 del self._communicators[key]
                 last = Retirement(communicator=identity, instances=communicator.next_sequence)
-                return [Notice(communicator.processes, last)]
+                return [RetirementNotice(communicator.processes, last)]
         return []
 
     def task_lost(self, task: str, incarnation: int, reason: str) -> list[Action]:
@@ -182,8 +182,10 @@ class Agreement:
             endpoint = member.endpoint
             processes[endpoint.incarnation] = endpoint
             epochs[endpoint.incarnation] = announcement.epoch
-        ring, hubs = routing.choose(announcements)
-        key = _Use(tuple(processes), ring, tuple([announcements[hub].gpu for hub in hubs]))
+        ring, hubs = routing.choose_path(announcements)
+        key = _CommunicatorKey(
+            tuple(processes), ring, tuple([announcements[hub].gpu for hub in hubs])
+        )
 
         actions: list[Action] = []
         communicator = self._communicators.get(key)
@@ -194,7 +196,7 @@ class Agreement:
             )
             communicator = None
         if communicator is None:
-            communicator = self._communicators[key] = _Communicator(
+            communicator = self._communicators[key] = _CommunicatorRecord(
                 self._next_id, list(processes.values()), list(epochs.values())
             )
             self._next_id += 1
@@ -207,7 +209,7 @@ class Agreement:
             ring=ring,
         )
         communicator.next_sequence += 1
-        return [*actions, Verdict(self._release(instance), answer)]
+        return [*actions, AgreementResponse(self._release(instance), answer)]
 
     def _forget_precautions(self, latest: Announcement) -> None:
         for instance in self._all([latest.group.id]):
@@ -222,7 +224,7 @@ class Agreement:
         self._instances.pop(group_id, None)
         return [self._fail(instance, error) for instance in instances if instance.error is None]
 
-    def _fail(self, instance: _Instance, error: common_pb2.Error) -> Verdict:
+    def _fail(self, instance: _Instance, error: common_pb2.Error) -> AgreementResponse:
         instance.error = error
         return _failure(self._release(instance), error)
 
@@ -251,8 +253,8 @@ class Agreement:
         ]
 
 
-def _failure(tickets: list[int], error: common_pb2.Error) -> Verdict:
-    return Verdict(tickets, CollectiveAnswer(error=error))
+def _failure(tickets: list[int], error: common_pb2.Error) -> AgreementResponse:
+    return AgreementResponse(tickets, CollectiveAnswer(error=error))
 
 
 def _name(instance: _Instance) -> str:
@@ -270,7 +272,7 @@ def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
         _name(instance),
         seconds,
         f"for {naming.listing(absent)}, which {state} not issued it. "
-        f"Check that every member makes the same calls, or raise `timeout`. {naming.ONE_THREAD}",
+        f"Check that every member makes the same calls, or raise `timeout`. {naming.ONE_THREAD_ADVICE}",
     )
 
 

@@ -23,12 +23,12 @@ ERAS_KEPT = 4
 _MAX_EARLY_WITHDRAWALS = 1024
 
 #: A device in one process. A restarted task's device is another member.
-_Seat = tuple[str, int]
+_MemberId = tuple[str, int]
 #: The context that owns the group, or None if the namespace does, and the group key.
 _Key = tuple[int | None, int]
 
 
-class Answer(NamedTuple):
+class JoinResult(NamedTuple):
     """Ends one join. Each join gets exactly one."""
 
     ticket: int
@@ -36,7 +36,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Record:
+class _GroupRecord:
     """A group that is forming (it has `waiting`), has formed (`group`) or is broken (`error`)."""
 
     namespace: str
@@ -46,7 +46,7 @@ class _Record:
     users: set[tuple[int, int]] = field(default_factory=set)
     waiting: dict[int, JoinRequest] = field(default_factory=dict)
     #: How many joins hold each place. One device may wait in several lanes.
-    seats: dict[_Seat, int] = field(default_factory=dict)
+    joined: dict[_MemberId, int] = field(default_factory=dict)
     group: Group | None = None
     error: OpmeshError | None = None
 
@@ -54,7 +54,7 @@ class _Record:
     def private(self) -> bool:
         return self.key[0] is not None
 
-    def takes_in(self, request: JoinRequest) -> bool:
+    def admits(self, request: JoinRequest) -> bool:
         """Whether it is also the group of a context, or of an era, that has not asked before."""
         own = [era for context, era in self.users if context == request.context]
         if not own:
@@ -65,7 +65,7 @@ class _Record:
 
     @property
     def devices(self) -> list[str]:
-        return sorted((device for device, _ in self.seats), key=_numerically)
+        return sorted((device for device, _ in self.joined), key=_numerically)
 
 
 class Formation:
@@ -78,8 +78,8 @@ class Formation:
 
     def __init__(self, first_id: int) -> None:
         self._next_id = first_id
-        self._namespaces: dict[str, dict[_Key, list[_Record]]] = {}  # Oldest first.
-        self._waiting: dict[int, _Record] = {}
+        self._namespaces: dict[str, dict[_Key, list[_GroupRecord]]] = {}  # Oldest first.
+        self._waiting: dict[int, _GroupRecord] = {}
         self._early: OrderedDict[int, Withdrawal] = OrderedDict()
 
     @property
@@ -90,35 +90,35 @@ class Formation:
     def waiting_count(self) -> int:
         return len(self._waiting)
 
-    def join(self, request: JoinRequest) -> list[Answer]:
+    def join(self, request: JoinRequest) -> list[JoinResult]:
         spec, ticket = request.spec, request.ticket
         if spec.group_size < 1 or not request.member.device:
             problem = "Joining a group needs a device, and a group size of at least 1."
-            return [Answer(ticket, InvalidArgumentError(problem))]
+            return [JoinResult(ticket, InvalidArgumentError(problem))]
 
         if ticket in self._waiting:
             return []
         record = self._record_for(request)
         if request.HasField("formed"):
-            return [*self._restore(record, request.formed), Answer(ticket, request.formed)]
+            return [*self._restore(record, request.formed), JoinResult(ticket, request.formed)]
         early = self._early.pop(ticket, None)
 
         if record.error is not None:
-            return [Answer(ticket, record.error)]
+            return [JoinResult(ticket, record.error)]
         if record.group is not None:
-            return [Answer(ticket, refusal(record.group, request) or record.group)]
+            return [JoinResult(ticket, misfit_error(record.group, request) or record.group)]
         if spec.group_size != record.size:
             error = _size_mismatch(request, record.size, record.devices)
-            return [*self._break(record, error), Answer(ticket, error)]
+            return [*self._break(record, error), JoinResult(ticket, error)]
 
         record.waiting[ticket] = request
-        record.seats[_seat(request)] = record.seats.get(_seat(request), 0) + 1
+        record.joined[_member_id(request)] = record.joined.get(_member_id(request), 0) + 1
         self._waiting[ticket] = record
         if early is not None:
             return self.withdraw(early)
-        return self._form(record) if len(record.seats) == record.size else []
+        return self._form(record) if len(record.joined) == record.size else []
 
-    def withdraw(self, withdrawal: Withdrawal) -> list[Answer]:
+    def withdraw(self, withdrawal: Withdrawal) -> list[JoinResult]:
         record = self._waiting.get(withdrawal.ticket)
         if record is None:
             self._early[withdrawal.ticket] = withdrawal
@@ -134,7 +134,7 @@ class Formation:
                 f"and is still waiting for other workers to join the group. Of its {record.size} "
                 f"members, only {naming.listing(record.devices)} came. Check that every member "
                 "makes the same calls with the same group key, or raise `timeout`. "
-                f"{naming.ONE_THREAD}",
+                f"{naming.ONE_THREAD_ADVICE}",
             )
             if not record.private:
                 return self._break(record, error)
@@ -142,16 +142,16 @@ class Formation:
             error = error_codec.from_proto(withdrawal.error)
         return self._fail(record, error, lambda other: other.spec.instance_key == spec.instance_key)
 
-    def task_lost(self, task: str, incarnation: int) -> list[Answer]:
+    def task_lost(self, task: str, incarnation: int) -> list[JoinResult]:
         answers = []
         for namespace in list(self._namespaces):
             for record in self._records(namespace):
-                if any(held_by == incarnation for _, held_by in record.seats):
+                if any(held_by == incarnation for _, held_by in record.joined):
                     name = "A collective" if record.private else f"Group {record.key[1]}"
                     answers += self._break(record, naming.member_lost(name, task))
         return answers
 
-    def namespace_ended(self, namespace: str) -> list[Answer]:
+    def namespace_ended(self, namespace: str) -> list[JoinResult]:
         error = CancelledError("The context was closed while a group was forming.")
         answers = []
         for record in self._records(namespace):
@@ -159,37 +159,37 @@ class Formation:
         self._namespaces.pop(namespace, None)
         return answers
 
-    def _records(self, namespace: str) -> list[_Record]:
+    def _records(self, namespace: str) -> list[_GroupRecord]:
         keys = self._namespaces.get(namespace, {})
         return [record for records in keys.values() for record in records]
 
-    def _record_for(self, request: JoinRequest) -> _Record:
+    def _record_for(self, request: JoinRequest) -> _GroupRecord:
         spec, user = request.spec, (request.context, request.spec.era)
         key = (request.context if spec.private_keys else None, spec.group_key)
         records = self._namespaces.setdefault(request.namespace, {}).setdefault(key, [])
         record = next((record for record in reversed(records) if user in record.users), None)
-        if record is None and records and records[-1].takes_in(request):
+        if record is None and records and records[-1].admits(request):
             record = records[-1]
         # A private group's key stands for its devices, so a stranger is a task that has restarted.
-        if record and record.private and record.group and _seat(request) not in record.seats:
+        if record and record.private and record.group and _member_id(request) not in record.joined:
             records.remove(record)
             record = None
         if record is None:
             old = records[: 1 - ERAS_KEPT]
             records[: len(old)] = [record for record in old if record.waiting]
-            records.append(record := _Record(request.namespace, key, spec.group_size))
+            records.append(record := _GroupRecord(request.namespace, key, spec.group_size))
         record.users.add(user)
         return record
 
-    def _restore(self, record: _Record, group: Group) -> list[Answer]:
-        seats = {(member.device, member.endpoint.incarnation): 1 for member in group.members}
-        if record.group or record.error or not record.seats.keys() <= seats.keys():
+    def _restore(self, record: _GroupRecord, group: Group) -> list[JoinResult]:
+        joined = {(member.device, member.endpoint.incarnation): 1 for member in group.members}
+        if record.group or record.error or not record.joined.keys() <= joined.keys():
             return []
-        record.size, record.seats = len(seats), seats
+        record.size, record.joined = len(joined), joined
         return self._answer_all(record, group)
 
-    def _form(self, record: _Record) -> list[Answer]:
-        members = {_seat(request): request.member for request in record.waiting.values()}
+    def _form(self, record: _GroupRecord) -> list[JoinResult]:
+        members = {_member_id(request): request.member for request in record.waiting.values()}
         group = Group(
             id=self._next_id,
             key=record.key[1],
@@ -199,29 +199,29 @@ class Formation:
         self._next_id += 1
         return self._answer_all(record, group)
 
-    def _answer_all(self, record: _Record, group: Group) -> list[Answer]:
+    def _answer_all(self, record: _GroupRecord, group: Group) -> list[JoinResult]:
         record.group = group
         tickets, record.waiting = record.waiting, {}
         for ticket in tickets:
             del self._waiting[ticket]
-        return [Answer(ticket, group) for ticket in tickets]
+        return [JoinResult(ticket, group) for ticket in tickets]
 
-    def _break(self, record: _Record, error: OpmeshError) -> list[Answer]:
+    def _break(self, record: _GroupRecord, error: OpmeshError) -> list[JoinResult]:
         record.group, record.error = None, None if record.private else error
         answers = self._fail(record, error, lambda _: True)
-        record.seats.clear()
+        record.joined.clear()
         return answers
 
     def _fail(
-        self, record: _Record, error: OpmeshError, chosen: Callable[[JoinRequest], bool]
-    ) -> list[Answer]:
+        self, record: _GroupRecord, error: OpmeshError, chosen: Callable[[JoinRequest], bool]
+    ) -> list[JoinResult]:
         tickets = [ticket for ticket, request in record.waiting.items() if chosen(request)]
         for ticket in tickets:
             del self._waiting[ticket]
-            seat = _seat(record.waiting.pop(ticket))
-            record.seats[seat] -= 1
-            if not record.seats[seat]:
-                del record.seats[seat]
+            member_id = _member_id(record.waiting.pop(ticket))
+            record.joined[member_id] -= 1
+            if not record.joined[member_id]:
+                del record.joined[member_id]
         if not record.waiting and record.group is None and record.error is None:
             keys = self._namespaces[record.namespace]
             keys[record.key].remove(record)
@@ -229,16 +229,16 @@ class Formation:
                 del keys[record.key]
             if not keys:
                 del self._namespaces[record.namespace]
-        return [Answer(ticket, error) for ticket in tickets]
+        return [JoinResult(ticket, error) for ticket in tickets]
 
 
-def refusal(group: Group, request: JoinRequest) -> OpmeshError | None:
+def misfit_error(group: Group, request: JoinRequest) -> OpmeshError | None:
     """Why the request does not fit a group that has formed, if it does not."""
     devices = [member.device for member in group.members]
     if request.spec.group_size != len(devices):
         return _size_mismatch(request, len(devices), devices)
-    seat = _seat(request)
-    if any((member.device, member.endpoint.incarnation) == seat for member in group.members):
+    member_id = _member_id(request)
+    if any((member.device, member.endpoint.incarnation) == member_id for member in group.members):
         return None
     name = naming.spec_name(request.spec)
     if request.member.device in devices:
@@ -259,7 +259,7 @@ def _size_mismatch(request: JoinRequest, size: int, devices: list[str]) -> Inter
     )
 
 
-def _seat(request: JoinRequest) -> _Seat:
+def _member_id(request: JoinRequest) -> _MemberId:
     return request.member.device, request.member.endpoint.incarnation
 
 

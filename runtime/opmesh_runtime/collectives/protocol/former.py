@@ -10,10 +10,10 @@ from opmesh_protos.v1.groups_pb2 import JoinRequest
 from opmesh_runtime.base.errors import CancelledError, OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.protocol.formation import Answer, Formation
+from opmesh_runtime.collectives.protocol.formation import Formation, JoinResult
 
 
-class Former:
+class GroupRegistry:
     """Forms groups: in the coordinator, or in a client that has no cluster. Nothing blocks."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Former:
         promise: Promise[Group] = Promise()
         replaced: list[Promise[Group] | None] = []
 
-        def event() -> list[Answer]:
+        def event() -> list[JoinResult]:
             replaced.append(self._joins.get(request.ticket))
             self._joins[request.ticket] = promise
             return self._formation.join(request)
@@ -61,7 +61,7 @@ class Former:
         for promise in joins.values():
             promise.fail(error)
 
-    def _apply(self, event: Callable[[], list[Answer]]) -> None:
+    def _apply(self, event: Callable[[], list[JoinResult]]) -> None:
         with self._lock:
             if self._closed is not None:
                 return

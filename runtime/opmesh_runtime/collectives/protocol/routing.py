@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opmesh_protos.v1.collective_pb2 import Announcement
 
 
-class Route(NamedTuple):
+class DataPath(NamedTuple):
     """By default, through the hosts: in shared memory if all can use it, and else over Gloo."""
 
     #: Over Gloo in any case.
@@ -18,13 +18,13 @@ class Route(NamedTuple):
     hubs: tuple[int, ...] = ()
 
 
-_THROUGH_HOSTS = Route()
+_THROUGH_HOSTS = DataPath()
 
 
-def choose(announcements: Sequence[Announcement]) -> Route:
+def choose_path(announcements: Sequence[Announcement]) -> DataPath:
     """Takes every member's, in rank order."""
     if any(announcement.ring for announcement in announcements):
-        return Route(ring=True)
+        return DataPath(ring=True)
     if not all(announcement.gpu for announcement in announcements):
         return _THROUGH_HOSTS
     processes: dict[int, list[int]] = {}
@@ -38,4 +38,4 @@ def choose(announcements: Sequence[Announcement]) -> Route:
         if hub is None:
             return _THROUGH_HOSTS
         hubs[announcements[hub].gpu] = hub
-    return Route(hubs=tuple(sorted(hubs.values())))
+    return DataPath(hubs=tuple(sorted(hubs.values())))

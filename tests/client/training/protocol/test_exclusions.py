@@ -50,6 +50,6 @@ def test_of_two_that_cannot_reach_each_other_the_one_that_stays_is_kept(
     state = strategy.replicate([1])
     monkeypatch.setattr(Squad, "ask", across_a_cut)
     leaver = strategy._crew.replicas()[0].peer
-    leaver.link.departure.announced.fail(lost_error(W0, TOLD_TO_STOP))
+    leaver.link.drain.announced.fail(lost_error(W0, TOLD_TO_STOP))
     assert strategy.run(list, state).values == [[1]]
     assert strategy.devices == [full(W1)]

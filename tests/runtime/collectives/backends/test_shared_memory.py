@@ -12,7 +12,7 @@ from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.collectives.backends import board
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
-from opmesh_runtime.collectives.control.loan import Loan
+from opmesh_runtime.collectives.control.loan import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.tensors.segment import Segment
 from tests.runtime.collectives.rig import reduce, until
@@ -33,7 +33,7 @@ def pair_in(rig):
 def test_members_that_come_together_agree_without_their_leader(rig, monkeypatch):
     workers, devices, backends = pair_in(rig)
     assert backends == {SharedMemoryBackend}
-    monkeypatch.setattr(board, "PATIENCE", 60)
+    monkeypatch.setattr(board, "PEER_TIMEOUT", 60)
     for worker in workers:
         worker.awake.clear()
     for number in range(50):
@@ -55,8 +55,8 @@ def test_a_member_that_gives_up_may_change_its_input_at_once(rig):
     quitter, other = (SharedMemoryBackend(segment, rank, 2) for rank in range(2))
     quitter.initialize()
     given, sums = torch.ones(3 << 20), reduction_for("sum", torch.float32)
-    quitter.all_reduce(torch.empty_like(given), sums, 60, loan := Loan(given))
-    loan.recall()
+    quitter.all_reduce(torch.empty_like(given), sums, 60, borrowed := BorrowedBuffer(given))
+    borrowed.release()
     given.zero_()
     assert other.all_reduce(torch.ones_like(given), sums, 60, None).wait(60).unique() == 2
     quitter.close()
@@ -82,7 +82,7 @@ def test_a_cancelled_members_input_may_change_before_it_has_noticed(rig):
 
 def test_a_failed_use_of_a_key_is_not_overtaken_by_the_next(rig, monkeypatch):
     _, (first, second), _ = pair_in(rig)
-    monkeypatch.setattr(board, "PATIENCE", 60)
+    monkeypatch.setattr(board, "PEER_TIMEOUT", 60)
     assert first.start(errors.InternalError("no input"), 2).exception()
     again = first.start(ONES, 2)
     assert "no input" in second.start(9 * ONES, 2).exception().message

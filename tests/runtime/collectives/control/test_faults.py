@@ -8,7 +8,7 @@ import pytest
 
 from opmesh_runtime.base import errors
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
-from opmesh_runtime.collectives.backends.process_group import _Operation
+from opmesh_runtime.collectives.backends.process_group import _ProcessGroupWork
 from opmesh_runtime.collectives.control import attempt, moving, process
 from tests.runtime.collectives.rig import Link, start_all, until
 from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works
@@ -16,7 +16,7 @@ from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, wor
 
 @pytest.fixture
 def short_graces(monkeypatch):
-    for name in ("ANSWER_GRACE", "CUT_GRACE", "DIRECTORY_LAG", "SUSPICION"):
+    for name in ("ANSWER_GRACE", "CUT_GRACE", "DIRECTORY_LAG", "LINK_CHECK_DELAY"):
         monkeypatch.setattr(attempt, name, 0.2)
     monkeypatch.setattr(moving, "BLAME_GRACE", 0.2)
 
@@ -189,7 +189,7 @@ def test_each_end_of_a_cut_names_the_other(rig, short_graces, monkeypatch, priva
     devices = [engine.device() for engine in (client, near, far)]
     fields = {"private_keys": private_keys}
     assert works(devices, **fields)
-    monkeypatch.setattr(_Operation, "wait", lambda _, seconds: time.sleep(seconds))
+    monkeypatch.setattr(_ProcessGroupWork, "wait", lambda _, seconds: time.sleep(seconds))
     futures = start_all(devices, [ONES] * 3, instance=2, **fields)
     until(lambda: all(c._backend.chosen._pending for c in far.state._communicators.values()))
     only_near_notices = property(lambda link: 1.0 if link.source is near else None)

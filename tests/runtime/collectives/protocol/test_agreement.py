@@ -6,7 +6,11 @@ import pytest
 
 from opmesh_protos.v1.collective_pb2 import Announcement, Group, Proposal, Retirement, Withdrawal
 from opmesh_runtime.base import error_codec, errors
-from opmesh_runtime.collectives.protocol.agreement import Agreement, Notice, Verdict
+from opmesh_runtime.collectives.protocol.agreement import (
+    Agreement,
+    AgreementResponse,
+    RetirementNotice,
+)
 
 CANCELLED = error_codec.to_proto(errors.CancelledError("cancelled"))
 POISON = error_codec.to_proto(errors.InvalidArgumentError("division by zero"))
@@ -62,11 +66,11 @@ class Scenario:
 
     def apply(self, actions):
         for action in actions:
-            if isinstance(action, Verdict):
+            if isinstance(action, AgreementResponse):
                 assert not self.answers.keys() & action.tickets
                 self.answers.update(dict.fromkeys(action.tickets, action.answer))
             else:
-                assert isinstance(action, Notice)
+                assert isinstance(action, RetirementNotice)
                 self.notices.append(action)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from opmesh_protos.v1.collective_pb2 import Announcement, Group
-from opmesh_runtime.collectives.protocol.routing import Route, choose
+from opmesh_runtime.collectives.protocol.routing import DataPath, choose_path
 
 
 def route(processes, ring=()):
@@ -10,7 +10,7 @@ def route(processes, ring=()):
     for incarnation, word in enumerate(processes.split()):
         for _ in word:
             group.members.add().endpoint.incarnation = incarnation
-    return choose(
+    return choose_path(
         [
             Announcement(group=group, rank=rank, gpu=letter.strip("-"), ring=rank in ring)
             for rank, letter in enumerate(processes.replace(" ", ""))
@@ -30,14 +30,14 @@ def route(processes, ring=()):
     ],
 )
 def test_each_process_brings_a_gpu_of_its_own_to_nccl(processes, hubs):
-    assert route(processes) == Route(hubs=hubs)
+    assert route(processes) == DataPath(hubs=hubs)
 
 
 @pytest.mark.parametrize("processes", ["- -", "a -", "a- b", "a a", "aa a", "ab ab ab"])
 def test_data_elsewhere_or_too_few_gpus_send_all_through_the_hosts(processes):
-    assert route(processes) == Route()
+    assert route(processes) == DataPath()
 
 
 @pytest.mark.parametrize("processes", ["a b", "- -"])
 def test_one_members_ring_hint_has_all_use_gloo(processes):
-    assert route(processes, ring=[1]) == Route(ring=True)
+    assert route(processes, ring=[1]) == DataPath(ring=True)
