@@ -18,9 +18,9 @@ from benchmarks.measuring import check, publish, sized
 from benchmarks.rows import OURS, TENTH
 from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.versions import own_versions
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.options import channel_options
+from opmesh_runtime.transport.versions import own_versions
 
 
 async def join(channel: grpc.aio.Channel, token: str, port: int, count: int) -> list[object]:

@@ -12,8 +12,8 @@ import psutil
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from opmesh_coordinator import assembly
-from opmesh_coordinator.timing import Timing
+from opmesh_coordinator import main
+from opmesh_coordinator.outages import Timing
 from opmesh_protos.v1 import common_pb2, worker_pb2, worker_pb2_grpc
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.membership.directory import Directory
@@ -21,7 +21,7 @@ from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
-from opmesh_runtime.service import report
+from opmesh_runtime.service import readiness
 
 TOKEN = "a-token-that-must-never-be-printed"
 CREDENTIALS = Credentials(TOKEN)
@@ -74,7 +74,7 @@ class Coordinator:
         self._cleanup.callback(server.close)
         self._listen, self.address = server.address, str(server.address)
         timing = Timing(recovery, self._stall)
-        self.cluster = assembly.start(
+        self.cluster = main.start(
             server, CREDENTIALS, self.registry, self._state, timing, self._cleanup
         )
 
@@ -129,7 +129,7 @@ class Service:
     def wait_ready(self):
         line = self.process.stdout.readline()
         assert line, self.log
-        self.ready = report.decode(line)
+        self.ready = readiness.decode(line)
         if isinstance(self.ready, Exception):
             raise self.ready
         self.address = self.ready.address

@@ -3,10 +3,10 @@ from unittest import mock
 
 import pytest
 
-from opmesh_coordinator.actions import RegisteringWorker
 from opmesh_coordinator.cluster import Cluster
+from opmesh_coordinator.membership import RegisteringWorker
+from opmesh_coordinator.outages import Timing
 from opmesh_coordinator.state_file import StateFile
-from opmesh_coordinator.timing import Timing
 from opmesh_protos.v1.coordinator_pb2 import WatchResponse
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 from opmesh_runtime.membership.view import ClusterView

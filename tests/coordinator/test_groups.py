@@ -5,7 +5,7 @@ import grpc
 import pytest
 from prometheus_client import CollectorRegistry
 
-from opmesh_coordinator import store
+from opmesh_coordinator import groups
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
 from opmesh_runtime.base import error_codec
@@ -104,9 +104,9 @@ def test_the_store_refuses_large_values(service):
 
 
 def test_a_full_store_refuses_values_until_others_have_gone(monkeypatch):
-    monkeypatch.setattr(store, "MAX_STORE_BYTES", 10_000)
+    monkeypatch.setattr(groups, "MAX_STORE_BYTES", 10_000)
     now = [0.0]
-    values = store.KeyValueStore(clock=lambda: now[0])
+    values = groups.KeyValueStore(clock=lambda: now[0])
     other = groups_pb2.StoreKey(namespace="m", name="other")
     for _ in range(3):
         values.set(KEY, bytes(8000))
@@ -114,16 +114,16 @@ def test_a_full_store_refuses_values_until_others_have_gone(monkeypatch):
         values.set(other, bytes(8000))
     values.namespace_ended(KEY.namespace)
     values.set(other, bytes(8000))
-    now[0] += store.LIFETIME + 1
+    now[0] += groups.LIFETIME + 1
     values.set(KEY, bytes(8000))
     assert len(values) == 1
 
 
 def test_stored_values_expire():
     now = [0.0]
-    values = store.KeyValueStore(clock=lambda: now[0])
+    values = groups.KeyValueStore(clock=lambda: now[0])
     values.set(KEY, b"old")
-    now[0] += store.LIFETIME + 1
+    now[0] += groups.LIFETIME + 1
     values.set(groups_pb2.StoreKey(name="other"), b"new")
     assert not values.get(KEY).done
 

@@ -4,14 +4,14 @@ import itertools
 import pytest
 
 from opmesh_coordinator import membership
-from opmesh_coordinator.actions import (
+from opmesh_coordinator.membership import (
     AssignTask,
     Head,
+    Membership,
     RegisteringWorker,
     ServerDefUpdate,
     Supersede,
 )
-from opmesh_coordinator.membership import Membership
 from opmesh_runtime.base.errors import (
     AbortedError,
     AlreadyExistsError,

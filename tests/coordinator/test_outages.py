@@ -4,10 +4,9 @@ from unittest import mock
 import pytest
 
 from opmesh_coordinator import cluster as cluster_module
-from opmesh_coordinator.actions import RegisteringWorker
-from opmesh_coordinator.outages import OutageDetector
+from opmesh_coordinator.membership import RegisteringWorker
+from opmesh_coordinator.outages import OutageDetector, Timing
 from opmesh_coordinator.state_file import StateFile
-from opmesh_coordinator.timing import Timing
 from tests.coordinator.harness import PATIENCE, Coordinator, Stage, until
 
 

@@ -8,16 +8,16 @@ import random
 
 import pytest
 
-from opmesh_coordinator.actions import (
+from opmesh_coordinator.membership import (
     AssignTask,
     Commit,
     Head,
     MarkLost,
+    Membership,
     RegisteringWorker,
     ServerDefUpdate,
     Supersede,
 )
-from opmesh_coordinator.membership import Membership
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
 from opmesh_runtime.membership.view import job_and_index
 from tests.coordinator.harness import task

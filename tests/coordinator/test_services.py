@@ -18,7 +18,7 @@ from opmesh_runtime.base.errors import UnauthenticatedError
 from opmesh_runtime.rpc import options
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.naming import RELAY_HEADER
+from opmesh_runtime.rpc.options import RELAY_HEADER
 from tests.coordinator.harness import (
     CREDENTIALS,
     PATIENCE,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opmesh_coordinator.actions import Commit, Head
+from opmesh_coordinator.membership import Commit, Head
 from opmesh_coordinator.state_file import StateFile
 from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError
 from tests.coordinator.harness import task

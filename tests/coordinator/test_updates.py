@@ -3,7 +3,7 @@
 import pytest
 from prometheus_client import CollectorRegistry
 
-from opmesh_coordinator import updates
+from opmesh_coordinator import probing
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
@@ -92,7 +92,7 @@ def test_a_bad_address_is_named_and_changes_nothing(stage, monkeypatch):
     foreign = stage.worker(stage.coordinator(durable=False))
     refused(foreign.address, FailedPreconditionError, "not registered with this")
     refused(str(locked.address), FailedPreconditionError, "token|not a worker")
-    monkeypatch.setattr(updates, "_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(probing, "_ANSWER_SECONDS", 0.1)
     refused(stage.reserved_address(listening=True), UnavailableError, "no answer")
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from opmesh_runtime.membership import files
+from opmesh_runtime.membership import cluster_file
 from opmesh_runtime.membership.spec import server_def_from_proto, server_def_to_proto
 from tests.fuzz import mutation
 
@@ -25,9 +25,12 @@ mutate = mutation.of_text(
 
 
 def check(data):
-    _read(files.read_tf_config, data.decode(errors="surrogateescape"))
-    if (server_def := _read(files.read_server_def, data)) is not None:
-        assert files.read_server_def(json.dumps(files.to_document(server_def))) == server_def
+    _read(cluster_file.read_tf_config, data.decode(errors="surrogateescape"))
+    if (server_def := _read(cluster_file.read_server_def, data)) is not None:
+        assert (
+            cluster_file.read_server_def(json.dumps(cluster_file.to_document(server_def)))
+            == server_def
+        )
         assert server_def_from_proto(server_def_to_proto(server_def)) == server_def
 
 

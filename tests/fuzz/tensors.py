@@ -6,7 +6,7 @@ import torch
 
 from opmesh_protos.v1.tensor_pb2 import Tensor
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import dtype_name
 from tests.fuzz import mutation
@@ -29,7 +29,7 @@ mutate = mutation.of_message(Tensor, [*DTYPES, "", "Tensor"])
 def check(data):
     with warnings.catch_warnings(action="ignore"):  # That some dtypes are experimental.
         try:
-            message = screening.parse(data, Tensor)
+            message = validation.parse(data, Tensor)
             tensor = codec.decode(message)
         except (InvalidArgumentError, UnimplementedError):
             return

@@ -6,7 +6,7 @@ import pytest
 
 from opmesh._checkpoint import index, restore, shards
 from opmesh_runtime.base.errors import DataLossError
-from opmesh_runtime.membership import files
+from opmesh_runtime.membership import cluster_file
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.tensors.meta import dtype_named
 
@@ -27,13 +27,13 @@ def test_the_zone_of_an_address_is_the_name_of_an_interface(zone):
 )
 def test_yaml_with_an_escape_or_a_number_out_of_range_is_refused(text):
     with pytest.raises(ValueError, match=r"neither JSON nor YAML.*out of range"):
-        files.read_server_def(text)
+        cluster_file.read_server_def(text)
 
 
 def interpret(node, files):
     state = {"type": "dict", "entries": {"x": node}}
     text = index.render({"shards": {}, "state": state, "processes": []})
-    return restore.interpret(index.parse(text, "it"), files, "it")
+    return restore.interpret(index.parse(text, "it"), cluster_file, "it")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 
 import opmesh as om
 from opmesh._cli.main import parser
-from opmesh_coordinator import settings as coordinator
-from opmesh_worker import settings as worker
+from opmesh_coordinator import main as coordinator
+from opmesh_worker import main as worker
 from tools import reference, surface
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -13,7 +13,7 @@ import torch
 
 import opmesh as om
 from opmesh._cluster.processes import LocalProcesses
-from opmesh_runtime.collectives.control import coordinator as groups_client
+from opmesh_runtime.collectives.control import rendezvous as groups_client
 from tests.client.training.faults import Fault, faulty_step
 from tests.client.training.oracle import assert_in_step, assert_same_model, batches, network
 from tests.support import W0, W1, W2, eventually, full

@@ -16,8 +16,8 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.membership.directory import diagnose, not_a_coordinator
 from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel
-from opmesh_runtime.rpc.unary import unary_call
 from opmesh_runtime.service.flags import Flag
 from opmesh_runtime.service.settings import read_credentials
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.settings import TOKEN_FILE, TOKEN_VARIABLE
-from opmesh_runtime.service.tls_flags import TLS_CLIENT_FLAGS
+from opmesh_runtime.service.settings import TLS_CLIENT_FLAGS, TOKEN_FILE, TOKEN_VARIABLE
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]

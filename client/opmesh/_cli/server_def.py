@@ -12,7 +12,7 @@ from opmesh._cli import options
 from opmesh._cli.coordinator import Coordinator
 from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
-from opmesh_runtime.membership import files
+from opmesh_runtime.membership import cluster_file
 from opmesh_runtime.membership.spec import ServerDef
 from opmesh_runtime.service.flags import integer
 
@@ -58,7 +58,7 @@ def add_to(commands: options.Commands) -> None:
 
 def _get(arguments: argparse.Namespace) -> int:
     with Coordinator(arguments) as coordinator:
-        document = files.to_document(coordinator.server_def())
+        document = cluster_file.to_document(coordinator.server_def())
     if arguments.json:
         print(json.dumps(document, indent=2))
     else:
@@ -70,13 +70,13 @@ def _apply(arguments: argparse.Namespace) -> int:
     given = _read(arguments.file)
     with Coordinator(arguments) as coordinator:
         try:
-            wanted = files.normalize(given, coordinator.server_def().cluster.as_dict())
+            wanted = cluster_file.normalize(given, coordinator.server_def().cluster.as_dict())
         except ValueError as problem:
             raise InvalidArgumentError(f"Cannot apply {arguments.file}. {problem}") from None
         before, after = _replace(coordinator, wanted, arguments.if_version)
     changed = changes(before, after)
     if arguments.json:
-        print(json.dumps({**files.to_document(after), "changes": changed}, indent=2))
+        print(json.dumps({**cluster_file.to_document(after), "changes": changed}, indent=2))
     else:
         print(*changed or ["No task or filter changed."], sep="\n")
         print(f"The server_def is now at version {after.version}.")
@@ -124,7 +124,7 @@ def _read(path: str) -> ServerDef:
     name = "standard input" if path == _STDIN else path
     try:
         with open(0 if path == _STDIN else path, "rb", closefd=path != _STDIN) as file:
-            return files.read_unnormalized(file.read(MAX_CLUSTER_FILE_BYTES + 1))
+            return cluster_file.read_unnormalized(file.read(MAX_CLUSTER_FILE_BYTES + 1))
     except OSError as cause:
         raise InvalidArgumentError(f"Cannot read {name}: {cause.strerror}.") from None
     except ValueError as problem:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec
-from opmesh_runtime.base.naming import listing
-from opmesh_runtime.status.summary import CallSummary, ContextSummary, Summary, TaskSummary
-from opmesh_runtime.status.waits import GroupSummary, WaitSummary
+from opmesh_runtime.status.summary import (
+    CallSummary,
+    ContextSummary,
+    GroupSummary,
+    Summary,
+    TaskSummary,
+    WaitSummary,
+)
 
 _MAX_GROUPS = 30
 _NOTHING = "-"

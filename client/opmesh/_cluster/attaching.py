@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from opmesh._session import process
 from opmesh._session.client import Client
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.base import versions
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.membership.attachment import Attachment
-from opmesh_runtime.membership.directory import Directory, TaskInfo
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.transport import versions
 
 
 def join(client: Client, directory: Directory, timeout: float, lease: float, name: str) -> None:

@@ -15,7 +15,6 @@ from opmesh._functions.future import seconds
 from opmesh._session import process
 from opmesh._session.ambient import current_body, current_client
 from opmesh._session.settings import settings
-from opmesh_runtime.base import versions
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
@@ -23,13 +22,14 @@ from opmesh_runtime.base.errors import (
     InvalidArgumentError,
     UnauthenticatedError,
 )
-from opmesh_runtime.membership.directory import Directory, TaskInfo
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.tls import TLS
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.settings import read_token
-from opmesh_runtime.service.tls_flags import read_tls
+from opmesh_runtime.service.settings import read_tls, read_token
+from opmesh_runtime.transport import versions
 
 # Stands for no limit: ten years.
 _LONGEST_LEASE = 315_360_000.0

@@ -17,7 +17,7 @@ from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices
 from opmesh_runtime.base.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
-from opmesh_runtime.service import report
+from opmesh_runtime.service import readiness
 
 COORDINATOR = "coordinator"
 LOOPBACK = Address("127.0.0.1", 0)
@@ -27,7 +27,7 @@ class Service(Protocol):
     """One life of a task. It starts when it is made; its maker calls `wait_ready` or `abandon`."""
 
     #: What it reported, once `wait_ready` has returned.
-    ready: report.Ready
+    ready: readiness.Ready
 
     @property
     def pid(self) -> int | None:

@@ -17,6 +17,7 @@ from opmesh._cluster.processes import environment
 from opmesh._cluster.role import Role, device_choice
 from opmesh._cluster.service_process import ServiceProcess
 from opmesh._session import classes, process
+from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
@@ -24,12 +25,12 @@ from opmesh_runtime.base.errors import (
     OpmeshError,
     UnavailableError,
 )
-from opmesh_runtime.base.naming import listing
-from opmesh_runtime.membership.directory import Directory, TaskInfo
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.tls_flags import read_tls
+from opmesh_runtime.service.settings import read_tls
 
 _log = logging.getLogger("opmesh")
 

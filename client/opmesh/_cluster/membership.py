@@ -16,8 +16,8 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.identity import identify
 from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
+from opmesh_runtime.rpc.probe import identify
 
 # How long a coordinator that is restarting is waited for, and how long it has for an update.
 _RETURN_SECONDS = 5.0

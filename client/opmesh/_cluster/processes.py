@@ -10,7 +10,7 @@ from opmesh._cluster.fleet import Fleet, Service
 from opmesh._cluster.process_group import ProcessGroup
 from opmesh._cluster.service_process import ServiceProcess
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.service.tls_flags import TLS_VARIABLES
+from opmesh_runtime.service.settings import TLS_VARIABLES
 
 # These would be about some other cluster. The services' other variables are overridden by flags.
 _NOT_INHERITED = ("ADDRESS", "ADVERTISE", "INSECURE", "METRICS_PORT", "TASK", "TOKEN_FILE")

@@ -6,7 +6,7 @@ import os
 
 from opmesh_runtime.base.device_spec import check_job
 from opmesh_runtime.base.limits import MAX_INDEX
-from opmesh_runtime.membership.files import normalize_job, normalize_jobs, read_tf_config
+from opmesh_runtime.membership.cluster_file import normalize_job, normalize_jobs, read_tf_config
 from opmesh_runtime.membership.spec import ClusterSpec, Jobs, task_index
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service.flags import integer

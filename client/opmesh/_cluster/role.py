@@ -10,8 +10,7 @@ from typing import NamedTuple
 from opmesh._cluster.interfaces import outward_ip
 from opmesh._cluster.resolver import ClusterResolver
 from opmesh_runtime.base.device_spec import task_name
-from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.rpc.routes import local_ip
+from opmesh_runtime.rpc.address import Address, local_ip
 
 
 class Binding(NamedTuple):

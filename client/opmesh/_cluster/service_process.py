@@ -13,7 +13,7 @@ from opmesh._cluster.process_group import ProcessGroup
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE
-from opmesh_runtime.service import report
+from opmesh_runtime.service import readiness
 
 START_SECONDS = 300.0
 
@@ -25,7 +25,7 @@ class ServiceProcess:
         ready: What it reported, once `wait_ready` has returned.
     """
 
-    ready: report.Ready
+    ready: readiness.Ready
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class ServiceProcess:
         self._process.kill()
         self._process.wait()
 
-    def _read_report(self) -> report.Ready | OpmeshError:
+    def _read_report(self) -> readiness.Ready | OpmeshError:
         deadline = time.monotonic() + START_SECONDS
         poller = select.poll()
         poller.register(self._pipe, select.POLLIN)
@@ -97,7 +97,7 @@ class ServiceProcess:
                 )
             else:
                 time.sleep(0.001)  # The pipe may end well before the process does.
-        return report.decode(line)
+        return readiness.decode(line)
 
 
 def describe_exit(code: int) -> str:

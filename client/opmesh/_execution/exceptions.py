@@ -11,11 +11,12 @@ import torch
 
 from opmesh._session import classes, raising
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.base import error_codec, versions
+from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import Invocation, users_code
 from opmesh_runtime.tensors import faults
+from opmesh_runtime.transport import versions
 
 _MAX_PICKLE = 1 << 20
 

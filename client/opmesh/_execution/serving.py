@@ -19,8 +19,8 @@ from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Skipped, memory_key
+from opmesh_runtime.engine.handles import StoredObject
 from opmesh_runtime.engine.invocation import Invocation
-from opmesh_runtime.engine.table import StoredObject
 from opmesh_runtime.tensors.meta import Meta, check_supported
 from opmesh_runtime.tensors.parcel import Parcel, Slot
 from opmesh_runtime.transport.link import PendingReply

@@ -29,7 +29,7 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.cancellation import CancelToken, check_cancelled, current_token
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, OpmeshError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.engine import spans
+from opmesh_runtime.engine import tracing
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
@@ -107,7 +107,7 @@ class Call:
     def run(self) -> Any:
         if (recorder := self.device.peer.client.context.recorder) is None:
             return self._run()
-        with spans.wait(recorder, f"wait for {self.name}", device=self.device.name):
+        with tracing.wait(recorder, f"wait for {self.name}", device=self.device.name):
             return self._run()
 
     def _run(self) -> Any:

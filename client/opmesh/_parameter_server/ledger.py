@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from opmesh._session.ambient import current_client
-from opmesh_runtime.engine.table import HandleTable
+from opmesh_runtime.engine.handles import HandleTable
 
 
 class Ledger:

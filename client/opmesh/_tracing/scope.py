@@ -19,7 +19,7 @@ from opmesh._tracing.gathering import Part, gather
 from opmesh_runtime.base import promise
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.engine import spans
+from opmesh_runtime.engine import tracing
 from opmesh_runtime.tracing import recorder
 
 _log = logging.getLogger("opmesh")
@@ -117,7 +117,7 @@ class _Recording:
             return contextlib.nullcontext()
         code = frame.f_code
         name = f"wait at {os.path.basename(code.co_filename)}:{frame.f_lineno}"
-        return spans.wait(own, name, file=code.co_filename, function=code.co_name)
+        return tracing.wait(own, name, file=code.co_filename, function=code.co_name)
 
 
 def _package(frame: FrameType) -> str:

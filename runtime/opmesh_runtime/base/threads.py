@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import gc
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 
 from opmesh_runtime.base.errors import ResourceExhaustedError
 
@@ -18,6 +21,8 @@ _log = logging.getLogger(__name__)
 _IDLE_SECONDS = 2.0
 
 _Job = tuple[Callable[[], object], str]
+
+_lock = threading.Lock()  # Keeps one caller from turning the collector back on under another.
 
 
 class ExitThread(BaseException):
@@ -127,3 +132,19 @@ def join(timeout: float) -> None:
 
 
 os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """The innermost frame of the thread with that id, if it is alive.
+
+    Python 3.11.7 can collect garbage while it holds its lock on the list of threads. Freeing a
+    `threading.local` then waits for that lock for ever, and so does every new thread.
+    """
+    with _lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread)
+        finally:
+            if collecting:
+                gc.enable()

@@ -14,16 +14,15 @@ from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
 from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.eras import EraTracker
+from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import FailureTracker, Skipped
-from opmesh_runtime.engine.inbox import Inbox
+from opmesh_runtime.engine.handles import HandleTable, Inbox
 from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.engine.links import LinkRegistry
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.engine.table import HandleTable
 from opmesh_runtime.engine.tracing import ContextTracer
-from opmesh_runtime.membership.lease import lease_of
+from opmesh_runtime.membership.attachment import lease_of
 from opmesh_runtime.tracing.recorder import Recorder
 from opmesh_runtime.transport.link import Link
 

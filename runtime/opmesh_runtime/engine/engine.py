@@ -26,8 +26,9 @@ from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.report import engine_report
-from opmesh_runtime.membership.directory import Directory, TaskInfo
-from opmesh_runtime.transport.departure import lost_error
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.transport.link import lost_error
 
 #: Unpickles a call, runs it and pickles its result. It is the client's, because a body may use
 #: the whole API.

@@ -14,12 +14,12 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError, InternalError, OpmeshError
-from opmesh_runtime.base.frames import frame_of
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
+from opmesh_runtime.base.threads import frame_of
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.engine import spans
+from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
-from opmesh_runtime.engine.inbox import Content
+from opmesh_runtime.engine.handles import Content
 from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.tensors.parcel import Parcel, decode_slots
 from opmesh_runtime.transport.link import Link
@@ -109,7 +109,9 @@ class Invocation:
             self.token.check()
             recorder = self.context.recorder
             with self.device.visit(self.lane.issued if self.lane else None):
-                reply = spans.call(recorder, self) if recorder else self.context.engine.runner(self)
+                reply = (
+                    tracing.call(recorder, self) if recorder else self.context.engine.runner(self)
+                )
         except Skipped as skipped:
             failure = self.lane.apply_failure(skipped.failure) if self.lane else skipped.failure
             reply = worker_pb2.Reply(error=failure.error)

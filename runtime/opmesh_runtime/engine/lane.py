@@ -91,7 +91,7 @@ class LaneRunner:
         return promise
 
     def take_over(self, first: Callable[[], object]) -> None:
-        """Goes on with a new thread. The old one is stuck in a body, and must raise `ExitThread`."""
+        """Goes on with a new thread. The old one, stuck in a body, must raise `ExitThread`."""
         threads.spawn(lambda: self._drain(first), "opmesh-lane")
 
     def apply_failure(self, failure: Failure) -> Failure:

@@ -13,16 +13,15 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.base.versions import mismatch_error, own_versions
-from opmesh_runtime.engine.session import LinkHandler
+from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.membership.attachment import summon
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.recent import RecentIds
-from opmesh_runtime.transport.departure import lost_error
 from opmesh_runtime.transport.dialer import dial
-from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.link import Link, lost_error
 from opmesh_runtime.transport.outbox import Write
+from opmesh_runtime.transport.versions import mismatch_error, own_versions
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context

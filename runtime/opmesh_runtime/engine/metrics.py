@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
+from opmesh_runtime.collectives.control.service import CollectiveMetrics
 from opmesh_runtime.service.metrics import BUCKETS
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.engine import spans
+from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
-from opmesh_runtime.engine.inbox import Content
+from opmesh_runtime.engine.handles import Content
 from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.engine.ops import failure_of
 from opmesh_runtime.tensors import codec
@@ -56,7 +56,7 @@ def decode(message: tensor_pb2.Tensor, link: Link) -> torch.Tensor | common_pb2.
 
 def put(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     step = functools.partial(_keep, lane, item.put.id, decode(item.put.tensor, link))
-    queue(lane, link, item.request, spans.copy(lane, "put", item.put.id, step), [item.put.id])
+    queue(lane, link, item.request, tracing.copy(lane, "put", item.put.id, step), [item.put.id])
 
 
 def receive(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
@@ -67,7 +67,7 @@ def receive(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
         if id:
             _keep(lane, id, content)
 
-    timed = spans.copy(lane, "receive", id, step) if id else step
+    timed = tracing.copy(lane, "receive", id, step) if id else step
     queue(lane, link, item.request, timed, [id] if id else [])
 
 
@@ -78,7 +78,7 @@ def fetch(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
         tensor = codec.Encoder(link.ship, for_grpc=True).tensor(lane.context.read(id, lane))
         return worker_pb2.Reply(value=tensor_pb2.Value(tensor=tensor))
 
-    queue(lane, link, item.request, spans.copy(lane, "fetch", id, step))
+    queue(lane, link, item.request, tracing.copy(lane, "fetch", id, step))
 
 
 def send(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
@@ -97,7 +97,7 @@ def send(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
             delivered.fail(error)
         else:
             step = functools.partial(_make_delivery, lane, message, target)
-            delivery = spans.copy(lane, "send", message.id, step, to=message.target.task)()
+            delivery = tracing.copy(lane, "send", message.id, step, to=message.target.task)()
             delivered = target.request(worker_pb2.Item(delivery=delivery))
         lane.advance()
         delivered.on_done(confirm)
@@ -130,7 +130,7 @@ def collective(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
 
     # The members of an `om.all_reduce` were issued by one call, so they share one failure.
     failure = message.spec.instance_key % (1 << 64) if message.spec.private_keys else 0
-    queue(lane, link, item.request, spans.in_lane(lane, step), [message.output], failure)
+    queue(lane, link, item.request, tracing.in_lane(lane, step), [message.output], failure)
     if slot is not None:
         lane.put(slot.leave)  # A cancelled lane does not run the step.
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opmesh_runtime.base.errors import ResourceExhaustedError
+from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.devices.device import Device, Generator
-from opmesh_runtime.membership.recent import RecentIds
 from opmesh_runtime.tensors.schema import Schema, schema_of
 
 # Held while the process's generator stands in for a device's.

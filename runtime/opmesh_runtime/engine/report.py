@@ -1,19 +1,33 @@
-"""What an engine says about itself, for `opmesh status`."""
+"""What an engine says about itself: its memory, its running calls and their stacks."""
 
 from __future__ import annotations
 
+import itertools
 import mmap
+import time
+import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
 
 from opmesh_protos.v1 import report_pb2
-from opmesh_runtime.engine.running import long_calls
+from opmesh_runtime.base.threads import frame_of
+from opmesh_runtime.engine.invocation import Invocation, users_code
 
 if TYPE_CHECKING:
+    from opmesh_runtime.engine.context import Context
     from opmesh_runtime.engine.engine import Engine
 
 LONG_CALL_SECONDS = 5.0
 _MAX_CALLS = 32
+
+_MAX_FRAMES = 40
+_MAX_CHARACTERS = 8_000
+_OWN_PACKAGES = ("opmesh", "opmesh_runtime", "opmesh_worker")
+# Every wait ends in these, so they say nothing of what is waited for.
+_WAITING_MODULES = ("opmesh_runtime.base.promise", "opmesh_runtime.base.threads", "threading")
+
+_Frame = tuple[FrameType, int]
 
 
 def engine_report(engine: Engine) -> report_pb2.EngineReport:
@@ -40,3 +54,74 @@ def _resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0
+
+
+class RunningCall(NamedTuple):
+    name: str
+    device: str
+    #: Its context's id, and its request's on its link. Both are 0 for a `RemoteCall`.
+    context: int
+    request: int
+    seconds: float
+    #: Indented lines, the innermost last.
+    stack: str
+
+
+def running_calls(context: Context) -> list[RunningCall]:
+    """Those of one context on this task, the longest first. It waits for no lane."""
+    return [call for call in long_calls(context.engine, 0.0) if call.context == context.id]
+
+
+def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list[RunningCall]:
+    """Those that have run for at least that long, the longest first.
+
+    Last come those that were cancelled in C code, and have not come out of it.
+    """
+    now = time.perf_counter()
+    found: list[RunningCall] = []
+    begun = sorted(engine.running.copy().items(), key=lambda each: _is_cancelled(each[0]))
+    for call, (name, device, context, request, thread, started) in begun:
+        if now - started >= seconds and len(found) != limit:
+            name += " (cancelled)" if _is_cancelled(call) else ""
+            stack = format_stack(frame_of(thread))
+            found.append(RunningCall(name, device, context, request, now - started, stack))
+    return found
+
+
+def _is_cancelled(call: object) -> bool:
+    return isinstance(call, Invocation) and call.token.error is not None
+
+
+def format_stack(innermost: FrameType | None) -> str:
+    """The user's frames, as in a traceback, and then where inside opmesh they wait, if they do."""
+    frames = list(traceback.walk_stack(innermost))[::-1] if innermost else []
+    body = list(itertools.dropwhile(lambda f: f[0].f_code is not users_code.__code__, frames))
+    frames = body or frames
+    while frames and _module(frames[-1]) in _WAITING_MODULES:
+        frames.pop()
+    users = [frame for frame in frames if not _is_own(frame)] if body else []
+    hidden = len(users) - _MAX_FRAMES
+    if hidden > 0:
+        del users[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
+    lines = traceback.StackSummary.extract(iter(users)).format()
+    if hidden > 0:
+        lines.append(f"  ({hidden} frames in the middle are left out)\n")
+    if inside := list(itertools.takewhile(_is_own, reversed(frames))):
+        called = bool(users) and inside[-1][0].f_back is users[-1][0]
+        places = dict.fromkeys(map(_name, (inside[-1], inside[0]) if called else inside[:1]))
+        lines.append(f"  Inside opmesh: {', which waits in '.join(places)}\n")
+    elif not users:  # Such as an import, while the function is being loaded.
+        lines = traceback.StackSummary.extract(iter(frames[-_MAX_FRAMES // 2 :])).format()
+    return "".join(lines)[-_MAX_CHARACTERS:].rstrip()
+
+
+def _module(frame: _Frame) -> str:
+    return str(frame[0].f_globals.get("__name__"))
+
+
+def _is_own(frame: _Frame) -> bool:
+    return _module(frame).partition(".")[0] in _OWN_PACKAGES
+
+
+def _name(frame: _Frame) -> str:
+    return frame[0].f_code.co_qualname

@@ -1,19 +1,33 @@
-"""Starts and stops a context's recording, and passes a start on to other engines."""
+"""Starts and stops a context's trace, and turns each kind of work into a span."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.trace_pb2 import TraceAnswer, TraceControl
 from opmesh_runtime.base import threads
 from opmesh_runtime.tracing import recorder
+from opmesh_runtime.tracing import recorder as recording
+from opmesh_runtime.tracing.recorder import Details, Recorder, short_device
 
 if TYPE_CHECKING:
+    from opmesh_protos.v1 import worker_pb2
     from opmesh_runtime.engine.context import Context
+    from opmesh_runtime.engine.invocation import Invocation
+    from opmesh_runtime.engine.lane import LaneRunner
+    from opmesh_runtime.engine.ops import CompiledOp
     from opmesh_runtime.transport.link import Link
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ContextTracer:
@@ -72,3 +86,117 @@ class ContextTracer:
             link.send(self._start, flush=True)
             if link.peer.address:
                 self._told[link.peer.incarnation] = link.peer
+
+
+class TimedOps:
+    """Stands in for a batch's compiled_ops and its lane's `advance`, which begin and end each op.
+
+    So the loop over ops needs no test of its own for whether it is traced.
+    """
+
+    def __init__(
+        self, recorder: Recorder, lane: LaneRunner, compiled_ops: dict[int, CompiledOp]
+    ) -> None:
+        self._recorder, self._lane, self._compiled_ops = recorder, lane, compiled_ops
+        self._track = _track(recorder, lane)
+        self._name, self._start = "", 0
+
+    def __getitem__(self, id: int) -> CompiledOp:
+        compiled = self._compiled_ops[id]
+        self._name, self._start = compiled.name, recording.now()
+        return compiled
+
+    def advance(self) -> None:
+        self._recorder.add(self._track, "op", self._name, self._start)
+        self._lane.advance()
+
+
+def op(lane: LaneRunner, name: str, step: Callable[[], T]) -> T:
+    if (recorder := lane.context.recorder) is None:
+        return step()
+    with recorder.span(_track(recorder, lane), "op", name):
+        return step()
+
+
+def copy(
+    lane: LaneRunner, name: str, id: int, step: Callable[[], T], **details: Any
+) -> Callable[[], T]:
+    """Wraps a step that moves the tensor with that handle."""
+    if (recorder := lane.context.recorder) is None:
+        return step
+
+    def timed() -> T:
+        with recorder.span(_track(recorder, lane), "copy", name, **details) as found:
+            result = step()
+            found["bytes"] = _size(lane.context.table.tensors.get(id))
+            return result
+
+    return timed
+
+
+def in_lane(lane: LaneRunner, step: Callable[[], T]) -> Callable[[], T]:
+    """Wraps a step whose own spans belong on the lane's track."""
+    if (recorder := lane.context.recorder) is None:
+        return step
+
+    def placed() -> T:
+        with recorder.on(_track(recorder, lane)):
+            return step()
+
+    return placed
+
+
+def call(recorder: Recorder, invocation: Invocation) -> worker_pb2.Reply:
+    lane, device = invocation.lane, invocation.device.name
+    track = _track(recorder, lane) if lane else f"{short_device(device)} outside lanes"
+    with recorder.span(track, "call", invocation.call.name) as details:
+        details["caller"] = invocation.link.peer.task
+        reply = invocation.context.engine.runner(invocation)
+        if reply.HasField("error"):
+            details["error"] = reply.error.message[:200]
+        return reply
+
+
+def wait(
+    recorder: Recorder, name: str, **details: Any
+) -> contextlib.AbstractContextManager[Details]:
+    return recorder.span(recorder.track or threading.current_thread().name, "wait", name, **details)
+
+
+def collective(run: F) -> F:
+    """Decorates `Collectives.run`."""
+
+    @functools.wraps(run)
+    def timed(
+        self: Any, caller: Any, device: str, spec: CollectiveSpec, input: Any, slot: Any = None
+    ) -> Any:
+        recorder: Recorder | None = getattr(caller, "recorder", None)
+        if recorder is None:
+            return run(self, caller, device, spec, input, slot)
+        known = spec.kind in CollectiveSpec.Kind.values()
+        name = CollectiveSpec.Kind.Name(spec.kind)[len("KIND_") :].lower() if known else "unknown"
+        with recorder.span(
+            recorder.track or f"{short_device(device)} collectives",
+            "collective",
+            name,
+            # As text, since a reader that keeps numbers as doubles would round them.
+            group_key=str(spec.group_key),
+            instance_key=str(spec.instance_key),
+            group_size=spec.group_size,
+            bytes=_size(input),
+        ):
+            return run(self, caller, device, spec, input, slot)
+
+    return cast(F, timed)
+
+
+def _track(recorder: Recorder, lane: LaneRunner) -> str:
+    return recorder.track_of(lane.device.name, lane.id)
+
+
+def _size(tensor: object) -> int:
+    if not isinstance(tensor, torch.Tensor):
+        return 0
+    if tensor.is_sparse:
+        return tensor._indices().nbytes + tensor._values().nbytes
+    return tensor.nbytes if tensor.layout is torch.strided else 0

@@ -1,4 +1,4 @@
-"""A client's presence at the coordinator, and how a worker reaches the client through it."""
+"""Keeps a client's context listed at the coordinator, through which workers can reach it."""
 
 from __future__ import annotations
 
@@ -20,14 +20,18 @@ from opmesh_runtime.base.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from opmesh_runtime.base.limits import MAX_LEASE_SECONDS
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.rpc.standing import ReconnectingStream
+from opmesh_runtime.rpc import validation
+from opmesh_runtime.rpc.calls import ReconnectingStream
 
 _log = logging.getLogger(__name__)
 
 _DETACH_SECONDS = 2.0
 _SUMMON_PAUSE = 0.1
+
+DEFAULT_LEASE = 60.0
 
 
 class Attachment:
@@ -130,3 +134,18 @@ def summon(
             if time.monotonic() + _SUMMON_PAUSE >= deadline:
                 raise
         Promise[None]().wait(_SUMMON_PAUSE)
+
+
+def lease_of(context: common_pb2.Context) -> float:
+    """Checks the description, and returns its lease in seconds."""
+    lease = context.lease.seconds + context.lease.nanos / 1e9
+    if not context.id:
+        raise InvalidArgumentError("A context's id must not be 0. Pick one at random.")
+    if lease < 0:
+        raise InvalidArgumentError(f"A context's lease must not be negative, but is {lease:g} s.")
+    if lease > MAX_LEASE_SECONDS:
+        raise InvalidArgumentError(
+            f"A context's lease may be {MAX_LEASE_SECONDS:,} s at most, but is {lease:g} s."
+        )
+    validation.check_names(context)
+    return lease if context.HasField("lease") else DEFAULT_LEASE

@@ -7,7 +7,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc, report_pb2
@@ -20,18 +20,14 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
     UnimplementedError,
 )
+from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.membership.losses import Losses
-from opmesh_runtime.membership.task_info import TaskInfo
-from opmesh_runtime.membership.view import ClusterView
+from opmesh_runtime.membership.view import ClusterView, Loss, TaskInfo
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.calls import ReconnectingStream, unary_call
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.probe import speaks_http2, tls_mismatch
-from opmesh_runtime.rpc.standing import ReconnectingStream
-from opmesh_runtime.rpc.unary import unary_call
-
-__all__ = ["Directory", "TaskInfo", "not_a_coordinator"]
 
 _log = logging.getLogger(__name__)
 
@@ -230,3 +226,51 @@ def not_a_coordinator(address: str) -> UnavailableError:
         f"Something answers at {address}, but it is not an opmesh coordinator. "
         f"Use the address that opmesh-coordinator listens on, whose default port is 7470."
     )
+
+
+class Losses:
+    """Only the watch's thread records and announces. Any thread may subscribe or ask."""
+
+    def __init__(self) -> None:
+        self._lost = RecentIds()
+        self._lock = threading.Lock()  # Guards the subscribers.
+        self._subscribers: dict[object, Callable[[TaskInfo, str], None]] = {}
+
+    def is_lost(self, incarnation: int) -> bool:
+        """Whether it is among the latest incarnations that are known to be lost."""
+        return incarnation in self._lost
+
+    def subscribe(self, on_lost: Callable[[TaskInfo, str], None]) -> Callable[[], None]:
+        """Calls back when a live incarnation dies, is replaced or is removed.
+
+        The callback gets its last live record and a clause that says why. It runs on the
+        watch's thread, after the view has changed, and must not block. Returns the function
+        that unsubscribes.
+        """
+        key = object()
+        with self._lock:
+            self._subscribers[key] = on_lost
+
+        def unsubscribe() -> None:
+            with self._lock:
+                self._subscribers.pop(key, None)
+
+        return unsubscribe
+
+    def record(self, update: coordinator_pb2.WatchResponse, losses: Iterable[Loss]) -> None:
+        """Includes those that were lost before this watcher saw them alive."""
+        for task in update.tasks:
+            if not task.alive:
+                self._lost.add(task.endpoint.incarnation)
+        for info, _ in losses:
+            self._lost.add(info.incarnation)
+
+    def announce(self, losses: Iterable[Loss]) -> None:
+        with self._lock:
+            subscribers = list(self._subscribers.values())
+        for info, reason in losses:
+            for on_lost in subscribers:
+                try:
+                    on_lost(info, reason)
+                except Exception:
+                    _log.exception("A subscriber failed on the loss of %s", info.name)

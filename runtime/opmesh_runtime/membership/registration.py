@@ -23,7 +23,7 @@ from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import job_and_index
-from opmesh_runtime.rpc.standing import ReconnectingStream
+from opmesh_runtime.rpc.calls import ReconnectingStream
 
 _log = logging.getLogger(__name__)
 

@@ -1,15 +1,78 @@
-"""A watcher's picture of the cluster, as a value that each message of the stream replaces."""
+"""What one process knows of the cluster's tasks, as values that never change."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.base.device_spec import DeviceSpec
-from opmesh_runtime.membership.filters import Filters, filters_from_proto
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_protos.v1 import common_pb2, coordinator_pb2
+from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches
+
+#: Parts of devices' names, by job or by task.
+Filters = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """A task of the server_def, and the last process that held it."""
+
+    name: str
+    address: str
+    incarnation: int
+    #: Full names.
+    devices: tuple[str, ...]
+    alive: bool
+    versions: common_pb2.Versions = field(default_factory=common_pb2.Versions, hash=False)
+    #: If it is not alive, why: a clause such as "its connection to the coordinator closed".
+    reason: str = ""
+    #: The id that the process has for its whole life, under any name and incarnation.
+    process: int = 0
+    #: What the process advertises. An update may have made `address` another name for that.
+    own_address: str = ""
+
+    @property
+    def endpoint(self) -> common_pb2.Endpoint:
+        return common_pb2.Endpoint(
+            task=self.name, address=self.address, incarnation=self.incarnation
+        )
+
+    def to_proto(self) -> coordinator_pb2.Task:
+        return coordinator_pb2.Task(
+            endpoint=self.endpoint,
+            devices=self.devices,
+            versions=self.versions,
+            alive=self.alive,
+            reason=self.reason,
+            process=self.process,
+            own_address=self.own_address,
+        )
+
+    @staticmethod
+    def from_proto(task: coordinator_pb2.Task) -> TaskInfo:
+        versions = common_pb2.Versions()
+        versions.CopyFrom(task.versions)  # A part of a message keeps all of it in memory.
+        return TaskInfo(
+            name=task.endpoint.task,
+            address=task.endpoint.address,
+            incarnation=task.endpoint.incarnation,
+            devices=tuple(task.devices),
+            alive=task.alive,
+            versions=versions,
+            reason=task.reason,
+            process=task.process,
+            own_address=task.own_address,
+        )
+
+
+def filters_from_proto(filters: Mapping[str, coordinator_pb2.DeviceFilter]) -> Filters:
+    return {owner: tuple(filters[owner].devices) for owner in sorted(filters)}
+
+
+def filters_to_proto(filters: Filters) -> dict[str, coordinator_pb2.DeviceFilter]:
+    return {owner: coordinator_pb2.DeviceFilter(devices=parts) for owner, parts in filters.items()}
+
 
 #: An incarnation that was alive, and why it no longer is.
 Loss = tuple[TaskInfo, str]
@@ -79,3 +142,38 @@ def job_and_index(name: str) -> tuple[str, int]:
     """A task's job and index, by which tasks are put in order."""
     spec = DeviceSpec.from_string(name)
     return spec.job or "", spec.task or 0
+
+
+class FilteredView:
+    """What one task sees of a server_def. It never changes.
+
+    Attributes:
+        tasks: Those with a device that it sees, each with only those devices.
+        filter: The task's own or else its job's, or None if it sees everything.
+    """
+
+    def __init__(self, task: str, view: ClusterView) -> None:
+        self.filter = _filter_of(task, view.device_filters)
+        self._allowed = [
+            DeviceSpec.from_string(p) for p in (task, LOCAL_TASK, *(self.filter or ()))
+        ]
+        self.tasks = view.tasks
+        if self.filter is not None:
+            self.tasks = {
+                name: dataclasses.replace(info, devices=devices)
+                for name, info in view.tasks.items()
+                if (devices := tuple(filter(self.sees, info.devices)))
+            }
+
+    def sees(self, device: str) -> bool:
+        if self.filter is None:
+            return True
+        spec = DeviceSpec.from_string(device)
+        return any(matches(part, spec) for part in self._allowed)
+
+
+def _filter_of(task: str, filters: Filters) -> tuple[str, ...] | None:
+    own = DeviceSpec.from_string(task)
+    owners = {DeviceSpec.from_string(owner): parts for owner, parts in filters.items()}
+    matching = [owner for owner in owners if matches(owner, own)]
+    return owners[max(matching, key=lambda owner: owner.task is not None)] if matching else None

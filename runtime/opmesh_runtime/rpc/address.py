@@ -1,4 +1,4 @@
-"""Network addresses, written HOST:PORT."""
+"""Network addresses, written HOST:PORT, and the local IP address that leads to one."""
 
 from __future__ import annotations
 
@@ -84,3 +84,28 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def local_ip(address: Address, *, own: bool, prefer_ipv6: bool) -> str:
+    """The one that routes to the address or, with `own`, that its host stands for.
+
+    Raises:
+        OSError: There is none.
+    """
+    preferred = socket.AF_INET6 if prefer_ipv6 else socket.AF_INET
+    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
+    problem = OSError(f"{address.host} is no particular address")
+    for family, kind, _, _, target in sorted(found, key=lambda entry: entry[0] != preferred):
+        try:
+            with socket.socket(family, kind) as probe:
+                if own:
+                    probe.bind((target[0], 0, *target[2:]))
+                else:
+                    probe.connect(target)  # This only picks a route. Nothing is sent.
+                ip: str = probe.getsockname()[0]
+        except OSError as error:
+            problem = error
+        else:
+            if ip not in ("0.0.0.0", "::"):
+                return ip
+    raise problem

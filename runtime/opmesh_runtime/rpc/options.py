@@ -1,4 +1,4 @@
-"""The gRPC options of both ends of a connection, which have to fit each other."""
+"""The gRPC options, headers and health names on which both ends of a connection must agree."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from opmesh_runtime.base.limits import MAX_MESSAGE_BYTES
 LIVENESS_TIMEOUT = 10.0
 
 Options = list[tuple[str, int]]
+
+#: On a `Worker` RPC that is sent to the coordinator, the full name of the task to relay it to.
+RELAY_HEADER = "opmesh-relay-to"
 
 
 def channel_options() -> Options:
@@ -48,3 +51,8 @@ def _shared(liveness_timeout: float) -> Options:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     ]
+
+
+def health_name(process: int) -> str:
+    """A service that only that process reports as healthy."""
+    return f"opmesh.process.{process:x}"

@@ -1,13 +1,25 @@
-"""Asks what is behind a port, where gRPC's status codes do not tell. No token is sent."""
+"""Finds out what is behind a port, where gRPC's status codes do not tell.
+
+The probes of HTTP/2 and TLS send no token.
+"""
 
 from __future__ import annotations
 
 import socket
 import ssl
 
-from opmesh_runtime.base.errors import OpmeshError, UnauthenticatedError, UnavailableError
+from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
+from opmesh_runtime.base.errors import (
+    DeadlineExceededError,
+    OpmeshError,
+    UnauthenticatedError,
+    UnavailableError,
+)
 from opmesh_runtime.rpc import tls as certificates
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.calls import unary_call
+from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.tls import TLS
 
 _SETTINGS = 4
@@ -107,3 +119,21 @@ def _greet(connection: socket.socket) -> bool | None:
 
 def _how(setting: str) -> str:
     return _HOW.format(setting, setting.upper().replace("-", "_"))
+
+
+def identify(address: str, credentials: Credentials, timeout: float, incarnation: int = 0) -> int:
+    """The process's id. With an `incarnation`, it first waits for the worker to serve as that."""
+    request = worker_pb2.IdentifyRequest(incarnation=incarnation)
+    with open_channel(address, credentials) as channel:
+        method = worker_pb2_grpc.WorkerStub(channel).Identify
+        return int(unary_call(method, request, credentials, address, timeout).process)
+
+
+def is_busy(address: str, credentials: Credentials, timeout: float) -> bool:
+    """Whether gRPC answers there but Python does not, as when a function holds the GIL."""
+    try:
+        if speaks_http2(Address.parse(address), credentials.tls, timeout):
+            identify(address, credentials, timeout)
+    except OpmeshError as error:
+        return isinstance(error, DeadlineExceededError)
+    return False

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import hashlib
+import hmac
 import socket
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnauthenticatedError
 from opmesh_runtime.rpc import forking, tls
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.interceptors import Authenticator, RpcMetrics
+from opmesh_runtime.rpc.credentials import HEADER, Credentials
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT, server_options
-from opmesh_runtime.rpc.pool import UnboundedPool
-from opmesh_runtime.rpc.screening import RequestValidator
+from opmesh_runtime.rpc.validation import RequestValidator
 
 _HANDLER_EXIT_SECONDS = 5.0
+
+_HEALTH = "/grpc.health.v1.Health/"
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600)
+
+_Continuation = Callable[[grpc.HandlerCallDetails], Any]
 
 
 class _Health(health.HealthServicer):  # type: ignore[misc]
@@ -138,3 +149,138 @@ def check_bindable(address: Address) -> None:
     taken = [cause for cause in failures if cause.errno == errno.EADDRINUSE]
     if taken or len(failures) == len(found):
         raise cannot_listen(address, (taken or failures)[0], "--listen")
+
+
+class Authenticator(grpc.ServerInterceptor):
+    """Refuses every RPC but health unless it shows the token. The request is never read."""
+
+    def __init__(self, credentials: Credentials, role: str) -> None:
+        self._expected = _digest(dict(credentials.metadata)[HEADER])
+        self._role = role
+
+    def intercept_service(self, continuation: _Continuation, details: Any) -> Any:
+        handler = continuation(details)
+        if handler is None or details.method.startswith(_HEALTH):
+            return handler
+        shown = next((value for key, value in details.invocation_metadata if key == HEADER), None)
+        if shown is not None and hmac.compare_digest(_digest(shown), self._expected):
+            return handler
+        problem = "needs a token, and none was given" if shown is None else "refused the token"
+        error = UnauthenticatedError(
+            f"The {self._role} {problem}. Set OPMESH_TOKEN to the token that the cluster's "
+            f"services were started with."
+        )
+        # As a stream, whatever the method's real shape, so that gRPC waits for no request.
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: error_codec.abort(context, error)
+        )
+
+
+class RpcMetrics(grpc.ServerInterceptor):
+    """Counts and times whole RPCs. The messages of a stream do not pass through it."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._ended = Counter(
+            "opmesh_rpcs", "RPCs that have ended.", ["method", "code"], registry=registry
+        )
+        self._open = Gauge("opmesh_open_rpcs", "RPCs in progress.", ["method"], registry=registry)
+        self._seconds = Histogram(
+            "opmesh_rpc_duration_seconds",
+            "How long RPCs took. For a stream, how long it was open.",
+            ["method"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+
+    def declare(self, service: str) -> None:
+        """Starts the series that queries watch at zero, so that their first event shows."""
+        with contextlib.suppress(KeyError):  # It has no descriptor.
+            for method in descriptor_pool.Default().FindServiceByName(service).methods:
+                name = f"{service}/{method.name}"
+                self._open.labels(name)
+                self._seconds.labels(name)
+                for code in (grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED):
+                    self._ended.labels(name, code.name)
+
+    def intercept_service(self, continuation: _Continuation, details: Any) -> Any:
+        handler = continuation(details)
+        # Unknown methods are not counted, so that callers cannot make up labels.
+        if handler is None or details.method.startswith(_HEALTH):
+            return handler
+        shape = "_".join(
+            "stream" if streams else "unary"
+            for streams in (handler.request_streaming, handler.response_streaming)
+        )
+        return getattr(grpc, f"{shape}_rpc_method_handler")(
+            self._measured(getattr(handler, shape), details.method.lstrip("/"), handler),
+            handler.request_deserializer,
+            handler.response_serializer,
+        )
+
+    def _measured(self, behaviour: Any, method: str, handler: Any) -> Any:
+        def measured(request: Any, context: Any, *rest: Any) -> Any:
+            start = time.perf_counter()
+            self._open.labels(method).inc()
+
+            def record(default: grpc.StatusCode) -> None:
+                self._open.labels(method).dec()
+                self._seconds.labels(method).observe(time.perf_counter() - start)
+                self._ended.labels(method, (context.code() or default).name).inc()
+
+            try:
+                response = behaviour(request, context, *rest)
+            except BaseException:
+                record(grpc.StatusCode.UNKNOWN)
+                raise
+            # gRPC does not say who ended a stream, so one that its caller cancels counts as OK.
+            if not (
+                handler.response_streaming
+                and context.add_callback(lambda: record(grpc.StatusCode.OK)) is not False
+            ):
+                record(grpc.StatusCode.OK)
+            return response
+
+        # gRPC reads its per-method options, such as `experimental_non_blocking`, from here.
+        measured.__dict__.update(getattr(behaviour, "__dict__", {}))
+        return measured
+
+
+def _digest(header: str) -> bytes:
+    """Hashed, so that the time to compare two does not depend on their lengths either."""
+    return hashlib.sha256(header.encode(errors="replace")).digest()
+
+
+class UnboundedPool(ThreadPoolExecutor):
+    """Starts each job at once, on one of the process's pooled threads.
+
+    The standard pool has a bound, which long-lived streams would fill, and lets one stuck handler
+    hold up the interpreter's exit. gRPC asks for its type, but none of it is used.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self._lock = threading.Lock()  # Guards `_running`.
+        self._running: set[Future[None]] = set()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[None] = Future()  # gRPC only asks to be told when it is done.
+
+        def run() -> None:
+            try:
+                fn(*args, **kwargs)
+            finally:
+                with self._lock:
+                    self._running.discard(future)
+                future.set_result(None)
+
+        with self._lock:
+            self._running.add(future)
+        # An exception here would end the one thread on which gRPC serves all calls.
+        threads.spawn(run, "opmesh-rpc", may_wait=True)
+        return future
+
+    def drain(self, timeout: float) -> None:
+        """Waits for the jobs, and abandons any that has not ended in time."""
+        with self._lock:
+            running = list(self._running)
+        wait(running, timeout)

@@ -1,15 +1,26 @@
-"""Puts the coordinator's answer together as `opmesh status` shows it. The fields are its JSON."""
+"""Builds what `opmesh status` shows from the processes' reports. The fields are its JSON."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1.collective_pb2 import GroupMember
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse, Task
-from opmesh_protos.v1.report_pb2 import ContextReport, EngineReport
-from opmesh_runtime.base.device_spec import short_task
-from opmesh_runtime.membership.lease import lease_of
-from opmesh_runtime.status.waits import GroupSummary, WaitSummary, merge_groups, merge_waits
+from opmesh_protos.v1.report_pb2 import ContextReport, EngineReport, WaitReport
+from opmesh_runtime.base.collective_errors import kind_name, spec_name
+from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.membership.attachment import lease_of
+
+_STAGES = {
+    WaitReport.STAGE_FORMING: "forming",
+    WaitReport.STAGE_AGREEING: "agreeing",
+    WaitReport.STAGE_MOVING: "moving",
+}
+
+# An incarnation and a device's name, since all clients' devices have the same names.
+_Member = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -144,3 +155,168 @@ def _contexts(status: GetStatusResponse) -> list[ContextSummary]:
             )
         )
     return contexts
+
+
+@dataclass(frozen=True)
+class AbsentMember:
+    device: str
+    #: A clause, such as "has not issued it".
+    reason: str
+
+
+@dataclass(frozen=True)
+class WaitSummary:
+    """One collective that has begun and not ended. Keys that opmesh picked are None."""
+
+    name: str
+    kind: str
+    namespace: str
+    group_key: int | None
+    instance_key: int | None
+    group_size: int
+    #: How many devices are in the group so far, under any instance key.
+    joined: int
+    stage: str
+    #: The longest of its members' waits, in seconds.
+    waited: float
+    waiting: list[str]
+    absent: list[AbsentMember]
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    namespace: str
+    key: int | None
+    size: int
+    state: str
+    members: list[str]
+    reason: str | None = None
+
+
+@dataclass
+class _Waiters:
+    parts: dict[_Member, WaitReport] = field(default_factory=dict)
+
+    @property
+    def furthest(self) -> WaitReport:
+        """Processes report at different moments, so their stages may differ."""
+        return max(self.parts.values(), key=lambda wait: wait.stage)
+
+
+def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
+    """The longest wait comes first."""
+    instances: dict[Hashable, _Waiters] = {}
+    doing: dict[_Member, WaitReport] = {}
+    for member, wait in _parts(status):
+        key = _group_of(wait), wait.spec.instance_key
+        instances.setdefault(key, _Waiters()).parts[member] = wait
+        doing.setdefault(member, wait)
+    forming = _forming(status)
+    answered = {report.endpoint.incarnation for report in status.reports}
+    alive = {task.endpoint.incarnation for task in status.tasks if task.alive}
+    alive |= {attached.context.id for attached in status.contexts}
+    holders = {name: task.endpoint.incarnation for task in status.tasks for name in task.devices}
+
+    def absent(member: _Member, otherwise: str) -> AbsentMember:
+        if member[0] not in answered:
+            reason = "did not answer" if member[0] in alive else "is lost"
+        elif member in doing:
+            reason = f"is waiting in {spec_name(doing[member].spec)}"
+        else:
+            reason = otherwise
+        return AbsentMember(member[1], reason)
+
+    waits = []
+    for instance in instances.values():
+        wait = instance.furthest
+        spec, joined = wait.spec, len(wait.group.members)
+        others = [m for m in map(_member, wait.group.members) if m not in instance.parts]
+        if wait.stage == WaitReport.STAGE_FORMING:
+            come = forming[_group_of(wait)].parts
+            joined, names = len(come), {device for _, device in come}
+            missing = [
+                absent((holders.get(device, wait.context), device), "has not joined")
+                for device in spec.devices
+                if device not in names
+            ]
+        elif wait.stage == WaitReport.STAGE_AGREEING:
+            missing = [absent(member, "has not issued it") for member in others]
+        else:  # A member that answered, and has no part any more, has finished.
+            missing = [absent(member, "") for member in others if member[0] not in answered]
+        waits.append(
+            WaitSummary(
+                name=spec_name(spec),
+                kind=kind_name(spec.kind),
+                namespace=wait.namespace,
+                group_key=None if spec.private_keys else spec.group_key,
+                instance_key=None if spec.private_keys else spec.instance_key,
+                group_size=spec.group_size,
+                joined=joined,
+                stage=_STAGES.get(wait.stage, "unknown"),
+                waited=max(part.waited.ToMilliseconds() for part in instance.parts.values()) / 1e3,
+                waiting=_sorted_devices(list(instance.parts)),
+                absent=missing,
+            )
+        )
+    return sorted(waits, key=lambda wait: -wait.waited)
+
+
+def merge_groups(status: GetStatusResponse) -> list[GroupSummary]:
+    """Broken ones come first, then those that are forming. One member's word breaks a group."""
+    groups: dict[Hashable, GroupSummary] = {}
+    for report in status.reports:
+        for entry in report.groups:
+            group, broken = entry.group, entry.HasField("error")
+            if broken or group.id not in groups:
+                groups[group.id] = GroupSummary(
+                    entry.namespace,
+                    None if group.private_keys else group.key,
+                    len(group.members),
+                    "broken" if broken else "formed",
+                    [member.device for member in group.members],
+                    entry.error.message if broken else None,
+                )
+    for id, joiners in _forming(status).items():
+        wait = joiners.furthest
+        key = None if wait.spec.private_keys else wait.spec.group_key
+        members = _sorted_devices(list(joiners.parts))
+        groups[id] = GroupSummary(wait.namespace, key, wait.spec.group_size, "forming", members)
+    states = ("broken", "forming", "formed")
+    return sorted(
+        groups.values(),
+        key=lambda g: (states.index(g.state), g.namespace, g.key is None, g.key or 0),
+    )
+
+
+def _parts(status: GetStatusResponse) -> list[tuple[_Member, WaitReport]]:
+    return [
+        ((report.endpoint.incarnation, wait.device), wait)
+        for report in status.reports
+        for wait in report.waits
+    ]
+
+
+def _forming(status: GetStatusResponse) -> dict[Hashable, _Waiters]:
+    groups: dict[Hashable, _Waiters] = {}
+    for member, wait in _parts(status):
+        if wait.stage == WaitReport.STAGE_FORMING:
+            groups.setdefault(_group_of(wait), _Waiters()).parts[member] = wait
+    return groups
+
+
+def _group_of(wait: WaitReport) -> Hashable:
+    if wait.stage != WaitReport.STAGE_FORMING:
+        return wait.namespace, wait.group.id
+    return wait.namespace, wait.context if wait.spec.private_keys else None, wait.spec.group_key
+
+
+def _member(member: GroupMember) -> _Member:
+    return member.endpoint.incarnation, member.device
+
+
+def _sorted_devices(members: Sequence[_Member]) -> list[str]:
+    def order(name: str) -> tuple[str, int, str, int]:
+        spec = DeviceSpec.from_string(name)
+        return spec.job or "", spec.task or 0, spec.device_type or "", spec.device_index or 0
+
+    return sorted((device for _, device in members), key=order)

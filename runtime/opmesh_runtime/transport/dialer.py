@@ -1,28 +1,43 @@
-"""Carries a link over `Enqueue` streams, dialling again whenever one breaks."""
+"""Carries a link over `Enqueue` streams, dialling again whenever one breaks.
+
+A stream goes straight to the worker or, for a client that cannot reach it, through the coordinator.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime.base import error_codec, threads, versions
+from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.options import RELAY_HEADER, health_name
+from opmesh_runtime.transport import versions
 from opmesh_runtime.transport.link import Link
-from opmesh_runtime.transport.route import ClientRoute, DirectRoute, StreamTarget
 
 _METHOD = "/opmesh.v1.Worker/Enqueue"
 # How long to try a worker that has never answered, in seconds. After that, `timeout` decides.
 _FIRST_CONTACT = 10.0
 _RETRY_PAUSE = 0.05
+
+_log = logging.getLogger("opmesh")
+
+# How long the direct way has to answer before the relay is used meanwhile, in seconds.
+_HEAD_START = 0.5
+# While the relay is in use, the pause between tries of the direct way doubles within these bounds.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: float) -> None:
@@ -119,3 +134,121 @@ _FINAL = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.UNIMPLEMENTED,
 )
+
+
+class StreamTarget(NamedTuple):
+    channel: grpc.Channel
+    metadata: tuple[tuple[str, str], ...]
+    #: Resolves when a better way has opened, and otherwise once this one has been left.
+    superseded: Promise[None]
+
+
+class DirectRoute:
+    """The link's reader owns it. This one is always direct, as it is between workers."""
+
+    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
+        self._link, self._directory, self._cleanup = link, directory, cleanup
+        self._direct = self._open(link.peer.address)
+
+    @contextlib.contextmanager
+    def target(self) -> Iterator[StreamTarget]:
+        """For one stream."""
+        yield StreamTarget(self._direct, self._directory.credentials.metadata, Promise())
+
+    def explain(self, reason: str) -> str:
+        """Why the worker cannot be reached, given why the last stream ended."""
+        return reason
+
+    def _open(self, address: str) -> grpc.Channel:
+        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
+
+
+class ClientRoute(DirectRoute):
+    """A client may be outside the workers' network, where their addresses lead elsewhere.
+
+    So it shows its token only to an address at which the health service names the right process.
+    """
+
+    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(link, directory, cleanup)
+        self._relay: grpc.Channel | None = None
+        self._probe: Promise[str] | None = None  # One that has not been acted on.
+        self._direct_error = ""  # Why the latest stream was not direct.
+
+    @contextlib.contextmanager
+    def target(self) -> Iterator[StreamTarget]:
+        metadata, begun = self._directory.credentials.metadata, time.monotonic()
+        probe = self._probe = self._probe or self._probe_direct()
+        self._wait(probe, lambda: time.monotonic() > begun + _HEAD_START)
+        self._direct_error = "no answer"
+        if probe.done:
+            self._direct_error, self._probe = probe.value or "", None
+        if not self._direct_error:
+            yield StreamTarget(self._direct, metadata, Promise())
+            return
+        task = self._link.peer.task
+        _log.debug(
+            "Relaying to %s, which is out of reach (%s)", short_task(task), self._direct_error
+        )
+        self._relay = self._relay or self._open(self._directory.address)
+        superseded = Promise[None]()
+        threads.spawn(lambda: self._retry_direct(probe, superseded), "opmesh-link")
+        try:
+            yield StreamTarget(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
+        finally:
+            if not superseded.resolve(None):  # The direct way has answered, so it is next.
+                self._probe = Promise()
+                self._probe.resolve("")
+
+    def explain(self, reason: str) -> str:
+        if not self._direct_error:
+            return reason
+        return f"directly: {self._direct_error}; through the coordinator: {reason}"
+
+    def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
+        pause = _FIRST_PAUSE
+        while self._wait(probe, lambda: superseded.done):
+            if not probe.value:
+                superseded.resolve(None)
+            if superseded.wait(pause):
+                return
+            probe, pause = self._probe_direct(), min(2 * pause, _LONGEST_PAUSE)
+
+    def _wait(self, probe: Promise[str], over: Callable[[], bool]) -> bool:
+        while not probe.wait(WAIT_SLICE):
+            if over() or self._link.error is not None:
+                return False
+        return True
+
+    def _probe_direct(self) -> Promise[str]:
+        """Gives what is in the target, or "" if nothing is. It waits for a worker that is busy."""
+        probe, process = Promise[str](), self._process()
+
+        def answered(call: Any) -> None:
+            if call.code() == grpc.StatusCode.OK:
+                probe.resolve("")
+            elif call.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
+                probe.resolve("some other process has that address")
+            else:
+                probe.resolve(call.details() or call.code().name)
+
+        if process is None:
+            probe.resolve("the coordinator does not list it")
+            return probe
+        try:
+            check = health_pb2_grpc.HealthStub(self._direct).Check
+            request = health_pb2.HealthCheckRequest(service=health_name(process))
+            check.future(request).add_done_callback(answered)
+        except ValueError:
+            probe.resolve("the link has ended")
+        return probe
+
+    def _process(self) -> int | None:
+        peer, directory = self._link.peer, self._directory
+        for last in (False, True):  # A handle may name a worker of which no news has come yet.
+            info = directory.tasks.get(peer.task)
+            if info is not None and info.incarnation == peer.incarnation:
+                return info.process
+            if last or not directory.refresh():
+                break
+        return None

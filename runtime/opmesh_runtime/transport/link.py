@@ -12,17 +12,18 @@ from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     InternalError,
     OpmeshError,
     ResourceExhaustedError,
+    UnavailableError,
 )
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.base.promise import Promise, after_all
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.parcel import Parcel
-from opmesh_runtime.transport.departure import DrainState
 from opmesh_runtime.transport.outbox import Outbox
 from opmesh_runtime.transport.transfers import Transfers
 
@@ -32,6 +33,9 @@ _log = logging.getLogger(__name__)
 # items copy much, compile, or may run a finalizer of the user's.
 _BRIEF_BYTES = 16 << 10
 _BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
+
+#: Why a worker that has left in order is gone, as a clause.
+TOLD_TO_STOP = "it was told to stop"
 
 
 class DecodedReply(NamedTuple):
@@ -137,7 +141,7 @@ class Link:
         try:
             self.receive_frame(worker_pb2.Frame.FromString(data), len(data))
         except DecodeError:
-            self.end(screening.malformed(worker_pb2.Frame))
+            self.end(validation.malformed(worker_pb2.Frame))
 
     def receive_if_brief(self, data: bytes) -> bytes:
         """A stream's deserializer. It returns what is left for `receive`: the frame, or nothing.
@@ -248,3 +252,54 @@ class Link:
 
 
 _DONE = worker_pb2.Reply()
+
+
+def lost_error(task: str, reason: str) -> UnavailableError:
+    hint = "" if reason == TOLD_TO_STOP else " Its log may say why."
+    return UnavailableError(
+        f"{short_task(task)} was lost ({reason}), and all that it held with it.{hint} "
+        "Once it is back, or on another task, make the values again.",
+        task,
+    )
+
+
+class DrainState:
+    """It has no lock, since each access is atomic.
+
+    Attributes:
+        announced: Fails, with the error that will end the link, once the other end has said that
+            it is leaving. Until then the link works as ever.
+        declared: Whether this end has said so.
+    """
+
+    def __init__(self) -> None:
+        self.announced: Promise[None] = Promise()
+        self.declared = False
+        self._holds: set[Promise[None]] = set()
+
+    def hold(self) -> Promise[None]:
+        """Asks the other end, should it be leaving, to stay until the result is resolved."""
+        hold: Promise[None] = Promise()
+        self._holds.add(hold)
+        hold.on_done(self._holds.discard)
+        return hold
+
+    def hold_for(self, work: Callable[[], object]) -> None:
+        """If the other end ever says that it is leaving, has it stay for that work."""
+
+        def begin(_: object) -> None:
+            hold = self.hold()
+
+            def run() -> None:
+                try:
+                    work()
+                finally:
+                    hold.resolve(None)
+
+            threads.spawn(run, "opmesh-drain")
+
+        self.announced.on_done(begin)
+
+    def after_holds(self, callback: Callable[[], object]) -> None:
+        """The callback must not block."""
+        after_all(list(self._holds), callback)

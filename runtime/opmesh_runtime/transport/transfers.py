@@ -1,9 +1,15 @@
-"""Moves large values over a link in chunks, straight into the memory that will hold them."""
+"""Moves large values over a link in chunks, straight into the memory that will hold them.
+
+Between processes on one host, the chunks pass through a ring of shared memory.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import itertools
+import os
+import struct
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +19,7 @@ import numpy as np
 import torch
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_protos.v1.worker_pb2 import SharedPart
 from opmesh_runtime.base.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
@@ -22,7 +29,6 @@ from opmesh_runtime.base.limits import MAX_TRANSFER_BYTES, MAX_UNFINISHED_TRANSF
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.tensors import pages
 from opmesh_runtime.tensors.segment import Segment, sharing_is_on
-from opmesh_runtime.transport import ring
 from opmesh_runtime.transport.outbox import ITEMS_FIELD, Outbox, field_header
 
 # gRPC moves chunks of this size several times faster than one large message.
@@ -32,6 +38,13 @@ _SHARED_FROM = 256 << 10
 # A value gets its buffer only once this much of it has come, or all. Touching one byte of a buffer
 # can commit a huge page, and under a cap on address space an untouched one counts in full.
 _BUFFERED_FROM = 1 << 20
+
+#: Each slot costs a message and its answer, and the receiver waits for the first to be filled.
+SLOT_BYTES = 8 << 20
+_SLOTS = 4
+# The segment begins with each slot's stamp, which changes whenever the slot is taken.
+_STAMP = struct.Struct("Q")
+_HEADER_BYTES = 4096
 
 
 @dataclass
@@ -53,7 +66,7 @@ class Transfers:
         self._unfinished: dict[int, _Incoming] = {}
         self._complete: dict[int, _Incoming] = {}
         # This process's ring and the answer to its offer. Threads that race only offer it twice.
-        self._offer: tuple[ring.Ring, Promise[Any]] | None = None
+        self._offer: tuple[Ring, Promise[Any]] | None = None
         self._peer_ring: Segment | None = None
 
     def ship(self, data: memoryview) -> int:
@@ -119,7 +132,7 @@ class Transfers:
         if not shared:
             pages.keep_freed_memory()
             ctypes.memmove(incoming.buffer.data_ptr() + start, data, size)
-        elif peer_ring and not ring._read_slot(
+        elif peer_ring and not _read_slot(
             peer_ring, chunk.shared, _window(incoming.buffer, start, size)
         ):
             raise UnavailableError("The other end gave up this link in the middle of a transfer.")
@@ -150,7 +163,7 @@ class Transfers:
             )
 
     def _make_offer(self) -> None:
-        if sharing_is_on() and (own := ring.own_ring()) is not None:
+        if sharing_is_on() and (own := own_ring()) is not None:
             self._offer = own, self._request(worker_pb2.Item(offer=own.segment.description))
 
     def _share(self, chunk: worker_pb2.Chunk, rest: memoryview, unread: deque[Promise[Any]]) -> int:
@@ -158,7 +171,7 @@ class Transfers:
         if self._offer is None or self._offer[1].value is None or len(rest) < _SHARED_FROM:
             return 0
         own = self._offer[0]
-        while (part := own.fill(rest[: ring.SLOT_BYTES])) is None:
+        while (part := own.fill(rest[:SLOT_BYTES])) is None:
             if not unread:
                 return 0  # Other transfers have the slots, and their receivers may be frozen.
             unread.popleft().wait()
@@ -196,3 +209,64 @@ def _window(buffer: torch.Tensor, start: int, size: int) -> np.ndarray:
     # By address, because .numpy() would bar the storage from resizing.
     memory = (ctypes.c_char * size).from_address(buffer.data_ptr() + start)
     return np.frombuffer(memoryview(memory), np.uint8)
+
+
+class Ring:
+    """One serves all links, so that its pages are always warm. Any thread may use it."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._free = deque(range(_SLOTS))
+        self._stamps = itertools.count(1)
+
+    def fill(self, data: memoryview) -> SharedPart | None:
+        """Copies the data into a slot, which is taken until `free`. None if all are."""
+        try:
+            slot = self._free.pop()
+        except IndexError:
+            return None
+        try:
+            part = SharedPart(slot=slot, size=len(data), stamp=next(self._stamps))
+            _STAMP.pack_into(self.segment.memory, slot * _STAMP.size, part.stamp)
+            np.copyto(_slot_view(self.segment, part), np.frombuffer(data, np.uint8))
+        except BaseException:
+            self._free.append(slot)
+            raise
+        return part
+
+    def free(self, part: SharedPart) -> None:
+        self._free.append(part.slot)
+
+
+def _read_slot(segment: Segment, part: SharedPart, target: np.ndarray) -> bool:
+    """False if the sender has given up on this link and used the slot for something else."""
+    np.copyto(target, _slot_view(segment, part))
+    return bool(_STAMP.unpack_from(segment.memory, part.slot * _STAMP.size)[0] == part.stamp)
+
+
+def _slot_view(segment: Segment, part: SharedPart) -> np.ndarray:
+    start = _HEADER_BYTES + part.slot * SLOT_BYTES
+    if start + part.size > len(segment.memory):
+        raise InvalidArgumentError("A chunk lies outside the shared memory that was offered.")
+    return np.frombuffer(segment.memory, np.uint8, part.size, start)
+
+
+_lock = threading.Lock()  # Guards `_own`.
+_own: Ring | None = None
+
+
+def own_ring() -> Ring | None:
+    """Made at first need. None while sharing is off, or there is no room."""
+    global _own
+    with _lock:
+        if _own is None and (segment := Segment.create(_HEADER_BYTES + _SLOTS * SLOT_BYTES)):
+            _own = Ring(segment)
+        return _own
+
+
+def _forget_ring() -> None:
+    global _own, _lock
+    _own, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_ring)

@@ -10,19 +10,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from opmesh_coordinator import actions, causes, contexts, describe
-from opmesh_coordinator.audience import Subscribers
-from opmesh_coordinator.membership import Membership
-from opmesh_coordinator.outages import OutageDetector
-from opmesh_coordinator.outbox import MessageQueue
+from opmesh_coordinator import contexts, describe
+from opmesh_coordinator.membership import (
+    STOPPED,
+    AssignTask,
+    Commit,
+    MarkLost,
+    Membership,
+    MembershipAction,
+    RegisteringWorker,
+    ServerDefUpdate,
+)
+from opmesh_coordinator.outages import OutageDetector, Timing
 from opmesh_coordinator.state_file import StateFile
-from opmesh_coordinator.timing import Timing
+from opmesh_coordinator.subscribers import MessageQueue, Subscribers
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.membership.view import TaskInfo
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +71,7 @@ class Cluster:
         self._timer = threading.Thread(target=self._run_timer, name="opmesh-timer", daemon=True)
         self._timer.start()
 
-    def register(self, worker: actions.RegisteringWorker) -> MessageQueue[pb.RegisterResponse]:
+    def register(self, worker: RegisteringWorker) -> MessageQueue[pb.RegisterResponse]:
         with self._event(), self._subscribers.opening(self._subscribers.workers) as queue:
             self._perform(self._members.register(queue.stream, worker))
         return queue
@@ -91,9 +98,7 @@ class Cluster:
         with self._event(heard=False):
             return self._subscribers.watch_response(watcher.stream, batch)
 
-    def update(
-        self, update: actions.ServerDefUpdate, found: Mapping[str, int]
-    ) -> Updated | dict[str, str]:
+    def update(self, update: ServerDefUpdate, found: Mapping[str, int]) -> Updated | dict[str, str]:
         """Applies it if `found` has the process at each new address. Or returns the others."""
         with self._event():
             new = self._members.new_addresses(update)
@@ -101,7 +106,7 @@ class Cluster:
                 return lacking
             steps = self._members.update(update, found, random_id)
             self._perform(steps)
-            assigned = [s.task for s in steps if isinstance(s, actions.AssignTask) and s.task]
+            assigned = [s.task for s in steps if isinstance(s, AssignTask) and s.task]
             return Updated(describe.server_def(self._members), assigned)
 
     def expects(self, processes: Iterable[int]) -> bool:
@@ -214,7 +219,7 @@ class Cluster:
                 # It wakes even with nothing to do, so that a long gap can only be a stall.
                 self._lock.wait(min(deadline - now, self._timing.stall / 5))
 
-    def _perform(self, steps: Sequence[actions.Action | contexts.Action]) -> None:
+    def _perform(self, steps: Sequence[MembershipAction | contexts.Action]) -> None:
         try:
             for action in steps:
                 self._perform_one(action)
@@ -226,15 +231,15 @@ class Cluster:
             self.failed.fail(error)
             raise _stopping() from None
 
-    def _perform_one(self, action: actions.Action | contexts.Action) -> None:
+    def _perform_one(self, action: MembershipAction | contexts.Action) -> None:
         match action:
-            case actions.Commit(head, tasks, removed):
+            case Commit(head, tasks, removed):
                 if tasks or removed or head != self._state.head:
                     self._state.commit(action)
-            case actions.AssignTask(task=TaskInfo() as task):
+            case AssignTask(task=TaskInfo() as task):
                 _log.info("%s has registered from %s", task.name, task.address)
-            case actions.MarkLost(task):
-                fate = "has left" if task.reason == causes.STOPPED else "is lost"
+            case MarkLost(task):
+                fate = "has left" if task.reason == STOPPED else "is lost"
                 _log.info("%s %s: %s", task.name, fate, task.reason)
                 self._losses[task.reason] += 1
                 self._listener.task_lost(task.name, task.incarnation)

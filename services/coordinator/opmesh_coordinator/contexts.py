@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
-from opmesh_runtime.membership.recent import RecentIds
+from opmesh_runtime.base.ids import RecentIds
 
 
 @dataclass(frozen=True)

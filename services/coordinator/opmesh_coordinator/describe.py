@@ -5,8 +5,7 @@ from __future__ import annotations
 from opmesh_coordinator.contexts import Contexts
 from opmesh_coordinator.membership import Membership
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_runtime.membership.filters import filters_to_proto
-from opmesh_runtime.membership.view import job_and_index
+from opmesh_runtime.membership.view import filters_to_proto, job_and_index
 
 
 def server_def(members: Membership) -> pb.ServerDef:

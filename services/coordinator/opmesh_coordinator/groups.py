@@ -1,7 +1,10 @@
-"""The `Groups` service: gRPC in front of group formation and the store."""
+"""The `Groups` service: group formation, and the store through which communicators connect."""
 
 from __future__ import annotations
 
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,14 +12,29 @@ import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
 from opmesh_coordinator import requests
-from opmesh_coordinator.store import KeyValueStore
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
+from opmesh_protos.v1.groups_pb2 import StoreKey
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.errors import CancelledError, UnavailableError
+from opmesh_runtime.base.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    OpmeshError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from opmesh_runtime.base.limits import MAX_STORE_BYTES, MAX_STORE_VALUE_BYTES
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.protocol.former import GroupRegistry
+from opmesh_runtime.collectives.control.rendezvous import GroupRegistry
+from opmesh_runtime.rpc import validation
 
 T = TypeVar("T")
+
+#: Values matter only while a communicator connects, which takes far less than this many seconds.
+LIFETIME = 600.0
+# What keeping a value costs, besides its own bytes and its key's.
+_ENTRY_BYTES = 512
+
+_Key = tuple[str, int, str]
 
 
 class GroupsServicer(groups_pb2_grpc.GroupsServicer):
@@ -90,3 +108,94 @@ def _await(promise: Promise[T], context: grpc.ServicerContext, give_up: Callable
         give_up()
     with error_codec.from_errors(context):
         return promise.result()
+
+
+class KeyValueStore:
+    """Safe to use from many threads. Nothing blocks."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()  # Guards the fields below.
+        self._values: OrderedDict[_Key, tuple[float, bytes]] = OrderedDict()  # Oldest first.
+        self._bytes = 0
+        self._readers: dict[_Key, set[Promise[bytes]]] = {}
+        self._closed: OpmeshError | None = None
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def set(self, key: StoreKey, value: bytes) -> None:
+        validation.check_names(key)
+        if len(value) > MAX_STORE_VALUE_BYTES:
+            raise InvalidArgumentError(
+                f"The store takes values of at most {MAX_STORE_VALUE_BYTES:,} bytes, "
+                f"not {len(value):,}."
+            )
+        with self._lock:
+            now = self._clock()
+            while self._values and next(iter(self._values.values()))[0] + LIFETIME < now:
+                self._drop(next(iter(self._values)))
+            replaced = self._values.get(_plain(key))
+            growth = len(value) - len(replaced[1]) if replaced else _cost(_plain(key), value)
+            if self._bytes + growth > MAX_STORE_BYTES:
+                raise ResourceExhaustedError(
+                    f"The coordinator's store is full: it holds {MAX_STORE_BYTES >> 20:,} MiB at "
+                    f"most. Try again later, since each value is dropped after {LIFETIME:g} s."
+                )
+            self._bytes += growth
+            self._values[_plain(key)] = (now, value)
+            self._values.move_to_end(_plain(key))
+            readers = self._readers.pop(_plain(key), ())
+        for reader in readers:
+            reader.resolve(value)
+
+    def get(self, key: StoreKey) -> Promise[bytes]:
+        """Settles once the key is set. A reader that loses interest calls `give_up`."""
+        validation.check_names(key)
+        reader: Promise[bytes] = Promise()
+        with self._lock:
+            if self._closed is not None:
+                reader.fail(self._closed)
+            elif (entry := self._values.get(_plain(key))) is not None:
+                reader.resolve(entry[1])
+            else:
+                self._readers.setdefault(_plain(key), set()).add(reader)
+        return reader
+
+    def give_up(self, key: StoreKey, reader: Promise[bytes]) -> None:
+        with self._lock:
+            readers = self._readers.get(_plain(key), set())
+            readers.discard(reader)
+            if not readers:
+                self._readers.pop(_plain(key), None)
+        reader.fail(CancelledError("The read was cancelled."))
+
+    def namespace_ended(self, namespace: str) -> None:
+        error = CancelledError("The context was closed while a communicator was connecting.")
+        self._clear(lambda key: key[0] == namespace, error)
+
+    def close(self, error: OpmeshError) -> None:
+        with self._lock:
+            self._closed = error
+        self._clear(lambda _: True, error)
+
+    def _clear(self, chosen: Callable[[_Key], bool], error: OpmeshError) -> None:
+        readers: list[Promise[bytes]] = []
+        with self._lock:
+            for key in list(filter(chosen, self._values)):
+                self._drop(key)
+            for key in list(filter(chosen, self._readers)):
+                readers += self._readers.pop(key)
+        for reader in readers:
+            reader.fail(error)
+
+    def _drop(self, key: _Key) -> None:
+        self._bytes -= _cost(key, self._values.pop(key)[1])
+
+
+def _cost(key: _Key, value: bytes) -> int:
+    return _ENTRY_BYTES + len(key[0]) + len(key[2]) + len(value)
+
+
+def _plain(key: StoreKey) -> _Key:
+    return key.namespace, key.communicator, key.name

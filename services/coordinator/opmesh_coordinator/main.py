@@ -1,17 +1,88 @@
-"""The `opmesh-coordinator` command."""
+"""The `opmesh-coordinator` command: its flags, and how its parts are put together."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from opmesh_runtime.service.runner import ServiceRunner
+from prometheus_client import CollectorRegistry
 
-from opmesh_coordinator import assembly
-from opmesh_coordinator.settings import FLAGS, CoordinatorSettings
-from opmesh_coordinator.timing import Timing
+from opmesh_coordinator.cluster import Cluster
+from opmesh_coordinator.groups import GroupsServicer
+from opmesh_coordinator.outages import Timing
+from opmesh_coordinator.probing import RecoveryProber
+from opmesh_coordinator.relay import Relay
+from opmesh_coordinator.servicer import CoordinatorServicer
+from opmesh_coordinator.state_file import StateFile
 from opmesh_runtime.rpc import tls
+from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
+from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.service import flags
+from opmesh_runtime.service.flags import Flag, FlagValues, seconds
+from opmesh_runtime.service.runner import ServiceRunner
+from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
+
+_LISTEN = listen_flag(7470)
+_STATE: Flag[Path | None] = Flag(
+    "--state", "FILE", Path, None, "keep the server_def in this SQLite file (default: in memory)"
+)
+_LIVENESS = Flag(
+    "--liveness-timeout",
+    "S",
+    seconds(1, 86400),
+    LIVENESS_TIMEOUT,
+    f"declare a silent worker lost within this many seconds (default {LIVENESS_TIMEOUT:g})",
+)
+FLAGS: tuple[Flag[object], ...] = (_LISTEN, _STATE, _LIVENESS, *SHARED_FLAGS)
+
+SERVICES = ("opmesh.v1.Coordinator", "opmesh.v1.Groups")
+
+
+@dataclass(frozen=True)
+class CoordinatorSettings:
+    service: ServiceSettings
+    state: Path | None
+    liveness_timeout: float
+
+    @staticmethod
+    def read(given: FlagValues) -> CoordinatorSettings:
+        return CoordinatorSettings(
+            state=given.get(_STATE),
+            liveness_timeout=given.get(_LIVENESS),
+            service=ServiceSettings.read(given, _LISTEN),
+        )
+
+
+def start(
+    server: Server,
+    credentials: Credentials,
+    registry: CollectorRegistry,
+    state_path: Path | None,
+    timing: Timing,
+    cleanup: contextlib.ExitStack,
+) -> Cluster:
+    """Starts the server. `cleanup` must unwind what this adds before it closes the server.
+
+    Otherwise the streams that break with the server would count as lost workers.
+    """
+    state = StateFile(state_path)
+    cleanup.callback(state.close)
+    groups = GroupsServicer(registry)
+    cleanup.callback(groups.close)
+    cluster = Cluster(state, groups, timing)
+    cleanup.callback(RecoveryProber(cluster, credentials, timing.recovery).close)
+    cleanup.callback(cluster.close)
+    CoordinatorServicer(cluster, credentials, registry, server.mutual_tls).add_to_server(
+        server.grpc
+    )
+    server.grpc.add_generic_rpc_handlers([Relay(cluster, credentials, registry)])
+    groups.add_to_server(server.grpc)
+    server.start(SERVICES)
+    return cluster
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +100,7 @@ def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
     runner.open_metrics(settings.service)
     server = runner.bind(settings.service, mutual, settings.liveness_timeout)
     timing = Timing.of(settings.liveness_timeout)
-    cluster = assembly.start(
+    cluster = start(
         server,
         settings.service.credentials,
         runner.registry,

@@ -6,24 +6,122 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from opmesh_coordinator import causes, refusals
-from opmesh_coordinator.actions import (
-    Action,
-    AssignTask,
-    Commit,
-    Head,
-    MarkLost,
-    RegisteringWorker,
-    ServerDefUpdate,
-    Supersede,
-)
+from opmesh_coordinator import errors
+from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec
-from opmesh_runtime.membership.recent import RecentIds
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.base.ids import RecentIds
+from opmesh_runtime.membership.view import Filters, TaskInfo
+from opmesh_runtime.transport.link import TOLD_TO_STOP
+
+DISCONNECTED = "its connection to the coordinator closed or went silent"
+OVERDUE = "it did not come back after the coordinator had been away"
+REPLACED = "another process took its address"
+REMOVED = "the server_def was changed"
+STOPPED = TOLD_TO_STOP
+
+CAUSE_LABELS = {
+    DISCONNECTED: "disconnected",
+    OVERDUE: "overdue",
+    REPLACED: "replaced",
+    REMOVED: "removed",
+    STOPPED: "stopped",
+}
 
 #: How many spares that are not connected stay on record. One that has been told says so itself.
 ABSENT_SPARES = 1024
+
+
+@dataclass(frozen=True)
+class RegisteringWorker:
+    """A checked `RegisterRequest`."""
+
+    job: str
+    process: int
+    incarnation: int
+    address: str
+    devices: tuple[tuple[str, int], ...] = ()
+    versions: common_pb2.Versions = field(default_factory=common_pb2.Versions)
+    index: int | None = None
+    last_index: int | None = None
+    resume: bool = False
+    spare: bool = False
+    retired: frozenset[int] = frozenset()
+    #: It has since said that it is about to hang up.
+    leaving: bool = False
+
+    def name(self, index: int) -> str:
+        return f"/job:{self.job}/replica:0/task:{index}"
+
+    def as_task(self, name: str, address: str, incarnation: int) -> TaskInfo:
+        devices = tuple(
+            f"{name}/device:{kind}:{i}" for kind, count in self.devices for i in range(count)
+        )
+        return TaskInfo(
+            name,
+            address,
+            incarnation,
+            devices,
+            alive=True,
+            versions=self.versions,
+            process=self.process,
+            own_address=self.address,
+        )
+
+
+@dataclass(frozen=True)
+class ServerDefUpdate:
+    """A checked `UpdateServerDefRequest`."""
+
+    #: By tasks' full names. No two are the same.
+    addresses: dict[str, str]
+    filters: Filters = field(default_factory=dict)
+    if_version: int | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """All that is stored besides the tasks."""
+
+    version: int = 0
+    filters: Filters = field(default_factory=dict)
+    #: The processes that were left out, oldest first.
+    spares: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Store this change as a whole, and then show it to watchers. It precedes the other actions."""
+
+    head: Head
+    tasks: tuple[TaskInfo, ...]
+    removed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class AssignTask:
+    """Tell the stream which task it holds. With none, it is a spare."""
+
+    stream: int
+    task: TaskInfo | None
+
+
+@dataclass(frozen=True)
+class Supersede:
+    """End the stream: its worker has opened another."""
+
+    stream: int
+
+
+@dataclass(frozen=True)
+class MarkLost:
+    """This incarnation is gone for good."""
+
+    task: TaskInfo
+
+
+MembershipAction = Commit | AssignTask | Supersede | MarkLost
 
 
 class Membership:
@@ -67,7 +165,7 @@ class Membership:
         holders = {task.process for task in self.tasks.values()}
         return sorted(c.address for c in self._callers.values() if c.process not in holders)
 
-    def register(self, stream: int, worker: RegisteringWorker) -> list[Action]:
+    def register(self, stream: int, worker: RegisteringWorker) -> list[MembershipAction]:
         own = self._task_of(worker.process)
         # Only a state file from a backup has an incarnation alive that its process has given up.
         if own is not None and own.alive and own.incarnation not in worker.retired:
@@ -75,7 +173,7 @@ class Membership:
         if own is None and (worker.spare or worker.process in self.head.spares):
             return self._connect(stream, worker, None)
         if worker.incarnation in self._lost or (own is not None and worker.resume):
-            raise refusals.fenced()
+            raise errors.fenced()
         if own is not None:
             name, address, replaced = own.name, own.address, [own]
         else:
@@ -88,14 +186,14 @@ class Membership:
         if [old.name for old in replaced] != [name]:
             self.head = dataclasses.replace(self.head, version=self.head.version + 1)
         task = worker.as_task(name, address, worker.incarnation)
-        lost = [self._as_lost(t, causes.REPLACED) for t in replaced if t.alive]
+        lost = [self._as_lost(t, REPLACED) for t in replaced if t.alive]
         commit = self._commit([task], [old.name for old in replaced if old.name != name])
         return [commit, *map(MarkLost, lost), *self._connect(stream, worker, task)]
 
     def new_addresses(self, update: ServerDefUpdate) -> dict[str, str]:
         """The tasks to which the update gives an address that they do not have, with that."""
         if update.if_version not in (None, self.head.version):
-            raise refusals.stale(update.if_version, self.head.version)
+            raise errors.stale(update.if_version, self.head.version)
         return {
             name: address
             for name, address in update.addresses.items()
@@ -109,17 +207,17 @@ class Membership:
 
     def update(
         self, update: ServerDefUpdate, found: Mapping[str, int], new_id: Callable[[], int]
-    ) -> list[Action]:
+    ) -> list[MembershipAction]:
         """`found` has the process at each of the new addresses, and `new_id` gives incarnations."""
         new = self.new_addresses(update)
         holders = {self.tasks[name].process: name for name in update.addresses if name not in new}
         for name, address in new.items():
             if (other := holders.setdefault(found[address], name)) != name:
-                raise refusals.same_process(name, address, other, update.addresses[other])
+                raise errors.same_process(name, address, other, update.addresses[other])
             if self.expects(found[address]):
-                raise refusals.not_connected(name, address)
+                raise errors.not_connected(name, address)
             if found[address] not in self._streams:
-                raise refusals.foreign_process(
+                raise errors.foreign_process(
                     name, address, "is not registered with this coordinator"
                 )
 
@@ -139,7 +237,7 @@ class Membership:
         self.head = Head(
             self.head.version + 1, update.filters, tuple(p for p in spares if p not in forgotten)
         )
-        lost = [self._as_lost(t, causes.REMOVED) for t in displaced if t.alive]
+        lost = [self._as_lost(t, REMOVED) for t in displaced if t.alive]
         commit = self._commit(changed, [n for n in self.tasks if n not in update.addresses])
         return [commit, *map(MarkLost, lost), *admits]
 
@@ -147,7 +245,7 @@ class Membership:
         if (stream := self._streams.get(process)) is not None:
             self._callers[stream] = dataclasses.replace(self._callers[stream], leaving=True)
 
-    def disconnect(self, stream: int) -> list[Action]:
+    def disconnect(self, stream: int) -> list[MembershipAction]:
         caller = self._callers.pop(stream, None)
         if caller is None:
             return []
@@ -155,7 +253,7 @@ class Membership:
         task = self._task_of(caller.process)
         if task is None or (self._stalled and not caller.leaving):
             return []
-        return self._lose([task], causes.STOPPED if caller.leaving else causes.DISCONNECTED)
+        return self._lose([task], STOPPED if caller.leaving else DISCONNECTED)
 
     def stall(self, recovery_ends: float) -> None:
         """The coordinator was out of touch for a while, so a broken stream may be its own fault."""
@@ -165,7 +263,7 @@ class Membership:
         """It was seen running, but too busy to register."""
         self._extensions[process] = until
 
-    def tick(self, now: float) -> list[Action]:
+    def tick(self, now: float) -> list[MembershipAction]:
         if now < self.deadline:
             return []
         self._extensions = {
@@ -174,7 +272,7 @@ class Membership:
         self.deadline = min(self._extensions.values(), default=math.inf)
         self._began_empty = self._stalled = self._rebuilding = False
         overdue = [task for task in self.awaited() if task.process not in self._extensions]
-        return self._lose(overdue, causes.OVERDUE)
+        return self._lose(overdue, OVERDUE)
 
     def _task_of(self, process: int) -> TaskInfo | None:
         return next((task for task in self.tasks.values() if task.process == process), None)
@@ -185,18 +283,18 @@ class Membership:
         ]
         for task in tasks:
             if task.process in self._streams:
-                raise refusals.address_taken(f"The live worker {task.name}", address)
+                raise errors.address_taken(f"The live worker {task.name}", address)
         if any(caller.address == address for caller in self._callers.values()):
-            raise refusals.address_taken("A spare worker", address)
+            raise errors.address_taken("A spare worker", address)
         return tasks
 
     def _resumed(self, worker: RegisteringWorker) -> str:
         """An incarnation that is not on record is lost, unless the records themselves were."""
         if worker.last_index is None or not self._began_empty:
-            raise refusals.fenced()
+            raise errors.fenced()
         name = worker.name(worker.last_index)
         if name in self.tasks:
-            raise refusals.fenced()
+            raise errors.fenced()
         return name
 
     def _pick(self, worker: RegisteringWorker, replaced: list[TaskInfo]) -> str:
@@ -205,20 +303,20 @@ class Membership:
             if holder is None or not holder.alive or holder in replaced:
                 return name
             if holder.process not in self._streams:
-                raise refusals.holder_awaited(name)
-        raise refusals.task_taken(self.tasks[name])
+                raise errors.holder_awaited(name)
+        raise errors.task_taken(self.tasks[name])
 
     def _connect(
         self, stream: int, worker: RegisteringWorker, task: TaskInfo | None
-    ) -> list[Action]:
-        actions: list[Action] = []
+    ) -> list[MembershipAction]:
+        actions: list[MembershipAction] = []
         if (earlier := self._streams.get(worker.process)) is not None:
             del self._callers[earlier]
             actions.append(Supersede(earlier))
         self._callers[stream], self._streams[worker.process] = worker, stream
         return [*actions, AssignTask(stream, task)]
 
-    def _lose(self, tasks: list[TaskInfo], reason: str) -> list[Action]:
+    def _lose(self, tasks: list[TaskInfo], reason: str) -> list[MembershipAction]:
         lost = [self._as_lost(task, reason) for task in tasks]
         return [self._commit(lost), *map(MarkLost, lost)]
 

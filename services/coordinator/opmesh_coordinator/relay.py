@@ -15,7 +15,7 @@ from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.naming import RELAY_HEADER
+from opmesh_runtime.rpc.options import RELAY_HEADER
 
 _SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"]
 _METHODS = frozenset(f"/{_SERVICE.full_name}/{method.name}" for method in _SERVICE.methods)

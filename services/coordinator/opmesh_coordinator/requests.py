@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from google.protobuf.duration_pb2 import Duration
 
-from opmesh_coordinator.actions import RegisteringWorker, ServerDefUpdate
-from opmesh_coordinator.refusals import UNCHANGED
+from opmesh_coordinator.errors import UNCHANGED
+from opmesh_coordinator.membership import RegisteringWorker, ServerDefUpdate
 from opmesh_protos.v1 import collective_pb2, common_pb2, coordinator_pb2, groups_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_GROUP_SIZE, MAX_INDEX
-from opmesh_runtime.membership.lease import lease_of
+from opmesh_runtime.membership.attachment import lease_of
 from opmesh_runtime.membership.spec import server_def_from_proto
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.rpc.address import Address
 
 _CLIENT_CHARACTERS = 200
@@ -21,7 +21,7 @@ _REASON_CHARACTERS = 4096
 
 
 def registering_worker(request: coordinator_pb2.RegisterRequest) -> RegisteringWorker:
-    screening.check_names(request)
+    validation.check_names(request)
     try:
         if not request.incarnation or not request.process:
             raise ValueError("Its incarnation or its process id is 0. Pick one at random.")
@@ -71,12 +71,12 @@ def attachment(request: coordinator_pb2.AttachRequest) -> tuple[int, float, str,
 
 
 def summons(request: coordinator_pb2.SummonRequest) -> tuple[int, common_pb2.Endpoint]:
-    screening.check_names(request)
+    validation.check_names(request)
     return request.context, request.worker
 
 
 def check_join(request: groups_pb2.JoinRequest) -> None:
-    screening.check_names(request)
+    validation.check_names(request)
     if not 1 <= request.spec.group_size <= MAX_GROUP_SIZE or not request.member.device:
         raise InvalidArgumentError(
             f"Joining a group needs a device, and a group size of at least 1 and at most "

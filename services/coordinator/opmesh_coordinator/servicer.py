@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
 from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from opmesh_coordinator import describe, requests
 from opmesh_coordinator.cluster import Cluster
-from opmesh_coordinator.coalesce import coalesce_attach, coalesce_register
-from opmesh_coordinator.metrics import ClusterMetrics
-from opmesh_coordinator.outbox import MessageQueue
-from opmesh_coordinator.polls import Polls
-from opmesh_coordinator.updates import apply_update
+from opmesh_coordinator.membership import CAUSE_LABELS
+from opmesh_coordinator.probing import apply_update
+from opmesh_coordinator.subscribers import MessageQueue, coalesce_attach, coalesce_register
 from opmesh_protos.v1 import coordinator_pb2 as pb
-from opmesh_protos.v1 import coordinator_pb2_grpc
+from opmesh_protos.v1 import coordinator_pb2_grpc, report_pb2
 from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.credentials import Credentials
 
 T = TypeVar("T")
@@ -27,6 +32,8 @@ T = TypeVar("T")
 _PAUSE_PER_WATCHER = 0.0005
 _LONGEST_PAUSE = 1.0
 _POLL_SECONDS = 2.0
+
+_PREFIX = "opmesh_coordinator_"
 
 
 class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
@@ -127,3 +134,69 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         return queue.batches(
             lambda: min(self._cluster.watcher_count * _PAUSE_PER_WATCHER, _LONGEST_PAUSE)
         )
+
+
+@dataclass
+class Poll:
+    #: By incarnation: the report of each engine that is expected to answer, once it has.
+    answers: dict[int, report_pb2.EngineReport | None]
+    id: int = field(default_factory=random_id)
+    complete: Promise[None] = field(default_factory=Promise)
+
+    def reports(self) -> list[report_pb2.EngineReport]:
+        return [report for report in self.answers.values() if report is not None]
+
+
+class Polls:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the open polls.
+        self._open: dict[int, Poll] = {}
+
+    @contextlib.contextmanager
+    def open(self, incarnations: Collection[int]) -> Iterator[Poll]:
+        poll = Poll(dict.fromkeys(incarnations))
+        if not incarnations:
+            poll.complete.resolve(None)
+        with self._lock:
+            self._open[poll.id] = poll
+        try:
+            yield poll
+        finally:
+            with self._lock:
+                del self._open[poll.id]
+
+    def answer(self, ids: Iterable[int], report: report_pb2.EngineReport) -> None:
+        with self._lock:
+            for poll in filter(None, map(self._open.get, ids)):
+                if report.endpoint.incarnation in poll.answers:
+                    poll.answers[report.endpoint.incarnation] = report
+                    if all(answer is not None for answer in poll.answers.values()):
+                        poll.complete.resolve(None)
+
+
+class ClusterMetrics(Collector):
+    """A scrape takes all its values at one moment."""
+
+    def __init__(self, counts: Callable[[], dict[str, int]]) -> None:
+        self._counts = counts
+
+    def collect(self) -> Iterator[Metric]:
+        counts = self._counts()
+        for name, text, key in (
+            ("server_def_version", "The version of the server_def.", "version"),
+            ("contexts", "Clients' contexts that are live.", "contexts"),
+            ("watchers", "Open Watch streams.", "watchers"),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, text, counts[key])
+        members = GaugeMetricFamily(
+            f"{_PREFIX}members", "Tasks of the server_def, and spares.", labels=["state"]
+        )
+        for state in ("alive", "lost", "spare"):
+            members.add_metric([state], counts[state])
+        yield members
+        losses = CounterMetricFamily(
+            f"{_PREFIX}member_losses", "Tasks whose process has gone.", labels=["cause"]
+        )
+        for reason, cause in CAUSE_LABELS.items():
+            losses.add_metric([cause], counts.get(reason, 0))
+        yield losses

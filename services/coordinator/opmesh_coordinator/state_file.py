@@ -6,11 +6,10 @@ import sqlite3
 import zlib
 from pathlib import Path
 
-from opmesh_coordinator.actions import Commit, Head
+from opmesh_coordinator.membership import Commit, Head
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.errors import DataLossError, FailedPreconditionError, OpmeshError
-from opmesh_runtime.membership.filters import filters_from_proto, filters_to_proto
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.membership.view import TaskInfo, filters_from_proto, filters_to_proto
 
 #: Kept in SQLite's `user_version`. Raise it whenever older code would misread the file.
 FORMAT = 1

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.engine.session import LinkHandler
+from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.transport.link import Link, PendingReply
 
 # How long a caller whose stream has broken is given to dial again, in seconds.

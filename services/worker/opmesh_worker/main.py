@@ -1,4 +1,4 @@
-"""The `opmesh-worker` command."""
+"""The `opmesh-worker` command: its flags, and how its parts are put together."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ import math
 import os
 import time
 from collections.abc import Sequence
-
-from opmesh_runtime.service.runner import ServiceRunner
+from dataclasses import dataclass
 
 from opmesh_runtime.base.cancellation import check_cancelled
-from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.device_spec import check_job, parse_devices
+from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc import tls
-from opmesh_runtime.rpc.naming import health_name
+from opmesh_runtime.rpc.address import Address, local_ip
+from opmesh_runtime.rpc.options import health_name
 from opmesh_runtime.service import flags
-from opmesh_runtime.service.settings import ServiceSettings
+from opmesh_runtime.service.flags import Flag, FlagValues, integer, seconds
+from opmesh_runtime.service.runner import ServiceRunner
+from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
 from opmesh_runtime.tensors import allocator
-from opmesh_worker.advertise import advertised_address
-from opmesh_worker.settings import FLAGS, WorkerSettings
 
 SERVICES = ("opmesh.v1.Worker",)
 
@@ -32,6 +34,97 @@ _CONNECT_SECONDS = 10.0
 _LAST_WORDS_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
+
+
+def _dialable(text: str) -> Address:
+    address = Address.parse(text, any_port=True)
+    if address.is_wildcard:
+        raise ValueError(f"Nobody can dial {address}. Name the host as other machines know it.")
+    return address
+
+
+_COORDINATOR: Flag[Address | None] = Flag(
+    "--coordinator", "HOST:PORT", Address.parse, None, "the cluster's coordinator (required)"
+)
+_LISTEN = listen_flag(0)
+_ADVERTISE: Flag[Address | None] = Flag(
+    "--advertise",
+    "HOST:PORT",
+    _dialable,
+    None,
+    "how others reach this worker; port 0 stands for the one that it bound (default: as --listen)",
+)
+_JOB = Flag("--job", "NAME", check_job, "worker", "the job to join (default worker)")
+_TASK: Flag[int | None] = Flag(
+    "--task",
+    "N",
+    integer(0, MAX_INDEX),
+    None,
+    "its index in the job (default: the lowest that no live worker holds)",
+)
+_DEVICES: Flag[tuple[tuple[str, int | None], ...]] = Flag(
+    "--devices",
+    "SPEC",
+    parse_devices,
+    (),
+    "the devices to offer, like cpu:2, gpu or xla:4 (default: what it finds)",
+)
+_FIRST_GPU = Flag(
+    "--first-gpu",
+    "N",
+    integer(0, MAX_INDEX),
+    0,
+    "which of the machine's GPUs is its GPU:0, counting round (default 0)",
+)
+_DRAIN_TIMEOUT = Flag(
+    "--drain-timeout",
+    "S",
+    seconds(0, 86400),
+    20.0,
+    "on SIGTERM, let running work go on for at most this many seconds (default 20)",
+)
+FLAGS: tuple[Flag[object], ...] = (
+    _COORDINATOR,
+    _LISTEN,
+    _ADVERTISE,
+    _JOB,
+    _TASK,
+    _DEVICES,
+    _FIRST_GPU,
+    _DRAIN_TIMEOUT,
+    *SHARED_FLAGS,
+)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    service: ServiceSettings
+    coordinator: Address
+    advertise: Address | None
+    job: str
+    task: int | None
+    devices: tuple[tuple[str, int | None], ...]
+    first_gpu: int
+    drain_timeout: float
+
+    @staticmethod
+    def read(given: FlagValues) -> WorkerSettings:
+        coordinator = given.get(_COORDINATOR)
+        if coordinator is None:
+            raise InvalidArgumentError(
+                f"No coordinator is named. Pass {_COORDINATOR.name} HOST:PORT, "
+                f"or set {_COORDINATOR.variable}."
+            )
+        return WorkerSettings(
+            coordinator=coordinator,
+            advertise=given.get(_ADVERTISE),
+            job=given.get(_JOB),
+            task=given.get(_TASK),
+            devices=given.get(_DEVICES),
+            first_gpu=given.get(_FIRST_GPU),
+            drain_timeout=given.get(_DRAIN_TIMEOUT),
+            service=ServiceSettings.read(given, _LISTEN),
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,8 +145,8 @@ def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
 
     # These import torch, which takes seconds: after the checks, so that bad settings fail at once,
     # and before registering, so that a worker is usable as soon as it is listed.
-    from opmesh_runtime.base.versions import own_versions
     from opmesh_runtime.devices import cuda, discovery, parts
+    from opmesh_runtime.transport.versions import own_versions
     from opmesh_worker.servicer import WorkerServicer
 
     check_cancelled()
@@ -103,3 +196,18 @@ def _mutual_tls(settings: ServiceSettings, directory: Directory) -> bool:
     if directory.mutual_tls and not tls.has_authority(settings.credentials.tls):
         raise InvalidArgumentError("The cluster uses mutual TLS, so a worker needs --tls-ca.")
     return directory.mutual_tls
+
+
+def advertised_address(bound: Address, given: Address | None, coordinator: Address) -> Address:
+    """A worker that listens on every interface names the one that leads to the coordinator."""
+    if given is not None:
+        return Address(given.host, given.port or bound.port)
+    if not bound.is_wildcard:
+        return bound
+    try:
+        return Address(local_ip(coordinator, own=False, prefer_ipv6=":" in bound.host), bound.port)
+    except OSError:
+        raise FailedPreconditionError(
+            f"Cannot tell which of this machine's addresses leads to {coordinator}. "
+            f"Say how others reach this worker with --advertise HOST:PORT."
+        ) from None

@@ -18,23 +18,23 @@ from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.base.versions import own_versions
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.service.logs import LogFormatter
-from opmesh_runtime.transport.departure import TOLD_TO_STOP
+from opmesh_runtime.transport.link import TOLD_TO_STOP
+from opmesh_runtime.transport.versions import own_versions
 from opmesh_worker import streams, unary
 from opmesh_worker.drain import drain
-from opmesh_worker.post import EngineHolder
+from opmesh_worker.engine_holder import EngineHolder
 
 _LEASE_CHECK = 0.25
 
 
 class WorkerServicer:
-    """It is also the `RegistrationListener` of the worker's registration, which must close first."""
+    """The worker's RPCs. It also listens to the registration, which must close first."""
 
     def __init__(
         self,

@@ -9,14 +9,15 @@ from typing import Any
 import grpc
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime.base import error_codec, threads, versions
+from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.links import fenced
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.rpc import validation
+from opmesh_runtime.transport import versions
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.outbox import Write
-from opmesh_worker.post import EngineHolder
+from opmesh_worker.engine_holder import EngineHolder
 
 
 class EnqueueStream:
@@ -79,10 +80,10 @@ class EnqueueHandler(grpc.GenericRpcHandler):
 
 
 def _hello(data: bytes) -> worker_pb2.Hello:
-    frame = screening.parse(data, worker_pb2.Frame)
+    frame = validation.parse(data, worker_pb2.Frame)
     if not frame.HasField("hello"):
         raise InvalidArgumentError("The first frame of a stream must hold a Hello.")
-    screening.check_names(frame.hello)
+    validation.check_names(frame.hello)
     return frame.hello
 
 
@@ -90,7 +91,7 @@ def _read(context: Context, link: Link, frames: Iterator[bytes]) -> None:
     try:
         for frame in frames:
             if frame:
-                screening.check_fields(frame, worker_pb2.Frame)
+                validation.check_fields(frame, worker_pb2.Frame)
                 link.receive(frame)
             del frame
     except OpmeshError as error:

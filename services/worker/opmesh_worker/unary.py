@@ -24,16 +24,16 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.failures import Skipped
-from opmesh_runtime.engine.program import CompiledOp
+from opmesh_runtime.engine.ops import CompiledOp
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec, faults, values
 
 
 def remote_call(
     engine: Engine, request: worker_pb2.RemoteCallRequest, rpc: grpc.ServicerContext
 ) -> worker_pb2.RemoteCallResponse:
-    screening.check_name(request.function, "A function's name")
+    validation.check_name(request.function, "A function's name")
     device = engine.device(request.device)
     context = engine.context(request.context) if request.context else None
     with _cancelled_with(rpc, context), _visit(device, request.function):
@@ -55,7 +55,7 @@ def collective_reduce(
 ) -> worker_pb2.CollectiveReduceResponse:
     if request.spec.kind != collective_pb2.CollectiveSpec().kind:
         raise InvalidArgumentError("CollectiveReduce takes only all-reduces.")
-    screening.check_names(request.spec)
+    validation.check_names(request.spec)
     context, device = engine.context(request.context), engine.device(request.device)
     tensor = codec.decode(request.input)
     with _cancelled_with(rpc, context), _visit(device, "CollectiveReduce"):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.membership.identity import identify, is_busy
 from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.probe import identify, is_busy
 from tests import manual
 from tests.certificates import Authority, Identity
 from tests.coordinator.harness import TOKEN, Stage, environment, scrape

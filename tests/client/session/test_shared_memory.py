@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.transport import ring
+from opmesh_runtime.transport import transfers
 from tests.support import W0, W1, eventually, metric
 
 VALUES = torch.arange(3_000_001)
@@ -11,14 +11,14 @@ VALUES = torch.arange(3_000_001)
 @pytest.fixture
 def shared_bytes(monkeypatch):
     """How much this process has sent through shared memory."""
-    sizes, fill = [], ring.Ring.fill
+    sizes, fill = [], transfers.Ring.fill
 
     def counted(self, data):
         if (part := fill(self, data)) is not None:
             sizes.append(part.size)
         return part
 
-    monkeypatch.setattr(ring.Ring, "fill", counted)
+    monkeypatch.setattr(transfers.Ring, "fill", counted)
     return lambda: sum(sizes)
 
 
@@ -32,7 +32,7 @@ def test_large_tensors_go_through_shared_memory_and_are_counted(cluster, shared_
     assert trip()
     assert shared_bytes() - before[0] == VALUES.nbytes
     assert metric(cluster, W0, "opmesh_received_bytes_total") - before[1] >= VALUES.nbytes
-    eventually(lambda: len(ring.own_ring()._free) == 4)
+    eventually(lambda: len(transfers.own_ring()._free) == 4)
 
 
 def test_either_end_may_turn_it_off(cluster, shared_bytes, monkeypatch):
@@ -43,7 +43,7 @@ def test_either_end_may_turn_it_off(cluster, shared_bytes, monkeypatch):
 
 def test_slots_that_a_slow_receiver_holds_keep_no_other_transfer_waiting(cluster, shared_bytes):
     assert trip()
-    own = ring.own_ring()
+    own = transfers.own_ring()
     eventually(lambda: len(own._free) == 4)
     taken = [own.fill(memoryview(b"x")) for _ in range(4)]
     try:

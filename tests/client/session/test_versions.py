@@ -9,7 +9,7 @@ import torch
 
 import opmesh as om
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.base import versions
+from opmesh_runtime.transport import versions
 from tests.support import W0, W1
 
 OURS = importlib.metadata.version("opmesh")
@@ -30,7 +30,7 @@ def pretend(monkeypatch, module):
 
 
 def test_connect_refuses_at_once(services, fresh, monkeypatch):
-    pretend(monkeypatch, "versions")
+    pretend(monkeypatch, "transport.versions")
     with refused("/job:worker/task:"):
         om.connect(services.address, token=services.token)
     monkeypatch.undo()

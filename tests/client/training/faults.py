@@ -10,8 +10,8 @@ import torch
 import opmesh as om
 from opmesh._training.replica import replica, sharing
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
-from opmesh_runtime.collectives.backends.in_process import InProcessBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
+from opmesh_runtime.collectives.control.backend import InProcessBackend
 from tests.client.training.oracle import (
     assert_in_step,
     assert_same_model,

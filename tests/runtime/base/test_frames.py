@@ -6,7 +6,7 @@ import sys
 # A collection begins at each allocation in turn, with a thread-local among the garbage.
 SCRIPT = """
 import gc, threading
-from opmesh_runtime.base.frames import frame_of
+from opmesh_runtime.base.threads import frame_of
 
 for allocations in range(1, 20):
     gc.collect()

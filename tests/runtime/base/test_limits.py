@@ -16,9 +16,9 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.devices.parts import cpus
-from opmesh_runtime.engine import session
+from opmesh_runtime.engine import link_handler
 from opmesh_runtime.engine.engine import Engine
-from opmesh_runtime.rpc import screening
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import values
 from tests.support import eventually, full
 
@@ -43,23 +43,23 @@ def call_with_handles(count):
 def test_fields_are_counted_through_all_parts_of_a_message(monkeypatch):
     """At a hundredth of the scale, since the page says how many handles a call can take."""
     monkeypatch.setattr(limits, "MAX_FIELDS", limits.MAX_FIELDS // 100)
-    screening.check_fields(call_with_handles(1000), pb.Frame)
+    validation.check_fields(call_with_handles(1000), pb.Frame)
     with pytest.raises(ResourceExhaustedError, match="fields at most"):
-        screening.check_fields(call_with_handles(2000), pb.Frame)
+        validation.check_fields(call_with_handles(2000), pb.Frame)
 
 
 def test_bytes_and_lists_of_ids_are_one_field_each(monkeypatch):
     monkeypatch.setattr(limits, "MAX_FIELDS", 8)
     items = [{"chunk": {"data": bytes(1000)}}, {"release": {"ids": range(1000)}}]
     frame = pb.Frame(items=items)
-    assert screening.parse(frame.SerializeToString(), pb.Frame) == frame
+    assert validation.parse(frame.SerializeToString(), pb.Frame) == frame
 
 
 @pytest.mark.parametrize("start", [b"\x23", b"\xff" * 11, b"\x22\xff\x7f", b"\x22\x01\x09"])
 def test_bytes_that_cannot_be_counted_are_malformed(monkeypatch, start):
     monkeypatch.setattr(limits, "MAX_FIELDS", 8)
     with pytest.raises(InvalidArgumentError, match="malformed"):
-        screening.check_fields(start + b"\x22\x00" * 100, pb.Frame)
+        validation.check_fields(start + b"\x22\x00" * 100, pb.Frame)
 
 
 def test_a_list_that_holds_itself_is_not_encoded():
@@ -70,7 +70,7 @@ def test_a_list_that_holds_itself_is_not_encoded():
 
 
 def test_a_call_too_many_is_refused_alone_and_only_while_the_others_run(monkeypatch):
-    monkeypatch.setattr(session, "MAX_CALLS_OUTSIDE_LANES", 2)
+    monkeypatch.setattr(link_handler, "MAX_CALLS_OUTSIDE_LANES", 2)
     go_on = threading.Event()
     endpoint = common_pb2.Endpoint(task="/job:worker/replica:0/task:0", incarnation=1)
     engine = Engine(endpoint, lambda: cpus(1), lambda call: go_on.wait(60) and pb.Reply())

@@ -14,10 +14,9 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.control.eras import EraTracker
-from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
-from opmesh_runtime.collectives.control.service import Collectives
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.collectives.control.process import EraTracker
+from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives
+from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server

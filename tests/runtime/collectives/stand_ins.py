@@ -7,7 +7,7 @@ import types
 import torch
 import torch.distributed as dist
 
-from opmesh_runtime.collectives.control import gpus
+from opmesh_runtime.collectives.control import backend
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 
@@ -32,9 +32,9 @@ class Nccl:
         monkeypatch.setattr(dist, "ProcessGroupNCCL", self, raising=False)
         monkeypatch.setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "60")
         monkeypatch.setattr(
-            gpus,
+            backend,
             "identify_gpu",
-            lambda device: None if device.plain else gpus.Gpu(device, device.uuid),
+            lambda device: None if device.plain else backend.Gpu(device, device.uuid),
         )
 
     def Options(self):

@@ -1,7 +1,6 @@
 from opmesh_protos.v1 import coordinator_pb2
-from opmesh_runtime.membership.directory import TaskInfo
-from opmesh_runtime.membership.recent import RecentIds
-from opmesh_runtime.membership.view import ClusterView
+from opmesh_runtime.base.ids import RecentIds
+from opmesh_runtime.membership.view import ClusterView, TaskInfo
 from tests.coordinator.harness import task
 
 

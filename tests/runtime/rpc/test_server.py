@@ -16,10 +16,10 @@ from opmesh_runtime.base.errors import (
     UnauthenticatedError,
 )
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
-from opmesh_runtime.rpc.unary import unary_call
 from opmesh_runtime.service.metrics import MetricsEndpoint
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, TOKEN, scrape, until
 

@@ -1,11 +1,11 @@
 import pytest
 
-from opmesh_coordinator import settings as coordinator
+from opmesh_coordinator import main as coordinator
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import flags
-from opmesh_worker import settings as worker
-from opmesh_worker.advertise import advertised_address
+from opmesh_worker import main as worker
+from opmesh_worker.main import advertised_address
 
 
 def read(service, *argv, **variables):

@@ -8,8 +8,7 @@ from opmesh._cli import evict, tables
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
-from opmesh_runtime.status.summary import summarise
-from opmesh_runtime.status.waits import AbsentMember, merge_groups, merge_waits
+from opmesh_runtime.status.summary import AbsentMember, merge_groups, merge_waits, summarise
 
 FORMING, AGREEING = WaitReport.STAGE_FORMING, WaitReport.STAGE_AGREEING
 

@@ -26,7 +26,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.service import report
+from opmesh_runtime.service import readiness
 
 COORDINATOR_PORT, WORKER_PORT, METRICS_PORT = 7470, 7471, 9470
 
@@ -45,7 +45,7 @@ class Container:
         options: For the engine's `create_container`.
     """
 
-    ready: report.Ready
+    ready: readiness.Ready
 
     def __init__(self, engine: Engine, role: str, name: str, options: Mapping[str, Any]) -> None:
         self.name, self.title = name, f"container {name}"
@@ -96,7 +96,7 @@ class Container:
         self._api.create_container(name=self.name, **options)
         self._api.start(self.name)
 
-    def _read_report(self) -> tuple[report.Ready, int | None]:
+    def _read_report(self) -> tuple[readiness.Ready, int | None]:
         failed = f"The {self._role}'s container could not start."
         while not self._dropped:
             details = self._api.inspect_container(self.name)
@@ -151,14 +151,14 @@ class Container:
         self._ending.resolve(followed.value or "was lost with its Docker engine")
 
 
-def _as_report(line: bytes) -> report.Ready | OpmeshError | None:
+def _as_report(line: bytes) -> readiness.Ready | OpmeshError | None:
     try:
-        return report.decode(line) if line.startswith(b"{") else None
+        return readiness.decode(line) if line.startswith(b"{") else None
     except (ValueError, TypeError, KeyError):
         return None
 
 
-def _as_published(ready: report.Ready, details: Mapping[str, Any]) -> report.Ready:
+def _as_published(ready: readiness.Ready, details: Mapping[str, Any]) -> readiness.Ready:
     """A worker keeps its address in the network, by which the server_def knows it."""
     published = {
         int(port.partition("/")[0]): f"{bindings[0]['HostIp']}:{bindings[0]['HostPort']}"

@@ -15,7 +15,7 @@ from opmesh._training.replica.messages import Seat
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.membership.task_info import TaskInfo
+from opmesh_runtime.membership.view import TaskInfo
 
 #: How long a replica waits for the others in a collective, in seconds. A loss ends it sooner.
 COLLECTIVE_TIMEOUT = 1800.0

@@ -22,9 +22,9 @@ from opmesh._training.protocol.exclusions import Exclusions, worst_connected
 from opmesh._training.replica import entries
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.collective_errors import without_advice
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
-from opmesh_runtime.base.naming import without_advice
 from opmesh_runtime.engine.metrics import RecoveryCause
 
 _log = logging.getLogger("opmesh")

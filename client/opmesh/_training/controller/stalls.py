@@ -14,7 +14,7 @@ from opmesh._session.peer import Device
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import shipment_of
 from opmesh_runtime.base.errors import OpmeshError
-from opmesh_runtime.engine.running import RunningCall, running_calls
+from opmesh_runtime.engine.report import RunningCall, running_calls
 
 #: No call is a stall before this many seconds.
 STALL_SECONDS = 20.0

@@ -10,8 +10,8 @@ from opmesh._execution.body import Body
 from opmesh._training.replica.messages import Progress
 from opmesh._training.replica.team import Team
 from opmesh_runtime.base.errors import OpmeshError
-from opmesh_runtime.base.frames import frame_of
-from opmesh_runtime.engine.running import format_stack
+from opmesh_runtime.base.threads import frame_of
+from opmesh_runtime.engine.report import format_stack
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run import RunContext

@@ -24,9 +24,9 @@ from opmesh._training.controller.roster import COLLECTIVE_TIMEOUT
 from opmesh._training.replica import meeting
 from opmesh._training.replica.messages import Seat
 from opmesh_protos.v1 import common_pb2
+from opmesh_runtime.base.collective_errors import who_said_what, without_advice
 from opmesh_runtime.base.device_spec import host_of, short_task
 from opmesh_runtime.base.errors import CancelledError, FailedPreconditionError, OpmeshError
-from opmesh_runtime.base.naming import who_said_what, without_advice
 
 #: What a loss means for a multi-worker script.
 LOSS = (

@@ -1,16 +1,21 @@
-"""What is Gloo's own in a process group. It joins hosts."""
+"""The Gloo back end, which joins hosts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.backends.process_group import ProcessGroupBackend
-from opmesh_runtime.collectives.backends.store import CONNECT_TIMEOUT, CommunicatorStore
+from opmesh_runtime.collectives.backends.process_group import (
+    CONNECT_TIMEOUT,
+    CommunicatorStore,
+    ProcessGroupBackend,
+)
+from opmesh_runtime.collectives.control.backend import TransportError
+from opmesh_runtime.rpc.address import Address, local_ip
 
 
 class GlooBackend(ProcessGroupBackend):
@@ -44,3 +49,21 @@ class GlooBackend(ProcessGroupBackend):
                 return False
             work.wait()
         return True
+
+
+def reachable_ip(own: str, coordinator: str, peers: Sequence[str]) -> str:
+    """Takes HOST:PORT addresses, of which a client's is empty. May block on DNS.
+
+    It is the advertised host if that is one of this machine's, and otherwise the address that
+    routes to the coordinator.
+    """
+    # Gloo refuses to mix families, and a name such as "localhost" may have both.
+    uses_ipv6 = any(address.startswith("[") for address in (own, *peers))
+    problem = None
+    for address, is_own in ((own, True), (coordinator, False)):
+        try:
+            if address:
+                return local_ip(Address.parse(address), own=is_own, prefer_ipv6=uses_ipv6)
+        except (OSError, ValueError) as error:
+            problem = error
+    raise TransportError(f"no local address leads to the coordinator at {coordinator}: {problem}")

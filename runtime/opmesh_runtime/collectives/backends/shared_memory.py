@@ -16,10 +16,14 @@ import torch
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
-from opmesh_runtime.collectives.backends.board import SharedMemoryFastPath
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.control.backend import CollectiveWork, PromisedWork, TransportError
-from opmesh_runtime.collectives.control.loan import BorrowedBuffer
+from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
+from opmesh_runtime.collectives.control.backend import (
+    BorrowedBuffer,
+    CollectiveWork,
+    PromisedWork,
+    TransportError,
+)
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors import pages, semaphore
 from opmesh_runtime.tensors.segment import Segment

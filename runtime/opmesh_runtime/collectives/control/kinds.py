@@ -14,9 +14,13 @@ import torch
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.errors import UnimplementedError
-from opmesh_runtime.collectives.backends.board import SLOT_BYTES
-from opmesh_runtime.collectives.control.backend import Backend, CollectiveWork, FinishedWork
-from opmesh_runtime.collectives.control.loan import BorrowedBuffer
+from opmesh_runtime.collectives.backends.fast_path import SLOT_BYTES
+from opmesh_runtime.collectives.control.backend import (
+    Backend,
+    BorrowedBuffer,
+    CollectiveWork,
+    FinishedWork,
+)
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.collectives.control.spec import op_of, result_shape
 from opmesh_runtime.tensors import pages

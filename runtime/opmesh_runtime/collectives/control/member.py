@@ -1,26 +1,95 @@
-"""One member's way through one instance: take its turn, join the group, agree, move the data."""
+"""One member's path through one collective, from top to bottom.
+
+1. `run` copies the input to the host, unless a back end can use it where it is.
+2. The member waits for its turn, and joins its group.
+3. On one host, the fast path may finish a small instance in one step.
+4. Otherwise the member announces the instance, and the leader responds once all have.
+5. The communicator launches the instance on its back end, and the member waits for the data.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from typing import NoReturn
 
 import torch
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, Proposal
-from opmesh_runtime.base import naming
-from opmesh_runtime.base.errors import OpmeshError
-from opmesh_runtime.collectives.control import joining, moving, short_cut
-from opmesh_runtime.collectives.control.agreeing import AgreementRequest, announce_failure
-from opmesh_runtime.collectives.control.attempt import MemberCall
-from opmesh_runtime.collectives.control.communicator import Contribution
-from opmesh_runtime.collectives.control.kinds import CollectiveOp, make_op
-from opmesh_runtime.collectives.control.membership import FormedGroup
-from opmesh_runtime.collectives.control.ordering import OrderingSlot, OrderingTurn
+from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
+from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.collective_errors import listing, spec_name, timed_out, with_prefix
+from opmesh_runtime.base.errors import OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.collectives.backends.fast_path import Gathered, SharedMemoryFastPath
+from opmesh_runtime.collectives.control import member_call, negotiation
+from opmesh_runtime.collectives.control.backend import (
+    Gpu,
+    InProcessBackend,
+    TransportError,
+    default_stream,
+)
+from opmesh_runtime.collectives.control.communicator import Communicator, Contribution, FormedGroup
+from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout, make_op
+from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingSlot, OrderingTurn
+from opmesh_runtime.collectives.control.negotiation import AgreementRequest, announce_failure
 from opmesh_runtime.collectives.control.spec import op_of, reduces, result_shape
+from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
+
+_HERE = InProcessBackend()
+
+#: How long a broken connection waits for the coordinator to say who was lost, in seconds.
+BLAME_GRACE = 5.0
+
+
+def run(call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor) -> torch.Tensor:
+    gpu = call.process.gpu(call.device)
+    if gpu is None and tensor.is_cpu:
+        return _run_in_place(call, slot, tensor)
+    if gpu is not None and tensor.device != gpu.device.torch_device:
+        gpu = None
+    try:
+        # A body's modes would take these ops for the user's.
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            if gpu is None or call.spec.implementation == "ring":
+                return _run_through_host(call, slot, tensor)
+            return _run_on_gpu(call, slot, tensor, gpu)
+    except RuntimeError as exception:  # Such as no memory for the result.
+        if isinstance(exception, OpmeshError):
+            raise
+        raise classify(exception, f"{call.name} on {call.device}") from None
+
+
+def _run_on_gpu(
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor, gpu: Gpu
+) -> torch.Tensor:
+    """The leader may still send the data through the host, for another member's sake."""
+    call.gpu = gpu
+    with default_stream(tensor.device):
+        result = _run_in_place(call, slot, tensor)
+    return gpu.device.adopt(result)
+
+
+def _run_through_host(
+    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor
+) -> torch.Tensor:
+    try:
+        copy = to_host(tensor)
+    except Exception as exception:
+        fail(call, slot, classify(exception, f"{call.name} on {call.device}"))
+    result = _run_in_place(call, slot, copy)
+    if tensor.is_cpu:
+        return result
+    # The member's own, unless a body has put the input on other hardware.
+    devices = call.process.devices()
+    for device in (devices.get(call.device), *devices.values()):
+        if device is not None and device.torch_device == tensor.device:
+            with device.tracing():
+                return device.adopt(result)
+    return result.to(tensor.device)
 
 
 def _run_in_place(
@@ -35,7 +104,7 @@ def _run_in_place(
         fail(
             call,
             slot,
-            classify(exception, f"{naming.spec_name(spec)} on {call.device}"),
+            classify(exception, f"{spec_name(spec)} on {call.device}"),
         )
     if spec.group_size > 1:
         if op.borrowed is None:
@@ -43,7 +112,7 @@ def _run_in_place(
         with op.borrowed.released_on_cancel():
             return _run_with_peers(call, slot, tensor, op)
     if (formed := call.namespace.find_group(call.caller, spec)) is not None:
-        joining.check_fit(call, formed)
+        negotiation.check_fit(call, formed)
     whole = tensor.detach().reshape(result_shape(spec, tensor.shape))
     return whole.clone(memory_format=torch.contiguous_format)
 
@@ -54,10 +123,10 @@ def _run_with_peers(
     spec = call.spec
     formed = _enter(call, slot)
     if slot is None and formed.fast_path is not None:
-        result = short_cut._try_fast_path(formed.fast_path, formed, call, tensor, op)
+        result = _try_fast_path(formed.fast_path, formed, call, tensor, op)
         if result is not None:
             return result
-        joining.check_before_announcing(call, formed)
+        negotiation.check_before_announcing(call, formed)
     rank, layout = formed.ranks[call.device], formed.layout
     if layout.local > 1:  # They are combined in their buffers.
         op.stage()
@@ -73,15 +142,15 @@ def _run_with_peers(
 
     def launch_anyway(_: object) -> None:
         if (response := request.answer) is not None and not response.HasField("error"):
-            moving._launch_unattended(call, formed, contribution(response))
+            _launch_unattended(call, formed, contribution(response))
 
     request = AgreementRequest(call, formed, proposal)
     try:
         if slot is not None:
             slot.leave()
         if not formed.confirmed:
-            call.when_slow = lambda: joining.remind_coordinator(call, formed)
-        moved = moving._move(call, formed, contribution(request.agreed()))
+            call.when_slow = lambda: negotiation.remind_coordinator(call, formed)
+        moved = _move(call, formed, contribution(request.agreed()))
     except BaseException:
         if (borrowed := op.borrowed) is not None:
             borrowed.release()
@@ -112,24 +181,162 @@ def fail_in_advance(call: MemberCall, error: OpmeshError) -> None:
 
 def _no_input(call: MemberCall, error: OpmeshError) -> common_pb2.Error:
     prefix = f"{call.name} failed, because {call.device} has no input for it: "
-    return naming.with_prefix(error, prefix)
+    return with_prefix(error, prefix)
 
 
 def _enter(call: MemberCall, slot: OrderingSlot | None) -> FormedGroup:
     """Returns once the member may announce."""
     if slot is None:
-        return joining.join(call, lambda: None)
+        return negotiation.join(call, lambda: None)
     _await_turn(call, slot.start)
-    formed = joining.join(call, slot.start.end)
+    formed = negotiation.join(call, slot.start.end)
     _await_turn(call, slot.announcement)
     return formed
 
 
 def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
     if not call.wait_until(turn.up, call.deadline):
-        raise naming.timed_out(
+        raise timed_out(
             call.name,
             call.timeout,
             f"on {call.device} for an earlier collective with its ordering token to start. "
             "Check what that one is queued behind, or raise `timeout`.",
         )
+
+
+def _try_fast_path(
+    fast_path: SharedMemoryFastPath,
+    formed: FormedGroup,
+    call: MemberCall,
+    tensor: torch.Tensor,
+    op: CollectiveOp,
+) -> torch.Tensor | None:
+    """The member's result, if all members have met there. Each is in a process of its own."""
+    spec = call.spec
+    if spec.instance_key in formed.failed_keys or call.gpu or spec.implementation == "ring":
+        return None
+    said = (formed.group.id, spec.instance_key, spec.kind, spec.op, tensor.dtype, tensor.shape)
+
+    def combine(gathered: Gathered) -> torch.Tensor:
+        # With every member's buffer at hand, it is as if all were in this process.
+        layout = RankLayout((len(gathered.buffers),), 0, 0)
+        moved = op.launch(LaunchArgs(_HERE, gathered.buffers, layout, gathered.source, 0)).wait(0)
+        assert moved is not None
+        return op.finish(moved, layout, formed.layout.process)
+
+    def check() -> None:
+        negotiation.check_before_announcing(call, formed)
+        if time.monotonic() >= call.deadline:
+            error = timed_out(
+                call.name,
+                call.timeout,
+                f"on {call.device} for a member that stopped just as all had issued it. "
+                "Check that their processes are running, or raise `timeout`.",
+            )
+            call.report_fault(error, breaks=True)
+            raise error
+
+    sources = spec.is_source if spec.kind == CollectiveSpec.KIND_BROADCAST else None
+    return fast_path.exchange(repr(said).encode(), op.buffer, sources, combine, check)
+
+
+def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> torch.Tensor:
+    communicator = _communicator(call, formed, contribution)
+    launched = communicator.contribute(contribution)
+    deadline = max(call.deadline, time.monotonic() + member_call.ANSWER_GRACE)
+    blame_deadline = math.inf
+    while True:
+        if launched.wait(WAIT_SLICE):
+            try:
+                moved = launched.result().wait(WAIT_SLICE)
+            except TransportError as error:
+                communicator.transport_error = communicator.transport_error or str(error)
+                launched = Promise()  # From here on, only the checks below end the wait.
+            else:
+                if moved is not None:
+                    usual = communicator.hub is None and not contribution.response.ring
+                    if usual and len(formed.processes) == len(formed.group.members):
+                        formed.fast_path = communicator.fast_path
+                    return moved
+        fault = communicator.error  # Read first, since `check` has the better words for a loss.
+        _check_while_moving(call, communicator)
+        now = time.monotonic()
+        if fault is not None:
+            raise _failure(call, formed, communicator, fault)
+        if communicator.transport_error is not None:
+            blame_deadline = min(blame_deadline, now + BLAME_GRACE)
+            if now >= blame_deadline:
+                call.report_fault(_transport_failure(call, formed, communicator), breaks=False)
+        elif now >= deadline:
+            stalled = timed_out(
+                call.name,
+                call.timeout,
+                f"on {call.device} for data from {listing(_peers(call, formed))}, "
+                "though every member has issued it. Check the network, or raise `timeout`.",
+            )
+            call.report_fault(stalled, breaks=True)
+            raise stalled
+
+
+def _launch_unattended(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> None:
+    """Every member must launch a numbered instance, or the communicator would be stuck."""
+
+    def launch() -> None:
+        communicator = _communicator(call, formed, contribution)
+        communicator.contribute(contribution)
+        if communicator.error is not None and not communicator.failed_group:
+            call.report_fault(communicator.error, breaks=False)
+
+    threads.spawn(launch, "opmesh-collective-launch")
+
+
+def _check_while_moving(call: MemberCall, communicator: Communicator) -> None:
+    try:
+        call.check()
+    except OpmeshError as error:
+        # An NCCL operation holds part of its GPU while it waits, so an abort does not leave it be.
+        if communicator.hub is not None and call.abort is not None:
+            call.report_fault(error, breaks=False)
+        raise
+
+
+def _communicator(
+    call: MemberCall, formed: FormedGroup, contribution: Contribution
+) -> Communicator:
+    call.communicator = contribution.response.communicator
+    return call.namespace.communicator(contribution.response, formed)
+
+
+def _failure(
+    call: MemberCall, formed: FormedGroup, communicator: Communicator, fault: OpmeshError
+) -> OpmeshError:
+    """What to raise for a communicator that is retired."""
+    if communicator.failed_group == formed.group.id:
+        return error_codec.fresh(fault)
+    if communicator.failed_group:
+        how = "along with another group's collective, whose connections it shares"
+    else:
+        how = "while data was moving"
+    prefix = f"{call.name} on {call.device} failed {how}: "
+    error = error_codec.from_proto(with_prefix(fault, prefix))
+    if not communicator.failed_group:  # So the leader may not have heard.
+        call.report_fault(error, breaks=False)
+    return error
+
+
+def _peers(call: MemberCall, formed: FormedGroup) -> list[str]:
+    own = call.process.endpoint
+    peers = formed.processes.values()
+    return [peer.task for peer in peers if peer.incarnation != own.incarnation] or [own.task]
+
+
+def _transport_failure(
+    call: MemberCall, formed: FormedGroup, communicator: Communicator
+) -> UnavailableError:
+    peers = _peers(call, formed)
+    return UnavailableError(
+        f"{call.name} failed, because {call.process.endpoint.task} could not exchange data "
+        f"with {listing(peers)} ({communicator.transport_error}). Check that they can reach "
+        "each other on any TCP port, and issue it again on every member.",
+        peers[0] if len(peers) == 1 else None,
+    )

@@ -1,30 +1,30 @@
-"""What the collectives of all namespaces in one process share."""
+"""What collectives need to know of the process and the context in which they run."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from opmesh_protos.v1 import common_pb2
-from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
+from opmesh_protos.v1.collective_pb2 import CollectiveControl, CollectiveSpec
+from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.device_spec import LOCAL_TASK
+from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.choosing import AutoBackend
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
-from opmesh_runtime.collectives.backends.hosts import reachable_ip
-from opmesh_runtime.collectives.backends.in_process import InProcessBackend
-from opmesh_runtime.collectives.backends.nccl import NcclBackend
-from opmesh_runtime.collectives.backends.store import CommunicatorStore
-from opmesh_runtime.collectives.backends.supervised import SupervisedBackend
-from opmesh_runtime.collectives.control import gpus
-from opmesh_runtime.collectives.control.backend import Backend
-from opmesh_runtime.collectives.control.coordinator import GroupsClient
-from opmesh_runtime.collectives.control.gpus import Gpu
-from opmesh_runtime.collectives.protocol.former import GroupRegistry
+from opmesh_runtime.collectives.backends.factory import AutoBackend
+from opmesh_runtime.collectives.backends.gloo import GlooBackend, reachable_ip
+from opmesh_runtime.collectives.backends.nccl import NcclBackend, SupervisedBackend
+from opmesh_runtime.collectives.backends.process_group import CommunicatorStore
+from opmesh_runtime.collectives.control import backend
+from opmesh_runtime.collectives.control.backend import Backend, Gpu, InProcessBackend
+from opmesh_runtime.collectives.control.rendezvous import GroupRegistry, GroupsClient
 from opmesh_runtime.devices.device import Device
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.membership.directory import Directory
@@ -52,7 +52,7 @@ class LocalProcess:
         """That of one of its devices."""
         if name not in self._gpus:
             device = self.devices().get(name)
-            self._gpus[name] = None if device is None else gpus.identify_gpu(device)
+            self._gpus[name] = None if device is None else backend.identify_gpu(device)
         return self._gpus[name]
 
     def is_lost(self, incarnation: int) -> bool:
@@ -100,3 +100,51 @@ class LocalProcess:
             return hosts
         nccl = NcclBackend(store("nccl/"), rank, size)
         return SupervisedBackend(nccl, hosts, hub.device.torch_device)
+
+
+class Caller(Protocol):
+    """One context's state in this process."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def namespace(self) -> str: ...
+
+    @property
+    def eras(self) -> EraTracker: ...
+
+    def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
+        """Does not block."""
+
+
+def tell(caller: Caller, endpoint: common_pb2.Endpoint, control: CollectiveControl) -> None:
+    """Sends what needs no answer. A process that cannot be reached has no use for it."""
+    with contextlib.suppress(OpmeshError):
+        caller.link_to(endpoint).send(worker_pb2.Item(collective_control=control), flush=True)
+
+
+class EraTracker:
+    """One engine's knowledge of one context. News may come in any order, and more than once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards changes of `state`, which is replaced whole.
+        self.state = collective_pb2.Eras()
+
+    def learn(self, news: collective_pb2.Eras) -> bool:
+        """Says whether that changed anything. Of two aborts of one era, the first counts."""
+        with self._lock:
+            known = self.state
+            if news.current <= known.current and news.aborted_below <= known.aborted_below:
+                return False
+            aborts = news if news.aborted_below > known.aborted_below else known
+            self.state = collective_pb2.Eras(
+                current=max(news.current, known.current),
+                aborted_below=aborts.aborted_below,
+                abort=aborts.abort,
+            )
+            return True
+
+    def abort_of(self, era: int) -> OpmeshError | None:
+        state = self.state
+        return error_codec.from_proto(state.abort) if era < state.aborted_below else None

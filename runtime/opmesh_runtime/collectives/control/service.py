@@ -8,36 +8,38 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveControl, CollectiveSpec
 from opmesh_protos.v1.report_pb2 import EngineReport
+from opmesh_runtime.base.collective_errors import kind_name
 from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
     OpmeshError,
     UnavailableError,
 )
+from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise, after_all, run_blocking
-from opmesh_runtime.collectives.control import hardware, member
-from opmesh_runtime.collectives.control.attempt import MemberCall
-from opmesh_runtime.collectives.control.caller import Caller
-from opmesh_runtime.collectives.control.metrics import CollectiveMetrics
+from opmesh_runtime.collectives.control import member
+from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingQueues, OrderingSlot
 from opmesh_runtime.collectives.control.namespace import Namespace
-from opmesh_runtime.collectives.control.ordering import OrderingQueues, OrderingSlot
-from opmesh_runtime.collectives.control.process import LocalProcess
+from opmesh_runtime.collectives.control.process import Caller, LocalProcess
+from opmesh_runtime.collectives.control.rendezvous import GroupRegistry
 from opmesh_runtime.collectives.control.spec import validate
-from opmesh_runtime.collectives.protocol.former import GroupRegistry
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.engine import spans
-from opmesh_runtime.membership.recent import RecentIds
+from opmesh_runtime.engine import tracing
+from opmesh_runtime.service.metrics import BUCKETS
 
 if TYPE_CHECKING:
-    from opmesh_runtime.membership.directory import Directory, TaskInfo
+    from opmesh_runtime.membership.directory import Directory
+    from opmesh_runtime.membership.view import TaskInfo
 
-__all__ = ["Caller", "Collectives"]
 
 _GROUPS_REPORTED = 256
+
+_CODES = (OpmeshError.code, *(error.code for error in OpmeshError.__subclasses__()))
 
 
 class Collectives:
@@ -69,7 +71,7 @@ class Collectives:
         """
         return self._queues.reserve(caller.id, device, spec)
 
-    @spans.collective
+    @tracing.collective
     def run(
         self,
         caller: Caller,
@@ -95,9 +97,9 @@ class Collectives:
             if torch.is_inference_mode_enabled():
                 # Other threads work on the buffers, which they could not do to inference tensors.
                 with torch.inference_mode(False):
-                    result = run_blocking(hardware.run, call, slot, input)
+                    result = run_blocking(member.run, call, slot, input)
             else:
-                result = run_blocking(hardware.run, call, slot, input)
+                result = run_blocking(member.run, call, slot, input)
         except OpmeshError as error:
             if self._metrics is not None:
                 self._metrics.failed(spec, error)
@@ -217,3 +219,43 @@ class Collectives:
             namespaces = list(self._namespaces.values())
         for namespace in namespaces:
             namespace.task_lost(task.name, task.incarnation, reason)
+
+
+class CollectiveMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        seconds = Histogram(
+            "opmesh_collective_duration_seconds",
+            "A member's time in a collective that succeeded, including the wait for the others.",
+            ["kind"],
+            buckets=BUCKETS,
+            registry=registry,
+        )
+        sizes = Counter(
+            "opmesh_collective_input_bytes",
+            "The inputs of members whose collective succeeded.",
+            ["kind"],
+            registry=registry,
+        )
+        self._failures = Counter(
+            "opmesh_collective_failures",
+            "Members whose collective failed, by status code.",
+            ["kind", "code"],
+            registry=registry,
+        )
+        # `increase` would miss the first failure of a series that began with it.
+        for kind in CollectiveSpec.Kind.values():
+            for code in _CODES:
+                self._failures.labels(kind_name(kind), code.name)
+        # Looking a label up costs more than counting.
+        self._by_kind = {
+            kind: (seconds.labels(kind_name(kind)), sizes.labels(kind_name(kind)))
+            for kind in CollectiveSpec.Kind.values()
+        }
+
+    def succeeded(self, spec: CollectiveSpec, seconds: float, size: int) -> None:
+        duration, sizes = self._by_kind[spec.kind]
+        duration.observe(seconds)
+        sizes.inc(size)
+
+    def failed(self, spec: CollectiveSpec, error: OpmeshError) -> None:
+        self._failures.labels(kind_name(spec.kind), error.code.name).inc()

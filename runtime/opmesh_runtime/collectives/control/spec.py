@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_runtime.base.collective_errors import spec_name
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.base.limits import MAX_GROUP_SIZE
-from opmesh_runtime.base.naming import spec_name
 
 OPS = ("sum", "mean", "prod", "min", "max")
 IMPLEMENTATIONS = ("auto", "ring", "nccl")

@@ -1,8 +1,8 @@
-"""The leader's decisions: which announcements make an instance, and in what order they run."""
+"""The leader's decisions: which announcements make an instance, its order and its data path."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,9 +16,17 @@ from opmesh_protos.v1.collective_pb2 import (
     Retirement,
     Withdrawal,
 )
-from opmesh_runtime.base import error_codec, naming
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.collective_errors import (
+    ONE_THREAD_ADVICE,
+    instance_name,
+    kind_name,
+    listing,
+    member_lost,
+    timed_out,
+    who_said_what,
+)
 from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, OpmeshError
-from opmesh_runtime.collectives.protocol import routing
 
 
 class AgreementResponse(NamedTuple):
@@ -164,7 +172,7 @@ class Agreement:
             if any(member.endpoint.incarnation == incarnation for member in instance.group.members):
                 self._remove(instance)
                 if instance.error is None:
-                    error = naming.member_lost(_name(instance), task, reason)
+                    error = member_lost(_name(instance), task, reason)
                     actions.append(self._fail(instance, error_codec.to_proto(error)))
         return actions
 
@@ -182,7 +190,7 @@ class Agreement:
             endpoint = member.endpoint
             processes[endpoint.incarnation] = endpoint
             epochs[endpoint.incarnation] = announcement.epoch
-        ring, hubs = routing.choose_path(announcements)
+        ring, hubs = choose_path(announcements)
         key = _CommunicatorKey(
             tuple(processes), ring, tuple([announcements[hub].gpu for hub in hubs])
         )
@@ -259,7 +267,7 @@ def _failure(tickets: list[int], error: common_pb2.Error) -> AgreementResponse:
 
 def _name(instance: _Instance) -> str:
     kind = instance.announced[min(instance.announced)].proposal.kind
-    return naming.instance_name(kind, instance.group.key, instance.key, instance.group.private_keys)
+    return instance_name(kind, instance.group.key, instance.key, instance.group.private_keys)
 
 
 def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
@@ -268,16 +276,16 @@ def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
         member.device for rank, member in enumerate(members) if rank not in instance.announced
     ]
     state = "is alive but has" if len(absent) == 1 else "are alive but have"
-    return naming.timed_out(
+    return timed_out(
         _name(instance),
         seconds,
-        f"for {naming.listing(absent)}, which {state} not issued it. "
-        f"Check that every member makes the same calls, or raise `timeout`. {naming.ONE_THREAD_ADVICE}",
+        f"for {listing(absent)}, which {state} not issued it. "
+        f"Check that every member makes the same calls, or raise `timeout`. {ONE_THREAD_ADVICE}",
     )
 
 
 def _mismatch(instance: _Instance) -> OpmeshError:
-    said = naming.who_said_what(
+    said = who_said_what(
         (member.device, _describe(instance.announced[rank].proposal))
         for rank, member in enumerate(instance.group.members)
     )
@@ -288,7 +296,7 @@ def _mismatch(instance: _Instance) -> OpmeshError:
 
 
 def _wrong_sources(instance: _Instance, ranks: list[int]) -> OpmeshError:
-    sources = naming.listing([instance.group.members[rank].device for rank in ranks])
+    sources = listing([instance.group.members[rank].device for rank in ranks])
     return InvalidArgumentError(
         f"{_name(instance)} needs exactly one source, but {sources or 'no member'} said "
         "is_source=True."
@@ -296,5 +304,38 @@ def _wrong_sources(instance: _Instance, ranks: list[int]) -> OpmeshError:
 
 
 def _describe(proposal: Proposal) -> str:
-    kind, op = naming.kind_name(proposal.kind), proposal.op and f"op={proposal.op}, "
+    kind, op = kind_name(proposal.kind), proposal.op and f"op={proposal.op}, "
     return f"{kind}({op}dtype={proposal.dtype}, shape={list(proposal.shape)})"
+
+
+class DataPath(NamedTuple):
+    """By default, through the hosts: in shared memory if all can use it, and else over Gloo."""
+
+    #: Over Gloo in any case.
+    ring: bool = False
+    #: The data stays on GPUs. Each process combines its members on the GPU of one of these ranks,
+    #: and those GPUs meet over NCCL.
+    hubs: tuple[int, ...] = ()
+
+
+_THROUGH_HOSTS = DataPath()
+
+
+def choose_path(announcements: Sequence[Announcement]) -> DataPath:
+    """Takes every member's, in rank order."""
+    if any(announcement.ring for announcement in announcements):
+        return DataPath(ring=True)
+    if not all(announcement.gpu for announcement in announcements):
+        return _THROUGH_HOSTS
+    processes: dict[int, list[int]] = {}
+    for rank, member in enumerate(announcements[0].group.members):
+        processes.setdefault(member.endpoint.incarnation, []).append(rank)
+
+    # NCCL refuses two ranks on one GPU. Those with the fewest GPUs to choose from choose first.
+    hubs: dict[str, int] = {}
+    for ranks in sorted(processes.values(), key=lambda r: len({announcements[n].gpu for n in r})):
+        hub = next((rank for rank in ranks if announcements[rank].gpu not in hubs), None)
+        if hub is None:
+            return _THROUGH_HOSTS
+        hubs[announcements[hub].gpu] = hub
+    return DataPath(hubs=tuple(sorted(hubs.values())))

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from opmesh_protos.v1.collective_pb2 import Group, GroupMember, Withdrawal
 from opmesh_protos.v1.groups_pb2 import JoinRequest
-from opmesh_runtime.base import error_codec, naming
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.collective_errors import (
+    ONE_THREAD_ADVICE,
+    listing,
+    member_lost,
+    spec_name,
+    timed_out,
+)
 from opmesh_runtime.base.errors import (
     CancelledError,
     InternalError,
@@ -128,13 +135,13 @@ class Formation:
 
         spec = record.waiting[withdrawal.ticket].spec
         if withdrawal.HasField("waited"):
-            error: OpmeshError = naming.timed_out(
-                naming.spec_name(spec),
+            error: OpmeshError = timed_out(
+                spec_name(spec),
                 withdrawal.waited.ToNanoseconds() / 1e9,
                 f"and is still waiting for other workers to join the group. Of its {record.size} "
-                f"members, only {naming.listing(record.devices)} came. Check that every member "
+                f"members, only {listing(record.devices)} came. Check that every member "
                 "makes the same calls with the same group key, or raise `timeout`. "
-                f"{naming.ONE_THREAD_ADVICE}",
+                f"{ONE_THREAD_ADVICE}",
             )
             if not record.private:
                 return self._break(record, error)
@@ -148,7 +155,7 @@ class Formation:
             for record in self._records(namespace):
                 if any(held_by == incarnation for _, held_by in record.joined):
                     name = "A collective" if record.private else f"Group {record.key[1]}"
-                    answers += self._break(record, naming.member_lost(name, task))
+                    answers += self._break(record, member_lost(name, task))
         return answers
 
     def namespace_ended(self, namespace: str) -> list[JoinResult]:
@@ -240,21 +247,21 @@ def misfit_error(group: Group, request: JoinRequest) -> OpmeshError | None:
     member_id = _member_id(request)
     if any((member.device, member.endpoint.incarnation) == member_id for member in group.members):
         return None
-    name = naming.spec_name(request.spec)
+    name = spec_name(request.spec)
     if request.member.device in devices:
-        return naming.member_lost(name, request.member.endpoint.task, "it has restarted")
+        return member_lost(name, request.member.endpoint.task, "it has restarted")
     return InternalError(
         f"{name} was issued on {request.member.device}, but that group has size {len(devices)} and "
-        f"is already full, with {naming.listing(devices)}. "
+        f"is already full, with {listing(devices)}. "
         "Give each set of devices its own group key."
     )
 
 
 def _size_mismatch(request: JoinRequest, size: int, devices: list[str]) -> InternalError:
     return InternalError(
-        f"{naming.spec_name(request.spec)} was issued on {request.member.device} with group size "
+        f"{spec_name(request.spec)} was issued on {request.member.device} with group size "
         f"{request.spec.group_size}, but that group has size {size}, as given on "
-        f"{naming.listing(devices)}. Give every member the same size, under a new group key or "
+        f"{listing(devices)}. Give every member the same size, under a new group key or "
         "after om.collective.reset()."
     )
 

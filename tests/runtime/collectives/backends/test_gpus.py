@@ -13,10 +13,10 @@ import torch.distributed as dist
 from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
 from opmesh_runtime.base.cancellation import CancelToken
-from opmesh_runtime.collectives.backends import supervised
+from opmesh_runtime.collectives.backends import nccl as supervised
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
-from opmesh_runtime.collectives.control import moving
+from opmesh_runtime.collectives.control import member
 from tests.runtime.collectives.rig import PATIENCE, reduce, start_all, until
 from tests.runtime.collectives.staging import ONES, STOP, works
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.parametrize("rig", ["shared memory"], indirect=True)
 
 @pytest.fixture
 def pair(rig, nccl, monkeypatch):
-    monkeypatch.setattr(moving, "BLAME_GRACE", 0.2)
+    monkeypatch.setattr(member, "BLAME_GRACE", 0.2)
     return [rig.worker(0).gpu("a"), rig.worker(1).gpu("b")]
 
 
@@ -128,7 +128,7 @@ def test_growth_frees_the_old_communicator_once_its_work_has_ended(rig, nccl, pl
 
 def test_a_timeout_aborts_the_operation(nccl, pair):
     futures = stall(nccl, pair)
-    with past_the_timeout(moving):
+    with past_the_timeout(member):
         for future in futures:
             assert isinstance(future.exception(), errors.DeadlineExceededError)
     assert_rebuilt(nccl, pair, group=2)

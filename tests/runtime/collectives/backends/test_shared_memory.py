@@ -9,10 +9,10 @@ import torch
 from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import errors
 from opmesh_runtime.base.cancellation import CancelToken
-from opmesh_runtime.collectives.backends import board
+from opmesh_runtime.collectives.backends import fast_path
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
-from opmesh_runtime.collectives.control.loan import BorrowedBuffer
+from opmesh_runtime.collectives.control.backend import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.tensors.segment import Segment
 from tests.runtime.collectives.rig import reduce, until
@@ -33,7 +33,7 @@ def pair_in(rig):
 def test_members_that_come_together_agree_without_their_leader(rig, monkeypatch):
     workers, devices, backends = pair_in(rig)
     assert backends == {SharedMemoryBackend}
-    monkeypatch.setattr(board, "PEER_TIMEOUT", 60)
+    monkeypatch.setattr(fast_path, "PEER_TIMEOUT", 60)
     for worker in workers:
         worker.awake.clear()
     for number in range(50):
@@ -82,7 +82,7 @@ def test_a_cancelled_members_input_may_change_before_it_has_noticed(rig):
 
 def test_a_failed_use_of_a_key_is_not_overtaken_by_the_next(rig, monkeypatch):
     _, (first, second), _ = pair_in(rig)
-    monkeypatch.setattr(board, "PEER_TIMEOUT", 60)
+    monkeypatch.setattr(fast_path, "PEER_TIMEOUT", 60)
     assert first.start(errors.InternalError("no input"), 2).exception()
     again = first.start(ONES, 2)
     assert "no input" in second.start(9 * ONES, 2).exception().message

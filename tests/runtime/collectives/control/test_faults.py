@@ -9,7 +9,7 @@ import pytest
 from opmesh_runtime.base import errors
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.process_group import _ProcessGroupWork
-from opmesh_runtime.collectives.control import attempt, moving, process
+from opmesh_runtime.collectives.control import member, member_call, process
 from tests.runtime.collectives.rig import Link, start_all, until
 from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works
 
@@ -17,8 +17,8 @@ from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, wor
 @pytest.fixture
 def short_graces(monkeypatch):
     for name in ("ANSWER_GRACE", "CUT_GRACE", "DIRECTORY_LAG", "LINK_CHECK_DELAY"):
-        monkeypatch.setattr(attempt, name, 0.2)
-    monkeypatch.setattr(moving, "BLAME_GRACE", 0.2)
+        monkeypatch.setattr(member_call, name, 0.2)
+    monkeypatch.setattr(member, "BLAME_GRACE", 0.2)
 
 
 def test_a_poisoned_input_fails_every_member_and_the_group_goes_on(devices):

@@ -52,7 +52,7 @@ def test_fresh_group_keys_share_one_communicator_which_ends_with_the_context(rig
 
 
 def test_a_formed_group_needs_no_coordinator_but_a_new_one_does(rig, monkeypatch):
-    monkeypatch.setattr("opmesh_runtime.collectives.control.coordinator.OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr("opmesh_runtime.collectives.control.rendezvous.OUTAGE_SECONDS", 0.2)
     devices = [rig.worker(index).device() for index in range(2)]
     reduce(devices, [ONES] * 2)
     rig.stop_coordinator()

@@ -1,7 +1,7 @@
 import pytest
 
 from opmesh_protos.v1.collective_pb2 import Announcement, Group
-from opmesh_runtime.collectives.protocol.routing import DataPath, choose_path
+from opmesh_runtime.collectives.protocol.agreement import DataPath, choose_path
 
 
 def route(processes, ring=()):

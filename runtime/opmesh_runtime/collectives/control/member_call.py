@@ -1,0 +1,260 @@
+"""One member's call of one collective: its place in the order, and all that can end its waits."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Withdrawal
+from opmesh_protos.v1.report_pb2 import WaitReport
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import check_cancelled, current_token
+from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name
+from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.collectives.control.backend import Gpu
+from opmesh_runtime.collectives.control.communicator import FormedGroup
+from opmesh_runtime.collectives.control.namespace import Namespace
+from opmesh_runtime.collectives.control.process import Caller
+from opmesh_runtime.collectives.control.spec import timeout_of
+from opmesh_runtime.transport.link import Link
+
+#: How long the leader or the coordinator has to answer a timeout, in seconds. Data that has begun
+#: to move gets at least as long, since giving up on it costs the communicator.
+ANSWER_GRACE = 2.0
+#: How long a member that gives up waits to hear that its withdrawal has taken effect.
+WITHDRAWAL_GRACE = 0.5
+#: How far this process's view of the cluster may lag behind the caller's.
+DIRECTORY_LAG = 1.0
+#: After this long, a member makes sure that those it waits for can still be reached.
+LINK_CHECK_DELAY = 2.0
+#: How long a link may be down. It also lets the coordinator be the first to say who was lost.
+CUT_GRACE = 3.0
+
+
+class MemberCall:
+    """Belongs to the thread that runs it. Every wait is in slices, with `check` in between."""
+
+    def __init__(
+        self, namespace: Namespace, caller: Caller, device: str, spec: CollectiveSpec
+    ) -> None:
+        self.namespace = namespace
+        self.process = namespace.process
+        self.caller = caller
+        self.device = device
+        self.spec = spec
+        self.timeout = timeout_of(spec)
+        self.started = time.monotonic()
+        #: These two are set as the group has formed, and as the instance has been agreed.
+        self.formed: FormedGroup | None = None
+        self.communicator = 0
+        #: Where its buffer is, unless that is on the host.
+        self.gpu: Gpu | None = None
+        #: Called once, if the wait has become suspicious.
+        self.when_slow: Callable[[], None] | None = None
+        self._links: dict[int, Link] = {}
+
+    @property
+    def name(self) -> str:
+        return spec_name(self.spec)
+
+    @property
+    def deadline(self) -> float:
+        return self.started + self.timeout
+
+    @property
+    def abort(self) -> OpmeshError | None:
+        return self.caller.eras.abort_of(self.spec.era)
+
+    @property
+    def may_be_awaited(self) -> bool:
+        """Whether others could still wait for it, after it has given up."""
+        return self.caller.id in self.namespace.callers and time.monotonic() < self.deadline
+
+    def check(self) -> None:
+        check_cancelled()
+        if self.caller.id not in self.namespace.callers:
+            raise CancelledError(f"{self.name} on {self.device} ended, as its context was closed.")
+        if (abort := self.abort) is not None:
+            raise abort
+        formed, waited = self.formed, time.monotonic() - self.started
+        if formed is not None:
+            # An instance that has been agreed may still finish, though a later one broke its group.
+            if formed.lost or (formed.error and not self.communicator):
+                raise formed.fault(self.name)
+            if waited > LINK_CHECK_DELAY:
+                when_slow, self.when_slow = self.when_slow, None
+                if when_slow is not None:
+                    when_slow()
+                self._check_links(formed)
+        elif self.spec.devices and waited > DIRECTORY_LAG:
+            task = self.process.lost_member(self.spec)
+            if task is not None:
+                raise member_lost(self.name, task)
+
+    def wait_until(self, promise: Promise[Any], deadline: float) -> bool:
+        while not promise.wait(min(WAIT_SLICE, deadline - time.monotonic())):
+            self.check()
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def wait_or_withdraw(
+        self,
+        promise: Promise[Any],
+        ticket: int,
+        withdraw: Callable[[Withdrawal], None],
+        linger: bool = True,
+    ) -> bool:
+        """Waits for a join or a response. False if even the timeout got no answer."""
+
+        def give_up(error: BaseException) -> None:
+            if promise.done:
+                return
+            withdraw(Withdrawal(ticket=ticket, error=self.error_for_peers(error)))
+            if linger:
+                self.process.withdrawing.add(promise)
+                promise.on_done(self.process.withdrawing.discard)
+
+        # The canceller withdraws at once, because it may go on to use the same keys again well
+        # before this thread's next slice.
+        token = current_token.get()
+        try:
+            if token is not None:
+                token.add(give_up)
+            if self.wait_until(promise, self.deadline):
+                return True
+            withdrawal = Withdrawal(ticket=ticket)
+            withdrawal.waited.FromNanoseconds(round(self.timeout * 1e9))
+            withdraw(withdrawal)
+            return self.wait_until(promise, time.monotonic() + ANSWER_GRACE)
+        except BaseException as error:
+            give_up(error)
+            if linger:
+                uncancelled = current_token.set(None)
+                try:
+                    promise.wait(WITHDRAWAL_GRACE)
+                finally:
+                    current_token.reset(uncancelled)
+            raise
+        finally:
+            if token is not None:
+                token.remove(give_up)
+
+    def error_for_peers(self, reason: BaseException) -> common_pb2.Error:
+        """What the other members hear when this one gives up."""
+        if (abort := self.abort) is not None:
+            return error_codec.to_proto(abort)
+        if isinstance(reason, UnavailableError):
+            return error_codec.to_proto(reason)
+        return error_codec.to_proto(
+            CancelledError(
+                f"{self.name} was cancelled on {self.device} before any data moved. "
+                "The group still works: issue it again on every member."
+            )
+        )
+
+    def report_fault(self, error: OpmeshError, breaks: bool) -> None:
+        """Retires its communicator, if it has one. With `breaks`, a user's group breaks too."""
+        assert self.formed is not None
+        breaks = breaks and not self.spec.private_keys
+        self.namespace.report_fault(self.caller, self.formed, error, self.communicator, breaks)
+
+    def report(self) -> WaitReport:
+        """Any thread may call it."""
+        report = WaitReport(
+            namespace=self.namespace.name,
+            context=self.caller.id,
+            device=self.device,
+            spec=self.spec,
+        )
+        report.waited.FromNanoseconds(round((time.monotonic() - self.started) * 1e9))
+        if (formed := self.formed) is not None:
+            report.group.CopyFrom(formed.group)
+            report.stage = WaitReport.STAGE_MOVING if self.communicator else report.STAGE_AGREEING
+        return report
+
+    def _check_links(self, formed: FormedGroup) -> None:
+        """Two workers can be cut off from each other while the coordinator sees both alive.
+
+        Gloo would wait in silence, but a link has keepalive. A client's links have its lease.
+        """
+        own = self.process.endpoint
+        all_matter = formed.leads or self.communicator
+        for peer in formed.processes.values() if all_matter else [formed.leader]:
+            if not own.address or not peer.address or peer.incarnation == own.incarnation:
+                continue
+            if peer.incarnation not in self._links:
+                self._links[peer.incarnation] = self.caller.link_to(peer)
+            link = self._links[peer.incarnation]
+            down_since = link.down_since
+            if link.error or (down_since and time.monotonic() > down_since + CUT_GRACE):
+                error = cut_off(self.name, own.task, peer.task)
+                self.report_fault(error, breaks=True)
+                raise error
+
+
+class OrderingTurn:
+    def __init__(self, queues: OrderingQueues, key: Hashable) -> None:
+        self._queues = queues
+        self.key = key
+        #: Resolves once all the turns before it have ended.
+        self.up: Promise[None] = Promise()
+        self.ended = False
+
+    def end(self) -> None:
+        """May be called before it is up, and again."""
+        self._queues.end(self)
+
+
+class OrderingSlot(NamedTuple):
+    """A collective's two turns. Neither lasts until an earlier one has *finished*, so members may
+    issue different instances in different orders.
+    """
+
+    #: Among all that share the token. It ends once the member has asked to join, or announced.
+    start: OrderingTurn
+    #: Among those that have its keys too, since the order of their announcements pairs them.
+    announcement: OrderingTurn
+
+    def leave(self) -> None:
+        self.start.end()
+        self.announcement.end()
+
+
+class OrderingQueues:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards `_queues`, and each turn's `ended`.
+        self._queues: dict[Hashable, deque[OrderingTurn]] = {}
+
+    def reserve(self, context: int, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
+        if not spec.ordering_token:
+            return None
+        line = (context, device, spec.ordering_token)
+        slot = OrderingSlot(
+            OrderingTurn(self, line), OrderingTurn(self, (line, spec.group_key, spec.instance_key))
+        )
+        with self._lock:
+            for turn in slot:
+                waiting = self._queues.setdefault(turn.key, deque())
+                waiting.append(turn)
+                if len(waiting) == 1:
+                    turn.up.resolve(None)
+        return slot
+
+    def end(self, turn: OrderingTurn) -> None:
+        with self._lock:
+            if turn.ended:
+                return
+            turn.ended = True
+            waiting = self._queues[turn.key]
+            while waiting and waiting[0].ended:
+                waiting.popleft()
+            if waiting:
+                waiting[0].up.resolve(None)
+            else:
+                del self._queues[turn.key]

@@ -1,0 +1,242 @@
+"""The steps before any data moves: a member joins its group, and agrees on the instance.
+
+The coordinator forms a group once. After that, each member announces every instance to the leader,
+which is the process of rank 0, and gets one response.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_protos.v1.collective_pb2 import (
+    Announcement,
+    CollectiveAnswer,
+    CollectiveControl,
+    Group,
+    GroupMember,
+    Proposal,
+    Withdrawal,
+)
+from opmesh_protos.v1.groups_pb2 import JoinRequest
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.collective_errors import timed_out, with_prefix
+from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.control.communicator import FormedGroup
+from opmesh_runtime.collectives.control.member_call import MemberCall
+from opmesh_runtime.collectives.control.process import tell
+from opmesh_runtime.collectives.protocol.formation import misfit_error
+
+
+def join(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
+    """`on_asked` is called before it waits, if it has to."""
+    namespace, caller, spec = call.namespace, call.caller, call.spec
+    formed = namespace.find_group(caller, spec)
+    if formed is None:
+        namespace.supersede(caller, spec)
+        formed = namespace.joined(caller, spec, _form(call, on_asked))
+    else:
+        check_fit(call, formed)
+    call.formed = formed
+    check_before_announcing(call, formed)
+    return formed
+
+
+def check_before_announcing(call: MemberCall, formed: FormedGroup) -> None:
+    """Before it announces. Members whose keys opmesh picked must hear that it will not."""
+    try:
+        call.check()
+    except OpmeshError as error:
+        if call.spec.private_keys:
+            _announce_giving_up(call, formed, error)
+        raise
+
+
+def check_fit(call: MemberCall, formed: FormedGroup) -> None:
+    group = formed.group
+    if call.device not in formed.ranks or call.spec.group_size != len(group.members):
+        problem = misfit_error(group, _request(call))
+        assert problem is not None
+        raise problem
+
+
+def remind_coordinator(call: MemberCall, formed: FormedGroup) -> None:
+    """One that was killed as the group formed may have answered only some of its members."""
+    call.process.rendezvous.join(_request(call, formed.group))
+
+
+def _request(call: MemberCall, formed: Group | None = None) -> JoinRequest:
+    return JoinRequest(
+        namespace=call.namespace.name,
+        context=call.caller.id,
+        ticket=next(call.process.tickets),
+        spec=call.spec,
+        member=GroupMember(device=call.device, endpoint=call.process.endpoint),
+        aborted_below=call.caller.eras.state.aborted_below,
+        formed=formed,
+    )
+
+
+def _form(call: MemberCall, on_asked: Callable[[], None]) -> Group:
+    private = call.spec.private_keys
+    if not private:
+        call.check()
+    rendezvous, request = call.process.rendezvous, _request(call)
+    joined = rendezvous.join(request)
+    on_asked()
+    kept: Promise[None] = Promise()
+
+    def withdraw(withdrawal: Withdrawal) -> None:
+        cancelled = withdrawal.error.code == CancelledError.code.value[0] and not call.abort
+        if not (private and cancelled):
+            rendezvous.leave(withdrawal)
+            return
+        # The other members are sure to come, and must not be left waiting. So this one keeps its
+        # place, to tell them once the group has formed.
+        error = error_codec.from_proto(withdrawal.error)
+        if kept.resolve(None):
+            _stay_joined(call, joined, error)
+
+    try:
+        if not call.wait_or_withdraw(joined, request.ticket, withdraw, linger=not private):
+            raise timed_out(
+                call.name,
+                call.timeout,
+                f"on {call.device}, waiting for other workers to join the group, and the "
+                "coordinator does not answer. Check that it is running.",
+            )
+    finally:
+        if not kept.done:
+            joined.fail(CancelledError("The join was given up."))
+    if call.spec.incarnations and not kept.done and _met_an_outage(joined):
+        assert joined.error is not None
+        _stay_joined(call, joined, joined.error)
+    if kept.done or joined.error is not None:
+        call.check()
+    return joined.result()
+
+
+def _stay_joined(call: MemberCall, joined: Promise[Group], error: OpmeshError) -> None:
+    """For a member that has given up: it tells the others once the group has formed."""
+
+    def answered(_: object) -> None:
+        if joined.value is not None:
+            formed = call.namespace.joined(call.caller, call.spec, joined.value)
+            _announce_giving_up(call, formed, error)
+        elif _met_an_outage(joined) and call.may_be_awaited:
+            _stay_joined(call, call.process.rendezvous.join(_request(call)), error)
+
+    joined.on_done(answered)
+
+
+def _met_an_outage(joined: Promise[Group]) -> bool:
+    return isinstance(joined.error, UnavailableError) and not joined.error.task
+
+
+def _announce_giving_up(call: MemberCall, formed: FormedGroup, error: OpmeshError) -> None:
+    if formed.lost is None:
+        announce_failure(call, formed, call.error_for_peers(error))
+
+
+class AgreementRequest:
+    """An announcement that has been made."""
+
+    def __init__(
+        self,
+        call: MemberCall,
+        formed: FormedGroup,
+        proposal: Proposal,
+        error: common_pb2.Error | None = None,
+        precaution: bool = False,
+    ) -> None:
+        self._call, self._formed = call, formed
+        self._ticket = next(call.process.tickets)
+        announcement = Announcement(
+            ticket=self._ticket,
+            group=formed.group,
+            rank=formed.ranks[call.device],
+            instance_key=call.spec.instance_key,
+            proposal=proposal,
+            error=error,
+            epoch=call.namespace.epoch,
+            is_source=call.spec.is_source,
+            gpu="" if call.gpu is None else call.gpu.uuid,
+            ring=call.spec.implementation == "ring",
+            precaution=precaution,
+        )
+        if error is not None and not call.spec.private_keys:
+            formed.failed_keys.add(call.spec.instance_key)
+        self._fast_path = formed.fast_path
+        if self._fast_path is not None:
+            self._fast_path.bypass(1)
+        #: Settles with the leader's answer, or fails with its link.
+        self.response = self._announce(announcement)
+        self.response.on_done(self._answered)
+
+    @property
+    def answer(self) -> CollectiveAnswer | None:
+        """From a leader in this process, or in a link's reply."""
+        value = self.response.value
+        if value is None or isinstance(value, CollectiveAnswer):
+            return value
+        answer: CollectiveAnswer = value.message.collective
+        return answer
+
+    def agreed(self) -> CollectiveAnswer:
+        """Waits for the response, and raises unless the instance is to go ahead."""
+        call, formed, response = self._call, self._formed, self.response
+        if not response.done and not call.wait_or_withdraw(response, self._ticket, self._withdraw):
+            error = timed_out(
+                call.name,
+                call.timeout,
+                f"for {formed.group.members[0].device}, whose process does not answer. "
+                "Check that it is running and can be reached, or raise `timeout`.",
+            )
+            call.report_fault(error, breaks=True)
+            raise error
+
+        answer = self.answer
+        if answer is not None and not answer.HasField("error"):
+            formed.confirmed = True
+            return answer
+        call.check()
+        if answer is not None:
+            raise error_codec.from_proto(answer.error)
+        assert response.error is not None
+        prefix = f"{call.name} on {call.device} failed to reach {formed.leader.task}: "
+        raise error_codec.from_proto(with_prefix(response.error, prefix))
+
+    def _answered(self, _: object) -> None:
+        answer, spec = self.answer, self._call.spec
+        if not spec.private_keys and (answer is None or answer.HasField("error")):
+            self._formed.failed_keys.add(spec.instance_key)
+        if self._fast_path is not None:
+            self._fast_path.bypass(-1)
+
+    def _announce(self, announcement: Announcement) -> Promise[Any]:
+        if self._formed.leads:
+            return self._call.namespace.leader.announce(announcement)
+        item = worker_pb2.Item()
+        item.collective_control.announcement.CopyFrom(announcement)
+        try:
+            return self._call.caller.link_to(self._formed.leader).request(item)
+        except OpmeshError as error:
+            failed: Promise[None] = Promise()
+            failed.fail(error)
+            return failed
+
+    def _withdraw(self, withdrawal: Withdrawal) -> None:
+        call, formed = self._call, self._formed
+        if formed.leads:
+            call.namespace.leader.withdraw(withdrawal)
+        else:
+            tell(call.caller, formed.leader, CollectiveControl(withdrawal=withdrawal))
+
+
+def announce_failure(
+    call: MemberCall, formed: FormedGroup, error: common_pb2.Error, precaution: bool = False
+) -> None:
+    """Has the instance fail for the other members, whenever they come."""
+    AgreementRequest(call, formed, Proposal(kind=call.spec.kind), error, precaution)

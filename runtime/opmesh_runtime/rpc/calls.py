@@ -1,0 +1,121 @@
+"""Makes unary calls and follows streams, with opmesh's errors, cancellation and retries."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.rpc.credentials import Credentials
+
+Response = TypeVar("Response")
+
+_log = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.25
+
+
+def unary_call(
+    method: Any, request: Any, credentials: Credentials, peer: str, timeout: float
+) -> Any:
+    """Calls a stub's method and returns its response, or raises an opmesh error about `peer`."""
+    try:
+        future = method.future(
+            request,
+            metadata=credentials.metadata,
+            timeout=None if math.isinf(timeout) else timeout,
+        )
+    except ValueError:
+        raise UnavailableError(f"The connection to {peer} has been closed.") from None
+    finished: Promise[None] = Promise()
+    future.add_done_callback(lambda _: finished.resolve(None))
+    try:
+        finished.wait()
+        return future.result()
+    except grpc.RpcError as failure:
+        raise error_codec.from_rpc(failure, peer) from None
+    finally:
+        future.cancel()
+
+
+class ReconnectingStream(Generic[Response]):
+    """Owns the thread that reads such a stream. All three callbacks run on it.
+
+    Args:
+        open_call: Starts the RPC.
+        on_response: Takes each response.
+        on_break: Takes the reason why a call ended, and says whether to make another. A callback
+            that raises breaks the call too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        peer: str,
+        open_call: Callable[[], Any],
+        on_response: Callable[[Response], None],
+        on_break: Callable[[OpmeshError], bool],
+    ) -> None:
+        self._peer = peer
+        self._open_call = open_call
+        self._on_response = on_response
+        self._on_break = on_break
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._lock = threading.Lock()  # Guards `_call`, and the setting of `_closed`.
+        self._call: Any = None
+        self._closed = threading.Event()
+        self._pause = _FIRST_PAUSE  # Owned by the thread.
+
+    def start(self) -> None:
+        """Returns at once. Only the first call does anything."""
+        with self._lock:
+            if self._thread.ident is None and not self._closed.is_set():
+                self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            call = self._call
+        if call is not None:
+            call.cancel()
+        if self._thread.ident is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        while (error := self._follow()) is not None:
+            if self._closed.is_set() or not self._on_break(error):
+                return
+            self._closed.wait(self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _follow(self) -> OpmeshError | None:
+        """Reads one call to its end. Returns why it ended, or None if no other can follow."""
+        with self._lock:
+            if self._closed.is_set():
+                return None
+            try:
+                call = self._call = self._open_call()
+            except ValueError:  # The channel's owner has closed it.
+                return None
+        try:
+            for response in call:
+                self._pause = _FIRST_PAUSE
+                self._on_response(response)
+            return UnavailableError(f"The stream from {self._peer} ended.")
+        except grpc.RpcError as failure:
+            return error_codec.from_rpc(failure, self._peer)
+        except OpmeshError as error:
+            return error
+        except Exception as error:
+            _log.exception("Could not act on a message from %s", self._peer)
+            return InternalError(f"Could not act on a message from {self._peer}: {error!r}")
+        finally:
+            call.cancel()

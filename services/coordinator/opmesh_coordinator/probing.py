@@ -1,0 +1,107 @@
+"""The work for which the coordinator dials workers, which it does outside the cluster's lock."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from opmesh_coordinator import errors
+from opmesh_coordinator.cluster import Cluster
+from opmesh_coordinator.membership import ServerDefUpdate
+from opmesh_protos.v1 import coordinator_pb2
+from opmesh_runtime.base.errors import (
+    DeadlineExceededError,
+    OpmeshError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.probe import identify, is_busy
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_log = logging.getLogger(__name__)
+
+# How long a worker has to answer, and one that is known to come back to the coordinator.
+_ANSWER_SECONDS = 5.0
+_RETURN_PAUSE = 0.05
+_MOST_AT_ONCE = 512
+
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PROBE = 1.0
+
+
+def apply_update(
+    cluster: Cluster, update: ServerDefUpdate, credentials: Credentials
+) -> coordinator_pb2.ServerDef:
+    found: dict[str, int] = {}
+    # Other changes may come in between, and make more of the addresses new.
+    while isinstance(outcome := cluster.update(update, found), dict):
+        asked = _at_once(lambda pair: _process_at(*pair, credentials), list(outcome.items()))
+        found.update(zip(outcome.values(), (answer.result() for answer in asked), strict=True))
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while cluster.expects(found.values()) and time.monotonic() < deadline:
+            time.sleep(_RETURN_PAUSE)
+
+    def confirm(task: TaskInfo) -> None:
+        # The update stands either way, and a worker holds a link's start until it has heard.
+        with contextlib.suppress(OpmeshError):
+            identify(task.address, credentials, _ANSWER_SECONDS, task.incarnation)
+
+    _at_once(confirm, outcome.assigned)
+    _log.info("The server_def was updated to version %d", outcome.server_def.version)
+    return outcome.server_def
+
+
+def _process_at(name: str, address: str, credentials: Credentials) -> int:
+    try:
+        return identify(address, credentials, _ANSWER_SECONDS)
+    except DeadlineExceededError:
+        raise errors.unreachable(name, address, f"no answer in {_ANSWER_SECONDS:g} s") from None
+    except UnavailableError as error:
+        _log.info("%s", error)
+        raise errors.unreachable(name, address, "the connection failed") from None
+    except UnauthenticatedError:
+        raise errors.foreign_process(name, address, "refuses this cluster's token") from None
+    except OpmeshError:
+        raise errors.foreign_process(name, address, "is not a worker") from None
+
+
+def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:
+    """Returns when all have ended."""
+    with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-update") as pool:
+        return [pool.submit(work, item) for item in items]
+
+
+class RecoveryProber:
+    """Registering takes the GIL, so a worker whose function holds that is given more time."""
+
+    def __init__(self, cluster: Cluster, credentials: Credentials, recovery: float) -> None:
+        self._cluster = cluster
+        self._credentials = credentials
+        # Most workers are back before the first round, and several rounds fit into a recovery.
+        self._pause = max(recovery / 6, _SHORTEST_PAUSE)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="opmesh-prober", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with contextlib.suppress(UnavailableError):  # The coordinator is stopping.
+            while not self._closed.wait(self._pause):
+                with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-prober") as pool:
+                    list(pool.map(self._probe, self._cluster.awaited()))
+
+    def _probe(self, task: TaskInfo) -> None:
+        if is_busy(task.address, self._credentials, min(self._pause, _LONGEST_PROBE)):
+            self._cluster.extend_deadline(task.process)
