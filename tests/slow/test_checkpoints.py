@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._checkpoint import shards
+from opmesh._checkpoint import shards, storage
 from tests.client.checkpoint.samples import files_in, shards_in
 from tests.client.training.oracle import assert_in_step, assert_same_model, network
 from tests.support import W0, W1, W2
@@ -33,20 +33,20 @@ def die_at(module, name):
 
 
 def test_workers_that_die_during_a_save_or_a_restore(fresh, tmp_path):
-    def die_in(task, name):
-        om.remote_call(lambda: die_at(shards.__name__, name), target=task)
+    def die_in(task, module, name):
+        om.remote_call(lambda: die_at(module.__name__, name), target=task)
 
     with om.local_cluster(workers=4):
         strategy = om.MirroredStrategy([W0, W1, W2])
         wide = network(width=1 << 16)  # Too large to be copied before every run.
         model = strategy.replicate(wide)
-        die_in(W0, "sync_folder")
+        die_in(W0, storage, "_sync_folder")
         om.save(tmp_path, {"model": model})
         assert strategy.num_replicas == len(shards_in(tmp_path)) == 2
         assert len(os.listdir(tmp_path)) == 3
 
         other = strategy.replicate(network(width=1 << 16, seed=1))
-        die_in(W1, "read")
+        die_in(W1, shards, "read")
         om.restore(tmp_path, {"model": other})
         assert strategy.num_replicas == 1
         assert_in_step(strategy, other)
@@ -55,7 +55,7 @@ def test_workers_that_die_during_a_save_or_a_restore(fresh, tmp_path):
         before = files_in(tmp_path)
         with om.device(W3):
             only_copy = om.Variable(1.0)
-        die_in(W3, "sync_folder")
+        die_in(W3, storage, "_sync_folder")
         with pytest.raises(om.errors.UnavailableError) as caught:
             om.save(tmp_path, {"model": model, "v": only_copy})
         assert caught.value.task == W3

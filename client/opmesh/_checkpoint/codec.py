@@ -1,8 +1,9 @@
-"""Turns a state into the index's JSON, and sets its tensors aside. `decoding` is the inverse."""
+"""Turns a state into the index's JSON with its tensors set aside, and that JSON into a state."""
 
 from __future__ import annotations
 
 import base64
+import copy
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping
@@ -11,15 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh._checkpoint import calls, index, shards, state_tree, stored
+from opmesh._checkpoint import index, shards, state_tree, stored
 from opmesh._checkpoint.state_tree import Gradients, Key, ObjectState, identity
+from opmesh._checkpoint.storage import calls, task_of
 from opmesh._checkpoint.stored import NUMPY, ShardFile, StoredTensor
+from opmesh._functions.internal import is_local
 from opmesh._session.peer import Device
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import device_of
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
+from opmesh_runtime.compat.state_dict import METADATA
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
 POLICIES = ("none", "save_variable_devices", "expand_distributed_variables")
@@ -29,7 +33,7 @@ _NAME_LENGTH = 200
 
 
 class ShardPlan:
-    """What one task is to write."""
+    """The tensors that one task is to write to one file."""
 
     def __init__(self, name: str, writer: Device) -> None:
         self.name, self.writer = name, writer
@@ -37,7 +41,10 @@ class ShardPlan:
 
 
 class StateEncoder:
-    """For one save. `writer_for` says which device's task writes a tensor."""
+    """Encodes the state of one save, and assigns each tensor to a shard.
+
+    `writer_for` says which device's task writes a tensor.
+    """
 
     def __init__(
         self, save: str, policy: str, writer_for: Callable[[torch.Tensor], Device]
@@ -45,7 +52,7 @@ class StateEncoder:
         self._save, self._policy, self._writer_for = save, policy, writer_for
         #: By task.
         self.shards: dict[str, ShardPlan] = {}
-        #: Those of the objects that it has met, by each one's key.
+        #: The gradients of the objects that have been encoded, by each object's key.
         self._gradients: dict[Key, Gradients] = {}
         self._seen: dict[Hashable, dict[str, Any]] = {}
 
@@ -69,7 +76,7 @@ class StateEncoder:
         if kind in (set, frozenset, torch.Size):
             return _node(kind.__name__, items=self._plain(value, key))
         if isinstance(value, ObjectState):
-            return self._snapshot(value, key)
+            return self._object_state(value, key)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, key)
         if isinstance(value, np.generic | np.dtype) or kind in (np.ndarray, np.memmap):
@@ -85,7 +92,7 @@ class StateEncoder:
         raise _refusal(key, f"an object of type {kind.__name__}")
 
     def gradients(self) -> Any:
-        """Those of the objects in the state, once that has been encoded."""
+        """Encodes the gradients of the objects in the state. Call it after `encode`."""
         items = []
         for key, own in self._gradients.items():
             tensors = [self.encode(tensor, (*key, *inner, "grad")) for inner, tensor in own.items()]
@@ -100,12 +107,12 @@ class StateEncoder:
             raise _refusal(key, "a set or a dict whose keys are tensors or objects")
         return self._each(values, key)
 
-    def _snapshot(self, snapshot: ObjectState, key: Key) -> Any:
-        if snapshot.gradients:
-            self._gradients[key] = snapshot.gradients
-        node = self.encode(snapshot.value, key)
-        if snapshot.kind == "optimizer" and isinstance(snapshot.value, dict):
-            node["parameter_shapes"] = [list(shape) for shape in snapshot.shapes]
+    def _object_state(self, state: ObjectState, key: Key) -> Any:
+        if state.gradients:
+            self._gradients[key] = state.gradients
+        node = self.encode(state.value, key)
+        if state.kind == "optimizer" and isinstance(state.value, dict):
+            node["parameter_shapes"] = [list(shape) for shape in state.shapes]
         return node
 
     def _dict(self, value: dict[Any, Any], key: Key) -> Any:
@@ -118,8 +125,8 @@ class StateEncoder:
             node["entries"] = dict(zip(value, items, strict=True))
         else:
             node["keys"], node["items"] = self._plain(value, key), items
-        if kind is OrderedDict and (metadata := getattr(value, "_metadata", None)) is not None:
-            node["metadata"] = self.encode(metadata, (*key, "_metadata"))
+        if kind is OrderedDict and (metadata := getattr(value, METADATA, None)) is not None:
+            node["metadata"] = self.encode(metadata, (*key, METADATA))
         return node
 
     def _numpy(self, value: Any, key: Key) -> Any:
@@ -151,7 +158,7 @@ class StateEncoder:
     def _dense(self, tensor: torch.Tensor, key: Key) -> dict[str, Any]:
         if (same := identity(tensor)) not in self._seen:
             writer = self._writer_for(tensor)
-            if (task := calls.task_of(writer)) not in self.shards:
+            if (task := task_of(writer)) not in self.shards:
                 self.shards[task] = ShardPlan(
                     index.shard_name(self._save, len(self.shards)), writer
                 )
@@ -169,7 +176,7 @@ def component_key(name: str, replica: int) -> str:
 
 
 def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
-    result = state_tree.rebuilt(value, [])
+    result = copy.copy(value)
     result.clear()
     for name, item in value.items():
         if not (isinstance(item, ObjectState) and item.components and isinstance(name, str)):
@@ -184,16 +191,16 @@ def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
                 )
             own = ObjectState("tensor", component, gradients=None if replica else item.gradients)
             result[component_key(name, replica)] = own
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     device = moving.location(tensor)
     if device is None:
         return stored.take_apart(tensor)
-    if calls.is_here(device):
+    if is_local(device):
         return stored.take_apart(moving.bring(tensor, None))
-    return calls.on(device, stored.take_apart, tensor)
+    return calls.run_in_lane(device, stored.take_apart, tensor)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -238,7 +245,7 @@ _FROM_ITEMS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class StateDecoder:
-    """For one restore. Use it under `index.understanding`."""
+    """Decodes the state of one restore. It trusts nothing, so use it in `index.blaming_index`."""
 
     def __init__(self, files: Mapping[str, tuple[ShardFile, dict[str, shards.Form]]]) -> None:
         self._files = files
@@ -282,7 +289,7 @@ class StateDecoder:
             keys, items = self._list(node["keys"], depth), node["items"]
         result = _DICTS[node["type"]](dict(zip(keys, self._list(items, depth), strict=True)))
         if "metadata" in node:
-            result._metadata = self.decode(node["metadata"], depth + 1)
+            setattr(result, METADATA, self.decode(node["metadata"], depth + 1))
         if "parameter_shapes" in node:
             self.parameter_shapes[id(result)] = list(map(_shape, node["parameter_shapes"]))
         return result

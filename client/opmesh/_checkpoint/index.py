@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from opmesh._checkpoint import shards
 from opmesh_runtime.base.errors import (
+    DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
     ResourceExhaustedError,
@@ -49,7 +49,7 @@ def render(content: dict[str, Any]) -> bytes:
 
 
 def parse(text: bytes, folder: str) -> dict[str, Any]:
-    with understanding(folder):
+    with blaming_index(folder):
         document: dict[str, Any] = json.loads(text)
         version = document["format_version"]
         if type(version) is not int or version < 1:
@@ -70,15 +70,19 @@ def parse(text: bytes, folder: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def understanding(folder: str) -> Iterator[None]:
-    """The index is untrusted, so whatever goes wrong while it is interpreted is its fault."""
+def blaming_index(folder: str) -> Iterator[None]:
+    """Reports whatever goes wrong while an untrusted index is interpreted as damage to it."""
     try:
         yield
     except (*_MALFORMED, InvalidArgumentError) as error:
         how = "it is nested too deep" if isinstance(error, RecursionError) else str(error)[:200]
         how = f"{how} is missing or unknown" if isinstance(error, KeyError) else how
-        raise shards.damaged(os.path.join(folder, NAME), how.rstrip(".")) from None
+        raise damaged(os.path.join(folder, NAME), how.rstrip(".")) from None
 
 
 def _checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, separators=(",", ":")).encode()).hexdigest()
+
+
+def damaged(path: str, how: str) -> DataLossError:
+    return DataLossError(f"The checkpoint's file {path} is damaged: {how}. Restore another copy.")

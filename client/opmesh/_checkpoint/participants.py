@@ -1,169 +1,48 @@
-"""Gives every live thing in a state the two methods of a `Participant`."""
+"""How objects, handles and strategies take part in a save and a restore.
+
+A handle stands for an object that is elsewhere, perhaps in pieces. Its `Participant` presents the
+state as the plain local object would, so that the files show nothing of strategies. A handle may
+define the two methods itself. Otherwise `participant` chooses one of the classes here.
+"""
 
 from __future__ import annotations
 
+import abc
+import contextlib
+import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from opmesh._checkpoint import state_loader, state_tree
-from opmesh._checkpoint.state_tree import Gradients, ObjectState
+from opmesh._checkpoint import state_tree
+from opmesh._checkpoint.state_loader import load_with_gradients
+from opmesh._checkpoint.state_tree import Gradients, ObjectState, capture
 from opmesh._functions.calls import Call
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction
+from opmesh._session.ambient import current_executor
+from opmesh._session.executor import Executor
+from opmesh._session.executor_scope import executor_scope
 from opmesh._session.inside import current_replica
-from opmesh._tensor import remote
+from opmesh._session.peer import Device
+from opmesh._tensor import remote, scope
 from opmesh._training.controller.arguments import Arguments
 from opmesh._training.controller.crew import Crew
-from opmesh._training.controller.roster import Roster
 from opmesh._training.replica import entries
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.variable import MirroredVariable
-from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.compat.modules import EXTRA_STATE
 
-
-def participant(key: state_tree.Key, value: Any) -> Participant:
-    if hasattr(type(value), "_opmesh_snapshot"):
-        return value  # type: ignore[no-any-return]
-    if isinstance(value, Replicated):
-        return Mirrored(value)
-    if isinstance(value, Ref):
-        return Placed(value)
-    if isinstance(value, torch.Tensor | torch.Generator) or hasattr(value, "load_state_dict"):
-        return Local(value)
-    raise InvalidArgumentError(
-        f"{state_tree.name_of(key)!r} cannot be in a checkpoint: an object of type "
-        f"{type(value).__name__} needs state_dict() and load_state_dict(). Save its value instead."
-    )
-
-
-def crews_in(state: Any) -> list[Crew]:
-    """Those whose replicas hold part of it, in the order in which to pause them."""
-    found = (leaf for _, leaf in state_tree.leaves(state) if isinstance(leaf, Replicated))
-    crews = {handle._crew for handle in found if not hasattr(type(handle), "_opmesh_snapshot")}
-    return sorted(crews, key=lambda crew: crew.id)
-
-
-def settle(crews: Iterable[Crew]) -> None:
-    """Waits for the queued runs, and raises a failure that has not been reported."""
-    for crew in crews:
-        crew.ask(entries.nothing)
-
-
-def conclude(crews: Iterable[Crew]) -> None:
-    """Averages what `no_sync` has left, so that every replica has the whole gradient.
-
-    No run before this one is ever replayed, so a restore can change the replicas outside a run.
-    """
-    for crew in crews:
-        shipment = SerializedFunction(partial(entries.execute, end_accumulation), "a checkpoint")
-        crew.wait(crew.submit(Arguments(shipment, (), {})))
-
-
-def end_accumulation() -> None:
-    context = current_replica.get()
-    assert context is not None
-    context.final = True
-
-
-def check_alike(state: Any) -> None:
-    """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
-    found = [leaf for _, leaf in state_tree.leaves(state) if isinstance(leaf, Replicated)]
-    for crew in crews_in(state):
-        crew.check_alike([handle for handle in found if handle._crew is crew])
-
-
-def shared_roster(crews: Iterable[Crew]) -> Roster | None:
-    """That of a multi-worker script, all of whose processes are making this call."""
-    return next((crew.roster for crew in crews if crew.roster.shared), None)
-
-
-class Local:
-    """An object of this process. Its tensors may be anywhere."""
-
-    def __init__(self, obj: Any) -> None:
-        self.obj = obj
-
-    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return state_tree.capture(self.obj, copy)
-
-    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        state_loader.load_with_gradients(self.obj, saved, gradients)
-
-
-class Placed:
-    """An object that a `Ref` stands for."""
-
-    def __init__(self, ref: Ref[Any]) -> None:
-        self._ref = ref
-
-    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return Call(SerializedFunction(state_tree.capture, "om.save"), (self._ref, copy), {}).run()  # type: ignore[no-any-return]
-
-    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        Call(
-            SerializedFunction(state_loader.load_with_gradients, "om.restore"),
-            (self._ref, saved, gradients),
-            {},
-        ).run()
-
-    def versions(self) -> list[int]:
-        return Call(SerializedFunction(state_tree.versions, "om.save"), (self._ref,), {}).run()  # type: ignore[no-any-return]
-
-
-class Mirrored:
-    """An object that every replica has."""
-
-    def __init__(self, handle: Replicated[Any]) -> None:
-        self._handle, self._crew = handle, handle._crew
-
-    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return self._crew.ask(state_tree.capture, self._handle, copy)[0]  # type: ignore[no-any-return]
-
-    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        """It is no run, so nothing is kept to undo it. After a loss it is simply done again."""
-        self._crew.ask(
-            state_loader.load_with_gradients, self._handle, saved, gradients, everywhere=True
-        )
-
-    def views(self, loads: Counter[Any] | None) -> ObjectState:
-        """The replicas' own memory, so no run may begin until it has been read.
-
-        With `loads`, the bytes that each task has to write so far, what is the same on all replicas
-        is shared out among them.
-        """
-        each: list[ObjectState] = self._crew.ask(
-            state_tree.capture, self._handle, False, everywhere=True
-        )
-        first = each[0]
-        if isinstance(self._handle, MirroredVariable):
-            return first._replace(components=[snapshot.value for snapshot in each])
-        if loads is None or first.kind not in ("module", "optimizer"):
-            return first
-        others = [
-            dict(state_tree.leaves([snapshot.value, snapshot.gradients])) for snapshot in each
-        ]
-        chosen: dict[Hashable, torch.Tensor] = {}
-
-        def choose(key: state_tree.Key, leaf: Any) -> Any:
-            if type(leaf) is not remote.RemoteTensor or "_extra_state" in str(key[1:2]):
-                return leaf
-            if (same := state_tree.identity(leaf)) not in chosen:
-                found = (other.get(key) for other in others)
-                twins = [t for t in found if type(t) is remote.RemoteTensor]
-                twin = chosen[same] = min(twins, key=lambda t: loads[t._handle.device.peer])
-                loads[twin._handle.device.peer] += twin._handle.meta.nbytes
-            return chosen[same]
-
-        value, gradients = state_tree.walk([first.value, first.gradients], choose)
-        return first._replace(value=value, gradients=gradients)
+T = TypeVar("T")
 
 
 class Participant(Protocol):
-    """Both methods are called in the client, with no device scope and no grad."""
+    """Something whose state can be saved and restored. The client calls it, with no grad."""
 
     def _opmesh_snapshot(self, copy: bool) -> ObjectState:
         """Waits for the work that is queued on the object, and returns its state.
@@ -173,11 +52,216 @@ class Participant(Protocol):
         """
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
-        """Takes a state that has been checked against its snapshot, and returns once it is loaded.
+        """Takes a state that has been checked against the object, and returns once it is loaded.
 
         `saved` is like `ObjectState.value`, with a small `StoredTensor` in place of each tensor,
         which has `.shape` and `.dtype`. Send any part of it to any task as a function's argument.
         There, `stored.read(part)` gives it with plain tensors, read by that task, and
-        `loading.load(obj, part)` loads it into a real module, optimizer, tensor or other object.
-        `load_gradients` does that for the gradients.
+        `state_loader.load(obj, part)` loads it into a real module, optimizer or other object.
+        `state_loader.load_gradients` does that for the gradients.
         """
+
+
+@dataclasses.dataclass
+class WriteAttempt:
+    """What the participants share during one attempt to write a checkpoint."""
+
+    #: Whether an object that other threads may write must be copied first.
+    copy: bool
+    #: The bytes that each task has to write so far. None if the first replica must write its own.
+    loads: Counter[Any] | None
+    #: Each says, once the shards are written, whether an object that was not copied is unchanged.
+    checks: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
+
+
+class ViewParticipant(abc.ABC):
+    """A participant whose tensors are written from their own memory, on the tasks that hold it."""
+
+    @abc.abstractmethod
+    def view(self, attempt: WriteAttempt) -> ObjectState:
+        """The state to write. A save asks at each attempt, while no run can begin."""
+
+
+def participant(key: state_tree.Key, value: Any) -> Participant:
+    if hasattr(type(value), "_opmesh_snapshot"):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, Replicated):
+        return MirroredParticipant(value)
+    if isinstance(value, Ref):
+        return RefParticipant(value)
+    if isinstance(value, torch.Tensor | torch.Generator) or hasattr(value, "load_state_dict"):
+        return LocalParticipant(value)
+    raise InvalidArgumentError(
+        f"{state_tree.name_of(key)!r} cannot be in a checkpoint: an object of type "
+        f"{type(value).__name__} needs state_dict() and load_state_dict(). Save its value instead."
+    )
+
+
+class LocalParticipant:
+    """An object of this process. Its tensors may be anywhere."""
+
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
+
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return capture(self._obj, copy)
+
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        load_with_gradients(self._obj, saved, gradients)
+        current_executor().wait()
+
+
+class RefParticipant(ViewParticipant):
+    """An object that a `Ref` stands for."""
+
+    def __init__(self, ref: Ref[Any]) -> None:
+        self._ref = ref
+
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return self._call("om.save", capture, copy)
+
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        self._call("om.restore", load_with_gradients, saved, gradients)
+
+    def view(self, attempt: WriteAttempt) -> ObjectState:
+        if not attempt.copy:
+            before = self.versions()
+            attempt.checks.append(lambda: self.versions() == before)
+        return self._opmesh_snapshot(attempt.copy)
+
+    def versions(self) -> list[int]:
+        return self._call("om.save", state_tree.versions)
+
+    def _call(self, name: str, function: Callable[..., T], *args: Any) -> T:
+        return Call(SerializedFunction(function, name), (self._ref, *args), {}).run()  # type: ignore[no-any-return]
+
+
+class MirroredParticipant(ViewParticipant):
+    """An object of which every replica has a copy."""
+
+    def __init__(self, handle: Replicated[Any]) -> None:
+        self._handle, self._crew = handle, handle._crew
+
+    def _opmesh_snapshot(self, copy: bool) -> ObjectState:
+        return self._crew.ask(capture, self._handle, copy)[0]  # type: ignore[no-any-return]
+
+    def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
+        """A load is not a run, so it has no rollback point. After a loss it is done again."""
+        self._crew.ask(load_with_gradients, self._handle, saved, gradients, everywhere=True)
+
+    def view(self, attempt: WriteAttempt) -> ObjectState:
+        """Takes each tensor from the replica whose task has the least to write so far."""
+        each: list[ObjectState] = self._crew.ask(capture, self._handle, False, everywhere=True)
+        first, loads = each[0], attempt.loads
+        if isinstance(self._handle, MirroredVariable):
+            return first._replace(components=[state.value for state in each])
+        if loads is None or first.kind not in ("module", "optimizer"):
+            return first
+        others = [dict(state_tree.leaves([state.value, state.gradients])) for state in each]
+        chosen: dict[Hashable, torch.Tensor] = {}
+
+        def choose(key: state_tree.Key, leaf: Any) -> Any:
+            if type(leaf) is not remote.RemoteTensor or EXTRA_STATE in str(key[1:2]):
+                return leaf
+            if (same := state_tree.identity(leaf)) not in chosen:
+                found = (other.get(key) for other in others)
+                copies = [t for t in found if type(t) is remote.RemoteTensor]
+                best = chosen[same] = min(copies, key=lambda t: loads[t._handle.device.peer])
+                loads[best._handle.device.peer] += best._handle.meta.nbytes
+            return chosen[same]
+
+        value, gradients = state_tree.map_leaves(choose, [first.value, first.gradients])
+        return first._replace(value=value, gradients=gradients)
+
+
+class CheckpointGroup:
+    """The strategies whose replicas hold part of a state, and the processes that drive them.
+
+    In a multi-worker script every process makes one, for the same call.
+    """
+
+    def __init__(self, state: Any, purpose: str) -> None:
+        self._purpose = purpose
+        self._handles = [x for _, x in state_tree.leaves(state) if isinstance(x, Replicated)]
+        crews = {x._crew for x in self._handles if not hasattr(type(x), "_opmesh_snapshot")}
+        # Every thread pauses them in the same order.
+        self._crews = sorted(crews, key=lambda crew: crew.id)
+        self._roster = next((crew.roster for crew in self._crews if crew.roster.shared), None)
+        #: Whether other processes take part, and the index of this one. The chief's is 0.
+        self.shared = self._roster is not None
+        self.process = 0 if self._roster is None else self._roster.process
+
+    def all_gather(self, work: Callable[[], T]) -> list[T]:
+        """Has every process do its work, and returns their results.
+
+        If the work fails in one process, it fails in all, so that none waits for ever.
+        """
+        if self._roster is None:
+            return [work()]
+        try:
+            value = work()
+        except Exception as error:
+            told = error if isinstance(error, OpmeshError) else OpmeshError(repr(error))
+            with contextlib.suppress(OpmeshError):
+                self._roster.exchange((error_codec.to_proto(told), None), self._purpose)
+            raise
+        outcomes = self._roster.exchange((None, value), self._purpose)
+        for process, (failure, _) in enumerate(outcomes):
+            if failure is not None:
+                failure.message = f"In process {process}: {failure.message}"
+                raise error_codec.from_proto(failure)
+        return [value for _, value in outcomes]
+
+    def wait_for_runs(self) -> None:
+        """Waits for the queued runs, and raises a failure that has not been reported."""
+        for crew in self._crews:
+            crew.ask(entries.nothing)
+
+    def end_accumulation(self) -> None:
+        for crew in self._crews:
+            end_accumulation(crew)
+
+    def check_drift(self) -> None:
+        """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
+        for crew in self._crews:
+            crew.check_alike([handle for handle in self._handles if handle._crew is crew])
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No run begins inside the block."""
+        with contextlib.ExitStack() as stack:
+            for crew in self._crews:
+                stack.enter_context(crew.paused())
+            yield
+
+    def replicas(self) -> list[Device]:
+        return [device for crew in self._crews for device in crew.replicas()]
+
+
+def end_accumulation(crew: Crew) -> None:
+    """Averages what `no_sync` has left, so that every replica has the whole gradient.
+
+    No run before this one is ever replayed, so a restore can change the replicas outside a run.
+    """
+    function = SerializedFunction(partial(entries.execute, _mark_final), "a checkpoint")
+    crew.wait(crew.submit(Arguments(function, (), {})))
+
+
+def _mark_final() -> None:
+    context = current_replica.get()
+    assert context is not None
+    context.final = True
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Waits for the caller's queued work, and leaves its device scope and its executor."""
+    current_executor().wait()
+    executor = Executor()
+    with scope.entered(None), executor_scope(executor), torch.no_grad():
+        try:
+            yield
+        except Exception:
+            executor.clear_error()
+            raise
+        executor.clear_error()  # Each step has checked its own work. A lost replica is no failure.

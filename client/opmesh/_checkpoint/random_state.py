@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh._checkpoint import calls
+from opmesh._checkpoint.storage import calls
 from opmesh._session import generators
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.peer import Device
@@ -31,7 +31,7 @@ _ACCELERATOR_BYTES = (8, 16)
 
 
 def gather() -> States:
-    return {name: state for states in _everywhere(random_state) for name, state in states.items()}
+    return {name: state for states in _everywhere(_get_states) for name, state in states.items()}
 
 
 def check(states: States) -> None:
@@ -52,10 +52,10 @@ def check(states: States) -> None:
 
 def scatter(states: States) -> None:
     """Tasks and devices that have no saved state keep their own."""
-    _everywhere(set_random_state, states)
+    _everywhere(_set_states, states)
 
 
-def random_state() -> States:
+def _get_states() -> States:
     client = current_client()
     task = _packed(torch.default_generator.get_state())
     for name in ("python", "numpy"):
@@ -70,7 +70,7 @@ def random_state() -> States:
     return states
 
 
-def set_random_state(states: States) -> None:
+def _set_states(states: States) -> None:
     client = current_client()
     if state := states.get(_digest(client.engine.endpoint.task)):
         torch.default_generator.set_state(_unpacked(state))
@@ -98,7 +98,7 @@ def _everywhere(function: Any, *args: Any) -> list[Any]:
                 devices.append(client.peer(task.endpoint).device(task.devices[0]))
             except UnavailableError:
                 continue
-    results = calls.side_by_side([(device, function, args) for device in devices])
+    results = calls.run_all([(device, function, args) for device in devices])
     for result in results:
         if isinstance(result, OpmeshError) and not isinstance(result, UnavailableError):
             raise result

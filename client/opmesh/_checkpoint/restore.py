@@ -9,9 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opmesh._checkpoint import (
-    calls,
     index,
-    participants,
     random_state,
     shards,
     state_loader,
@@ -20,12 +18,18 @@ from opmesh._checkpoint import (
     stored,
 )
 from opmesh._checkpoint.codec import StateDecoder
-from opmesh._checkpoint.participants import Participant
-from opmesh._checkpoint.save import entries_of, folder_of
+from opmesh._checkpoint.participants import (
+    CheckpointGroup,
+    MirroredParticipant,
+    Participant,
+    isolated,
+    participant,
+)
 from opmesh._checkpoint.state_loader import Shapes
 from opmesh._checkpoint.state_tree import Gradients, Key
+from opmesh._checkpoint.storage import calls, task_of
 from opmesh._checkpoint.stored import NUMPY, ShardFile, StoredTensor
-from opmesh._session.ambient import current_executor, home_name
+from opmesh._session.ambient import home_name
 from opmesh._tensor import scope
 from opmesh._training.data.distributed import DistributedInput, InputIterator
 from opmesh_runtime.base.device_spec import DeviceSpec
@@ -59,31 +63,30 @@ def restore(
     Example:
         >>> epoch = om.restore("run/latest", {"model": model, "opt": opt, "epoch": 0})["epoch"]
     """
-    place = folder_of(path)
+    folder = storage.normalize_path(path)
     if state is None:
-        with calls.apart():
-            return stored.read(open_checkpoint(place, io_device).state)  # type: ignore[no-any-return]
-    entries = entries_of(state)
-    crews = participants.crews_in(entries)
-    roster = participants.shared_roster(crews)
-    work = _Restore(entries, 0 if roster is None else roster.process)
-    together = partial(calls.together, roster, "om.restore")
-    with calls.apart():
-        together(lambda: participants.settle(crews))
-        together(lambda: work.check(place, io_device))
-        together(lambda: participants.conclude(crews))
+        with isolated():
+            return stored.read(open_checkpoint(folder, io_device).state)  # type: ignore[no-any-return]
+    entries = state_tree.entries_of(state)
+    group = CheckpointGroup(entries, "om.restore")
+    work = _Restore(entries, group.process)
+    with isolated():
+        group.all_gather(group.wait_for_runs)
+        group.all_gather(lambda: work.check(folder, io_device))
+        group.all_gather(group.end_accumulation)
         try:
-            together(lambda: work.offer(work.objects))
-            together(lambda: work.offer(work.mirrored))
-            together(lambda: work.offer(work.inputs))
+            for items in (work.objects, work.mirrored, work.inputs):
+                group.all_gather(partial(work.load_revocably, items))
         except Exception:
-            work.take_back()
+            work.roll_back()
             raise
-        together(work.finish)
+        group.all_gather(work.finish)
     return entries
 
 
 class _LoadItem(NamedTuple):
+    """One participant, with the state that it is to load."""
+
     key: state_tree.Key
     party: Participant
     saved: Any
@@ -91,7 +94,7 @@ class _LoadItem(NamedTuple):
 
 
 class _Restore:
-    """The calling thread owns it.
+    """One call of `om.restore`. The calling thread owns it.
 
     Only an object's own `load_state_dict` knows which states it takes. So such objects go first,
     and get their earlier states back if one refuses. Inputs are the last of them, because loading
@@ -108,53 +111,51 @@ class _Restore:
         self.inputs: list[_LoadItem] = []
         self._earlier: list[_LoadItem] = []
 
-    def check(self, place: str, io_device: str | DeviceSpec | None) -> None:
-        checkpoint = open_checkpoint(place, io_device)
+    def check(self, folder: str, io_device: str | DeviceSpec | None) -> None:
+        checkpoint = open_checkpoint(folder, io_device)
         if self._process < len(checkpoint.processes):
             self._own = checkpoint.processes[self._process]
         for key, live, saved in state_loader.pairs(self._entries, checkpoint.state):
             own, gradients = self._own.objects.get(key, saved), checkpoint.gradients.get(key, {})
-            step = _LoadItem(key, participants.participant(key, live), own, gradients)
-            current = step.party._opmesh_snapshot(copy=False)
-            state_loader.check(key, current, step.saved, checkpoint.shapes)
+            item = _LoadItem(key, participant(key, live), own, gradients)
+            current = item.party._opmesh_snapshot(copy=False)
+            state_loader.check(key, current, item.saved, checkpoint.shapes)
             if current.kind != "object":
-                self._checked.append(step)
+                self._checked.append(item)
             elif isinstance(live, DistributedInput | InputIterator):
                 with _about(key):
-                    live._check(stored.read(step.saved))
-                self.inputs.append(step)
-            elif isinstance(step.party, participants.Mirrored):
-                self.mirrored.append(step)
+                    live._check(stored.read(item.saved))
+                self.inputs.append(item)
+            elif isinstance(item.party, MirroredParticipant):
+                self.mirrored.append(item)
             else:
-                self.objects.append(step)
-        for name, item in self._entries.items():
-            self._plain[name] = state_loader.filled(item, checkpoint.state[name])
+                self.objects.append(item)
+        for name, entry in self._entries.items():
+            self._plain[name] = state_loader.filled(entry, checkpoint.state[name])
 
-    def offer(self, steps: list[_LoadItem]) -> None:
-        for step in steps:
-            now = step.party._opmesh_snapshot(copy=True)
-            self._earlier.append(step._replace(saved=now.value, gradients=now.gradients or {}))
-            _load(step)
+    def load_revocably(self, items: list[_LoadItem]) -> None:
+        for item in items:
+            now = item.party._opmesh_snapshot(copy=True)
+            self._earlier.append(item._replace(saved=now.value, gradients=now.gradients or {}))
+            _load(item)
 
-    def take_back(self) -> None:
-        for step in reversed(self._earlier):
+    def roll_back(self) -> None:
+        for item in reversed(self._earlier):
             with contextlib.suppress(Exception):  # The refusal is what the user needs to hear of.
-                _load(step)
+                _load(item)
 
     def finish(self) -> None:
         self._earlier = []
-        for step in self._checked:
-            _load(step)
+        for item in self._checked:
+            _load(item)
         random_state.scatter(self._own.random)
         for name, value in self._plain.items():
             self._entries[name] = value
 
 
-def _load(step: _LoadItem) -> None:
-    with _about(step.key):
-        step.party._opmesh_load(step.saved, step.gradients)
-        if isinstance(step.party, participants.Local):
-            current_executor().wait()
+def _load(item: _LoadItem) -> None:
+    with _about(item.key):
+        item.party._opmesh_load(item.saved, item.gradients)
 
 
 @contextlib.contextmanager
@@ -180,7 +181,7 @@ class ProcessState(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """Its tensors are still `StoredTensor`."""
+    """A checkpoint that has been verified and decoded. Its tensors are still in their files."""
 
     state: dict[Any, Any]
     processes: list[ProcessState]
@@ -189,35 +190,38 @@ class Checkpoint(NamedTuple):
     gradients: dict[Key, Gradients]
 
 
-def open_checkpoint(place: str, io_device: str | DeviceSpec | None) -> Checkpoint:
+def open_checkpoint(folder: str, io_device: str | DeviceSpec | None) -> Checkpoint:
+    """Reads the index, and verifies all of its shards."""
     home = scope.resolve(home_name() if io_device is None else io_device)
-    text = calls.on(home, storage.read_index, place)
+    text = calls.run_in_lane(home, storage.read_index, folder)
     while True:
-        document = index.parse(text, place)
+        document = index.parse(text, folder)
         files = {}
         try:
             for name, shard in document["shards"].items():
-                path = os.path.join(place, name)
-                stamp, forms = calls.on(home, shards.verify, path, shard["bytes"], shard["sha256"])
-                file = ShardFile(path, stamp, home.name, calls.task_of(home), io_device is not None)
+                path = os.path.join(folder, name)
+                stamp, forms = calls.run_in_lane(
+                    home, shards.verify, path, shard["bytes"], shard["sha256"]
+                )
+                file = ShardFile(path, stamp, home.name, task_of(home), io_device is not None)
                 files[name] = (file, forms)
             break
         except DataLossError:
             # A save may have replaced it meanwhile.
-            earlier, text = text, calls.on(home, storage.read_index, place)
+            earlier, text = text, calls.run_in_lane(home, storage.read_index, folder)
             if text == earlier:
                 raise
-    return interpret(document, files, place)
+    return interpret(document, files, folder)
 
 
 def interpret(
     document: dict[str, Any],
     files: Mapping[str, tuple[ShardFile, dict[str, shards.Form]]],
-    place: str,
+    folder: str,
 ) -> Checkpoint:
-    """For a parsed index whose shards have been verified."""
+    """Decodes a parsed index whose shards have been verified."""
     decoder = StateDecoder(files)
-    with index.understanding(place):
+    with index.blaming_index(folder):
         state = decoder.decode(document["state"])
         if not isinstance(state, dict):
             raise ValueError("its state is not a dict")

@@ -1,4 +1,4 @@
-"""Checks that a saved state fits the objects that are to take it, and changes nothing."""
+"""Checks that a saved state fits real objects, and loads it into them, wherever they are."""
 
 from __future__ import annotations
 
@@ -12,13 +12,21 @@ import torch
 from opmesh._checkpoint import state_tree, stored
 from opmesh._checkpoint import stored as layouts
 from opmesh._checkpoint.codec import component_key
-from opmesh._checkpoint.state_tree import Gradients, Key, ObjectState, identity, parameters_of
+from opmesh._checkpoint.state_tree import (
+    WALKER,
+    Gradients,
+    Key,
+    ObjectState,
+    identity,
+    parameters_of,
+)
 from opmesh._checkpoint.stored import NUMPY, StoredTensor
 from opmesh._session.peer import Device
 from opmesh._state.packed import PackedTensor
 from opmesh._state.variable import Variable
 from opmesh._tensor import moving
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.modules import EXTRA_STATE
 
 # Keys that schedulers and named parameters add to an optimizer's groups.
 _ADDED = {
@@ -39,19 +47,20 @@ Shapes = Mapping[int, Sequence[tuple[int, ...]]]
 
 
 def pairs(current: Any, saved: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
-    """Each live thing in a structure, with what was saved in its place."""
+    """Each live leaf of a structure, with what was saved in its place."""
     if state_tree.is_live(current):
         yield key, current, saved
     elif not key or state_tree.holds_live(current):
         if isinstance(current, dict):
             _require(key, current, saved)
         elif not isinstance(saved, list | tuple | deque) or len(saved) != len(current):
-            raise misfit(key, saved, current)
-        for name, item in state_tree.children(current) or ():
-            yield from pairs(item, _entry(saved, name, item), (*key, name))
+            raise _misfit(key, saved, current)
+        for inner, item in WALKER.items(current, key):
+            yield from pairs(item, _entry(saved, inner[-1], item), inner)
 
 
 def check(key: Key, current: ObjectState, saved: Any, shapes: Shapes) -> None:
+    """Raises if the saved state does not fit the object, and changes nothing."""
     if current.kind == "tensor":
         _check_tensors(key, current.value, saved)
     elif current.kind == "module":
@@ -61,10 +70,10 @@ def check(key: Key, current: ObjectState, saved: Any, shapes: Shapes) -> None:
     elif current.kind == "value":
         _check_value(key, current.value, saved, shapes)
     elif isinstance(current.value, dict) and not isinstance(saved, dict):
-        raise misfit(key, saved, current.value)
+        raise _misfit(key, saved, current.value)
 
 
-def misfit(key: Key, saved: Any, current: Any) -> InvalidArgumentError:
+def _misfit(key: Key, saved: Any, current: Any) -> InvalidArgumentError:
     return _mismatch(key, f"is {_describe(saved)} in the checkpoint, but {_describe(current)} here")
 
 
@@ -81,7 +90,7 @@ def _entry(saved: Any, name: Any, current: Any) -> Any:
 
 def _require(key: Key, current: Any, saved: Any) -> None:
     if not isinstance(saved, dict):
-        raise misfit(key, saved, current)
+        raise _misfit(key, saved, current)
     for name in current:
         if name not in saved:
             there = ", ".join(map(repr, list(saved)[:_LISTED])) + " ..." * (len(saved) > _LISTED)
@@ -105,7 +114,7 @@ def _check_tensor(key: Key, current: Any, saved: Any) -> None:
     if not isinstance(current, torch.Tensor | np.ndarray):
         return
     if not isinstance(saved, StoredTensor) or _describe(saved) != _describe(current):
-        raise misfit(key, saved, current)
+        raise _misfit(key, saved, current)
     if isinstance(current, torch.Tensor) and saved.layout == layouts.DENSE and current.numel():
         axes = zip(current.shape, current.stride(), strict=True)
         if any(size > 1 and not stride for size, stride in axes):
@@ -117,7 +126,7 @@ def _check_module(key: Key, current: dict[str, Any], saved: Any) -> None:
     for name, entry in saved.items():
         if name not in current:
             raise _mismatch((*key, name), "is in the checkpoint, but not in the module")
-        if name.rpartition(".")[2] != "_extra_state":
+        if name.rpartition(".")[2] != EXTRA_STATE:
             _check_tensor((*key, name), current[name], entry)
 
 
@@ -151,17 +160,17 @@ def _check_optimizer(
 def _check_value(key: Key, current: Any, saved: Any, shapes: Shapes) -> None:
     """A plain value that a handle stands for, which can only be changed in place."""
     if state_tree.holds_live(current):
-        for inner, snapshot, entry in pairs(current, saved, key):
-            if not isinstance(snapshot, ObjectState):
+        for inner, state, entry in pairs(current, saved, key):
+            if not isinstance(state, ObjectState):
                 raise _mismatch(inner, "is a handle inside another, and needs a key of its own")
-            check(inner, snapshot, entry, shapes)
+            check(inner, state, entry, shapes)
     elif isinstance(current, np.ndarray):
         _check_tensor(key, current, saved)
     elif not isinstance(current, _MUTABLE):
         if type(saved) is not type(current) or saved != current:
             raise _mismatch(key, f"holds {_describe(current)}, which cannot be changed in place")
     elif not any(isinstance(current, kind) and isinstance(saved, kind) for kind in _MUTABLE):
-        raise misfit(key, saved, current)
+        raise _misfit(key, saved, current)
 
 
 def _describe(value: Any) -> str:
@@ -190,7 +199,7 @@ def load_with_gradients(obj: Any, saved: Any, saved_gradients: Gradients) -> Non
 
 
 def load(obj: Any, saved: Any) -> None:
-    """Each tensor is read by the device that it is for, and where it can be, in place."""
+    """Loads a checked state. Each tensor is read by its own device, in place where it can be."""
     if isinstance(obj, PackedTensor):
         for place, component in enumerate(obj.components):
             load(component, saved[place] if isinstance(saved, list) else saved)
@@ -211,24 +220,28 @@ def load(obj: Any, saved: Any) -> None:
             saved = _read_into(saved, lambda key, _: current.get(key))
         state = stored.read_onto(saved, lambda key, _: _home(current.get(key)))
         if not isinstance(obj, torch.nn.Module):  # A module copies; others may keep what they get.
-            state = state_tree.walk(state, lambda key, leaf: _beside(current.get(key), leaf))
+            state = state_tree.map_leaves(lambda key, leaf: _beside(current.get(key), leaf), state)
         obj.load_state_dict(state)
     else:
         _load_structure(obj, saved)
 
 
 def filled(current: Any, saved: Any) -> Any:
-    """The structure with the saved plain values, and with its live things where they were."""
+    """The structure with the saved plain values, and with its live leaves where they were."""
     if state_tree.is_live(current):
         return current
     if not state_tree.holds_live(current):
         value = stored.read(saved)
         named = hasattr(current, "_make") and type(value) is tuple and len(value) == len(current)
         return current._make(value) if named else value
-    items = [(name, filled(item, saved[name])) for name, item in state_tree.children(current) or ()]
+    items = [filled(item, saved[name]) for (name,), item in WALKER.items(current)]
+    result = WALKER.rebuild(current, items)
     if isinstance(current, dict):
-        items += stored.read({n: item for n, item in saved.items() if n not in current}).items()
-    return state_tree.rebuilt(current, items)
+        for name, value in stored.read(
+            {n: v for n, v in saved.items() if n not in current}
+        ).items():
+            result[name] = value
+    return result
 
 
 def _load_structure(obj: Any, saved: Any) -> None:
@@ -247,13 +260,13 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     parameters = dict(zip(numbers, parameters_of(optimizer), strict=False))
 
-    def parameter_for(key: state_tree.Key, tensor: Any) -> torch.Tensor | None:
+    def parameter_for(key: Key, tensor: Any) -> torch.Tensor | None:
         follows = len(key) > 2 and key[0] == "state" and key[2] != "step"
         return parameters.get(key[1]) if follows and getattr(tensor, "shape", ()) else None
 
     taken: set[Hashable] = set()
 
-    def place_for(key: state_tree.Key, tensor: Any) -> torch.Tensor | None:
+    def place_for(key: Key, tensor: Any) -> torch.Tensor | None:
         """Fused kernels take the state to have its parameter's strides."""
         like = parameter_for(key, tensor)
         if like is None or like.layout is not torch.strided or like.shape != tensor.shape:
@@ -272,23 +285,23 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
     optimizer.load_state_dict(state)
 
 
-def _read_into(saved: Any, place_for: Callable[[state_tree.Key, StoredTensor], Any]) -> Any:
+def _read_into(saved: Any, place_for: Callable[[Key, StoredTensor], Any]) -> Any:
     """The state, with the tensors that have been read into their places. The rest stay stored."""
     pairs = []
 
-    def place(key: state_tree.Key, leaf: Any) -> Any:
+    def place(key: Key, leaf: Any) -> Any:
         if isinstance(leaf, StoredTensor) and stored.fits(leaf, tensor := place_for(key, leaf)):
             pairs.append((leaf, tensor))
             return tensor
         return leaf
 
-    state = state_tree.walk(saved, place)
+    state = state_tree.map_leaves(place, saved)
     stored.fill(pairs)
     return state
 
 
 def _beside(current: Any, value: Any) -> Any:
-    """On the accelerator of the tensor that it replaces."""
+    """The value, moved to the accelerator of the tensor that it replaces."""
     both = isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor)
     return value.to(current.device) if both and not current.is_cpu else value
 

@@ -1,16 +1,14 @@
-"""How a handle takes part in a save and a restore.
+"""Walks the state that a user saves or restores, and captures the state of the objects in it.
 
-A handle stands for an object that is elsewhere, perhaps in pieces. It defines the two methods of
-`Participant`, and presents the state as the plain local object would, so that a checkpoint knows
-nothing of strategies. Files, checks and atomicity are not its concern. A `Replicated` or a `Ref`
-that does not define them gets the defaults in `handles.py`.
+A leaf is *live* if a restore loads into it, as into a tensor, a module or a handle. Any other leaf
+is a plain value, which a restore replaces.
 """
 
 from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -20,17 +18,21 @@ from opmesh._state.variable import Variable
 from opmesh._tensor import remote
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH
+from opmesh_runtime.compat.tensor import storage_id, version
+from opmesh_runtime.tensors.trees import TreeWalker
 
+#: The keys and indices that lead to a value.
+Key = tuple[Any, ...]
 #: The `.grad` of those of an object's tensors that have one, by the keys that lead to them.
-Gradients = dict[tuple[Any, ...], Any]
+Gradients = dict[Key, Any]
 
 
 class ObjectState(NamedTuple):
-    """The state of one object. `snapshots.take(obj, copy)` makes it from a real one."""
+    """The state of one object. `capture` makes it from a real object."""
 
-    #: It decides how a checkpoint is checked against the object. A "tensor", a "module" and an
+    #: How a checkpoint is checked against the object. A "tensor", a "module" and an
     #: "optimizer" must fit in keys, shapes and dtypes, and an "object" judges for itself. A "value"
-    #: is a plain structure, which may hold further snapshots.
+    #: is a plain structure, which may hold further object states.
     kind: Literal["tensor", "module", "optimizer", "object", "value"]
     #: The tensor, the `state_dict()` or the structure. Leave tensors where they are, as remote
     #: tensors: each is written by the task that holds it.
@@ -43,16 +45,12 @@ class ObjectState(NamedTuple):
     gradients: Gradients | None = None
 
 
-#: The keys and indices that lead to a value.
-Key = tuple[Any, ...]
-
-
 def name_of(key: Key) -> str:
     return "/".join(map(str, key))
 
 
 def is_live(value: Any) -> bool:
-    """Whether a restore loads into it. Anything else is a plain value, which is replaced."""
+    """Whether a restore loads into the value. Anything else is a plain value, which is replaced."""
     kind = type(value)
     if issubclass(kind, torch.Tensor | torch.Generator | ObjectState):
         return True
@@ -61,36 +59,42 @@ def is_live(value: Any) -> bool:
     return not isinstance(value, type) and callable(getattr(value, "state_dict", None))
 
 
-def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """None if it is not a container."""
-    if not isinstance(value, dict | list | tuple | deque) or is_live(value):
-        return None
-    return list(value.items() if isinstance(value, dict) else enumerate(value))
+class _StateWalker(TreeWalker):
+    """Enters dicts, lists, tuples and deques, unless they are live. A path is a `Key`."""
+
+    def is_container(self, value: Any) -> bool:
+        return isinstance(value, dict | list | tuple | deque) and not is_live(value)
+
+    def keys(self, container: Any) -> list[Any]:
+        return list(container if isinstance(container, dict) else range(len(container)))
+
+    def items(self, container: Any, path: Key = ()) -> list[tuple[Key, Any]]:
+        check_depth(path)
+        return super().items(container, path)
+
+    def rebuild(self, like: Any, children: list[Any]) -> Any:
+        """Avoids the constructor of a subclass, which may take other arguments."""
+        if isinstance(like, tuple):
+            return getattr(like, "_make", type(like))(children)
+        result = copy.copy(like)
+        for key, child in zip(self.keys(like), children, strict=True):
+            result[key] = child
+        return result
 
 
-def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
-    """A container of the same type, with these children."""
-    if isinstance(like, tuple):
-        return getattr(like, "_make", type(like))(item for _, item in items)
-    result = copy.copy(like)
-    for name, item in items:
-        result[name] = item
-    return result
+WALKER = _StateWalker()
+#: `map_leaves(change, tree)` copies the containers, with `change(key, leaf)` for each leaf.
+map_leaves: Callable[..., Any] = WALKER.map_with_path
+leaves: Callable[[Any], list[tuple[Key, Any]]] = WALKER.leaves_with_path
 
 
-def walk(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
-    """A copy of the containers, with `change(key, leaf)` for each leaf."""
-    if (items := children(value)) is None:
-        return change(key, value)
-    check_depth(key)
-    return rebuilt(value, [(name, walk(item, change, (*key, name))) for name, item in items])
-
-
-def leaves(value: Any, key: Key = ()) -> list[tuple[Key, Any]]:
-    if (items := children(value)) is None:
-        return [(key, value)]
-    check_depth(key)
-    return [leaf for name, item in items for leaf in leaves(item, (*key, name))]
+def entries_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The `state` that was given to `om.save` or `om.restore`, as a dict."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be a dict, such as {{'model': model}}, not a {type(state).__name__}."
+        )
+    return state if isinstance(state, dict) and WALKER.is_container(state) else dict(state)
 
 
 def holds_live(value: Any) -> bool:
@@ -110,7 +114,7 @@ class UninitializedTensor:
 
 
 def capture(obj: Any, copy: bool) -> ObjectState:
-    """With `copy`, later changes to the object leave it as it is. Tied tensors stay tied."""
+    """The object's state. With `copy`, later changes do not show in it. Tied tensors stay tied."""
     kept: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def keep(key: Key, leaf: Any) -> Any:
@@ -135,20 +139,20 @@ def capture(obj: Any, copy: bool) -> ObjectState:
             return ObjectState("tensor", leaf.get_state())
         if not is_live(leaf) or not hasattr(leaf, "state_dict"):
             return leaf
-        state = walk(leaf.state_dict(), keep, key)
+        state = map_leaves(keep, leaf.state_dict(), key)
         if isinstance(leaf, torch.optim.Optimizer):
             return ObjectState("optimizer", state, [list(p.shape) for p in parameters_of(leaf)])
         return ObjectState("module" if isinstance(leaf, torch.nn.Module) else "object", state)
 
-    result = walk(obj, one)
+    result = map_leaves(one, obj)
     snapshot = result if isinstance(result, ObjectState) else ObjectState("value", result)
-    return snapshot._replace(gradients=walk(gradients_of(obj), keep))
+    return snapshot._replace(gradients=map_leaves(keep, gradients_of(obj)))
 
 
 def versions(obj: Any) -> list[int]:
-    """They change when one of its tensors is written in place."""
+    """Numbers that change when one of the object's tensors is written in place."""
     tensors = _tensors(capture(obj, copy=False))
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return [version(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -170,16 +174,16 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return id(tensor)
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    return tensor.untyped_storage()._cdata, view, tensor.is_conj(), tensor.is_neg()
+    return storage_id(tensor), view, tensor.is_conj(), tensor.is_neg()
 
 
 def gradients_of(obj: Any) -> Gradients:
-    """The tensors themselves, and no copies."""
+    """The gradients of the object's tensors, which no `state_dict()` has. None is copied."""
     return {key: tensor.grad for key, tensor in gradient_holders(obj) if tensor.grad is not None}
 
 
 def gradient_holders(obj: Any) -> Iterator[tuple[Key, torch.Tensor]]:
-    """Its tensors that can have a gradient."""
+    """The object's tensors that can have a gradient."""
     for key, leaf in leaves(obj):
         if is_live(leaf) and not isinstance(leaf, torch.Tensor | torch.nn.Module):
             for name, attribute in getattr(leaf, "__dict__", {}).items():

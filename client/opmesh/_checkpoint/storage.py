@@ -1,4 +1,4 @@
-"""Replaces the checkpoint in a folder atomically. It runs in the client, or on the `io_device`.
+"""Holds every operation on the file system, and replaces the checkpoint in a folder atomically.
 
 A save has an id, which is in the names of its files. It first makes an empty *pending* file, then
 its shards. Last it writes the index into the pending file, and renames that into place. Renaming
@@ -9,53 +9,95 @@ Either file also shows that shards with no index are a save that never finished,
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import stat
-from typing import Any
+from collections.abc import Iterator
+from typing import BinaryIO
 
-import torch
+import safetensors
 
-from opmesh._checkpoint import index, shards
+from opmesh._checkpoint import index
+from opmesh._functions.internal import InternalCalls
+from opmesh._session.ambient import current_client
+from opmesh._session.peer import Device
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     AbortedError,
     FailedPreconditionError,
     NotFoundError,
     OpmeshError,
+    ResourceExhaustedError,
 )
 from opmesh_runtime.base.limits import MAX_CHECKPOINT_INDEX_BYTES
 
+#: Runs a part of a save or a restore on the task that has the tensors, or that sees the files.
+calls = InternalCalls("a checkpoint's ")
+#: What tells one version of a file from another, on any task that sees it.
+Stamp = tuple[int, ...]
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MARK = re.compile(r"opmesh-([0-9a-f]{16})\.(pending|abandoned)")
 _NOT_A_FOLDER = " That is a file, and om.save makes folders. If torch.save made it, use torch.load."
 
 
+def normalize_path(path: str | os.PathLike[str]) -> str:
+    """The absolute name of the folder that a user has given, which every task can use."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            "The checkpoint's path comes first, as in om.save(path, state), not a "
+            f"{type(path).__name__}."
+        )
+    name = os.fsdecode(path)
+    # A `Path` has made one slash of the two in a URL.
+    if not name or "://" in name or _SCHEME.match(name):
+        raise ValueError(
+            f"A checkpoint's path must name a folder on a disk, not {name!r}. Mount the storage, "
+            "or save to a folder and upload that."
+        )
+    name = os.path.expanduser(name)
+    name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    if any(0xD800 <= ord(character) < 0xE000 for character in name):
+        raise ValueError(f"A checkpoint's path must be UTF-8, unlike {name!r}. Rename the folder.")
+    return name
+
+
 def begin(folder: str, save: str) -> None:
-    with shards.writing(folder):
+    """Marks the save as pending, and gives up any other save to the folder."""
+    with _writing(folder):
         _make(folder)
-        shards.sync_folder(folder)  # The index's own save may not have lived to do that.
+        _sync_folder(folder)  # The index's own save may not have lived to do that.
         _sweep(folder)  # What killed saves have left may be what fills the disk.
         with open(_mark(folder, save), "xb"):
-            shards.sync_folder(folder)
+            _sync_folder(folder)
 
 
-def add_shard(folder: str, save: str, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """On any task. Returns what the index is to say of the file."""
+@contextlib.contextmanager
+def new_shard(folder: str, save: str, name: str) -> Iterator[BinaryIO]:
+    """Opens a file of a pending save, on any task. The file is durable once the block ends."""
     path = os.path.join(folder, name)
     if not os.path.exists(_mark(folder, save)):
         raise FailedPreconditionError(
-            f"{shards.own_task()} does not see the client's folder {folder}. Save to a disk that "
+            f"{_own_task()} does not see the client's folder {folder}. Save to a disk that "
             "they share, or pass io_device to have one task write everything."
         )
     try:
-        return shards.write(path, tensors)
+        with _writing(path), open(path, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            _sync_folder(folder)
     finally:
         if not os.path.exists(_mark(folder, save)):  # Whoever gave it up may have missed this file.
             _remove(path)
 
 
 def commit(folder: str, save: str, text: bytes) -> None:
+    """Makes the text the folder's index, and removes the checkpoint that it replaces."""
     path, pending = os.path.join(folder, index.NAME), _mark(folder, save)
-    with shards.writing(path):
+    with _writing(path):
         try:
             with open(pending, "r+b") as file:
                 file.write(text)
@@ -64,7 +106,7 @@ def commit(folder: str, save: str, text: bytes) -> None:
             os.replace(pending, path)
         except FileNotFoundError:
             raise overtaken(folder) from None
-        shards.sync_folder(folder)
+        _sync_folder(folder)
     with contextlib.suppress(OSError):
         _sweep(folder, others=False)
 
@@ -89,7 +131,7 @@ def overtaken(folder: str) -> AbortedError:
 
 def read_index(folder: str) -> bytes:
     path = os.path.join(folder, index.NAME)
-    with shards.reading(path):
+    with reading(path):
         try:
             found = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -97,15 +139,89 @@ def read_index(folder: str) -> bytes:
             if set(written.values()) <= set(marked.values()):
                 hint = _NOT_A_FOLDER if os.path.isfile(folder) else ""
                 raise NotFoundError(
-                    f"{shards.own_task()} finds no checkpoint at {folder}.{hint}"
+                    f"{_own_task()} finds no checkpoint at {folder}.{hint}"
                 ) from None
             found = os.stat(path)  # A first save may have finished just now.
         if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_CHECKPOINT_INDEX_BYTES:
-            raise shards.damaged(
+            raise index.damaged(
                 path, f"it is not a file of at most {MAX_CHECKPOINT_INDEX_BYTES >> 20} MiB"
             )
         with open(path, "rb") as file:
             return file.read()
+
+
+@contextlib.contextmanager
+def open_shard(path: str) -> Iterator[BinaryIO]:
+    with reading(path), open(path, "rb") as file:
+        yield file
+
+
+def check_size(path: str, size: int) -> Stamp:
+    """Raises unless the path is a file of that size."""
+    with reading(path):
+        found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode) or found.st_size != size:
+        raise index.damaged(path, f"it has {found.st_size} bytes instead of {size}")
+    return _stamp(found)
+
+
+def task_of(device: Device) -> str:
+    return device.peer.link.peer.task
+
+
+def sees(path: str, stamp: Stamp) -> bool:
+    """Whether this task can read the very file that another task has stamped."""
+    try:
+        return _stamp(os.stat(path)) == stamp and os.access(path, os.R_OK)
+    except OSError:
+        return False
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such call.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        what = f"{_own_task()} cannot write {path}: {error.strerror or error}."
+        if error.errno in _FULL:
+            raise ResourceExhaustedError(
+                f"{what} Free some space: a save needs room for the last checkpoint and the new."
+            ) from None
+        raise FailedPreconditionError(f"{what} Save to a folder that it can write.") from None
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Turns a failure to read the file into opmesh's error."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise index.damaged(path, "it is missing") from None
+    except PermissionError:
+        raise FailedPreconditionError(
+            f"{_own_task()} has no permission to read {path}. Grant it, or pass io_device."
+        ) from None
+    except (OSError, safetensors.SafetensorError) as error:
+        raise index.damaged(path, str(error)) from None
+
+
+def _own_task() -> str:
+    return short_task(current_client().engine.endpoint.task)
+
+
+def _stamp(found: os.stat_result) -> Stamp:
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _sweep(folder: str, others: bool = True) -> None:
@@ -145,7 +261,7 @@ def _make(folder: str) -> None:
     if not os.path.isdir(folder):
         _make(parent := os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        shards.sync_folder(parent)
+        _sync_folder(parent)
 
 
 def _mark(folder: str, save: str, state: str = "pending") -> str:

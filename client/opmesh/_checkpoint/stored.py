@@ -1,4 +1,4 @@
-"""A tensor that is still in its file, and how any task reads it."""
+"""A tensor that is still in its file, the dense parts that it is stored as, and how to read it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from opmesh._checkpoint import calls, shards, state_tree
+from opmesh._checkpoint import index, shards, state_tree, storage
+from opmesh._checkpoint.storage import calls
+from opmesh._functions.internal import is_local
 from opmesh._session.ambient import current_client
 from opmesh._session.peer import Device
 from opmesh._tensor import moving, remote, scope
 from opmesh._tensor.transfer import current_device
+from opmesh_runtime.compat.state_dict import make_per_channel_quantized, make_per_tensor_quantized
+from opmesh_runtime.compat.tensor import sparse_indices, sparse_values
 from opmesh_runtime.tensors import sparse
 
 NUMPY = "numpy"
@@ -39,7 +43,7 @@ class ShardFile(NamedTuple):
     """A shard that has been verified."""
 
     path: str
-    stamp: tuple[int, ...]
+    stamp: storage.Stamp
     #: The device that has verified it, and its task. It reads for tasks that do not see the file.
     reader: str
     task: str
@@ -49,7 +53,10 @@ class ShardFile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """A dense tensor has a file and a name. Any other, or a numpy array, has dense parts."""
+    """A tensor or a numpy array that is still in its file.
+
+    A dense tensor has a file and a name. Any other, or a numpy array, has dense parts.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
@@ -76,10 +83,10 @@ def read_onto(saved: Any, choose: Callable[[state_tree.Key, StoredTensor], Devic
         if device is None:
             values = list(map(_read, group))
         else:
-            values = [moving.bring(t, device) for t in calls.on(device, load, list(group))]
+            values = [moving.bring(t, device) for t in calls.run_in_lane(device, load, list(group))]
         wanted[device] = dict(zip(group, values, strict=True))
-    return state_tree.walk(
-        saved, lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf
+    return state_tree.map_leaves(
+        lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf, saved
     )
 
 
@@ -104,51 +111,51 @@ def fill(pairs: Iterable[tuple[Any, Any]]) -> None:
     away: dict[Device, list[tuple[StoredTensor, torch.Tensor]]] = {}
     for saved, tensor in pairs:
         device = moving.location(tensor)
-        if device is None or calls.is_here(device):
+        if device is None or is_local(device):
             _fill(saved, tensor)
         else:
             away.setdefault(device, []).append((saved, tensor.detach()))
     for device, group in away.items():
-        calls.on(device, fill, group)
+        calls.run_in_lane(device, fill, group)
 
 
 def _fill(saved: StoredTensor, tensor: torch.Tensor) -> None:
     file, start = saved.file, 0
     assert file is not None
     own = current_client().engine.endpoint.task == file.task
-    direct = own or (not file.private and shards.sees(file.path, file.stamp))
+    direct = own or (not file.private and storage.sees(file.path, file.stamp))
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         for piece in shards.pieces(tensor.detach()) if tensor.numel() else ():
             span = (file.path, file.stamp, saved.name, start, piece.nbytes)
             if direct:
                 data = shards.read(*span)
             else:
-                data = calls.on(scope.resolve(file.reader), shards.read, *span)
+                data = calls.run_in_lane(scope.resolve(file.reader), shards.read, *span)
             piece.copy_(torch.frombuffer(data, dtype=piece.dtype).view(piece.shape))
             start += piece.nbytes
 
 
 def _read(saved: StoredTensor) -> Any:
     if saved.parts:
-        return _whole(saved, list(map(_read, saved.parts)))
+        return _assemble(saved, list(map(_read, saved.parts)))
     tensor = shards.empty(saved.shape, saved.dtype)
     _fill(saved, tensor)
     return tensor
 
 
-def _whole(tensor: StoredTensor, parts: list[torch.Tensor]) -> Any:
+def _assemble(tensor: StoredTensor, parts: list[torch.Tensor]) -> Any:
     try:
         if tensor.layout == NUMPY:
             return np.ndarray(tensor.shape, tensor.dtype, parts[0].numpy().data).copy()
-        return put_together(tensor.layout, tensor.shape, parts)
+        return _put_together(tensor.layout, tensor.shape, parts)
     except (RuntimeError, TypeError, ValueError) as error:
         first = tensor.parts[0]
         assert first.file is not None
-        raise shards.damaged(first.file.path, f"{first.name!r} is malformed ({error})") from None
+        raise index.damaged(first.file.path, f"{first.name!r} is malformed ({error})") from None
 
 
 def layout_of(tensor: torch.Tensor) -> str:
-    """Not `DENSE` or in `PARTS` if it cannot be stored."""
+    """The name of the tensor's layout. Only `DENSE` and those in `PARTS` can be stored."""
     if tensor.is_nested or tensor.is_meta:
         return "nested" if tensor.is_nested else "meta"
     if tensor.is_quantized:
@@ -158,9 +165,14 @@ def layout_of(tensor: torch.Tensor) -> str:
 
 
 def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense parts of a sparse or quantized tensor."""
     match layout_of(tensor):
         case "sparse_coo":
-            return [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]
+            return [
+                sparse_indices(tensor),
+                sparse_values(tensor),
+                torch.tensor(tensor.is_coalesced()),
+            ]
         case "sparse_csr" | "sparse_bsr":
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         case "sparse_csc" | "sparse_bsc":
@@ -172,13 +184,13 @@ def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.int_repr(), scales, zeros, torch.tensor(tensor.q_per_channel_axis())]
 
 
-def put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor:
+def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor:
     first, second, third, *rest = parts
     with warnings.catch_warnings(action="ignore"):  # That these layouts are new, or old.
         if layout == "per_tensor_affine":
-            return torch._make_per_tensor_quantized_tensor(first, float(second), int(third))
+            return make_per_tensor_quantized(first, float(second), int(third))
         if layout == "per_channel_affine":
-            return torch._make_per_channel_quantized_tensor(first, second, third, int(rest[0]))
+            return make_per_channel_quantized(first, second, third, int(rest[0]))
         if layout == "sparse_coo":
             return sparse.assemble(first, second, shape, bool(third))
         return torch.sparse_compressed_tensor(

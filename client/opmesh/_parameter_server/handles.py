@@ -92,7 +92,7 @@ class Served(Replicated[T]):
     def _conclude(self) -> bool:
         """Ends an accumulation. False if there is no worker, and so no gradient."""
         if working := bool(self._crew.places().devices):
-            participants.conclude([self._crew])
+            participants.end_accumulation(self._crew)
         return working
 
     @property

@@ -174,7 +174,7 @@ def test_a_write_that_finds_no_room_leaves_the_last_checkpoint(saved, large):
     assert files_in(saved) == before
 
 
-@pytest.mark.parametrize("stage", ["add_shard", "commit"])
+@pytest.mark.parametrize("stage", ["new_shard", "commit"])
 def test_of_two_saves_at_once_the_later_one_stands(saved, monkeypatch, stage):
     real = getattr(storage, stage)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import opmesh as om
-from opmesh._checkpoint import index, shards
+from opmesh._checkpoint import index, storage
 from tests.client.checkpoint.samples import assert_identical, index_of, shards_in
 from tests.client.training.oracle import (
     assert_in_step,
@@ -40,7 +40,7 @@ def test_three_replicas_restore_on_two_and_on_none_and_back(cluster, tmp_path, m
     for batch in three.distribute(data[:2]):
         three.run(step, *objects, batch)
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "write", None)  # The workers write them, and not this process.
+        patch.setattr(storage, "new_shard", None)  # The workers write them, and not this process.
         om.save(tmp_path, named(*objects))
     names = [name for path in shards_in(tmp_path) for name in safetensors.torch.load_file(path)]
     assert (len(shards_in(tmp_path)), len(names), len(set(names))) == (3, 20, 20)
@@ -143,8 +143,8 @@ def test_remote_state_is_written_by_workers(cluster, tmp_path, monkeypatch, io_d
     state["variable"].assign_add(1)
     monkeypatch.chdir(tmp_path)
     if io_device:
-        monkeypatch.setattr(shards, "reading", None)
-        monkeypatch.setattr(shards, "writing", None)
+        monkeypatch.setattr(storage, "reading", None)
+        monkeypatch.setattr(storage, "_writing", None)
     om.save("relative", state, io_device=io_device)
     # The client holds the optimizer's step counts.
     assert len(shards_in(tmp_path / "relative")) == (1 if io_device else 3)

@@ -10,7 +10,7 @@ from torch import nn
 
 import opmesh as om
 from opmesh._checkpoint import storage
-from opmesh._checkpoint.participants import Placed
+from opmesh._checkpoint.participants import RefParticipant
 from tests.client.checkpoint.samples import assert_identical
 from tests.client.training.oracle import assert_same_model, batches, loss_of, network, with_sgd
 from tests.support import W0, W1, split_cpu
@@ -143,7 +143,7 @@ def test_a_placed_object_that_is_written_during_a_save_is_not_torn(cluster, tmp_
         bump("a")
         real(*args)
 
-    def versions(placed, real=Placed.versions):
+    def versions(placed, real=RefParticipant.versions):
         if len(calls) == 1:
             bump("b")
         calls.append(placed)
@@ -151,7 +151,7 @@ def test_a_placed_object_that_is_written_during_a_save_is_not_torn(cluster, tmp_
 
     pair, calls = om.place({"a": torch.zeros(1), "b": torch.zeros(1)}, W0), []
     monkeypatch.setattr(storage, "begin", begin)
-    monkeypatch.setattr(Placed, "versions", versions)
+    monkeypatch.setattr(RefParticipant, "versions", versions)
     om.save(tmp_path, {"pair": pair})
     saved = om.restore(tmp_path)["pair"]
     assert saved["a"] == saved["b"] == 1
