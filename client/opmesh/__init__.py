@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     from opmesh._tensor.transfer import fetch as fetch
     from opmesh._tensor.transfer import to as to
     from opmesh._tracing.scope import trace as trace
-    from opmesh._training.controller.values import PerReplica as PerReplica
+    from opmesh._training.controller.per_replica import PerReplica as PerReplica
     from opmesh._training.data.datasets import MultiDeviceIterator as MultiDeviceIterator
     from opmesh._training.data.datasets import replicate_dataset as replicate_dataset
     from opmesh._training.replica.context import replica_context as replica_context
@@ -113,7 +113,7 @@ _NAMES = {
     "opmesh._state.variable": ("Variable",),
     "opmesh._training.strategies.mirrored": ("MirroredStrategy", "OneDeviceStrategy"),
     "opmesh._training.strategies.multi_worker": ("MultiWorkerMirroredStrategy",),
-    "opmesh._training.controller.values": ("PerReplica",),
+    "opmesh._training.controller.per_replica": ("PerReplica",),
     "opmesh._training.strategies.xla": ("XLAStrategy",),
     "opmesh._tensor.scope": ("device",),
     "opmesh._tensor.transfer": ("current_device", "device_of", "fetch", "to"),

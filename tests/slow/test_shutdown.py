@@ -171,7 +171,9 @@ def test_a_strategy_that_waits_for_a_replacement_lets_the_leaver_go(fresh):
     with om.local_cluster(workers=2) as cluster:
         strategy, pid = om.MirroredStrategy(min_replicas=2, wait_timeout=120), cluster.pid(W0)
         operator = threading.Thread(target=replace)
-        with strategy._crew.paused():  # So that this thread is the one to regroup, and to wait.
+        with (
+            strategy._controller.paused()
+        ):  # So that this thread is the one to reconfigure, and to wait.
             strategy.run(stop_once, pid)
             operator.start()
             pids = strategy.run(os.getpid).values

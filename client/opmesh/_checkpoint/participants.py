@@ -29,9 +29,9 @@ from opmesh._session.executor_scope import executor_scope
 from opmesh._session.inside import current_replica
 from opmesh._session.peer import Device
 from opmesh._tensor import remote, scope
-from opmesh._training.controller.arguments import Arguments
-from opmesh._training.controller.crew import Crew
-from opmesh._training.replica import entries
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.replica import service
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base import error_codec
@@ -140,18 +140,20 @@ class MirroredParticipant(ViewParticipant):
     """An object of which every replica has a copy."""
 
     def __init__(self, handle: Replicated[Any]) -> None:
-        self._handle, self._crew = handle, handle._crew
+        self._handle, self._controller = handle, handle._controller
 
     def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return self._crew.ask(capture, self._handle, copy)[0]  # type: ignore[no-any-return]
+        return self._controller.ask(capture, self._handle, copy)[0]  # type: ignore[no-any-return]
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         """A load is not a run, so it has no rollback point. After a loss it is done again."""
-        self._crew.ask(load_with_gradients, self._handle, saved, gradients, everywhere=True)
+        self._controller.ask(load_with_gradients, self._handle, saved, gradients, everywhere=True)
 
     def view(self, attempt: WriteAttempt) -> ObjectState:
         """Takes each tensor from the replica whose task has the least to write so far."""
-        each: list[ObjectState] = self._crew.ask(capture, self._handle, False, everywhere=True)
+        each: list[ObjectState] = self._controller.ask(
+            capture, self._handle, False, everywhere=True
+        )
         first, loads = each[0], attempt.loads
         if isinstance(self._handle, MirroredVariable):
             return first._replace(components=[state.value for state in each])
@@ -183,29 +185,34 @@ class CheckpointGroup:
     def __init__(self, state: Any, purpose: str) -> None:
         self._purpose = purpose
         self._handles = [x for _, x in state_tree.leaves(state) if isinstance(x, Replicated)]
-        crews = {x._crew for x in self._handles if not hasattr(type(x), "_opmesh_snapshot")}
+        controllers = {
+            x._controller for x in self._handles if not hasattr(type(x), "_opmesh_snapshot")
+        }
         # Every thread pauses them in the same order.
-        self._crews = sorted(crews, key=lambda crew: crew.id)
-        self._roster = next((crew.roster for crew in self._crews if crew.roster.shared), None)
+        self._controllers = sorted(controllers, key=lambda controller: controller.id)
+        self._selector = next(
+            (controller.selector for controller in self._controllers if controller.selector.shared),
+            None,
+        )
         #: Whether other processes take part, and the index of this one. The chief's is 0.
-        self.shared = self._roster is not None
-        self.process = 0 if self._roster is None else self._roster.process
+        self.shared = self._selector is not None
+        self.process = 0 if self._selector is None else self._selector.process
 
     def all_gather(self, work: Callable[[], T]) -> list[T]:
         """Has every process do its work, and returns their results.
 
         If the work fails in one process, it fails in all, so that none waits for ever.
         """
-        if self._roster is None:
+        if self._selector is None:
             return [work()]
         try:
             value = work()
         except Exception as error:
             told = error if isinstance(error, OpmeshError) else OpmeshError(repr(error))
             with contextlib.suppress(OpmeshError):
-                self._roster.exchange((error_codec.to_proto(told), None), self._purpose)
+                self._selector.exchange((error_codec.to_proto(told), None), self._purpose)
             raise
-        outcomes = self._roster.exchange((None, value), self._purpose)
+        outcomes = self._selector.exchange((None, value), self._purpose)
         for process, (failure, _) in enumerate(outcomes):
             if failure is not None:
                 failure.message = f"In process {process}: {failure.message}"
@@ -214,37 +221,39 @@ class CheckpointGroup:
 
     def wait_for_runs(self) -> None:
         """Waits for the queued runs, and raises a failure that has not been reported."""
-        for crew in self._crews:
-            crew.ask(entries.nothing)
+        for controller in self._controllers:
+            controller.ask(service.nothing)
 
     def end_accumulation(self) -> None:
-        for crew in self._crews:
-            end_accumulation(crew)
+        for controller in self._controllers:
+            end_accumulation(controller)
 
     def check_drift(self) -> None:
         """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
-        for crew in self._crews:
-            crew.check_alike([handle for handle in self._handles if handle._crew is crew])
+        for controller in self._controllers:
+            controller.check_alike(
+                [handle for handle in self._handles if handle._controller is controller]
+            )
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """No run begins inside the block."""
         with contextlib.ExitStack() as stack:
-            for crew in self._crews:
-                stack.enter_context(crew.paused())
+            for controller in self._controllers:
+                stack.enter_context(controller.paused())
             yield
 
     def replicas(self) -> list[Device]:
-        return [device for crew in self._crews for device in crew.replicas()]
+        return [device for controller in self._controllers for device in controller.replicas()]
 
 
-def end_accumulation(crew: Crew) -> None:
+def end_accumulation(controller: TrainingController) -> None:
     """Averages what `no_sync` has left, so that every replica has the whole gradient.
 
     No run before this one is ever replayed, so a restore can change the replicas outside a run.
     """
-    function = SerializedFunction(partial(entries.execute, _mark_final), "a checkpoint")
-    crew.wait(crew.submit(Arguments(function, (), {})))
+    function = SerializedFunction(partial(service.execute, _mark_final), "a checkpoint")
+    controller.wait(controller.submit(RunArguments(function, (), {})))
 
 
 def _mark_final() -> None:

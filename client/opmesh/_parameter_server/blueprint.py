@@ -16,7 +16,7 @@ from opmesh._serialization import optimizers, snapshots
 from opmesh._serialization.pickling import Here, Packer, Unpacker, ask
 from opmesh._tensor import remote
 from opmesh._tensor.transfer import current_device
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 _ORDINARY = (torch.Tensor, nn.Parameter, remote.RemoteTensor)
@@ -60,10 +60,10 @@ class Drawing(Packer):
 
     def __init__(self, objects: Sequence[Any]) -> None:
         super().__init__()
-        inventory = Inventory(objects)
-        self.optimizers = list(filter(_steps_on_servers, inventory.optimizers))
+        state_index = StateIndex(objects)
+        self.optimizers = list(filter(_steps_on_servers, state_index.optimizers))
         self.data = self.pack((list(objects), self.optimizers), "An object to replicate")
-        kinds = _kinds(inventory.modules)
+        kinds = _kinds(state_index.modules)
         self.contents = [_content(item, kinds) for item in self.items]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -142,7 +142,7 @@ def _here(constant: Any) -> Any:
 def _steps_on_servers(optimizer: Optimizer) -> bool:
     """One that needs all its parameters at once, such as LBFGS or a wrapper, runs on the worker."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    held = Inventory(settings_of(optimizer))
+    held = StateIndex(settings_of(optimizer))
     return (
         optimizers.is_ordinary(optimizer)
         and all(type(parameter) in _ORDINARY for parameter in parameters)

@@ -17,7 +17,7 @@ from opmesh._parameter_server.messages import Address, Update
 from opmesh._parameter_server.serving import Request
 from opmesh._parameter_server.shard import Shard
 from opmesh._parameter_server.spreading import spread
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.ids import random_id
 
 
@@ -57,7 +57,7 @@ class Bundle:
     def fetch(self, indexes: Sequence[int]) -> list[Any]:
         """Those objects, with only the tensors that they reach brought here."""
         sketch = self._assemble((), states=False)
-        reached = Inventory([sketch.objects[index] for index in indexes])
+        reached = StateIndex([sketch.objects[index] for index in indexes])
         slots = {sketch.slot_of.get(id(tensor), -1) for tensor in reached.tensors}
         objects = self._assemble(slots, states=bool(reached.optimizers)).objects
         return [objects[index] for index in indexes]
@@ -68,7 +68,7 @@ class Bundle:
 
     def store(self, view: Assembly, index: int) -> None:
         """Makes the truth of what has been loaded into one object of a view."""
-        changed = {id(optimizer) for optimizer in Inventory(view.objects[index]).optimizers}
+        changed = {id(optimizer) for optimizer in StateIndex(view.objects[index]).optimizers}
         servers, requests = self.blueprint.address.servers, []
         for server in servers:
             own = {slot: view.tensors[slot] for slot in self._on(server)}

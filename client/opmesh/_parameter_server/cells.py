@@ -22,8 +22,8 @@ from opmesh._serialization import hooks
 from opmesh._session.classes import ClassKeepingUnpickler
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import current_device
-from opmesh._training.replica.inventory import _ATOMS, Inventory
 from opmesh._training.replica.snapshot import set_state, state_of
+from opmesh._training.replica.state_index import _ATOMS, StateIndex
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors import codec
@@ -40,13 +40,13 @@ class Cells:
         self, objects: list[Any], tensors: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]
     ) -> None:
         """The `optimizers` step on the servers, which have their state."""
-        inventory = Inventory(objects)
+        state_index = StateIndex(objects)
         states = {id(optimizer.state) for optimizer in optimizers}
-        containers = [each for each in inventory.containers if id(each) not in states]
-        tables = hooks.tables_of(inventory.modules, tensors)
+        containers = [each for each in state_index.containers if id(each) not in states]
+        tables = hooks.tables_of(state_index.modules, tensors)
         self._hook_tables = set(map(id, tables))
         containers += tables
-        self._holders = [*containers, *inventory.others, *tensors]
+        self._holders = [*containers, *state_index.others, *tensors]
         self._holder_numbers = {id(holder): n for n, holder in enumerate(self._holders)}
         self._containers = len(containers)
         self._optimizers = {id(vars(optimizer)) for optimizer in optimizers}

@@ -12,8 +12,8 @@ from opmesh._parameter_server.assignments import applied_once
 from opmesh._parameter_server.receipts import Ticket
 from opmesh._parameter_server.turns import ScheduledTurns
 from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import copies, results
-from opmesh._training.replica.messages import Order
 from opmesh._training.replica.step import arguments_of
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.engine.invocation import users_code
@@ -32,7 +32,7 @@ class DeskName(NamedTuple):
     """It is loaded ahead of a function, so that the handles which that captures find the desk."""
 
     scheduler: int
-    crew: int
+    controller: int
 
     def __reduce__(self) -> Any:
         return _sit_down, tuple(self)
@@ -50,7 +50,7 @@ def create(scheduler: int) -> Ref[Desk]:
 def execute(
     name: DeskName,
     function: Callable[..., Any],
-    order: Order,
+    order: StepRequest,
     ticket: Ticket,
     alive: Collection[int],
     resource: int | None,
@@ -99,11 +99,11 @@ def look_up(scheduler: int, key: int) -> Any:
     return resource
 
 
-def _sit_down(scheduler: int, crew: int) -> DeskName:
-    name = DeskName(scheduler, crew)
+def _sit_down(scheduler: int, controller: int) -> DeskName:
+    name = DeskName(scheduler, controller)
     _visit(name)
     return name
 
 
 def _visit(name: DeskName) -> visit.Visit:
-    return visit.visit(name.crew, _desks[name.scheduler, home_name()])
+    return visit.visit(name.controller, _desks[name.scheduler, home_name()])

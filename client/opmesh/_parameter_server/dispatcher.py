@@ -18,10 +18,10 @@ from opmesh._parameter_server.resources import PerWorker
 from opmesh._parameter_server.worker import Outcome, Worker
 from opmesh._session.ambient import current_executor
 from opmesh._session.peer import Device
-from opmesh._training.controller.arguments import Arguments
-from opmesh._training.controller.crew import Crew
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.device_selector import JobSelector
 from opmesh._training.controller.driver import STRIKES
-from opmesh._training.controller.roster import JobRoster
 from opmesh._training.controller.stalls import StallPolicy, stack_of
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
@@ -44,11 +44,15 @@ _NOT_BEGUN = "  It has not begun, because its worker does not answer."
 class Dispatcher:
     """Each job in flight has a thread. One more watches for new workers, and for stalls."""
 
-    def __init__(self, crew: Crew, bundles: weakref.WeakValueDictionary[int, Bundle]) -> None:
+    def __init__(
+        self, controller: TrainingController, bundles: weakref.WeakValueDictionary[int, Bundle]
+    ) -> None:
         self.id = random_id()
-        self._crew, self._client, self._bundles = crew, crew.client, bundles
-        self._roster = JobRoster(crew.client, "worker", True, 1, crew.roster.patience)
-        self._issuer = issuer_of(crew.client.context)
+        self._controller, self._client, self._bundles = controller, controller.client, bundles
+        self._selector = JobSelector(
+            controller.client, "worker", True, 1, controller.selector.patience
+        )
+        self._issuer = issuer_of(controller.client.context)
         self._lock = threading.RLock()  # Guards the fields below, the jobs and the workers.
         self._stalls = StallPolicy()
         self._queue: deque[Job] = deque()
@@ -68,7 +72,7 @@ class Dispatcher:
         with self._lock:
             return self._idle is None
 
-    def submit(self, arguments: Arguments) -> Job:
+    def submit(self, arguments: RunArguments) -> Job:
         job = Job(arguments, self._withdraw)
         with self._lock:
             self.raise_failure()
@@ -162,10 +166,12 @@ class Dispatcher:
         lost = [d for d, w in self._workers.items() if not w.available and w.job is None]
         for device in lost:
             del self._workers[device]
-        if lost or not self._workers or self._roster.changed():
-            offered = self._roster.devices()
+        if lost or not self._workers or self._selector.changed():
+            offered = self._selector.devices()
             known = {d: w for d, w in self._workers.items() if d in offered or w.job}
-            self._workers = {d: Worker(d, self.id, self._crew) for d in offered if d not in known}
+            self._workers = {
+                d: Worker(d, self.id, self._controller) for d in offered if d not in known
+            }
             self._workers |= known
 
     def _employ(self, worker: Worker) -> None:
@@ -191,7 +197,12 @@ class Dispatcher:
             threads.spawn(work, "opmesh-scheduled")
 
     def _work(
-        self, worker: Worker, job: Job, arguments: Arguments, alive: set[int], hold: Promise[None]
+        self,
+        worker: Worker,
+        job: Job,
+        arguments: RunArguments,
+        alive: set[int],
+        hold: Promise[None],
     ) -> None:
         outcome = worker.attempt(job, arguments, alive)
         hold.resolve(None)
@@ -241,7 +252,7 @@ class Dispatcher:
             job.fail(error_codec.fresh(error) if error else _cancelled(job))
 
     def _wait_for_workers(self) -> None:
-        patience = self._roster.patience
+        patience = self._selector.patience
         if self._workers or not self._queue:
             self._deserted_since = None
         elif self._deserted_since is None:
@@ -268,7 +279,7 @@ class Dispatcher:
     def _look_for_stall(self, job: Job, device: Device) -> None:
         if job.running is None or job.stall == "ended":
             return
-        (call, since), timeout = job.running, self._crew.roster.timeout
+        (call, since), timeout = job.running, self._controller.selector.timeout
         seconds = time.monotonic() - since
         if seconds >= timeout:
             job.stall, work = "ended", functools.partial(_time_out, job, device, call, timeout)

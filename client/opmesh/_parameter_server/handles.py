@@ -37,7 +37,7 @@ class Served(Replicated[T]):
     def __init__(
         self, strategy: ParameterServerStrategy, bundle: Bundle, index: int, kind: type
     ) -> None:
-        super().__init__(strategy._crew, random_id(), kind)
+        super().__init__(strategy._controller, random_id(), kind)
         self._strategy, self._bundle, self._index = strategy, bundle, index
 
     def __repr__(self) -> str:
@@ -45,7 +45,7 @@ class Served(Replicated[T]):
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         packer.varies = True
-        return visit.look_up, (self._crew.id, self._bundle.blueprint.address, self._index)
+        return visit.look_up, (self._controller.id, self._bundle.blueprint.address, self._index)
 
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         kin = [each for each in others if type(each) is Served and each._bundle is self._bundle]
@@ -73,7 +73,7 @@ class Served(Replicated[T]):
         if gradients:
             self._strategy.run(_use, self)._await()
         if self._conclude():
-            self._crew.ask(_load_gradients, *self._address, gradients, everywhere=True)
+            self._controller.ask(_load_gradients, *self._address, gradients, everywhere=True)
 
     def _gradients(self, view: Any) -> Gradients:
         """The workers have them. They go to the servers, since workers need not see the folder."""
@@ -87,17 +87,17 @@ class Served(Replicated[T]):
 
         if not (homes and self._conclude()):
             return {}
-        return self._crew.ask(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
+        return self._controller.ask(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
 
     def _conclude(self) -> bool:
         """Ends an accumulation. False if there is no worker, and so no gradient."""
-        if working := bool(self._crew.places().devices):
-            participants.end_accumulation(self._crew)
+        if working := bool(self._controller.places().devices):
+            participants.end_accumulation(self._controller)
         return working
 
     @property
     def _address(self) -> tuple[int, int, int]:
-        return self._crew.id, self._bundle.id, self._index
+        return self._controller.id, self._bundle.id, self._index
 
 
 class ServedVariable(Served[ReplicaVariable], MirroredVariable):
@@ -129,7 +129,7 @@ class ServedVariable(Served[ReplicaVariable], MirroredVariable):
     def _update(self, value: Any, method: str) -> Self:
         with scope.entered(None):
             operand = fitted(self, fetch(value))
-        self._crew.drain()
+        self._controller.drain()
         self._bundle.assign(operand, method)
         return self
 
@@ -142,11 +142,11 @@ def _use(obj: Any) -> None:
     """A run of this gives every worker a working copy."""
 
 
-def _take_gradients(crew: int, bundle: int, index: int) -> Gradients:
-    kept = replica_of(crew).objects.get(bundle)
+def _take_gradients(controller: int, bundle: int, index: int) -> Gradients:
+    kept = replica_of(controller).objects.get(bundle)
     return {} if kept is None else state_tree.gradients_of(kept.objects[index])
 
 
-def _load_gradients(crew: int, bundle: int, index: int, saved: Gradients) -> None:
-    if (kept := replica_of(crew).objects.get(bundle)) is not None:
+def _load_gradients(controller: int, bundle: int, index: int, saved: Gradients) -> None:
+    if (kept := replica_of(controller).objects.get(bundle)) is not None:
         state_loader.load_gradients(kept.objects[index], saved)

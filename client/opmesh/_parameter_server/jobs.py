@@ -10,8 +10,13 @@ from opmesh._functions.future import Future
 from opmesh._parameter_server.receipts import Ticket
 from opmesh._serialization.pickling import Packer
 from opmesh._session import raising
-from opmesh._training.controller.arguments import Arguments
-from opmesh._training.controller.values import Deal, Part, PerReplica, Places
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.per_replica import (
+    PerReplica,
+    ReplicaLayout,
+    ReplicaValue,
+    Scattered,
+)
 from opmesh._training.replica import results
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import CancelToken
@@ -32,11 +37,14 @@ class Job:
     device = _Place("any worker")
 
     def __init__(
-        self, arguments: Arguments, on_cancel: Callable[[Job], object], resource: int | None = None
+        self,
+        arguments: RunArguments,
+        on_cancel: Callable[[Job], object],
+        resource: int | None = None,
     ) -> None:
         self.name = arguments.shipment.name
         #: None once it has ended.
-        self.arguments: Arguments | None = arguments
+        self.arguments: RunArguments | None = arguments
         #: The id of the per-worker resource that it makes, if it makes one.
         self.resource = resource
         #: How many failures had been met when it was started.
@@ -121,11 +129,11 @@ class _Awaited(PerReplica):
     def _await(self) -> None:
         self._future.result()
 
-    def _parts(self) -> list[Part]:
-        return [Part(self._future.result())]
+    def _parts(self) -> list[ReplicaValue]:
+        return [ReplicaValue(self._future.result())]
 
-    def _deal(self, places: Places) -> Deal:
-        return Deal([self._future.result()] * len(places.devices))
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
+        return Scattered([self._future.result()] * len(places.devices))
 
 
 def _same(value: T) -> T:

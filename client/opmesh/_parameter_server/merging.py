@@ -16,7 +16,7 @@ from opmesh._parameter_server.cells import ABSENT, Cells
 from opmesh._parameter_server.messages import Cell, News
 from opmesh._parameter_server.metric_states import MetricStates, is_metric
 from opmesh._parameter_server.traced import NUMBERS, Traced, plain, recompute, trace
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 
 #: A container's id, and a key or an index in it.
 _Place = tuple[int, Any]
@@ -32,8 +32,8 @@ class Merger:
 
     def __init__(self, cells: Cells, objects: list[Any]) -> None:
         self._cells, self._objects = cells, objects
-        inventory = Inventory(objects)
-        self._metrics = [MetricStates(each) for each in inventory.modules if is_metric(each)]
+        state_index = StateIndex(objects)
+        self._metrics = [MetricStates(each) for each in state_index.modules if is_metric(each)]
         self._metric_cells = {
             (cells.number_of(metric.attributes), name)
             for metric in self._metrics
@@ -46,9 +46,9 @@ class Merger:
         self._contested: dict[Cell, tuple[Any, Any]] = {}
         #: How far the others have moved the traced numbers that this function has changed too.
         self._moved: dict[Hashable, Any] = {}
-        steppers = [*inventory.optimizers, *_schedulers(inventory)]
-        self._settings = set(map(id, Inventory(steppers).containers))
-        self._trace(inventory)
+        steppers = [*state_index.optimizers, *_schedulers(state_index)]
+        self._settings = set(map(id, StateIndex(steppers).containers))
+        self._trace(state_index)
 
     def end(self) -> None:
         """The function has ended. The numbers that it left alone become plain again."""
@@ -67,7 +67,7 @@ class Merger:
         """
         cells, mine = self._cells, dict(mine)
         behind = _overtaken_schedulers(cells, self._objects, mine, news)
-        redone = {cells.number_of(c) for each, _ in behind for c in Inventory(each).containers}
+        redone = {cells.number_of(c) for each, _ in behind for c in StateIndex(each).containers}
         for cell in [cell for cell in mine if cell[0] in redone or cell in self._metric_cells]:
             cells.write(cell, cells.base(cell))
             del mine[cell]
@@ -85,12 +85,12 @@ class Merger:
         for metric in self._metrics:
             metric.merge()
 
-    def _trace(self, inventory: Inventory) -> None:
+    def _trace(self, state_index: StateIndex) -> None:
         """Leaves alone what is likely a constant, since torch.compile takes only plain numbers."""
         cells = self._cells
-        in_modules = set(map(id, Inventory(inventory.modules).containers))
+        in_modules = set(map(id, StateIndex(state_index.modules).containers))
         skipped = self._settings | {id(metric.attributes) for metric in self._metrics}
-        for container in inventory.containers:
+        for container in state_index.containers:
             if id(container) in skipped or not isinstance(container, dict | list):
                 continue
             if isinstance(container, list) and len(container) > _MAX_TRACED_ITEMS:
@@ -129,7 +129,7 @@ class Merger:
             return type(own)(self._merge(base, own, theirs, own, ABSENT))
         if isinstance(own, dict):
             return self._merge_entries(base, own, theirs)
-        if (inner := Inventory(own).containers[:1]) and inner[0] is getattr(own, "__dict__", None):
+        if (inner := StateIndex(own).containers[:1]) and inner[0] is getattr(own, "__dict__", None):
             merged = copy.copy(own)
             merged.__dict__ = self._merge_entries(vars(base), vars(own), vars(theirs))
             return merged
@@ -181,7 +181,7 @@ def estimates_in(objects: list[Any]) -> list[torch.Tensor | None]:
     """The buffers in which each function leaves its estimate of one thing. They do not add up."""
     return [
         buffer
-        for module in Inventory(objects).modules
+        for module in StateIndex(objects).modules
         for name, buffer in module._buffers.items()
         if name.endswith(_ESTIMATES) or type(module).__module__.startswith("torch.ao.")
     ]
@@ -207,8 +207,8 @@ def _items(container: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
-def _schedulers(inventory: Inventory) -> list[LRScheduler]:
-    held = (c.values() if isinstance(c, dict) else c for c in inventory.containers)
+def _schedulers(state_index: StateIndex) -> list[LRScheduler]:
+    held = (c.values() if isinstance(c, dict) else c for c in state_index.containers)
     return list(
         {id(s): s for values in held for s in values if isinstance(s, LRScheduler)}.values()
     )
@@ -218,7 +218,7 @@ def _overtaken_schedulers(
     cells: Cells, objects: list[Any], mine: dict[Cell, bytes], news: News
 ) -> list[tuple[LRScheduler, int]]:
     """Those that both have stepped, with this function's number of steps."""
-    found = list(filter(_counts_its_steps, _schedulers(Inventory(objects))))
+    found = list(filter(_counts_its_steps, _schedulers(StateIndex(objects))))
     inner = {id(child) for s in found for child in getattr(s, "_schedulers", ())}
     overtaken = []
     for scheduler in found:

@@ -9,7 +9,7 @@ from opmesh._functions.serialized import SerializedFunction
 from opmesh._parameter_server import desk
 from opmesh._serialization.pickling import Packer
 from opmesh._session.peer import Device
-from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.data.pipeline import InputContext
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.ids import random_id
@@ -52,8 +52,8 @@ class PerWorker(Generic[T]):
     def __deepcopy__(self, memo: Any) -> PerWorker[T]:
         return self
 
-    def _arguments(self, device: Device) -> Arguments:
-        return Arguments(self._shipment, (_context_of(device),), {})
+    def _arguments(self, device: Device) -> RunArguments:
+        return RunArguments(self._shipment, (_context_of(device),), {})
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         packer.varies = True

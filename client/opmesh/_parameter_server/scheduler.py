@@ -13,7 +13,7 @@ from opmesh._parameter_server.jobs import ScheduledFuture
 from opmesh._parameter_server.resources import PerWorker
 from opmesh._parameter_server.strategy import ParameterServerStrategy
 from opmesh._tensor import scope
-from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.shipments import Shipments, managers_of
 from opmesh._training.data.pipeline import InputContext
 
@@ -43,9 +43,9 @@ class Scheduler:
                 "With any other strategy, use strategy.run."
             )
         self._strategy = strategy  # Kept alive for as long as functions may run.
-        self._dispatcher = Dispatcher(strategy._crew, strategy._bundles)
+        self._dispatcher = Dispatcher(strategy._controller, strategy._bundles)
         strategy._dispatchers.add(self._dispatcher)
-        name = desk.DeskName(self._dispatcher.id, strategy._crew.id)
+        name = desk.DeskName(self._dispatcher.id, strategy._controller.id)
         self._shipments = Shipments(
             "A scheduler",
             lambda fn: functools.partial(desk.execute, name, fn),
@@ -62,7 +62,7 @@ class Scheduler:
         its own, a distributed batch whole, a future as its result, and anything else as a copy.
         """
         with scope.entered(None):
-            arguments = Arguments(self._shipments.of(fn), args, kwargs)
+            arguments = RunArguments(self._shipments.of(fn), args, kwargs)
             arguments.settings = self._strategy._originals.changes(arguments.stateful)
             managers = managers_of(fn)
             job = self._dispatcher.submit(arguments)

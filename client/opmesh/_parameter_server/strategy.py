@@ -16,10 +16,10 @@ from opmesh._parameter_server.handles import Served, ServedVariable
 from opmesh._session import backlog
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
-from opmesh._training.controller.roster import JobRoster
+from opmesh._training.controller.device_selector import JobSelector
+from opmesh._training.controller.per_replica import PerReplica
 from opmesh._training.controller.shipments import Shipments
-from opmesh._training.controller.values import PerReplica
-from opmesh._training.replica import entries
+from opmesh._training.replica import service
 from opmesh._training.replica.variable import ReplicaVariable
 from opmesh._training.strategies.strategy import Strategy
 from opmesh._training.strategies.variable import MirroredVariable
@@ -55,14 +55,16 @@ class ParameterServerStrategy(Strategy):
 
     def __init__(self, *, exact: bool = True, timeout: float | None = 1800) -> None:
         self._servers = _find_servers()
-        roster = JobRoster(current_client(), "worker", True, 0, PATIENCE)
-        roster.stateless = True
-        super().__init__(roster, exact, timeout)
-        roster.minimum = 1  # Only a run needs a worker.
-        crew = self._crew.id
+        selector = JobSelector(current_client(), "worker", True, 0, PATIENCE)
+        selector.stateless = True
+        super().__init__(selector, exact, timeout)
+        selector.minimum = 1  # Only a run needs a worker.
+        controller = self._controller.id
         self._shipments = Shipments(
             "strategy.run",
-            lambda fn: functools.partial(entries.execute, functools.partial(visit.run, crew, fn)),
+            lambda fn: functools.partial(
+                service.execute, functools.partial(visit.run, controller, fn)
+            ),
         )
         self._runs = itertools.count(1)
         self._bundles: weakref.WeakValueDictionary[int, Bundle] = weakref.WeakValueDictionary()
@@ -70,13 +72,15 @@ class ParameterServerStrategy(Strategy):
 
     def __repr__(self) -> str:
         servers = ", ".join(map(short_task, self._servers))
-        return f"<ParameterServerStrategy with state on {servers}, {self._crew.whereabouts()}>"
+        return (
+            f"<ParameterServerStrategy with state on {servers}, {self._controller.whereabouts()}>"
+        )
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerReplica:
         """As under any strategy. It first waits for the functions that have been scheduled."""
         for dispatcher in list(self._dispatchers):
             dispatcher.drain()
-        with self._crew.paused():  # The servers need the numbers in the order of the runs.
+        with self._controller.paused():  # The servers need the numbers in the order of the runs.
             return super().run(fn, next(self._runs), *args, **kwargs)
 
     def _install(self, objects: Any, kind: Any) -> list[Any]:
@@ -90,14 +94,14 @@ class ParameterServerStrategy(Strategy):
             for slot in other.slots.values():
                 loads[slot.server] += slot.nbytes
         with scope.entered(None):
-            bundle = Bundle(objects, loads, self._crew.dropped.append, variable)
+            bundle = Bundle(objects, loads, self._controller.dropped.append, variable)
         self._bundles[bundle.id] = bundle
         handle = Served if variable is None else ServedVariable
         return [handle(self, bundle, index, type(each)) for index, each in enumerate(objects)]
 
     def _settle(self, scheduled_too: bool) -> None:
         """Waits, and raises a failure that has not been reported."""
-        for each in (self._crew, *(self._dispatchers if scheduled_too else ())):
+        for each in (self._controller, *(self._dispatchers if scheduled_too else ())):
             if errors := backlog.settle([each]):
                 raise errors.pop()
 

@@ -8,7 +8,7 @@ from opmesh._parameter_server.messages import Turn, Update
 from opmesh._parameter_server.receipts import Ticket
 from opmesh._session.inside import end_any_trial
 from opmesh._training.replica.context import ReplicaContext
-from opmesh._training.replica.run import RunContext
+from opmesh._training.replica.run_context import RunContext
 
 
 class Turns:
@@ -40,7 +40,7 @@ class RunTurns(Turns):
     """
 
     def __init__(self, context: RunContext, run: int, oldest: int) -> None:
-        self.generation = context.team.seat.key
+        self.generation = context.group.assignment.key
         self._context, self._run, self._oldest = context, run, oldest
         self._writes = 0
 
@@ -49,8 +49,8 @@ class RunTurns(Turns):
 
     def take(self) -> Update:
         end_any_trial()
-        team = self._context.team
-        if team.size > 1 and not team.count:
+        group = self._context.group
+        if group.size > 1 and not group.count:
             # A write lets the servers forget earlier runs, so all must have finished those.
             ReplicaContext(self._context).all_reduce(torch.zeros(()))
         turn = self.now()

@@ -17,9 +17,9 @@ from opmesh._parameter_server.turns import RunTurns, Turns
 from opmesh._parameter_server.working_copy import WorkingCopy
 from opmesh._session.ambient import current_body
 from opmesh._session.inside import current_replica
-from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.replica import Replica, replica_of
-from opmesh._training.replica.run import RunContext
+from opmesh._training.replica.run_context import RunContext
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import FailedPreconditionError
 
 # Each call, and each replica's lane, touches only its own entry.
@@ -46,8 +46,8 @@ class Kept(NamedTuple):
 class Visit:
     """The call's thread owns it. Handles join it as the function and its arguments are loaded."""
 
-    def __init__(self, crew: int, kept: dict[int, Any]) -> None:
-        self.crew, self.kept = crew, kept
+    def __init__(self, controller: int, kept: dict[int, Any]) -> None:
+        self.controller, self.kept = controller, kept
         self.used: dict[int, Kept] = {}
 
     def use(self, address: Address) -> Kept:
@@ -85,15 +85,15 @@ class Visit:
         return copy.turns is None and all(self.use(a) is held for a, held in variables.items())
 
 
-def visit(crew: int, kept: dict[int, Any] | None = None) -> Visit:
+def visit(controller: int, kept: dict[int, Any] | None = None) -> Visit:
     """That of the calling function, which begins with `kept`, or else with a replica's objects."""
     body = current_body.get()
     found = None if body is None else _visits.get(body)
     if found is None:
-        found = Visit(crew, replica_of(crew).objects if kept is None else kept)
+        found = Visit(controller, replica_of(controller).objects if kept is None else kept)
         assert body is not None
         _visits[body] = found
-    if found.crew != crew:
+    if found.controller != controller:
         raise FailedPreconditionError(
             "A replicated object can be used only by the strategy that made it, or its scheduler."
         )
@@ -106,14 +106,16 @@ def kept_by_this_call() -> dict[int, Any] | None:
     return None if found is None else found.kept
 
 
-def look_up(crew: int, address: Address, index: int) -> Any:
+def look_up(controller: int, address: Address, index: int) -> Any:
     """What a handle unpickles as."""
-    return visit(crew).use(address).objects[index]
+    return visit(controller).use(address).objects[index]
 
 
-def run(crew: int, function: Callable[..., Any], number: int, /, *args: Any, **kwargs: Any) -> Any:
+def run(
+    controller: int, function: Callable[..., Any], number: int, /, *args: Any, **kwargs: Any
+) -> Any:
     """The function of a `strategy.run`. Its `number` is never reused, unlike a failed run's own."""
-    replica, context, current = replica_of(crew), current_replica.get(), visit(crew)
+    replica, context, current = replica_of(controller), current_replica.get(), visit(controller)
     assert isinstance(context, RunContext)
     step = context.step
     if context.trial is not None:
@@ -125,7 +127,7 @@ def run(crew: int, function: Callable[..., Any], number: int, /, *args: Any, **k
     if context.follows_a_synchronized_run:
         _oldest[replica] = number
     with current.working(RunTurns(context, number, _oldest[replica])):
-        step.prepare(context, Inventory(replica.objects), None)
+        step.prepare(context, StateIndex(replica.objects), None)
         result = step.call(context, function, args, kwargs)
         context.finish()  # It brings the buffers into step, which must come before they are pushed.
     return result

@@ -13,10 +13,10 @@ from opmesh._functions.reference import Ref
 from opmesh._parameter_server import desk, serving
 from opmesh._parameter_server.jobs import Job
 from opmesh._session.peer import Device
-from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.calls import shipment_of
-from opmesh._training.controller.crew import Crew
-from opmesh._training.controller.values import Places
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.errors import OpmeshError
@@ -29,12 +29,12 @@ Outcome = tuple[bytes, list[Any]] | OpmeshError
 class Worker:
     """One start of a process. The dispatcher's lock guards it, but for `attempt`."""
 
-    def __init__(self, device: Device, scheduler: int, crew: Crew) -> None:
+    def __init__(self, device: Device, scheduler: int, controller: TrainingController) -> None:
         self.id, self.device = random_id(), device
         self.job: Job | None = None
         #: The resources that it has been asked to make.
         self.resources: set[int] = set()
-        self._scheduler, self._crew = scheduler, crew
+        self._scheduler, self._controller = scheduler, controller
         self._desk: Ref[desk.Desk] | None = None  # The thread of its job owns this.
 
     @property
@@ -47,10 +47,10 @@ class Worker:
         """Whether it is neither lost nor leaving."""
         return self.device.peer.parting is None
 
-    def attempt(self, job: Job, arguments: Arguments, alive: Collection[int]) -> Outcome:
+    def attempt(self, job: Job, arguments: RunArguments, alive: Collection[int]) -> Outcome:
         """On a thread of its own. It raises nothing."""
         try:
-            self._crew.drain()  # Not under the job's token, which must not stop a recovery.
+            self._controller.drain()  # Not under the job's token, which must not stop a recovery.
             for argument in arguments.per_replica:
                 argument._await()
             current_token.set(job.token)
@@ -59,11 +59,13 @@ class Worker:
         except BaseException as exception:
             return _carried(exception, job)
 
-    def _run(self, job: Job, arguments: Arguments, alive: Collection[int]) -> Outcome:
+    def _run(self, job: Job, arguments: RunArguments, alive: Collection[int]) -> Outcome:
         if self._desk is None:
             create = Call(shipment_of(desk.create), (self._scheduler,), {}, self.device)
             self._desk = create.run_outside_lanes(math.inf)
-        (order,) = arguments.orders(self._crew.id, 0, Places((self.device.name,), 0, 1), ())
+        (order,) = arguments.orders(
+            self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1), ()
+        )
         with arguments.modes():
             args = (order, job.ticket, alive, job.resource, job.again)
             call = Call(arguments.shipment, args, {}, self.device)

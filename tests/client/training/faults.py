@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import opmesh as om
-from opmesh._training.replica import replica, sharing
+from opmesh._training.replica import replica, state_transfer
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import InProcessBackend
@@ -32,7 +32,10 @@ class Fault:
     def __init__(self, task, folder, where, at=None):
         self.where, self.at, self.victim = where, at, om.remote_call(whoami, target=task)
         self._marker = Path(folder, f"{self.victim} {where}")
-        patched = {"recovery": (replica.Replica, "regroup"), "copy": (sharing, "_batched")}
+        patched = {
+            "recovery": (replica.Replica, "reconfigure"),
+            "copy": (state_transfer, "_batched"),
+        }
         if where in patched:
             om.remote_call(self._patch, *patched[where], target=task)
 

@@ -16,8 +16,8 @@ from opmesh._serialization.pickling import Packer
 from opmesh._session.handle import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
-from opmesh._training.controller.values import Deal, PerReplica, Places
-from opmesh._training.replica.messages import Order
+from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, Scattered
+from opmesh._training.protocol.messages import StepRequest
 
 
 class _RunPacker(Packer):
@@ -31,7 +31,7 @@ class _RunPacker(Packer):
         return super().reducer_override(obj)
 
 
-class Arguments:
+class RunArguments:
     """As they were at the call, whatever their caller does to them later. Immutable."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Arguments:
         self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *shipment.captures)))
         # Only the user's function has inference mode, by its shipment: a replica's state must not.
         self._modes = modes.present(True)._replace(inference_mode=False)
-        #: As in its `Order`. Its maker sets it, before anything else has it.
+        #: As in its `StepRequest`. Its maker sets it, before anything else has it.
         self.settings: Sequence[Any] = ()
 
     @property
@@ -64,19 +64,21 @@ class Arguments:
         """False if it refers to something that the program could change before it is sent."""
         return not self.shipment.captures and not any(map(_is_reference, self._items))
 
-    def goes_with(self, other: Arguments) -> bool:
+    def goes_with(self, other: RunArguments) -> bool:
         """Whether one call can run both, since a call has one function and one set of modes."""
         same = self.shipment.digest == other.shipment.digest and self.can_wait and other.can_wait
         return same and self._modes == other._modes
 
-    def orders(self, crew: int, number: int, places: Places, forget: Sequence[int]) -> list[Order]:
-        deals = [_deal(item, places) for item in self._items]
+    def orders(
+        self, controller: int, number: int, places: ReplicaLayout, forget: Sequence[int]
+    ) -> list[StepRequest]:
+        deals = [_scatter(item, places) for item in self._items]
         batches = [deal for deal in deals if deal.rows is not None]
         rows = min(batches, key=lambda deal: deal.inherited).rows if batches else None
         handles = [each for each in self.stateful if hasattr(each, "_opmesh_replicated")]
         dealt = (i for i, x in enumerate(self._items) if isinstance(x, PerReplica | PackedTensor))
-        order = Order(
-            *(crew, number, self.shipment.name, rows, self._pickle, [], (*forget,)),
+        order = StepRequest(
+            *(controller, number, self.shipment.name, rows, self._pickle, [], (*forget,)),
             given=tuple(getattr(handle, "_key", 0) for handle in handles),
             dealt=tuple((slot, deals[slot].axes) for slot in dealt),
             has_copies=len(handles) < len(self.stateful),
@@ -118,9 +120,9 @@ def _size(item: Any) -> int:
     )
 
 
-def _deal(item: Any, places: Places) -> Deal:
+def _scatter(item: Any, places: ReplicaLayout) -> Scattered:
     if isinstance(item, PerReplica):
-        return item._deal(places)
+        return item._scatter(places)
     if isinstance(item, PackedTensor):
-        return Deal([remote.component(item, name) for name in places.devices])
-    return Deal([item] * len(places.devices))
+        return Scattered([remote.component(item, name) for name in places.devices])
+    return Scattered([item] * len(places.devices))

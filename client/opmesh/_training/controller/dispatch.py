@@ -8,7 +8,7 @@ from typing import Any
 
 from opmesh._functions.calls import Call
 from opmesh._training.controller.calls import answer_of
-from opmesh._training.replica.messages import Done, Raised, Stopped
+from opmesh._training.protocol.messages import StepDone, StepRaised, StepStopped
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import OpmeshError
@@ -26,7 +26,9 @@ class Dispatch:
         """Gives `stop` the place of the first run that was not finished, even if nobody waits."""
 
         def look() -> None:
-            failed = (i for i, answer in enumerate(self.answers()) if not isinstance(answer, Done))
+            failed = (
+                i for i, answer in enumerate(self.answers()) if not isinstance(answer, StepDone)
+            )
             if (place := next(failed, None)) is not None:
                 stop(place)
 
@@ -49,7 +51,7 @@ class Dispatch:
             return [error_codec.to_proto(error)] * self._count
 
     def _opened(self, answer: Any) -> Any:
-        if not isinstance(answer, Raised):
+        if not isinstance(answer, StepRaised):
             return answer
         error = common_pb2.Error.FromString(answer.error)
         if error.failure:
@@ -99,5 +101,5 @@ def latest(call: Any) -> Any:
     if not isinstance(call, Pending) or awaited(call):
         return call
     if not call.settled.done:
-        return Stopped(b"")
+        return StepStopped(b"")
     return call.answer() if isinstance(call, Portion) else answer_of(call)

@@ -1,7 +1,7 @@
 """Issues the runs of a log to a squad, and applies each exactly once whatever happens to replicas.
 
 A run stays in the log until every replica has acknowledged one that synchronised it. After a fault
-the replicas regroup at one point, and the runs after that point are issued again.
+the replicas reconfigure at one point, and the runs after that point are issued again.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import time
 from typing import Any
 
 from opmesh._training.controller.dispatch import Pending, Portion, latest, portions
-from opmesh._training.controller.failures import Halt, own_error, too_few, too_many_losses
-from opmesh._training.controller.log import Log
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.run import Run
 from opmesh._training.controller.squad import Squad
 from opmesh._training.controller.stalls import StallPolicy
-from opmesh._training.controller.values import Places
 from opmesh._training.controller.watchdog import Watchdog
-from opmesh._training.replica.messages import Done, Order
+from opmesh._training.protocol.failures import Halt, own_error, too_few, too_many_losses
+from opmesh._training.protocol.messages import StepDone, StepRequest
+from opmesh._training.protocol.run_log import RunLog
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError, OpmeshError
 
@@ -33,18 +33,18 @@ _SUSPICION_SECONDS = 2.0
 
 
 class Driver:
-    """Its crew's lock guards it. A method that waits for replicas may raise `Halt`."""
+    """Its controller's lock guards it. A method that waits for replicas may raise `Halt`."""
 
-    def __init__(self, squad: Squad, log: Log) -> None:
+    def __init__(self, squad: Squad, log: RunLog) -> None:
         self._squad, self._log = squad, log
         self._stalls = StallPolicy()
-        self._watchdog = Watchdog(squad.id, log, squad.roster.timeout, self._stalls)
+        self._watchdog = Watchdog(squad.id, log, squad.selector.timeout, self._stalls)
         self._formed = False
         self._suspect: Run | None = None  # The run that the latest loss stopped.
-        self._run_failed = False  # By its own fault, since the last regrouping.
+        self._run_failed = False  # By its own fault, since the last reconfiguration.
 
-    def places(self) -> Places:
-        return self._squad.roster.places(self._squad.names)
+    def places(self) -> ReplicaLayout:
+        return self._squad.selector.places(self._squad.names)
 
     def drain(self) -> None:
         self.release()
@@ -60,7 +60,7 @@ class Driver:
             self._follow()
             self.form(quorum=False)
 
-    def follow_roster(self) -> None:
+    def follow_selector(self) -> None:
         """A replica joins between runs, and not in the middle of an accumulation."""
         if self._formed and (self._squad.losses() or self._squad.newcomers()):
             self.drain()
@@ -68,18 +68,18 @@ class Driver:
                 self._formed = False
 
     def part(self) -> None:
-        """One step towards regrouping without the leavers: the runs in flight come first."""
+        """One step towards reconfiguration without the leavers: the runs in flight come first."""
         if self._formed and any(run.calls for run in self._log):
             self._follow()
         else:
-            self._regroup()
+            self._reconfigure()
 
     # Issuing.
 
     def take(self, run: Run) -> None:
         """Issues the log's newest run, or holds it until there are `steps_per_run` to issue."""
         assert run.arguments is not None
-        steps = self._squad.roster.steps_per_run
+        steps = self._squad.selector.steps_per_run
         if steps == 1:
             self._issue([run])
             return
@@ -98,7 +98,7 @@ class Driver:
             run.held = False
 
     def _issue_due(self) -> None:
-        steps = self._squad.roster.steps_per_run
+        steps = self._squad.selector.steps_per_run
         runs: list[Run] = []
         for run in self._log:
             if run.held:
@@ -127,9 +127,9 @@ class Driver:
         """In one call to each replica."""
         first, number, arguments = self.places().first, runs[0].number, runs[0].arguments
         assert arguments is not None
-        # Ctrl-C between two calls leaves it to a regrouping to issue the runs again.
+        # Ctrl-C between two calls leaves it to a reconfiguration to issue the runs again.
         self._formed = False
-        table: list[list[Order]] = []
+        table: list[list[StepRequest]] = []
         for run in runs:
             assert run.orders is not None
             table.append(run.orders)
@@ -166,7 +166,7 @@ class Driver:
         if run is None:
             return
         answers = self._await(run)
-        if all(isinstance(answer, Done) for answer in answers):
+        if all(isinstance(answer, StepDone) for answer in answers):
             self._stalls.finished(run.name, answers[0].seconds)
             run.conclude()
             run.calls = []
@@ -182,7 +182,7 @@ class Driver:
             self._log.fail(run, error)
             if given_up and run.ended_by_ctrl_c and error.code == CancelledError.code.value[0]:
                 _log.warning("%s", self._log.report())  # The program has had its exception.
-        elif self._squad.roster.elastic:
+        elif self._squad.selector.elastic:
             self._suspect = run
         else:
             raise self._squad.loss_for_good(answers)
@@ -193,14 +193,16 @@ class Driver:
         while True:
             run.calls = list(map(latest, run.calls))
             answers = [(i, c) for i, c in enumerate(run.calls) if not isinstance(c, Pending)]
-            if any(not isinstance(answer, Done) for _, answer in answers):
+            if any(not isinstance(answer, StepDone) for _, answer in answers):
                 self._squad.interrupter.stop(run.number)
             elif answers and len(answers) < len(run.calls) and time.monotonic() > suspicion:
                 index, done = answers[0]
                 if any(isinstance(c, Portion) for c in run.calls):
-                    self._squad.interrupter.disown_latest(index)
+                    self._squad.interrupter.fail_extra_collectives_latest(index)
                 else:
-                    self._squad.interrupter.disown(index, run.number, done.collectives)
+                    self._squad.interrupter.fail_extra_collectives(
+                        index, run.number, done.collectives
+                    )
                 suspicion = float("inf")
             if len(answers) == len(run.calls):
                 return run.calls
@@ -216,32 +218,32 @@ class Driver:
     # Recovering.
 
     def form(self, quorum: bool) -> None:
-        roster, deadline = self._squad.roster, None
+        selector, deadline = self._squad.selector, None
         while True:
             if not self._formed:
-                self._regroup()
+                self._reconfigure()
             if not quorum:
                 return
-            if len(self._squad.devices) >= roster.minimum:
+            if len(self._squad.devices) >= selector.minimum:
                 break
             if deadline is None:
-                deadline = time.monotonic() + roster.patience
-                if roster.patience:
+                deadline = time.monotonic() + selector.patience
+                if selector.patience:
                     _log.warning("%s", too_few(self._squad, waiting=True).message)
             if self._squad.losses() or self._squad.newcomers():
                 self._formed = False
             elif (left := deadline - time.monotonic()) > 0:
-                roster.await_change(min(left, 1.0))
+                selector.await_change(min(left, 1.0))
             else:
                 raise Halt(too_few(self._squad, waiting=False))
         self._issue_due()
 
-    def _regroup(self) -> None:
+    def _reconfigure(self) -> None:
         self._recall(self._suspect.number if self._suspect else self._log.point + 1)
         self._formed = False
         failed = self._suspect is not None or self._run_failed
         cause = self._squad.trouble() or ("failure" if failed else None)
-        point = self._squad.regroup(self._log.point, cause)
+        point = self._squad.reconfigure(self._log.point, cause)
         self._run_failed = False
         for run in [run for run in self._log if run.number <= point and not run.over]:
             if (error := own_error(run.calls, lost=True)) is not None:

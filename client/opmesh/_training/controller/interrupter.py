@@ -1,4 +1,4 @@
-"""Ends the collectives that the replicas of one regrouping would wait in for ever."""
+"""Ends the collectives that the replicas of one reconfiguration would wait in for ever."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from opmesh._functions.calls import Call
 from opmesh._session.peer import Device
 from opmesh._training.controller.calls import shipment_of
-from opmesh._training.replica import cancelling, entries
+from opmesh._training.replica import cancelling, service
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import OpmeshError
@@ -20,9 +20,9 @@ from opmesh_runtime.base.errors import OpmeshError
 class Interrupter:
     """Links' readers use it too, so it has a lock of its own and never waits or fails."""
 
-    def __init__(self, crew: int, key: int, devices: Sequence[Device]) -> None:
-        """`key` is that of the seats of the replicas on those devices."""
-        self._crew, self._key, self._devices = crew, key, devices
+    def __init__(self, controller: int, key: int, devices: Sequence[Device]) -> None:
+        """`key` is that of the assignments of the replicas on those devices."""
+        self._controller, self._key, self._devices = controller, key, devices
         self._lock = threading.Lock()  # Guards the fields below.
         self._cancelled: set[int] = set()  # The managers that the replicas have been told of.
         self._first = math.inf  # The earliest run that it has been told to stop at.
@@ -33,15 +33,15 @@ class Interrupter:
             was, self._first = self._first, min(self._first, first)
         if first < was:
             for device in self._devices:
-                self._notify(entries.interrupt, device, first)
+                self._notify(service.interrupt, device, first)
 
-    def disown(self, index: int, number: int, collectives: int) -> None:
+    def fail_extra_collectives(self, index: int, number: int, collectives: int) -> None:
         """Has that replica, which has finished the run, fail any collective that waits for it."""
-        self._notify(entries.disown, self._devices[index], number, collectives)
+        self._notify(service.fail_extra_collectives, self._devices[index], number, collectives)
 
-    def disown_latest(self, index: int) -> None:
+    def fail_extra_collectives_latest(self, index: int) -> None:
         """The same, for the last run that it has finished."""
-        self._notify(entries.disown_latest, self._devices[index])
+        self._notify(service.fail_extra_collectives_latest, self._devices[index])
 
     def cancel(self, manager: int) -> None:
         """Fails the steps that the manager with that key covers."""
@@ -53,7 +53,7 @@ class Interrupter:
             _send(cancelling.cancel, device, manager)
 
     def _notify(self, entry: Callable[..., Any], device: Device, *args: Any) -> None:
-        _send(entry, device, device.name, self._crew, self._key, *args)
+        _send(entry, device, device.name, self._controller, self._key, *args)
 
 
 def _send(entry: Callable[..., Any], device: Device, *args: Any) -> None:

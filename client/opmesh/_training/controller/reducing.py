@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opmesh._tensor.transfer import fetch, map_structure
-from opmesh._training.controller.values import Part, join
+from opmesh._training.controller.per_replica import ReplicaValue, join
 from opmesh._training.replica.exact import means
 from opmesh._training.replica.exact.means import Addends
 from opmesh_runtime.base.errors import InvalidArgumentError
@@ -35,7 +35,7 @@ def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
     return map_structure(value, mark) if known else value
 
 
-def reduce(parts: Sequence[Part], op: str) -> Any:
+def reduce(parts: Sequence[ReplicaValue], op: str) -> Any:
     parts = _counted(parts)
     if op == "mean" and any(part.weight for part in parts):
         parts = [part for part in parts if part.weight]
@@ -43,11 +43,11 @@ def reduce(parts: Sequence[Part], op: str) -> Any:
     return join([part.value for part in parts], functools.partial(_reduce, op, weights))
 
 
-def gather(parts: Sequence[Part]) -> Any:
+def gather(parts: Sequence[ReplicaValue]) -> Any:
     return join([part.value for part in _counted(parts)], _gather)
 
 
-def _counted(parts: Sequence[Part]) -> Sequence[Part]:
+def _counted(parts: Sequence[ReplicaValue]) -> Sequence[ReplicaValue]:
     return [part for part in parts if not part.void] or parts
 
 

@@ -7,27 +7,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opmesh._tensor.transfer import leaves_of
-from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.dispatch import awaited
-from opmesh._training.controller.failures import Failure
+from opmesh._training.controller.per_replica import (
+    PerReplica,
+    ReplicaLayout,
+    ReplicaValue,
+    Scattered,
+)
 from opmesh._training.controller.reducing import with_means
-from opmesh._training.controller.values import Deal, Part, PerReplica, Places
+from opmesh._training.protocol.failures import RunFailure
+from opmesh._training.protocol.messages import StepDone, StepRequest
 from opmesh._training.replica import results
-from opmesh._training.replica.messages import Done, Order
 from opmesh_runtime.base.errors import UnavailableError
 
 
 class Run:
-    """Its crew's lock guards it, until it has an outcome."""
+    """Its controller's lock guards it, until it has an outcome."""
 
-    def __init__(self, arguments: Arguments, timed: bool = False) -> None:
+    def __init__(self, arguments: RunArguments, timed: bool = False) -> None:
         self.name = arguments.shipment.name
         #: Whether the strategy's timeout applies, and whether Ctrl-C has ended a wait for it.
         self.timed, self.given_up = timed, False
         #: It has then been told to end. The watchdog's thread sets this.
         self.ended_by_ctrl_c = False
         #: None once it cannot be replayed.
-        self.arguments: Arguments | None = arguments
+        self.arguments: RunArguments | None = arguments
         self.nbytes = arguments.nbytes
         self.number = 0
         #: The keys of the objects that it frees before it begins.
@@ -37,7 +42,7 @@ class Run:
         #: It is due, but waits for more runs to be issued with.
         self.held = False
         #: Its orders, from when it is submitted until it is issued or the replicas change.
-        self.orders: list[Order] | None = None
+        self.orders: list[StepRequest] | None = None
         #: While it is in flight, what is `Pending` for each replica, and then the answer.
         self.calls: list[Any] = []
         #: The rows of this process's replicas when it was last issued, if it has a batch.
@@ -49,8 +54,8 @@ class Run:
         #: How many losses in a row have stopped it.
         self.strikes = 0
         #: Its outcome is one of these two. A replay does not change it.
-        self.answers: list[tuple[Done, bool]] | None = None
-        self.failure: Failure | None = None
+        self.answers: list[tuple[StepDone, bool]] | None = None
+        self.failure: RunFailure | None = None
         #: Whether it was applied, but a lost replica has taken its part of the result with it.
         self.partial = False
 
@@ -66,19 +71,19 @@ class Run:
         """Takes the answers of the replicas that have finished it."""
         if self.answers is None:
             pairs = list(zip(self.calls, self.rows or itertools.repeat(1), strict=False))
-            self.partial = any(rows and not isinstance(done, Done) for done, rows in pairs)
-            self.answers = [(done, not rows) for done, rows in pairs if isinstance(done, Done)]
+            self.partial = any(rows and not isinstance(done, StepDone) for done, rows in pairs)
+            self.answers = [(done, not rows) for done, rows in pairs if isinstance(done, StepDone)]
 
     def retire(self) -> None:
         self.arguments, self.orders, self.calls = None, None, []
 
 
-class Result(PerReplica):
+class RunResult(PerReplica):
     """What `strategy.run` returns."""
 
     def __init__(self, run: Run, wait: Callable[[Run], None]) -> None:
         self._run, self._wait = run, wait
-        self._unpacked: list[Part] | None = None
+        self._unpacked: list[ReplicaValue] | None = None
 
     def __repr__(self) -> str:
         if self._run.answers is not None and not self._run.partial:
@@ -94,10 +99,10 @@ class Result(PerReplica):
     def _by_reference(self) -> bool:
         return True  # It deals the very objects that `values` returns.
 
-    def _deal(self, places: Places) -> Deal:
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
         """What was computed from a batch weighs as that batch did."""
         self._check_whole()
-        deal, rows = super()._deal(places), self._run.all_rows
+        deal, rows = super()._scatter(places), self._run.all_rows
         if rows is None:
             return deal
         if len(self._parts()) == len(places.devices):
@@ -105,7 +110,7 @@ class Result(PerReplica):
         firsts = (next(iter(leaves_of(value)), ()) for value in deal.values)
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.
         pairs = zip(deal.values, rows, strict=True)
-        return Deal([value if count else deal.values[0] for value, count in pairs], rows, True)
+        return Scattered([value if count else deal.values[0] for value, count in pairs], rows, True)
 
     def _check_whole(self) -> None:
         self._await()
@@ -123,7 +128,7 @@ class Result(PerReplica):
         self._check_whole()
         return [part.value for part in self._parts() if not part.void]
 
-    def _parts_to_combine(self) -> list[Part]:
+    def _parts_to_combine(self) -> list[ReplicaValue]:
         parts = self._parts()
         assert self._run.answers is not None
         pairs = zip(parts, self._run.answers, strict=True)
@@ -131,12 +136,12 @@ class Result(PerReplica):
             part._replace(value=with_means(part.value, done.means)) for part, (done, _) in pairs
         ]
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ReplicaValue]:
         if self._unpacked is None:
             self._await()
             assert self._run.answers is not None
             self._unpacked = [
-                Part(results.unpack(done.result, done.contents), done.weight, void)
+                ReplicaValue(results.unpack(done.result, done.contents), done.weight, void)
                 for done, void in self._run.answers
             ]
         return self._unpacked

@@ -1,4 +1,4 @@
-"""The replicas that a client drives: making them, calling them, and regrouping them."""
+"""The replicas that a client drives: making them, calling them, and reconfiguration them."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from opmesh._session.executor_scope import executor_scope
 from opmesh._session.peer import Device
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import ReplicaCall, abandon, answer_of, shipment_of
-from opmesh._training.controller.failures import UNAVAILABLE, Halt, collective_errors, root_cause
+from opmesh._training.controller.device_selector import DeviceSelector
 from opmesh._training.controller.interrupter import Interrupter
-from opmesh._training.controller.roster import Roster
 from opmesh._training.protocol.exclusions import Exclusions, worst_connected
-from opmesh._training.replica import entries
+from opmesh._training.protocol.failures import UNAVAILABLE, Halt, collective_errors, root_cause
+from opmesh._training.replica import service
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import without_advice
@@ -29,7 +29,7 @@ from opmesh_runtime.engine.metrics import RecoveryCause
 
 _log = logging.getLogger("opmesh")
 
-# How often in a row the same replicas may fail to regroup before some are left out.
+# How often in a row the same replicas may fail to reconfigure before some are left out.
 _ATTEMPTS = 3
 # How long the coordinator gets to say who is lost, before it counts as away.
 _NEWS_SECONDS = 2.0
@@ -38,23 +38,23 @@ _RECONNECT_SECONDS = 10.0
 
 
 class Squad:
-    """Its crew's lock guards it. The calls of one regrouping stop together when any one fails."""
+    """The calls of one reconfiguration stop together when any one fails."""
 
-    def __init__(self, roster: Roster, see_off: Callable[[], object]) -> None:
+    def __init__(self, selector: DeviceSelector, see_off: Callable[[], object]) -> None:
         """A replica's worker that is about to go stays until `see_off` has returned."""
         self._see_off = see_off
-        self.id = roster.crew_id()
-        self.roster = roster
-        #: By rank, as of the last regrouping.
+        self.id = selector.controller_id()
+        self.selector = selector
+        #: By rank, as of the last reconfiguration.
         self.devices: list[Device] = []
         #: The task of the latest replica that was lost.
         self.last_lost: str | None = None
-        #: That of the last regrouping.
+        #: That of the last reconfiguration.
         self.interrupter = Interrupter(self.id, 0, ())
         self._replicas: dict[Device, Ref[Any]] = {}
         self._novices: list[Device] = []  # The replicas that have yet to get the state.
         self._exclusions = Exclusions[Device]()
-        self._offered: list[Device] = roster.devices()
+        self._offered: list[Device] = selector.devices()
         self._founded = False
         self._executor = Executor()
 
@@ -71,16 +71,16 @@ class Squad:
         return [device for device in list(self._replicas) if device.peer.leaving]
 
     def trouble(self) -> RecoveryCause | None:
-        """What has become of the replicas since they last regrouped, if anything."""
+        """What has become of the replicas since they last reconfigured, if anything."""
         if any(d.peer.link.error and not d.peer.leaving for d in self._replicas):
             return "loss"
         return "departure" if self.leavers() else None
 
     def newcomers(self) -> list[Device]:
-        if self._founded and not self.roster.elastic:
+        if self._founded and not self.selector.elastic:
             return []
-        if self.roster.changed():
-            self._offered = self.roster.devices()
+        if self.selector.changed():
+            self._offered = self.selector.devices()
         unknown = (d for d in self._offered if d not in self._replicas and d.peer.parting is None)
         return [device for device in unknown if self._exclusions.admits(device, time.monotonic())]
 
@@ -132,16 +132,16 @@ class Squad:
                 abandon(call)
             raise
 
-    def regroup(self, wanted: int, cause: RecoveryCause | None) -> int:
+    def reconfigure(self, wanted: int, cause: RecoveryCause | None) -> int:
         """Drops the lost, takes in newcomers, and returns the point that all are then at.
 
         Leavers are dropped only after they have met the others, who may have no state but theirs.
         """
         if leavers := self.leavers():
-            self.roster.catch_up()
+            self.selector.catch_up()
         # A count that a leaver made would never be scraped.
         point = self._meet(
-            wanted, [] if self.roster.elastic else leavers, None if leavers else cause
+            wanted, [] if self.selector.elastic else leavers, None if leavers else cause
         )
         cause = cause if leavers else None
         while leavers := self.leavers():
@@ -149,16 +149,16 @@ class Squad:
         return point
 
     def _meet(self, wanted: int, dismissed: list[Device], cause: RecoveryCause | None) -> int:
-        attempts, deadline, excused = 0, time.monotonic() + self.roster.patience, 0.0
+        attempts, deadline, excused = 0, time.monotonic() + self.selector.patience, 0.0
         cuts: set[frozenset[str]] = set()  # Pairs of tasks, of which one has missed the other.
         while True:
             self._recruit(wanted, dismissed)
             if not self.devices:
                 return wanted
-            seats = self.roster.seats(self.names)
-            self.interrupter = Interrupter(self.id, seats[0].key, self.devices)
-            each = [(self.id, seat, wanted, cause) for seat in seats]
-            given = self.ask(entries.regroup, self.devices, each, number=0)
+            assignments = self.selector.assignments(self.names)
+            self.interrupter = Interrupter(self.id, assignments[0].key, self.devices)
+            each = [(self.id, assignment, wanted, cause) for assignment in assignments]
+            given = self.ask(service.reconfigure, self.devices, each, number=0)
             answers = dict(zip(self.devices, given, strict=True))
             errors = {d: a for d, a in answers.items() if isinstance(a, common_pb2.Error)}
             if not errors:
@@ -177,7 +177,7 @@ class Squad:
                 self._do_without(novices or self._novices, errors[culprits[0]])
                 continue
             error = root_cause(errors.values())
-            if not self.roster.elastic:
+            if not self.selector.elastic:
                 raise self.loss_for_good([error])
             if not in_touch:
                 excused = time.monotonic() + _RECONNECT_SECONDS
@@ -216,16 +216,18 @@ class Squad:
         error = common_pb2.Error()
         error.CopyFrom(root_cause(errors))
         if error.code == UNAVAILABLE:
-            why = "Every replica is lost" if self.roster.elastic else "This strategy is not elastic"
+            why = (
+                "Every replica is lost" if self.selector.elastic else "This strategy is not elastic"
+            )
             usual = f"{why}, so it cannot go on: make a new one, and restore a checkpoint."
-            error.message = f"{self.roster.loss or usual} {without_advice(error.message)}"
+            error.message = f"{self.selector.loss or usual} {without_advice(error.message)}"
         return Halt(error, for_good=True)
 
     def _recruit(self, wanted: int, dismissed: list[Device]) -> None:
         lost = [d for d in self._replicas if d.peer.link.error is not None or d in dismissed]
-        if self.roster.stateless and len(lost) == len(self._replicas):
+        if self.selector.stateless and len(lost) == len(self._replicas):
             self._founded = False
-        elif lost and not (self.roster.elastic and len(lost) < len(self._replicas)):
+        elif lost and not (self.selector.elastic and len(lost) < len(self._replicas)):
             raise self.loss_for_good(())
         for device in lost:
             self.last_lost = device.peer.link.peer.task
@@ -237,15 +239,15 @@ class Squad:
             self._forget(device)
         founding, newcomers = not self._founded, self.newcomers()
         point = wanted if founding else None
-        answers = self.ask(entries.create, newcomers, [(self.id, point)] * len(newcomers))
+        answers = self.ask(service.create, newcomers, [(self.id, point)] * len(newcomers))
         for device, answer in zip(newcomers, answers, strict=True):
             if isinstance(answer, Ref):
                 self._replicas[device], self._founded = answer, True
                 if not founding:
                     self._novices.append(device)
-                if self.roster.elastic:
+                if self.selector.elastic:
                     device.peer.link.drain.hold_for(self._see_off)
-            elif founding and not (self.roster.elastic and answer.code == UNAVAILABLE):
+            elif founding and not (self.selector.elastic and answer.code == UNAVAILABLE):
                 raise Halt(answer, for_good=True)
             else:
                 self._exclude(device, answer)

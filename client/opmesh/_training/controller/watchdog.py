@@ -19,11 +19,11 @@ from opmesh._session.peer import Device
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import shipment_of
 from opmesh._training.controller.dispatch import awaited, call_of
-from opmesh._training.controller.log import Log
 from opmesh._training.controller.run import Run
 from opmesh._training.controller.stalls import StallPolicy, stack_of
-from opmesh._training.replica import entries
-from opmesh._training.replica.messages import Progress
+from opmesh._training.protocol.messages import StepStatus
+from opmesh._training.protocol.run_log import RunLog
+from opmesh._training.replica import service
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import host_of, short_task
 from opmesh_runtime.base.errors import (
@@ -46,10 +46,15 @@ _LISTED = 3
 
 
 class Watchdog:
-    """It has a thread while runs are in flight, which reads the log without the crew's lock."""
+    """It has a thread while runs are in flight, which reads the log without a lock."""
 
-    def __init__(self, crew: int, log: Log, timeout: float, stalls: StallPolicy) -> None:
-        self._crew, self._log, self._timeout, self._stalls = crew, weakref.ref(log), timeout, stalls
+    def __init__(self, controller: int, log: RunLog, timeout: float, stalls: StallPolicy) -> None:
+        self._controller, self._log, self._timeout, self._stalls = (
+            controller,
+            weakref.ref(log),
+            timeout,
+            stalls,
+        )
         self._lock = threading.Lock()  # Guards `_awake`.
         self._awake = False
 
@@ -91,7 +96,7 @@ class Watchdog:
         report_at = max(self._stalls.threshold(run.name), 2 * reported)
         if waited < min(limit, report_at):
             return reported
-        states = _side_by_side(lambda call: _Replica(call, self._crew), calls)
+        states = _side_by_side(lambda call: _Replica(call, self._controller), calls)
         states = list(filter(None, states))
         # The others wait for those that do not. A call may have several runs, one after another.
         stuck = [each for each in states if not (each.progress and each.progress.waits)] or states
@@ -135,12 +140,12 @@ class Watchdog:
 class _Replica:
     """What one has said of the run that it is in."""
 
-    def __init__(self, call: Call, crew: int) -> None:
-        self.call, self._crew = call, crew
-        self.progress: Progress | None = None
+    def __init__(self, call: Call, controller: int) -> None:
+        self.call, self._controller = call, controller
+        self.progress: StepStatus | None = None
         self._answers = False
         with contextlib.suppress(OpmeshError):
-            self.progress, self._answers = self._ask(entries.progress, timeout=_ANSWER), True
+            self.progress, self._answers = self._ask(service.progress, timeout=_ANSWER), True
 
     def is_past(self, limit: float, waited: float) -> bool:
         if self.progress is not None:
@@ -159,7 +164,7 @@ class _Replica:
         if self.progress is not None:
             data = error_codec.to_proto(error).SerializeToString()
             with contextlib.suppress(OpmeshError):
-                self._ask(entries.halt, self.progress.number, data, timeout=math.inf)
+                self._ask(service.halt, self.progress.number, data, timeout=math.inf)
         elif self.call.cancel(error) and not self._answers:
             link = self.call.device.peer.link
             why = (
@@ -172,7 +177,7 @@ class _Replica:
         device: Device = self.call.device
         host = device.peer.device(host_of(device.name))
         with torch.no_grad(), scope.entered(None):
-            call = Call(shipment_of(entry), (device.name, self._crew, *args), {}, host)
+            call = Call(shipment_of(entry), (device.name, self._controller, *args), {}, host)
             return call.run_outside_lanes(timeout)
 
 

@@ -12,7 +12,12 @@ import torch
 
 from opmesh._session.ambient import home_name
 from opmesh._tensor import moving, scope
-from opmesh._training.controller.values import Deal, Part, PerReplica, Places
+from opmesh._training.controller.per_replica import (
+    PerReplica,
+    ReplicaLayout,
+    ReplicaValue,
+    Scattered,
+)
 from opmesh._training.data import layout
 from opmesh._training.data.layout import LoaderHints
 from opmesh._training.protocol.structure import (
@@ -159,15 +164,17 @@ class InputValue(PerReplica):
         "device. `.values` has each share."
     )
 
-    def __init__(self, columns: Columns, places: Callable[[], Places], to_device: bool) -> None:
+    def __init__(
+        self, columns: Columns, places: Callable[[], ReplicaLayout], to_device: bool
+    ) -> None:
         self._columns, self._places, self._to_device = columns, places, to_device
         # Any thread may replace it.
-        self._made: tuple[Places, list[Part]] | None = None
+        self._made: tuple[ReplicaLayout, list[ReplicaValue]] | None = None
 
     def __repr__(self) -> str:
         return "<PerReplica of a batch>"
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ReplicaValue]:
         places, made = self._places(), self._made
         if made is None or made[0] != places:
             targets = [name if self._to_device else host_of(name) for name in places.devices]
@@ -175,20 +182,22 @@ class InputValue(PerReplica):
                 made = self._made = (places, self._make_parts(places, targets))
         return made[1]
 
-    def _parts_to_combine(self) -> list[Part]:
+    def _parts_to_combine(self) -> list[ReplicaValue]:
         """In input, a list of numbers has an entry for each row, and is no structure."""
         return [
             part._replace(value=with_tensors(part.value, self._columns)) for part in self._parts()
         ]
 
-    def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
+    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
         raise NotImplementedError
 
 
 class Batch(InputValue):
     """All the replicas share it."""
 
-    def __init__(self, whole: Splitter, places: Callable[[], Places], to_device: bool) -> None:
+    def __init__(
+        self, whole: Splitter, places: Callable[[], ReplicaLayout], to_device: bool
+    ) -> None:
         super().__init__(whole.columns, places, to_device)
         self._whole, self._nbytes = whole, whole.nbytes
 
@@ -202,15 +211,15 @@ class Batch(InputValue):
             1 if isinstance(self._whole, RowSplitter) else self._places().total
         )
 
-    def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
+    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
         values, rows, _ = self._shares(places)
         weights = rows[places.first :] if rows else [1] * len(targets)
         return [
-            Part(copy_to(value, target), weight, not weight)
+            ReplicaValue(copy_to(value, target), weight, not weight)
             for value, target, weight in zip(values, targets, weights, strict=False)
         ]
 
-    def _deal(self, places: Places) -> Deal:
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
         try:
             values, rows, axes = self._shares(places)
         except OpmeshError:
@@ -223,14 +232,16 @@ class Batch(InputValue):
             spare = self._spare(places)
             own = zip(values, rows[places.first :], strict=False)
             values = [value if count else spare for value, count in own]
-        return Deal(values, rows, axes=dict.fromkeys(self._columns, 0) if axes is None else axes)
+        return Scattered(
+            values, rows, axes=dict.fromkeys(self._columns, 0) if axes is None else axes
+        )
 
-    def _shares(self, places: Places) -> Shares:
+    def _shares(self, places: ReplicaLayout) -> Shares:
         """The values of this process's replicas, and the rows of all."""
         values, rows, axes = self._whole.shares(places.total)
         return Shares(values[places.first : places.first + len(places.devices)], rows, axes)
 
-    def _spare(self, places: Places) -> Any:
+    def _spare(self, places: ReplicaLayout) -> Any:
         return self._whole.spare(places.total)
 
 
@@ -238,7 +249,11 @@ class ProcessBatch(Batch):
     """One process's part of a batch. The replicas of several processes never change."""
 
     def __init__(
-        self, whole: Splitter, rows: tuple[int, ...], places: Callable[[], Places], to_device: bool
+        self,
+        whole: Splitter,
+        rows: tuple[int, ...],
+        places: Callable[[], ReplicaLayout],
+        to_device: bool,
     ) -> None:
         """If `rows` gives this process none, `whole` is only there to borrow from."""
         super().__init__(whole, places, to_device)
@@ -247,13 +262,13 @@ class ProcessBatch(Batch):
     def _sample(self) -> Any:
         return self._spare(self._places())
 
-    def _shares(self, places: Places) -> Shares:
+    def _shares(self, places: ReplicaLayout) -> Shares:
         count = len(places.devices)
         if any(self._rows[places.first : places.first + count]):
             return self._whole.shares(count)._replace(rows=self._rows)
         return Shares([self._whole.nothing()] * count, self._rows)
 
-    def _spare(self, places: Places) -> Any:
+    def _spare(self, places: ReplicaLayout) -> Any:
         return self._whole.spare(len(places.devices))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opmesh._tensor.remote import RemoteTensor
-from opmesh._training.controller.values import PerReplica, Places
+from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
 from opmesh._training.data import loader_state, loaders
 from opmesh._training.data.batch import (
     Batch,
@@ -40,7 +40,7 @@ class ClientInput(DistributedInput):
     def __init__(
         self,
         batches: Iterable[Any],
-        places: Callable[[], Places],
+        places: Callable[[], ReplicaLayout],
         exchange: Exchange | None,
         split: Split | None,
         prefetch: int,
@@ -189,7 +189,7 @@ class _ClientEpoch:
         return None
 
     def _shard(
-        self, whole: Splitter | None, places: Places, exchange: Exchange
+        self, whole: Splitter | None, places: ReplicaLayout, exchange: Exchange
     ) -> ProcessBatch | None:
         count, own = len(places.devices), None
         if whole is not None:

@@ -165,9 +165,9 @@ class MultiDeviceIterator:
             raise InvalidArgumentError(f"{device} is not among this iterator's devices: {names}.")
         handle = self._handle
         if residents.is_here(handle):
-            found = _deal(handle, name)
+            found = _scatter(handle, name)
         else:
-            found = residents.call(handle.device, _deal, handle, name)
+            found = residents.call(handle.device, _scatter, handle, name)
         # A tensor is plain on the device of the code that holds it, and remote elsewhere.
         if home_name() == handle.device.name or name not in (home_name(), handle.device.name):
             return found
@@ -211,7 +211,7 @@ def _pull(iterator: Iterator[Any], name: str) -> list[Any]:
     return [] if element is END else [copy_to(element, name)]
 
 
-def _deal(handle: Handle, name: str) -> list[Any]:
+def _scatter(handle: Handle, name: str) -> list[Any]:
     check_cancelled()
     found: list[Any] = collect(residents.find(handle).claim(name))
     return found

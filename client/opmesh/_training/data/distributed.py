@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NoReturn, Protocol
 
 from opmesh._tensor import scope
 from opmesh._tensor.transfer import fetch
-from opmesh._training.controller.values import PerReplica, Places
+from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 State = dict[str, Any]
@@ -165,7 +165,7 @@ class InputIterator:
 
 def agree_on_rows(
     exchange: Exchange,
-    places: Places,
+    places: ReplicaLayout,
     rows: tuple[int, ...] | None,
     spare: Callable[[], Any] | None,
 ) -> tuple[tuple[int, ...] | None, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from opmesh._session.ambient import home_name
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
-from opmesh._training.controller.values import Deal, Part, Places
+from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue, Scattered
 from opmesh._training.data import residents
 from opmesh._training.data.batch import InputValue, copy_to
 from opmesh._training.data.pipeline import HostedElement
@@ -45,7 +45,7 @@ class HostedBatch(InputValue):
         slots: Sequence[HostedElement | None],
         lender: HostedElement,
         rows: tuple[int, ...] | None,
-        places: Callable[[], Places],
+        places: Callable[[], ReplicaLayout],
         to_device: bool,
     ) -> None:
         """`slots` has an entry for each replica that this process had when the epoch began.
@@ -58,23 +58,23 @@ class HostedBatch(InputValue):
     def _sample(self) -> Any:
         return self._lender.outline
 
-    def _deal(self, places: Places) -> Deal:
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
         self._mend(places)
         shares, rows = self._arrange(len(places.devices))
         spare = _spare(self._lender)
         values = [_share(pieces if n else spare) for pieces, n in zip(shares, rows, strict=True)]
-        return Deal(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
+        return Scattered(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
 
-    def _make_parts(self, places: Places, targets: list[str]) -> list[Part]:
+    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
         self._mend(places)
         shares, rows = self._arrange(len(targets))
         nothing = [] if self._lender.rows is None else [(self._lender, (0, 0))]
         return [
-            Part(_value_on(target, pieces or nothing), count, not count)
+            ReplicaValue(_value_on(target, pieces or nothing), count, not count)
             for target, pieces, count in zip(targets, shares, rows, strict=True)
         ]
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ReplicaValue]:
         while True:
             places = self._places()
             try:
@@ -87,7 +87,7 @@ class HostedBatch(InputValue):
     def _elements(self) -> list[HostedElement]:
         return [self._lender, *filter(None, self._slots)]
 
-    def _mend(self, places: Places) -> None:
+    def _mend(self, places: ReplicaLayout) -> None:
         for held in self._elements():
             held.track.mend(places)
 

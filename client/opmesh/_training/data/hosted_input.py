@@ -11,8 +11,8 @@ from opmesh._functions.serialized import name_of
 from opmesh._serialization import snapshots
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
-from opmesh._training.controller.crew import Crew
-from opmesh._training.controller.values import PerReplica, Places
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
 from opmesh._training.data import pipeline, residents
 from opmesh._training.data.batch import FunctionSplitter, ProcessBatch
 from opmesh._training.data.cursor import Position
@@ -39,7 +39,7 @@ class HostedInput(DistributedInput):
     def __init__(
         self,
         fn: Callable[[InputContext], Iterable[Any]],
-        crew: Crew,
+        controller: TrainingController,
         exchange: Exchange,
         prefetch: int,
         prefetch_to_device: bool,
@@ -50,7 +50,7 @@ class HostedInput(DistributedInput):
                 f"distribute_from_function takes a function of ctx, not a {type(fn).__name__}. "
                 "For an iterable of batches, use strategy.distribute."
             )
-        self._crew, self._exchange, self._peers = crew, exchange, ReaderPool()
+        self._controller, self._exchange, self._peers = controller, exchange, ReaderPool()
         self._name = name_of(fn)
         # The thread that iterates owns these: the latest of each pipeline, and what it is like.
         self._built: dict[PipelineSpec, Handle] = {}
@@ -70,7 +70,7 @@ class HostedInput(DistributedInput):
         if restored is not None:
             records = [PipelineState(saved) for saved in restored["pipelines"]]
             if any(record.position["taken"] for record in records):
-                places = self._crew.places()
+                places = self._controller.places()
                 if _is_shared(places) and [r.plan for r in records] != list(self._plans(places)):
                     raise FailedPreconditionError(
                         "This input was saved in mid-epoch by another process, or with another "
@@ -81,18 +81,18 @@ class HostedInput(DistributedInput):
             self._records, self._built = records, {}
         return _HostedEpoch(self, self._despite_losses(self._start))
 
-    def _despite_losses(self, attempt: Callable[[Places], Any]) -> Any:
+    def _despite_losses(self, attempt: Callable[[ReplicaLayout], Any]) -> Any:
         """No run is in flight meanwhile, to draw from a host's generators as its pipeline does."""
         while True:
-            self._crew.drain()
-            places = self._crew.places()
+            self._controller.drain()
+            places = self._controller.places()
             try:
                 return attempt(places)
             except UnavailableError:
-                if self._crew.places() == places:
+                if self._controller.places() == places:
                     raise
 
-    def _plans(self, places: Places) -> dict[PipelineSpec, str]:
+    def _plans(self, places: ReplicaLayout) -> dict[PipelineSpec, str]:
         """With the name of each one's host."""
         feeds = Counter(map(host_of, places.devices))
         first, total = 0, len(feeds)
@@ -107,7 +107,7 @@ class HostedInput(DistributedInput):
             for index, (host, count) in enumerate(feeds.items(), first)
         }
 
-    def _build(self, places: Places) -> None:
+    def _build(self, places: ReplicaLayout) -> None:
         """Has each host make its pipeline, side by side, unless it has that one already."""
         known = {record.plan: record for record in self._records}
         pullers, orders, built = [], {}, {}
@@ -123,7 +123,7 @@ class HostedInput(DistributedInput):
         built |= {plan: collect(order) for plan, order in orders.items()}
         self._built = {plan: built[plan] for plan in self._plans(places)}
 
-    def _start(self, places: Places) -> list[PipelineReader]:
+    def _start(self, places: ReplicaLayout) -> list[PipelineReader]:
         self._build(places)
         tracks = [self._track(PipelineState.fresh(plan)) for plan in self._built]
         self._peers.settle([built.device for built in self._built.values()])
@@ -178,11 +178,11 @@ class _HostedEpoch:
         return batch
 
     def _take(self, track: PipelineReader) -> list[HostedElement]:
-        crew = self._source._crew
+        controller = self._source._controller
         while True:
             if track.lost and not track.ended:
-                crew.drain()
-                track.mend(crew.places())
+                controller.drain()
+                track.mend(controller.places())
             try:
                 return track.take()
             except UnavailableError:
@@ -193,7 +193,7 @@ class _HostedEpoch:
         source, elements = self._source, list(filter(None, slots))
         lenders = [held for held in elements if held.rows != 0]
         lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
-        places, rows = source._crew.places, None
+        places, rows = source._controller.places, None
         if source._numbering is not None:
             spare = functools.partial(fetch_spare, lender) if lender else None
             own = weights_of(slots) if elements else None
@@ -214,5 +214,5 @@ def _state(records: list[PipelineState], ended: bool) -> State:
     return {"pipelines": [{**record.state(), **fresh} for record in records]}
 
 
-def _is_shared(places: Places) -> bool:
+def _is_shared(places: ReplicaLayout) -> bool:
     return len(places.devices) < places.total

@@ -15,7 +15,7 @@ from opmesh._serialization import snapshots
 from opmesh._session.handle import Handle
 from opmesh._session.peer import Device
 from opmesh._tensor import scope
-from opmesh._training.controller.values import Places
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.data import loader_state, loaders, residents
 from opmesh._training.data.batch import RowSplitter
 from opmesh._training.data.cursor import (
@@ -227,7 +227,7 @@ class PipelineState:
 
 
 class PipelineReader:
-    """It never calls the strategy, so it can be used under the crew's lock."""
+    """It never calls the strategy, so it can be used under the controller's lock."""
 
     def __init__(
         self, fn: snapshots.Parts, record: PipelineState, depth: int, peers: ReaderPool
@@ -274,7 +274,7 @@ class PipelineReader:
                 self.ended, self.record.now = True, step.now
             return list(held.values())
 
-    def mend(self, places: Places) -> None:
+    def mend(self, places: ReplicaLayout) -> None:
         """If it has no host, makes it again on a live one, with the elements that are still held.
 
         That borrows the host's global generators, so no run should be in flight.
@@ -289,7 +289,7 @@ class PipelineReader:
                     if not residents.is_lost(host):
                         raise
 
-    def _stranded(self, places: Places) -> bool:
+    def _stranded(self, places: ReplicaLayout) -> bool:
         """A host that is leaving may go at any moment, once the strategy has let go of it."""
         if self._pass is None or self.lost:
             return True
@@ -326,7 +326,7 @@ class ReaderPool:
     def add(self, track: PipelineReader) -> None:
         self._tracks[id(track)] = track
 
-    def choose_host(self, places: Places) -> Device:
+    def choose_host(self, places: ReplicaLayout) -> Device:
         """The live host with the fewest pipelines, once those have stopped reading."""
         hosts = live_hosts(places)
         passes = {t: t._pass.device for t in self._all() if t._pass is not None and not t.ended}
@@ -345,7 +345,7 @@ class ReaderPool:
         return [track for ref in self._tracks.valuerefs() if (track := ref()) is not None]
 
 
-def live_hosts(places: Places) -> list[Device]:
+def live_hosts(places: ReplicaLayout) -> list[Device]:
     hosts, error = [], UnavailableError("No worker is left to run the input's pipelines.")
     for name in dict.fromkeys(map(host_of, places.devices)):
         try:

@@ -13,19 +13,19 @@ from opmesh._training.replica import interception
 from opmesh._training.replica.exact import terms
 from opmesh._training.replica.exact.terms import TermSource
 from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy
-from opmesh._training.replica.gradients import Gradients, Pass, plainly
+from opmesh._training.replica.gradients import BackwardPass, Gradients, plainly
 from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import users_code
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 WHAT = "backward()"
 #: Gives the rule for a pass, from the replicas' reports and this one's roots.
 Judge = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
 
 
-class Passes:
+class BackwardPasses:
     """The backward passes of one run. Its thread owns it."""
 
     def __init__(self, gradients: Gradients, judge: Judge) -> None:
@@ -81,19 +81,19 @@ class Passes:
                 sources = terms.read(roots, seeds, first=not self.count)
                 loss, table = self._exchange(run, roots, sources)
             # Only now are the others known to have sent the results of their earlier runs.
-            run.undo.before_backward()
+            run.rollback.before_backward()
             rule = self._judge(run, table, roots)
-            shares = [table.shares(weight)[run.team.rank] for weight in rule]
+            shares = [table.shares(weight)[run.group.rank] for weight in rule]
             self.summed = rule == (SUM,)
             if len(rule) == 1 and loss is not None:
                 weights = (
                     table.weights(rule[0]) if rule[0].by is WeightBy.TERM_UNLESS_ZERO else None
                 )
-                weight = shares[0] if weights is None else weights[run.team.rank]
+                weight = shares[0] if weights is None else weights[run.group.rank]
                 run.means.note_loss(loss, None if self.summed else weight)
         else:
             shares = [1.0]
-            run.undo.before_backward()
+            run.rollback.before_backward()
         with plainly():
             if len(set(shares)) == 1 and (shares[0] or not sources):
                 seeds = [seed if seed is None else seed * shares[0] for seed in seeds]
@@ -114,9 +114,9 @@ class Passes:
                 run.after_summing()
         self.count += 1
 
-    def _pass(self, run: RunContext, scale: float) -> Pass:
-        meeting = functools.partial(run.meeting, WHAT)
-        return Pass(run.team, run.syncing, scale, run.undo.holds, meeting)
+    def _pass(self, run: RunContext, scale: float) -> BackwardPass:
+        meeting = functools.partial(run.collective_scope, WHAT)
+        return BackwardPass(run.group, run.syncing, scale, run.rollback.holds, meeting)
 
     def _exchange(
         self, run: RunContext, roots: Sequence[Any], sources: Sequence[TermSource]
@@ -137,8 +137,8 @@ class Passes:
         # one whose divisor is zero, of several that might be.
         code = hash((run.mode.code(), empty, *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
         own = LossReport(code, found, tuple(numbers[: len(counts)]), zero, run.given)
-        with run.meeting(WHAT):
-            rows = run.team.gather_numbers(own.row())
+        with run.collective_scope(WHAT):
+            rows = run.group.gather_numbers(own.row())
         return loss if scalar else None, ReportTable(list(map(LossReport.from_row, rows)), run.rows)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opmesh._training.replica.team import ALL_REDUCE, Team
+from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control.reduction import donate
 
@@ -16,7 +16,7 @@ BUCKET_BYTES = 16 << 20
 Parameter = torch.Tensor
 
 
-class Plan:
+class BucketPlan:
     """Which parameters travel together. It is the same on every replica."""
 
     def __init__(self, parameters: Sequence[Parameter], sparse: set[int]) -> None:
@@ -39,24 +39,24 @@ class Plan:
             filling[kind] = (index, size + parameter.nbytes)
 
 
-class Summing:
+class BucketReducer:
     """Each replica launches every bucket, in order, whichever parameters its own pass has reached.
 
     The last bucket also carries what each replica has to say about each parameter.
     """
 
-    def __init__(self, plan: Plan, team: Team, touched: set[int]) -> None:
+    def __init__(self, plan: BucketPlan, group: ReplicaGroup, touched: set[int]) -> None:
         """`touched` has the ids of the parameters that this replica has added gradient to.
 
         The gradient of any other is the same on every replica, and only the first gives it.
         """
-        self._plan, self._team, self._touched = plan, team, touched
+        self._plan, self._group, self._touched = plan, group, touched
         self._missing = [len(bucket) for bucket in plan.buckets]
         #: Whether any bucket can leave before the end. If not, `reached` is of no use.
         #: On a lazy device none does, since each that left would cut the backward pass's graph.
-        self.overlaps = len(plan.buckets) > 1 and not team.device.lazy
+        self.overlaps = len(plan.buckets) > 1 and not group.device.lazy
         # The pass's own collectives come at other moments on other replicas.
-        self._first_place = team.reserve(max(len(plan.buckets) - 1, 0))
+        self._first_place = group.reserve(max(len(plan.buckets) - 1, 0))
         self._reached: set[int] = set()
         self._launched: list[Promise[torch.Tensor]] = []
         self._bucketed: set[int] = set()  # Those whose gradients it has put in buckets.
@@ -77,7 +77,7 @@ class Summing:
 
     def finish(self) -> list[Parameter]:
         """Returns the parameters that any replica has added gradient to."""
-        plan, lazy = self._plan, self._team.device.lazy
+        plan, lazy = self._plan, self._group.device.lazy
         *early, tail = plan.buckets or [[]]
         # On a lazy device one graph makes them all, since all are recorded before one is read.
         flats = map(self._fill, early[len(self._launched) :])
@@ -89,10 +89,10 @@ class Summing:
         last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(news)])
         del pieces
         totals = [
-            self._team.run(ALL_REDUCE, donate(flat), place=self._place(turn))
+            self._group.run(ALL_REDUCE, donate(flat), place=self._place(turn))
             for turn, flat in enumerate(waiting)
         ]
-        totals.append(self._team.run(ALL_REDUCE, donate(last)))
+        totals.append(self._group.run(ALL_REDUCE, donate(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
         total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
         flags = (total[len(total) - len(news) :] != 0).view(-1, 4).tolist()
@@ -121,7 +121,7 @@ class Summing:
         if values is None and not dense:
             return self._sum_sparse(parameter, own)
         rest = torch.zeros_like(parameter) if own is None else own.to_dense()
-        rest = self._team.run(ALL_REDUCE, rest).view(-1)
+        rest = self._group.run(ALL_REDUCE, rest).view(-1)
         return _like(parameter, rest if values is None else values + rest)
 
     def _news(self, parameter: Parameter) -> tuple[bool, bool, bool, bool]:
@@ -135,7 +135,7 @@ class Summing:
     def _rest(self, parameter: Parameter) -> torch.Tensor | None:
         """What this replica has yet to give."""
         key = id(parameter)
-        gives = key in self._touched or (self._team.rank == 0 and key not in self._bucketed)
+        gives = key in self._touched or (self._group.rank == 0 and key not in self._bucketed)
         return parameter.grad if gives else None
 
     def _take(self, parameter: Parameter) -> torch.Tensor:
@@ -155,11 +155,11 @@ class Summing:
         return self._first_place + turn
 
     def _launch(self, flat: torch.Tensor) -> None:
-        self._launched.append(self._team.start(self._place(len(self._launched)), donate(flat)))
+        self._launched.append(self._group.start(self._place(len(self._launched)), donate(flat)))
 
     def _sum_sparse(self, parameter: Parameter, gradient: torch.Tensor | None) -> torch.Tensor:
         """Only the rows in use travel."""
-        team = self._team
+        group = self._group
         if gradient is None:
             rows = parameter.new_empty((0, 1), dtype=torch.int64)
             values = parameter.new_empty((0, *parameter.shape[1:]))
@@ -168,7 +168,7 @@ class Summing:
                 gradient = gradient.to_dense().to_sparse(1)
             gradient = gradient.coalesce()
             rows, values = gradient.indices().T, gradient.values()
-        rows, values = torch.cat(team.gather_uneven(rows)), torch.cat(team.gather_uneven(values))
+        rows, values = torch.cat(group.gather_uneven(rows)), torch.cat(group.gather_uneven(values))
         return torch.sparse_coo_tensor(
             rows.T, values, parameter.shape, check_invariants=False
         ).coalesce()

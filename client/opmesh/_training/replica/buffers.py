@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
 from opmesh._training.replica.spill import pieces_of
-from opmesh._training.replica.team import BROADCAST, Team
 from opmesh_runtime.tensors.raw import as_bytes
 
 # A larger buffer travels only when it has been written. Smaller ones always do, since batch norm
@@ -33,7 +33,7 @@ class Buffers:
         found = ((f"{type(m).__name__}.{name}", m._buffers.get(name)) for m, name in self._places)
         return [(label, tensor if _is_usual(tensor) else None) for label, tensor in found]
 
-    def follow(self, team: Team, lead: int) -> str:
+    def follow(self, group: ReplicaGroup, lead: int) -> str:
         """Takes the values of the replica `lead`. Even with no buffers, every replica must come.
 
         Returns the name of one whose own values were further from those than rounding explains.
@@ -41,14 +41,16 @@ class Buffers:
         small, large = self._find()
         written = [self._seen.get(id(t), (t, -1))[1] != t._version for t in large]
         # A lazy device has no bytes to view, and needs no graph to hand over what it has computed.
-        device = team.device.torch_device if small and not team.device.lazy else torch.device("cpu")
+        device = (
+            group.device.torch_device if small and not group.device.lazy else torch.device("cpu")
+        )
         pieces = [as_bytes(tensor.to(device)) for tensor in small]
         pieces.append(torch.tensor(written, dtype=torch.uint8, device=device))
         own = torch.cat(pieces)
-        data = team.run(BROADCAST, own, source=lead)
+        data = group.run(BROADCAST, own, source=lead)
         *values, flags = data.split([len(piece) for piece in pieces])
         changed = []
-        if team.rank != lead and not torch.equal(data, own):
+        if group.rank != lead and not torch.equal(data, own):
             for tensor, value, old in zip(small, values, pieces, strict=False):
                 # XLA shares an uploaded scalar with equal constants, which changes the next graph.
                 if not torch.equal(value, old):
@@ -58,8 +60,8 @@ class Buffers:
                     tensor.data.copy_(value.view(tensor.shape).to(tensor.device))
         for tensor, flag in zip(large, flags.tolist(), strict=True):
             if flag:
-                for piece in [tensor] if team.device.lazy else pieces_of([tensor]):
-                    value = team.run(BROADCAST, piece, source=lead)
+                for piece in [tensor] if group.device.lazy else pieces_of([tensor]):
+                    value = group.run(BROADCAST, piece, source=lead)
                     changed += [tensor] * _differs(piece, value)
                     piece.data.copy_(value)
                 self._seen[id(tensor)] = (tensor, tensor._version)

@@ -14,10 +14,10 @@ from torch import Tensor
 from opmesh._session.inside import current_run
 from opmesh._training.replica.exact import means
 from opmesh._training.replica.exact.means import MAX_ADDENDS, Addend, Addends
-from opmesh._training.replica.team import ALL_REDUCE
+from opmesh._training.replica.replica_group import ALL_REDUCE
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 _WHAT = "all_reduce"
 
@@ -36,13 +36,13 @@ def reduce(run: RunContext, tensor: Tensor, op: str, addends: Addends | None = N
     if not all(run.rows):
         neutral = torch.ones_like(tensor) if op == "prod" else run.from_lead(tensor)
         tensor = neutral if run.borrowed else tensor
-    with run.meeting(_WHAT):
-        return run.team.run(ALL_REDUCE, tensor, op)
+    with run.collective_scope(_WHAT):
+        return run.group.run(ALL_REDUCE, tensor, op)
 
 
 def stack(run: RunContext, tensor: Tensor, what: str) -> Tensor:
     """The replicas' tensors on a new axis, by rank."""
-    rank, size = run.team.rank, run.team.size
+    rank, size = run.group.rank, run.group.size
     zeros = tensor.new_zeros(()).expand(size, *tensor.shape)
     return _sum(run, torch.cat([zeros[:rank], tensor[None], zeros[rank + 1 :]]), what)
 
@@ -60,10 +60,10 @@ def _mean(run: RunContext, tensor: Tensor) -> Tensor:
     exact = tensor.is_floating_point() or tensor.is_complex()
     weights = run.weights()
     if len(set(weights)) == 1 and not (tensor.requires_grad and torch.is_grad_enabled()):
-        with run.meeting(_WHAT):
-            return run.team.run(ALL_REDUCE, tensor, "mean")
+        with run.collective_scope(_WHAT):
+            return run.group.run(ALL_REDUCE, tensor, "mean")
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32) if exact else torch.float64)
-    total = _sum(run, _times(wide, weights[run.team.rank]), _WHAT)
+    total = _sum(run, _times(wide, weights[run.group.rank]), _WHAT)
     return (total / sum(weights)).to(tensor.dtype)
 
 
@@ -75,8 +75,8 @@ def _mean_of_scalar(run: RunContext, tensor: Tensor, addends: Addends | None) ->
     for own, count, sure, floored, _ in addends:
         row += [value if own is None else own, -1 if count is None else count, sure, floored or 0]
     row += [0] * (3 + 4 * MAX_ADDENDS - len(row))
-    with run.meeting(_WHAT):
-        table = run.team.gather_numbers(row)
+    with run.collective_scope(_WHAT):
+        table = run.group.gather_numbers(row)
     live = [rank for rank, row in enumerate(table) if row[1]] or [run.lead]
     values, weights = [table[rank][0] for rank in live], [table[rank][1] or 1 for rank in live]
     each = [_addends_in(table[rank]) for rank in live]
@@ -86,7 +86,7 @@ def _mean_of_scalar(run: RunContext, tensor: Tensor, addends: Addends | None) ->
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return result
     shares = dict(zip(live, means.shares_of([own[0] for own in each], weights), strict=True))
-    carrier = _sum(run, _times(tensor, shares.get(run.team.rank, 0.0)), _WHAT)
+    carrier = _sum(run, _times(tensor, shares.get(run.group.rank, 0.0)), _WHAT)
     return result + (carrier - carrier.detach())
 
 
@@ -110,8 +110,8 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, run: RunContext, tensor: Tensor, what: str) -> Tensor:
         ctx.what = what
         run.shares_gradients |= ctx.needs_input_grad[1]
-        with run.meeting(what):
-            return run.team.run(ALL_REDUCE, torch.zeros_like(tensor) if run.borrowed else tensor)
+        with run.collective_scope(what):
+            return run.group.run(ALL_REDUCE, torch.zeros_like(tensor) if run.borrowed else tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -124,10 +124,10 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: RunContext, tensor: Tensor, what: str) -> Tensor:
         run.shares_gradients |= ctx.needs_input_grad[1]
-        with run.meeting(what):
-            parts = run.team.gather_uneven(tensor[:0] if run.borrowed else tensor)
+        with run.collective_scope(what):
+            parts = run.group.gather_uneven(tensor[:0] if run.borrowed else tensor)
         ctx.what, ctx.rows = what, len(tensor)
-        ctx.start = sum(map(len, parts[: run.team.rank]))
+        ctx.start = sum(map(len, parts[: run.group.rank]))
         return torch.cat(parts)
 
     @staticmethod

@@ -17,7 +17,7 @@ from opmesh._session.ambient import current_body, home_name
 from opmesh._session.inside import current_replica
 from opmesh._tensor import moving, scope
 from opmesh._tensor.transfer import map_structure
-from opmesh._training.replica.run import SoleRun
+from opmesh._training.replica.run_context import LocalRun
 from opmesh._training.replica.untraced import untraced
 
 
@@ -29,7 +29,7 @@ class ReplicaContext:
         num_replicas: How many take part in this run.
     """
 
-    def __init__(self, run: SoleRun) -> None:
+    def __init__(self, run: LocalRun) -> None:
         self._run = run
         self.replica_id, self.num_replicas = run.replica_id, run.num_replicas
 
@@ -129,4 +129,4 @@ def replica_context() -> ReplicaContext:
 
     Anywhere else it is that of a single replica, so that one step also runs in plain PyTorch.
     """
-    return ReplicaContext(current_replica.get() or SoleRun())
+    return ReplicaContext(current_replica.get() or LocalRun())

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from opmesh._serialization.pickling import Packer
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.messages import Order
+from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica.snapshot import version_of
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 TOGETHER = "`model, opt, scheduler = strategy.replicate(model, opt, scheduler)`"
@@ -25,15 +25,17 @@ TOGETHER = "`model, opt, scheduler = strategy.replicate(model, opt, scheduler)`"
 _guard: ContextVar[_Guard | None] = ContextVar("opmesh_guard", default=None)
 
 
-def guarded(order: Order, sent: Any, replicated: Any) -> contextlib.AbstractContextManager[None]:
+def guarded(
+    request: StepRequest, sent: Any, replicated: Any
+) -> contextlib.AbstractContextManager[None]:
     """The scope of the user's function. `sent` is that and its arguments."""
-    needed = order.has_copies or order.settings
-    return _guarded(order, sent, replicated) if needed else contextlib.nullcontext()
+    needed = request.has_copies or request.settings
+    return _guarded(request, sent, replicated) if needed else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _guarded(order: Order, sent: Any, replicated: Any) -> Iterator[None]:
-    guard = _Guard(order, sent, Inventory(replicated if order.has_copies else ()))
+def _guarded(request: StepRequest, sent: Any, replicated: Any) -> Iterator[None]:
+    guard = _Guard(request, sent, StateIndex(replicated if request.has_copies else ()))
     outer = _guard.set(guard)
     try:
         yield
@@ -50,13 +52,13 @@ def before_update(optimizer: Optimizer) -> None:
 class _Guard:
     """Knows the client's own models, optimizers and schedulers, of which a call has copies."""
 
-    def __init__(self, order: Order, sent: Any, replicated: Inventory) -> None:
-        self._order = order
+    def __init__(self, request: StepRequest, sent: Any, replicated: StateIndex) -> None:
+        self._order = request
         kinds = ("tensors", "modules", "optimizers", "schedulers")
         self._known = {id(each) for kind in kinds for each in getattr(replicated, kind)}
         finder = _Finder(self._known)
         with contextlib.suppress(Exception):
-            finder.dump(sent if order.has_copies else None)
+            finder.dump(sent if request.has_copies else None)
         self._found = [(each, _state_of(each, self._known)) for each in finder.found]
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -67,10 +69,10 @@ class _Guard:
                 if isinstance(each, nn.Module) and _any_gradient(each):
                     raise self._refusal(each)
         # The function may have been told of a change, and have made it.
-        for groups in (groups for each, groups in self._order.settings if each is optimizer):
-            for wanted, group in zip(groups, optimizer.param_groups, strict=False):
+        for groups in (groups for each, groups in self._request.settings if each is optimizer):
+            for wanted, param_group in zip(groups, optimizer.param_groups, strict=False):
                 for name, value in wanted.items():
-                    if (own := plain_setting(group.get(name))) != value:
+                    if (own := plain_setting(param_group.get(name))) != value:
                         raise InvalidArgumentError(
                             f"This process has set {name} to {value} in its own "
                             f"{type(optimizer).__name__}, but the replicated one has {own}. If a "
@@ -85,7 +87,7 @@ class _Guard:
 
     def _refusal(self, copy: Any) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"{self._order.signature} changes a copy of this process's {type(copy).__name__}, "
+            f"{self._request.signature} changes a copy of this process's {type(copy).__name__}, "
             f"which is thrown away afterwards. Replicate it, as in {TOGETHER}, and use the "
             "handles."
         )
@@ -121,7 +123,7 @@ def _state_of(copy: Any, known: set[int]) -> Any:
     if isinstance(copy, GradScaler):
         return copy.state_dict()
     if isinstance(copy, Optimizer):
-        return [plain_setting(group.get("lr")) for group in copy.param_groups]
+        return [plain_setting(param_group.get("lr")) for param_group in copy.param_groups]
     learning = (p for p in copy.parameters() if p.requires_grad and id(p) not in known)
     updates = [vars(each).get("_update_count") for each in copy.modules()]  # A metric's.
     return updates, [
@@ -133,4 +135,8 @@ def _state_of(copy: Any, known: set[int]) -> Any:
 def _any_gradient(owner: nn.Module | Optimizer) -> bool:
     if isinstance(owner, nn.Module):
         return any(parameter.grad is not None for parameter in owner.parameters())
-    return any(each.grad is not None for group in owner.param_groups for each in group["params"])
+    return any(
+        each.grad is not None
+        for param_group in owner.param_groups
+        for each in param_group["params"]
+    )

@@ -23,14 +23,14 @@ from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.replica.buffers import persistent
 from opmesh._training.replica.checksums import checksum
 from opmesh._training.replica.exact.sketches import fold
-from opmesh._training.replica.inventory import is_object, slots_of
+from opmesh._training.replica.replica_group import BROADCAST
 from opmesh._training.replica.spill import pieces_of
-from opmesh._training.replica.team import BROADCAST
+from opmesh._training.replica.state_index import is_object, slots_of
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import FailedPreconditionError
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 #: Every so many runs, one of so many parts of the tensors is compared. So all are, in 32 runs.
 _PERIOD, _PARTS = 8, 4
@@ -57,7 +57,7 @@ class Digests(NamedTuple):
     entries: dict[tuple[int, str], tuple[int | str, _Outline | None]]
 
 
-class Drift:
+class DriftCheck:
     """One replica's. It is due at the same runs on all."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Drift:
         self._last = self._turn = 0
 
     def restart(self, point: int) -> None:
-        """As the replicas regroup."""
+        """As the replicas reconfigure."""
         self.training, self._last, self._turn = False, point - point % _PERIOD, point // _PERIOD
 
     def check_if_due(self, run: RunContext) -> None:
@@ -74,17 +74,17 @@ class Drift:
 
         Other runs than those of training are let through, so that they can mend a difference.
         """
-        gap = run.team.number - self._last
+        gap = run.group.number - self._last
         if gap >= _PERIOD and run.step.given and (run.has_batch or self.training):
-            self.training, self._last, self._turn = False, run.team.number, self._turn + 1
+            self.training, self._last, self._turn = False, run.group.number, self._turn + 1
             self.check(
                 run, "the start of the step", self._turn % _PARTS if gap < 2 * _PERIOD else None
             )
 
     def check(self, run: RunContext, what: str, part: int | None = None) -> None:
         """Raises on every replica if they differ. Unlike hardware's rounding is evened out."""
-        team = run.team
-        with run.meeting(what), torch.no_grad():
+        group = run.group
+        with run.collective_scope(what), torch.no_grad():
             state = state_of(run.step.objects, everything=run.step.served, buffers=False)
             chosen = {
                 key: value
@@ -93,14 +93,14 @@ class Drift:
                 or not torch.is_tensor(value)
             }
             own = zlib.crc32(repr(sorted(digests_of(chosen, rough=False).entries.items())).encode())
-            if len({each for (each,) in team.gather_numbers([own])}) == 1:
+            if len({each for (each,) in group.gather_numbers([own])}) == 1:
                 return
-            given = team.gather_bytes(pickle.dumps(digests_of(state, rough=True)))
+            given = group.gather_bytes(pickle.dumps(digests_of(state, rough=True)))
             everyone = list(map(pickle.loads, given))
-            if (error := compare(everyone, team.seat.devices)) is None:
+            if (error := compare(everyone, group.assignment.devices)) is None:
                 rounded = (state[key] for key in sorted(differing(everyone)))
                 for piece in pieces_of(list(filter(torch.is_tensor, rounded))):
-                    piece.copy_(team.run(BROADCAST, piece, source=0))
+                    piece.copy_(group.run(BROADCAST, piece, source=0))
         if error is not None:
             raise error
 
@@ -202,9 +202,9 @@ class _Walker:
             members |= persistent(value) if self._buffers else {}
             yield from ((f".{name}", member) for name, member in members.items())
         elif isinstance(value, torch.optim.Optimizer):
-            for index, group in enumerate(value.param_groups):
-                yield f".param_groups[{index}]", group
-                for each in group["params"]:
+            for index, param_group in enumerate(value.param_groups):
+                yield f".param_groups[{index}]", param_group
+                for each in param_group["params"]:
                     if state := value.state.get(each):
                         yield f".state[{self._names[id(each)]}]", state
         elif isinstance(value, Mapping):

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from opmesh._training.replica.buckets import Plan, Summing
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.team import Team
+from opmesh._training.replica.buckets import BucketPlan, BucketReducer
+from opmesh._training.replica.replica_group import ReplicaGroup
+from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.base.errors import FailedPreconditionError, UnimplementedError
 
@@ -27,10 +27,10 @@ from opmesh_runtime.base.errors import FailedPreconditionError, UnimplementedErr
 Intake = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     """One backward pass, as the parameters meet it."""
 
-    team: Team
+    group: ReplicaGroup
     #: False under `no_sync`.
     syncing: bool
     #: What its gradients have yet to be multiplied by. If that is 0, they may not be numbers.
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
     #: Whether a parameter's present gradient must not be added to in place.
     protected: Callable[[torch.Tensor], bool]
     #: The scope of its collectives.
-    meeting: Callable[[], contextlib.AbstractContextManager[None]]
+    collective_scope: Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Gradients:
@@ -50,11 +50,11 @@ class Gradients:
         self._hooked: dict[int, _Hooked] = {}
         self._sparse: set[int] = set()
         self._modules: list[nn.Module] = []
-        self._plan: tuple[object, Plan] | None = None
+        self._plan: tuple[object, BucketPlan] | None = None
         #: The parameters whose gradients have grown since they were last summed.
         self._touched: set[int] = set()
         self._intake: Intake | None = None
-        self._summing: Summing | None = None
+        self._summing: BucketReducer | None = None
         self._arrivals: dict[int, None] = {}
         self._abandoned_by: int | None = None
 
@@ -79,10 +79,10 @@ class Gradients:
             return any(id(each) in self._hooked or not torch.is_tensor(each) for each in inputs)
         return any(hooked.parameter.requires_grad for hooked in self._hooked.values())
 
-    def watch(self, inventory: Inventory) -> None:
+    def watch(self, state_index: StateIndex) -> None:
         """Before each run. Frozen parameters are hooked too, since the run may thaw them."""
         old, self._hooked = self._hooked, {}
-        for tensor in inventory.tensors:
+        for tensor in state_index.tensors:
             trainable = tensor.requires_grad or isinstance(tensor, nn.Parameter)
             if trainable and tensor.is_leaf:
                 hooked = old.pop(id(tensor), None)
@@ -99,10 +99,10 @@ class Gradients:
             hooked.had_gradient = hooked.parameter.grad is not None
         self._sparse = {
             id(module.weight)
-            for module in inventory.modules
+            for module in state_index.modules
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         }
-        self._modules = inventory.modules
+        self._modules = state_index.modules
 
     def check_none_escaped(self) -> None:
         """After each run. A parameter that the run itself made or converted had no hook."""
@@ -125,7 +125,7 @@ class Gradients:
                         "of its own."
                     )
 
-    def backward(self, backward: Callable[[], object], this: Pass) -> None:
+    def backward(self, backward: Callable[[], object], this: BackwardPass) -> None:
         """Runs a pass. The user's hooks on parameters come after it, and see whole gradients."""
         deferred = self._with_hooks()
         if deferred and self._touched:
@@ -135,7 +135,7 @@ class Gradients:
             parameter.grad = None
         self._arrivals = {}
         summing = (
-            Summing(self._current_plan(), this.team, self._touched)
+            BucketReducer(self._current_plan(), this.group, self._touched)
             if this.syncing or deferred
             else None
         )
@@ -169,9 +169,9 @@ class Gradients:
             for table, hooks in held:
                 table.update(hooks)
 
-    def synchronize(self, this: Pass) -> None:
+    def synchronize(self, this: BackwardPass) -> None:
         """Sums what `no_sync` has left. Every replica must."""
-        self._finish(Summing(self._current_plan(), this.team, self._touched), this)
+        self._finish(BucketReducer(self._current_plan(), this.group, self._touched), this)
 
     def forget(self) -> None:
         """The replicas have been brought into step by other means."""
@@ -187,8 +187,8 @@ class Gradients:
         """From any thread. It is not used again, but drops all that this one may yet compute."""
         self._abandoned_by, self._summing = thread, None
 
-    def _finish(self, summing: Summing, this: Pass) -> list[torch.Tensor]:
-        with this.meeting(), plainly():
+    def _finish(self, summing: BucketReducer, this: BackwardPass) -> list[torch.Tensor]:
+        with this.collective_scope(), plainly():
             used = summing.finish()
         self._touched.clear()
         return used
@@ -200,7 +200,9 @@ class Gradients:
             return parameters
         return [parameter for parameter in parameters if parameter._backward_hooks]
 
-    def _hand_over(self, parameter: torch.Tensor, total: torch.Tensor | None, this: Pass) -> None:
+    def _hand_over(
+        self, parameter: torch.Tensor, total: torch.Tensor | None, this: BackwardPass
+    ) -> None:
         """Has autograd run the hooks and accumulate, as in one process."""
         if parameter.grad is not None and this.protected(parameter):
             parameter.grad = parameter.grad.detach().clone()
@@ -210,7 +212,9 @@ class Gradients:
         finally:
             self._intake = None
 
-    def _take_in(self, this: Pass, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _take_in(
+        self, this: BackwardPass, parameter: torch.Tensor, gradient: torch.Tensor
+    ) -> torch.Tensor:
         if torch.is_grad_enabled():
             raise UnimplementedError(
                 "backward(create_graph=True) cannot leave a graph in `.grad` that spans the "
@@ -220,7 +224,7 @@ class Gradients:
         self._arrivals[key := id(parameter)] = None
         if key not in self._touched:
             self._touched.add(key)
-            if this.team.rank:
+            if this.group.rank:
                 parameter.grad = None
             elif parameter.grad is not None and this.protected(parameter):
                 parameter.grad = parameter.grad.detach().clone()
@@ -251,7 +255,7 @@ class Gradients:
             with torch._C.DisableTorchFunction(), plainly():
                 self._summing.reached(parameter)
 
-    def _current_plan(self) -> Plan:
+    def _current_plan(self) -> BucketPlan:
         chosen = [
             hooked.parameter
             for key, hooked in self._hooked.items()
@@ -259,7 +263,7 @@ class Gradients:
         ]
         key = ([(id(p), p.dtype, p.shape, p.device) for p in chosen], self._sparse)
         if self._plan is None or self._plan[0] != key:
-            self._plan = (key, Plan(chosen, self._sparse))
+            self._plan = (key, BucketPlan(chosen, self._sparse))
         return self._plan[1]
 
 

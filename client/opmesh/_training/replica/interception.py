@@ -93,10 +93,10 @@ class StepMode(TorchFunctionMode):
         if (run := current_replica.get()) is None:
             return func(*args, **kwargs)
         if func == _GET_GRADIENT:
-            if not run.undo.gradients_read and not _in_zero_grad(sys._getframe(2)):
-                run.undo.gradients_read = True
+            if not run.rollback.gradients_read and not _in_zero_grad(sys._getframe(2)):
+                run.rollback.gradients_read = True
         elif func in _EXPOSING:
-            run.undo.expose(args[0])
+            run.rollback.expose(args[0])
         elif self._exact and func in means.OF_TENSORS:
             return self._means.call(func, args, kwargs)
         elif self._exact and layers.needs_all_rows(func, kwargs):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from opmesh._session.ambient import current_body, current_client
-from opmesh._training.replica.messages import Seat
-from opmesh._training.replica.team import Team
+from opmesh._training.protocol.messages import RankAssignment
+from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh_protos.v1.report_pb2 import EngineReport, WaitReport
 from opmesh_runtime.base.promise import Promise
 
 _POLL_SECONDS = 0.01
 
 
-def exchange(seat: Seat, number: int, data: bytes) -> list[bytes]:
+def exchange(assignment: RankAssignment, number: int, data: bytes) -> list[bytes]:
     body = current_body.get()
     assert body is not None
-    team = Team(seat, body)
-    team.begin(number, body.era)
-    return team.gather_bytes(data)
+    group = ReplicaGroup(assignment, body)
+    group.begin(number, body.era)
+    return group.gather_bytes(data)
 
 
 def finish_moving() -> None:

@@ -16,7 +16,7 @@ from opmesh_runtime.tensors.meta import check_supported
 from opmesh_runtime.tensors.raw import value_bytes
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 #: How many bytes of tensors ride in one replica's answer. The rest stay on its device.
 CARRIED_BYTES = 4 << 20

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from opmesh._training.replica.inventory import HOOKS, Inventory, slots_of
+from opmesh._training.replica.state_index import HOOKS, StateIndex, slots_of
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.tensors.raw import value_bytes
 
@@ -20,21 +20,23 @@ LIGHT_BYTES = 1 << 20
 _TABLE_NAMES = [name for name in HOOKS if isinstance(vars(nn.Module())[name], dict)]
 
 
-class Snapshot:
+class StateSnapshot:
     """Containers, hooks, light tensors and random state, as they were when it was made."""
 
-    def __init__(self, inventory: Inventory, stream: RandomStream, computed: bool = True) -> None:
+    def __init__(
+        self, state_index: StateIndex, stream: RandomStream, computed: bool = True
+    ) -> None:
         """Unless its tensors are `computed`, a lazy device has only recorded them."""
         self._stream, self._random = stream, stream.mark()
-        self._containers = [(each, _contents(each)) for each in inventory.containers]
-        self._others = [(each, state_of(each)) for each in inventory.others]
-        self._modules = inventory.modules
-        self._leaves = [tensor for tensor in inventory.tensors if tensor.is_leaf]
+        self._containers = [(each, _contents(each)) for each in state_index.containers]
+        self._others = [(each, state_of(each)) for each in state_index.others]
+        self._modules = state_index.modules
+        self._leaves = [tensor for tensor in state_index.tensors if tensor.is_leaf]
         self._learning = [tensor.requires_grad for tensor in self._leaves]
         self._hooks = [(table, dict(table)) for table in self._hook_tables() if table]
         #: False if there is state that no copy can be put back into, such as an iterator's.
-        self.complete = not inventory.iterators
-        light, self.heavy = _by_weight(inventory)
+        self.complete = not state_index.iterators
+        light, self.heavy = _by_weight(state_index)
         self._copies = [(tensor, copy_of(tensor, computed)) for tensor in light]
 
     def restore(self) -> None:
@@ -91,17 +93,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _by_weight(inventory: Inventory) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _by_weight(state_index: StateIndex) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     stepped = {
         id(value)
-        for optimizer in inventory.optimizers
+        for optimizer in state_index.optimizers
         for state in optimizer.state.values()
         if isinstance(state, dict)
         for value in state.values()
     }
     light: list[torch.Tensor] = []
     heavy: list[torch.Tensor] = []
-    for tensor in inventory.tensors:
+    for tensor in state_index.tensors:
         if hasattr(tensor, "_opmesh_hollow"):  # Its values are elsewhere.
             continue
         trained = isinstance(tensor, torch.nn.Parameter) or id(tensor) in stepped

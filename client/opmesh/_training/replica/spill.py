@@ -14,7 +14,7 @@ from opmesh_runtime.tensors.raw import as_bytes
 PIECE_BYTES = 4 << 20
 
 
-class Spill:
+class SpillFile:
     """The file has no name, so it goes with this object or with the process."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:

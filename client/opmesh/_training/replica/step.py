@@ -16,21 +16,21 @@ from opmesh._serialization.pickling import Unpacker
 from opmesh._session.ambient import current_body
 from opmesh._tensor import moving, remote
 from opmesh._tensor.transfer import map_structure
+from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import copies, interception
-from opmesh._training.replica.backward import Passes
+from opmesh._training.replica.backward import BackwardPasses
 from opmesh._training.replica.buffers import Buffers
 from opmesh._training.replica.counters import Counters
-from opmesh._training.replica.drift import Drift
+from opmesh._training.replica.drift import DriftCheck
 from opmesh._training.replica.exact import trial
 from opmesh._training.replica.exact.metrics import MetricSync
 from opmesh._training.replica.exact.sandbox import Sandbox
 from opmesh._training.replica.gradients import Gradients
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.messages import Order
-from opmesh._training.replica.run import RunContext
-from opmesh._training.replica.snapshot import Snapshot
-from opmesh._training.replica.team import Team
-from opmesh._training.replica.undo import Habits
+from opmesh._training.replica.replica_group import ReplicaGroup
+from opmesh._training.replica.rollback import SnapshotPolicy
+from opmesh._training.replica.run_context import RunContext
+from opmesh._training.replica.snapshot import StateSnapshot
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.randomness import RandomStream
@@ -38,23 +38,23 @@ from opmesh_runtime.engine.randomness import RandomStream
 _FUNCTIONS_KEPT = 256
 
 
-class Memory:
+class ReplicaCache:
     """What a replica keeps beside its objects. Its lane owns it."""
 
     def __init__(self, stream: RandomStream) -> None:
         self.stream = stream
         self.gradients = Gradients()
         self.verdicts = trial.TrialCache()
-        self.drift = Drift()
+        self.drift = DriftCheck()
         #: Whether its last step drew random numbers, which its buffers may now hold.
         self.drew = False
-        self._habits: dict[Hashable, Habits] = {}
+        self._policy: dict[Hashable, SnapshotPolicy] = {}
 
-    def habits_of(self, function: Hashable) -> Habits:
-        habits = self._habits[function] = self._habits.pop(function, Habits())
-        if len(self._habits) > _FUNCTIONS_KEPT:
-            del self._habits[next(iter(self._habits))]
-        return habits
+    def policy_of(self, function: Hashable) -> SnapshotPolicy:
+        policy = self._policy[function] = self._policy.pop(function, SnapshotPolicy())
+        if len(self._policy) > _FUNCTIONS_KEPT:
+            del self._policy[next(iter(self._policy))]
+        return policy
 
     def forget_objects(self, abandoned: int | None = None) -> None:
         """They are about to be replaced, or the thread with that id is left to itself."""
@@ -62,61 +62,67 @@ class Memory:
             self.gradients.release()
         else:
             self.gradients.abandon(abandoned)
-        self.gradients, self._habits = Gradients(), {}
+        self.gradients, self._policy = Gradients(), {}
 
-    def share_verdicts(self, team: Team, counts: Sequence[int]) -> None:
-        """As the replicas regroup. `counts` are those of their verdicts."""
+    def share_verdicts(self, group: ReplicaGroup, counts: Sequence[int]) -> None:
+        """As the replicas reconfigure. `counts` are those of their verdicts."""
         if len(set(counts)) > 1:
             latest = counts.index(max(counts))
-            own = pickle.dumps(self.verdicts) if team.rank == latest else b""
-            self.verdicts = pickle.loads(team.gather_bytes(own)[latest])
+            own = pickle.dumps(self.verdicts) if group.rank == latest else b""
+            self.verdicts = pickle.loads(group.gather_bytes(own)[latest])
 
 
 class Step:
     """The thread of its run owns it."""
 
     def __init__(
-        self, function: Callable[..., Any], order: Order, objects: dict[int, Any], memory: Memory
+        self,
+        function: Callable[..., Any],
+        request: StepRequest,
+        objects: dict[int, Any],
+        cache: ReplicaCache,
     ) -> None:
-        self.order, self.name, self.memory = order, order.signature, memory
+        self.request, self.name, self.cache = request, request.signature, cache
         #: Tells it from other functions, and from the same function on other objects.
-        self.identity = (order.signature, _line_of(function), order.given)
+        self.identity = (request.signature, _line_of(function), request.given)
         #: All that the replica has, and those that the function is given.
         self.objects: list[Any] = list(objects.values())
-        self.given = [objects[key] for key in order.given if key in objects]
+        self.given = [objects[key] for key in request.given if key in objects]
         #: Its objects are on parameter servers. The function then `call`s the user's own.
         self.served = hasattr(getattr(function, "func", None), "_opmesh_served")
         #: The state at its start. It is set if the step may be tried.
-        self.start: Snapshot
+        self.start: StateSnapshot
         self._function = function
-        self._inventory: Inventory
+        self._state_index: StateIndex
         self._metrics: MetricSync | None = None
         self._modes: list[Any] = []
         self._grad_enabled = self._autocast = False
 
     @property
     def stream(self) -> RandomStream:
-        return self.memory.stream
+        return self.cache.stream
 
     @property
     def has_process(self) -> bool:
         """Whether no other replica, and no client, draws from this process's generators."""
-        return self.memory.stream.is_process_stream
+        return self.cache.stream.is_process_stream
 
-    def prepare(self, run: RunContext, inventory: Inventory, start: Snapshot | None) -> None:
+    def prepare(
+        self, run: RunContext, state_index: StateIndex, start: StateSnapshot | None
+    ) -> None:
         """`start` is the present state, if that has been copied already."""
         interception.install()
-        self._inventory = inventory
-        if run.team.size == 1:
+        self._state_index = state_index
+        if run.group.size == 1:
             return
-        run.buffers = Buffers(inventory.modules)
-        self.memory.gradients.watch(inventory)
-        run.passes = Passes(self.memory.gradients, _judge)
+        run.buffers = Buffers(state_index.modules)
+        self.cache.gradients.watch(state_index)
+        run.passes = BackwardPasses(self.cache.gradients, _judge)
         if run.exact and run.has_batch:
-            self.start = start or Snapshot(inventory, self.stream)
+            self.start = start or StateSnapshot(state_index, self.stream)
 
     def perform(self, run: RunContext) -> Any:
-        args, kwargs = arguments_of(self.order)
+        args, kwargs = arguments_of(self.request)
         if self.served:
             return self._function(*args, **kwargs)
         return self.call(run, self._function, args, kwargs)
@@ -129,8 +135,8 @@ class Step:
         if any(isinstance(each, Optimizer) for each in self.given):
             assert body is not None and body.call is not None
             counters = Counters(function, self.objects, names_only=bool(body.call.captures))
-        with copies.guarded(self.order, (function, args, kwargs), self.objects):
-            if run.team.size == 1:
+        with copies.guarded(self.request, (function, args, kwargs), self.objects):
+            if run.group.size == 1:
                 result = users_code(function, args, kwargs)
             else:
                 result = self._call_among_others(run, function, args, kwargs)
@@ -149,7 +155,7 @@ class Step:
             return value.copy() if isinstance(value, np.ndarray) else value
 
         function, kind = body.fresh_function().args[0], body.device.torch_device.type
-        args, kwargs = arguments_of(self.order._replace(contents=map_structure(contents, own)))
+        args, kwargs = arguments_of(self.request._replace(contents=map_structure(contents, own)))
         with contextlib.ExitStack() as outer:
             outer.enter_context(torch.set_grad_enabled(self._grad_enabled))
             outer.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
@@ -175,11 +181,11 @@ class Step:
     def _call_among_others(
         self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        device = run.team.device
+        device = run.group.device
         if run.trial is None:
             self._modes, self._grad_enabled = interception.current_modes(), torch.is_grad_enabled()
             self._autocast = torch.is_autocast_enabled(device.torch_device.type)
-            self._metrics = MetricSync.among(self.given, self._inventory)
+            self._metrics = MetricSync.among(self.given, self._state_index)
         # An accelerator's own mode stays innermost, since it looks at who calls it.
         at = len(self._modes) - (not device.plain)
         metrics = self._metrics if run.trial is None else None
@@ -188,22 +194,20 @@ class Step:
                 result = users_code(function, args, kwargs)
             if metrics is not None:
                 metrics.merge(run, last=True)
-        if run.trial is None and (run.buffers or self.memory.drew):
-            self.memory.drew = run.mode.drew_random_numbers or (
-                self.memory.drew and not run.has_met
-            )
+        if run.trial is None and (run.buffers or self.cache.drew):
+            self.cache.drew = run.mode.drew_random_numbers or (self.cache.drew and not run.has_met)
         return result
 
 
-def arguments_of(order: Order) -> Any:
+def arguments_of(request: StepRequest) -> Any:
     def here(value: Any) -> Any:
         return moving.copy_value(value, None) if type(value) is remote.RemoteTensor else value
 
-    return Unpacker(order.arguments, map_structure(order.contents, here)).unpack()
+    return Unpacker(request.arguments, map_structure(request.contents, here)).unpack()
 
 
 def _judge(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
-    return run.step.memory.verdicts.rule(run.step, run, table, roots)
+    return run.step.cache.verdicts.rule(run.step, run, table, roots)
 
 
 def _line_of(function: Any) -> int:

@@ -10,8 +10,8 @@ from opmesh._serialization import snapshots
 from opmesh._serialization.pickling import Packer
 from opmesh._state.packed import COMPOSITE
 from opmesh._tensor import scope
-from opmesh._training.controller.crew import Crew
-from opmesh._training.replica import entries
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.replica import service
 
 T = TypeVar("T")
 
@@ -36,14 +36,14 @@ class Replicated(Generic[T]):
     _opmesh_replicated = True
     _opmesh_device = COMPOSITE
 
-    def __init__(self, crew: Crew, key: int, kind: type) -> None:
-        self._crew, self._key, self._kind = crew, key, kind
-        self._on_drop = partial(crew.dropped.append, key)
+    def __init__(self, controller: TrainingController, key: int, kind: type) -> None:
+        self._controller, self._key, self._kind = controller, key, kind
+        self._on_drop = partial(controller.dropped.append, key)
 
     __del__ = property(attrgetter("_on_drop"))  # It runs no Python code, as for a tensor's handle.
 
     def __repr__(self) -> str:
-        return f"<Replicated {self._kind.__name__} {self._crew.whereabouts()}>"
+        return f"<Replicated {self._kind.__name__} {self._controller.whereabouts()}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -84,17 +84,21 @@ class Replicated(Generic[T]):
 
     def _opmesh_reduce(self, packer: Packer) -> Any:
         packer.varies = True
-        return entries.look_up, (self._crew.id, self._key)
+        return service.look_up, (self._controller.id, self._key)
 
     def _opmesh_fetch(self) -> T:
         return self._opmesh_fetch_with([self])[id(self)]  # type: ignore[no-any-return]
 
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         """Copies of it and of its kin among `others`, by id. They keep the links between them."""
-        kin = [each for each in others if type(each) is type(self) and each._crew is self._crew]
-        with self._crew.paused():
-            self._crew.check_alike(kin)
-            (values,) = self._crew.ask(entries.parts_of, kin, take=_local)
+        kin = [
+            each
+            for each in others
+            if type(each) is type(self) and each._controller is self._controller
+        ]
+        with self._controller.paused():
+            self._controller.check_alike(kin)
+            (values,) = self._controller.ask(service.parts_of, kin, take=_local)
         return dict(zip(map(id, kin), values, strict=True))
 
 

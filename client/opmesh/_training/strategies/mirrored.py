@@ -11,7 +11,7 @@ from opmesh._functions.future import seconds
 from opmesh._session.ambient import current_client
 from opmesh._session.peer import Device
 from opmesh._tensor import scope
-from opmesh._training.controller.roster import JobRoster, Roster
+from opmesh._training.controller.device_selector import DeviceSelector, JobSelector
 from opmesh._training.strategies.strategy import Strategy
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job
 
@@ -24,7 +24,7 @@ class OneDeviceStrategy(Strategy):
     def __init__(
         self, device: str | DeviceSpec, *, exact: bool = True, timeout: float | None = 1800
     ) -> None:
-        super().__init__(Roster([scope.resolve(device)]), exact, timeout)
+        super().__init__(DeviceSelector([scope.resolve(device)]), exact, timeout)
 
 
 class MirroredStrategy(Strategy):
@@ -67,7 +67,7 @@ class MirroredStrategy(Strategy):
         if devices is None and client.engine.directory is not None:
             client.engine.directory.refresh()
             super().__init__(
-                JobRoster(client, check_job(job), elastic, minimum, patience), exact, timeout
+                JobSelector(client, check_job(job), elastic, minimum, patience), exact, timeout
             )
             return
         if devices is None:
@@ -79,7 +79,9 @@ class MirroredStrategy(Strategy):
                 )
             own = list(client.engine.devices)
             devices = [name for name in own if ":GPU:" in name] or own
-        super().__init__(Roster(_resolve(devices, minimum), elastic, minimum), exact, timeout)
+        super().__init__(
+            DeviceSelector(_resolve(devices, minimum), elastic, minimum), exact, timeout
+        )
 
 
 def _resolve(names: Iterable[str | DeviceSpec], minimum: int) -> list[Device]:

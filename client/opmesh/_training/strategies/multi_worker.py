@@ -12,10 +12,10 @@ from opmesh._cluster.resolver import ClusterResolver
 from opmesh._cluster.role import role_of
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
-from opmesh._training.controller.roster import Roster
-from opmesh._training.controller.values import Part, Places
-from opmesh._training.replica.messages import Seat
-from opmesh._training.strategies.peers import LOSS, Peers
+from opmesh._training.controller.device_selector import DeviceSelector
+from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue
+from opmesh._training.protocol.messages import RankAssignment
+from opmesh._training.strategies.peer_processes import LOSS, PeerProcesses
 from opmesh._training.strategies.strategy import H, Strategy
 from opmesh_runtime.base.device_spec import host_of
 
@@ -57,22 +57,22 @@ class MultiWorkerMirroredStrategy(Strategy):
                 f"`resolver` must be an om.ClusterResolver, not {type(resolver).__name__}."
             )
         role = role_of(resolver)
-        self._shared = None if role is None else SharedRoster(join(role))
+        self._shared = None if role is None else MultiWorkerSelector(join(role))
         if self._shared is None:
             own = list(current_client().engine.devices)
             super().__init__(
-                Roster([scope.resolve(name) for name in _gpus(own) or own]), exact, timeout
+                DeviceSelector([scope.resolve(name) for name in _gpus(own) or own]), exact, timeout
             )
         else:
             super().__init__(self._shared, exact, timeout)
-            self._shared.peers.watch(self._crew)
+            self._shared.peers.watch(self._controller)
 
     def barrier(self) -> None:
         """Waits for every queued run, and for every process to call it."""
         super().barrier()
         self._meet("strategy.barrier")
 
-    def _all_parts(self, parts: list[Part]) -> list[Part]:
+    def _all_parts(self, parts: list[ReplicaValue]) -> list[ReplicaValue]:
         if self._shared is None:
             return parts
         everyone = self._shared.peers.exchange("strategy.reduce or strategy.gather", parts)
@@ -85,10 +85,10 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     def _meet(self, purpose: str) -> None:
         if self._shared is not None:
-            self._shared.agree_to_forget(purpose, self._crew.dropped)
+            self._shared.agree_to_forget(purpose, self._controller.dropped)
 
 
-class SharedRoster(Roster):
+class MultiWorkerSelector(DeviceSelector):
     """This process's replicas, among those of all the processes of a job."""
 
     shared = True
@@ -104,10 +104,10 @@ class SharedRoster(Roster):
         self._id = _FIRST_KEY + next(job.ordinals) * _KEYS_EACH
         self._keys = itertools.count(self._id + 1)
         self._agreed: list[int] = []
-        known = (backlog for backlog in list(client.backlogs) if isinstance(backlog, Peers))
-        self.peers = next(known, None) or Peers(job, client, self._id)
+        known = (backlog for backlog in list(client.backlogs) if isinstance(backlog, PeerProcesses))
+        self.peers = next(known, None) or PeerProcesses(job, client, self._id)
 
-    def crew_id(self) -> int:
+    def controller_id(self) -> int:
         """The same in every process, since a replicated object may hold another's handle."""
         return self._id
 
@@ -128,13 +128,13 @@ class SharedRoster(Roster):
         agreed, self._agreed = self._agreed, []
         return agreed
 
-    def places(self, devices: Sequence[str]) -> Places:
-        return Places(tuple(devices), self._first, len(self._all))
+    def places(self, devices: Sequence[str]) -> ReplicaLayout:
+        return ReplicaLayout(tuple(devices), self._first, len(self._all))
 
-    def seats(self, devices: Sequence[str]) -> list[Seat]:
+    def assignments(self, devices: Sequence[str]) -> list[RankAssignment]:
         key = next(self._keys)
         return [
-            Seat(key, rank, self._all, True, self.collective_timeout, (name,), self.exact)
+            RankAssignment(key, rank, self._all, True, self.collective_timeout, (name,), self.exact)
             for rank, name in enumerate(devices, self._first)
         ]
 

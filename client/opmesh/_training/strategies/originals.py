@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opmesh._training.replica.copies import TOGETHER, plain_setting
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.untraced import untraced
 from opmesh._training.strategies.handles import Replicated
 from opmesh_runtime.base.errors import InvalidArgumentError
@@ -56,9 +56,9 @@ class Originals:
         """Refuses an optimizer or a scheduler that would get other parameters than its model."""
         tied = [each for each in objects if isinstance(each, Optimizer | LRScheduler)]
         others = [each for each in objects if not isinstance(each, Optimizer | LRScheduler)]
-        held = _Tensors((id(t), t) for t in Inventory(others).tensors)
+        held = _Tensors((id(t), t) for t in StateIndex(others).tensors)
         stepped = (
-            p for o in Inventory(tied).optimizers for g in o.param_groups for p in g["params"]
+            p for o in StateIndex(tied).optimizers for g in o.param_groups for p in g["params"]
         )
         alone = _Tensors((id(p), p) for p in stepped if id(p) not in held)
         self._calls = [call for call in self._calls if any(handle() for handle in call[0])]

@@ -15,18 +15,18 @@ from opmesh._serialization import snapshots
 from opmesh._tensor import remote, scope
 from opmesh._tensor.transfer import fetch, map_structure
 from opmesh._training.controller import reducing
-from opmesh._training.controller.arguments import Arguments
-from opmesh._training.controller.crew import Crew
-from opmesh._training.controller.roster import Roster
-from opmesh._training.controller.run import Result
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.device_selector import DeviceSelector
+from opmesh._training.controller.per_replica import PerReplica, ReplicaValue
+from opmesh._training.controller.run import RunResult
 from opmesh._training.controller.shipments import Shipments, managers_of
-from opmesh._training.controller.values import Part, PerReplica
 from opmesh._training.data.batch import Split
 from opmesh._training.data.client_input import ClientInput
 from opmesh._training.data.hosted_input import HostedInput
 from opmesh._training.data.pipeline import InputContext
-from opmesh._training.replica import entries, variable
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica import service, variable
+from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.originals import Originals
 from opmesh._training.strategies.variable import MirroredVariable
@@ -39,22 +39,22 @@ H = TypeVar("H", bound=Replicated[Any])
 class Strategy:
     """Runs one function on several replicas, with the result of running it on the whole batch."""
 
-    def __init__(self, roster: Roster, exact: bool, timeout: float | None) -> None:
+    def __init__(self, selector: DeviceSelector, exact: bool, timeout: float | None) -> None:
         if not isinstance(exact, bool):
             raise TypeError(f"`exact` is True or False, not {exact!r}.")
-        roster.exact, roster.timeout = exact, seconds(timeout)
-        if not roster.timeout:
+        selector.exact, selector.timeout = exact, seconds(timeout)
+        if not selector.timeout:
             raise ValueError("A strategy's `timeout` must be above 0, or None for no limit.")
-        self._crew = Crew(roster)
+        self._controller = TrainingController(selector)
         self._keys = itertools.count(1)  # Of replicated objects, and alike in every process.
         self._shipments = Shipments(
-            "strategy.run", lambda fn: functools.partial(entries.execute, fn)
+            "strategy.run", lambda fn: functools.partial(service.execute, fn)
         )
         self._originals = Originals()
-        self._crew.muster()
+        self._controller.muster()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._crew.whereabouts()}>"
+        return f"<{type(self).__name__} {self._controller.whereabouts()}>"
 
     def _opmesh_reduce(self, packer: object) -> NoReturn:
         raise InvalidArgumentError(
@@ -65,12 +65,12 @@ class Strategy:
     @property
     def num_replicas(self) -> int:
         """How many replicas there are now, in all processes."""
-        return self._crew.places().total
+        return self._controller.places().total
 
     @property
     def devices(self) -> list[str]:
         """The full names of the replicas' devices, by `replica_id`."""
-        return list(self._crew.places().devices)
+        return list(self._controller.places().devices)
 
     @property
     def input_workers(self) -> list[tuple[str, list[str]]]:
@@ -142,9 +142,9 @@ class Strategy:
             split: `split(batch, n)` returns n shares, for batches that axis 0 does not suit.
             already_sharded: With several processes, each has batches for its own replicas only.
         """
-        roster, places = self._crew.roster, self._crew.places
-        exchange = self._exchange if roster.shared else None
-        cut = not roster.stateless  # A scheduled function gets its batch whole.
+        selector, places = self._controller.selector, self._controller.places
+        exchange = self._exchange if selector.shared else None
+        cut = not selector.stateless  # A scheduled function gets its batch whole.
         return ClientInput(
             batches, places, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
         )
@@ -161,7 +161,7 @@ class Strategy:
         `ctx` has `.input_pipeline_id`, `.num_input_pipelines` and `.num_replicas`. The same `ctx`
         must give the same batches, because a lost host's pipeline is made again on another.
         """
-        return HostedInput(fn, self._crew, self._exchange, prefetch, prefetch_to_device)
+        return HostedInput(fn, self._controller, self._exchange, prefetch, prefetch_to_device)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerReplica:
         """Queues `fn(*args, **kwargs)` on every replica.
@@ -171,9 +171,11 @@ class Strategy:
         A failure is raised by the next wait for this strategy, and the runs in between are skipped.
         """
         with scope.entered(None):
-            arguments = Arguments(self._shipments.of(fn), args, kwargs, managers_of(fn))
+            arguments = RunArguments(self._shipments.of(fn), args, kwargs, managers_of(fn))
             arguments.settings = self._originals.changes(arguments.stateful)
-            return Result(self._crew.submit(arguments, fn is not entries.install), self._crew.wait)
+            return RunResult(
+                self._controller.submit(arguments, fn is not service.install), self._controller.wait
+            )
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """Waits, and reduces the replicas' values to a local one, leaf by leaf.
@@ -191,43 +193,47 @@ class Strategy:
 
     def barrier(self) -> None:
         """Waits for every queued run, and raises a failure that has not been reported."""
-        self._crew.ask(entries.nothing)
+        self._controller.ask(service.nothing)
 
     def _exchange(self, value: Any) -> list[Any]:
-        """A small picklable value from every process, the chief's first. See `Roster.exchange`."""
-        return self._crew.roster.exchange(value)
+        """A small picklable value from every process, the chief's first."""
+        return self._controller.selector.exchange(value)
 
-    def _all_parts(self, parts: list[Part]) -> list[Part]:
+    def _all_parts(self, parts: list[ReplicaValue]) -> list[ReplicaValue]:
         """Those of every replica, given those of the ones that this process drives."""
         return parts
 
-    def _combine(self, value: Any, combine: Callable[[list[Part]], Any], whole: bool) -> Any:
+    def _combine(
+        self, value: Any, combine: Callable[[list[ReplicaValue]], Any], whole: bool
+    ) -> Any:
         def each(leaf: Any) -> Any:
             if isinstance(leaf, PerReplica):
                 if whole:
                     leaf._check_whole()
                 return combine(self._all_parts(leaf._parts_to_combine()))
-            return combine([Part(fetch(leaf))] * self.num_replicas)
+            return combine([ReplicaValue(fetch(leaf))] * self.num_replicas)
 
         with scope.entered(None), torch.no_grad():
             return map_structure(value, each)
 
     def _install(self, objects: Any, kind: type[H]) -> list[H]:
         keys = [next(self._keys) for _ in objects]
-        handles = [kind(self._crew, key, type(o)) for key, o in zip(keys, objects, strict=True)]
+        handles = [
+            kind(self._controller, key, type(o)) for key, o in zip(keys, objects, strict=True)
+        ]
         with scope.entered(None):
             data, items = snapshots.take_apart(list(objects), "An object to replicate")
             # A replica that is beside a remote tensor would get that very tensor, and train it.
             items = [i.clone() if isinstance(i, remote.RemoteTensor) else i for i in items]
-        self.run(entries.install, self._crew.id, keys, data, items)._await()
+        self.run(service.install, self._controller.id, keys, data, items)._await()
         return handles
 
 
 def _check_replicable(objects: tuple[Any, ...]) -> None:
     if any(isinstance(each, Replicated) for each in objects):
         raise TypeError("This object has been replicated already. Use its handle as it is.")
-    inventory = Inventory(objects)
-    if any(map(torch.nn.parameter.is_lazy, inventory.tensors)):
+    state_index = StateIndex(objects)
+    if any(map(torch.nn.parameter.is_lazy, state_index.tensors)):
         raise InvalidArgumentError(
             "A lazy module would give each replica other weights. Run one batch through it first."
         )

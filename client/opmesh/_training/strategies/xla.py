@@ -9,7 +9,7 @@ from opmesh._session.ambient import current_client
 from opmesh._session.client import Client
 from opmesh._session.settings import settings
 from opmesh._tensor import scope
-from opmesh._training.controller.roster import JobRoster, Roster
+from opmesh._training.controller.device_selector import DeviceSelector, JobSelector
 from opmesh._training.strategies.strategy import Strategy
 from opmesh._training.strategies.topology import DeviceAssignment, Topology, positive
 from opmesh_runtime.base.device_spec import DeviceSpec
@@ -64,28 +64,28 @@ class XLAStrategy(Strategy):
         timeout: float | None = 1800,
     ) -> None:
         steps = positive("steps_per_run", steps_per_run)
-        roster: Roster
+        selector: DeviceSelector
         if device_assignment is None:
             _find_topology()
-            roster = _EveryDevice(current_client())
+            selector = _EveryDevice(current_client())
         elif isinstance(device_assignment, DeviceAssignment):
-            roster = _Assigned(device_assignment)
+            selector = _Assigned(device_assignment)
         else:
             raise ValueError(
                 "device_assignment must be an om.xla.DeviceAssignment, not a "
                 f"{type(device_assignment).__name__}. Make one with "
                 "om.xla.DeviceAssignment(om.xla.initialize_system(), [[0, 1], [2, 3]])."
             )
-        roster.steps_per_run = steps
-        super().__init__(roster, exact, timeout)
+        selector.steps_per_run = steps
+        super().__init__(selector, exact, timeout)
 
     @property
     def steps_per_run(self) -> int:
         """How many consecutive runs of one function go to the replicas in one call."""
-        return self._crew.roster.steps_per_run
+        return self._controller.selector.steps_per_run
 
 
-class _EveryDevice(JobRoster):
+class _EveryDevice(JobSelector):
     def __init__(self, client: Client) -> None:
         super().__init__(client, "", True, 1, _PATIENCE)
         self._type = "XLA"
@@ -94,7 +94,7 @@ class _EveryDevice(JobRoster):
         return _trains(device)
 
 
-class _Assigned(Roster):
+class _Assigned(DeviceSelector):
     def __init__(self, assignment: DeviceAssignment) -> None:
         table = [[scope.resolve(name) for name in row] for row in assignment._table]
         super().__init__([row[0] for row in table], elastic=True)

@@ -3,7 +3,7 @@ import torch
 
 import opmesh as om
 from opmesh._execution.inputs import Inputs
-from opmesh._training.controller.log import WINDOW
+from opmesh._training.protocol.run_log import WINDOW
 from tests.client.training.oracle import (
     assert_in_step,
     assert_same_model,

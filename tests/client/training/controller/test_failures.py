@@ -1,5 +1,5 @@
-from opmesh._training.controller.failures import root_cause
-from opmesh._training.replica.messages import INTERRUPTED
+from opmesh._training.protocol.failures import root_cause
+from opmesh._training.protocol.messages import INTERRUPTED
 from opmesh_protos.v1.common_pb2 import Error
 
 

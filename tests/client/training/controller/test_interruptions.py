@@ -41,8 +41,10 @@ def fail(strategy):
 
 
 @pytest.mark.parametrize("called", [1, 2])
-@pytest.mark.parametrize("regrouping", [False, True])
-def test_ctrl_c_between_the_replicas_calls_does_no_harm(strategy, monkeypatch, regrouping, called):
+@pytest.mark.parametrize("reconfiguration", [False, True])
+def test_ctrl_c_between_the_replicas_calls_does_no_harm(
+    strategy, monkeypatch, reconfiguration, called
+):
     submit, count = Call.submit, itertools.count(1)
 
     def submit_and_interrupt(call):
@@ -51,13 +53,13 @@ def test_ctrl_c_between_the_replicas_calls_does_no_harm(strategy, monkeypatch, r
             raise KeyboardInterrupt
 
     log = strategy.replicate([])
-    if regrouping:
+    if reconfiguration:
         fail(strategy)
     monkeypatch.setattr(Call, "submit", submit_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         strategy.run(list.append, log, 1)
     strategy.run(list.append, log, 2)
-    assert strategy.run(list, log).values == [[2] if regrouping else [1, 2]] * 3
+    assert strategy.run(list, log).values == [[2] if reconfiguration else [1, 2]] * 3
 
 
 def interrupted(work, at):

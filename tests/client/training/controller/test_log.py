@@ -38,14 +38,14 @@ def test_a_dropped_object_is_freed_although_the_run_that_said_so_was_skipped(str
             pass
         raise KeyError
 
-    crew, dropped = strategy._crew.id, strategy.replicate([])
+    controller, dropped = strategy._controller.id, strategy.replicate([])
     strategy.run(fail_later)
     del dropped
     strategy.run(int)
     (tmp_path / "go").touch()
     with pytest.raises(KeyError):
         strategy.barrier()
-    assert strategy.run(lambda: len(replica_of(crew).objects)).values == [0, 0]
+    assert strategy.run(lambda: len(replica_of(controller).objects)).values == [0, 0]
 
 
 def test_runs_that_were_abandoned_with_their_context_do_not_fail_a_later_wait(strategy):
@@ -62,5 +62,5 @@ def test_an_accumulation_that_does_not_end_does_not_keep_every_run(strategy, mon
         strategy.run(faulty_step, *handles, batch, number, accumulate=len(data))
         faulty_step(*objects, data[number], number, accumulate=len(data))
         strategy.barrier()
-        assert len(strategy._crew._log) < 4
+        assert len(strategy._controller._log) < 4
     assert_same_model(om.fetch(handles[0]), objects[0])

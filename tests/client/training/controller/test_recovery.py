@@ -33,7 +33,7 @@ def test_the_client_keeps_nothing_of_a_replica_that_was_lost_and_replaced(fresh)
     with om.local_cluster(workers=2) as cluster:
         strategy = om.MirroredStrategy()
         assert len(strategy.run(os.getpid).values) == 2
-        peer = weakref.ref(strategy._crew.replicas()[1].peer)
+        peer = weakref.ref(strategy._controller.replicas()[1].peer)
         assert len(strategy.run(die_on, cluster.pid(W1)).values) == 1
         cluster.add_worker()
         eventually(lambda: len(strategy.run(os.getpid).values) == 2)

@@ -63,14 +63,14 @@ def check_it_goes_on(strategy, handles, batch):
 def test_a_run_ends_at_its_timeout(cluster, where, how, replicas):
     strategy = om.MirroredStrategy()
     handles, batch = prepare(strategy)
-    strategy._crew._driver._watchdog._timeout = 0.5  # The first step may take long to import.
+    strategy._controller._driver._watchdog._timeout = 0.5  # The first step may take long to import.
     strategy.run(stuck, *handles, batch, where, how, replicas)
     named = (
         rf"(?s)stuck did not finish in 0\.5 s.*Replica 1, on /job:worker/task:1.*in {how.__name__}"
     )
     with pytest.raises(DeadlineExceededError, match=named):
         strategy.barrier()
-    strategy._crew._driver._watchdog._timeout = 600
+    strategy._controller._driver._watchdog._timeout = 600
     check_it_goes_on(strategy, handles, batch)
 
 
@@ -103,7 +103,7 @@ def test_a_stall_is_logged_unasked_and_ctrl_c_ends_it(cluster, caplog, monkeypat
     assert "Replica 0" not in line
 
     def press_ctrl_c():
-        eventually(lambda: "unlocked" not in repr(strategy._crew._lock))
+        eventually(lambda: "unlocked" not in repr(strategy._controller._lock))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=press_ctrl_c).start()

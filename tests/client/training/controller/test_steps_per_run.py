@@ -120,7 +120,7 @@ def test_a_notice_about_a_replica_that_was_only_slow_counts_no_failure(
 
     assert strategy.run(int).values == [0, 0]
     before, called = failures(), calls(cluster)
-    strategy._crew._squad.interrupter.disown_latest(1)
+    strategy._controller._squad.interrupter.fail_extra_collectives_latest(1)
     eventually(lambda: calls(cluster) > called)
     assert strategy.run(int).values == [0, 0]
     assert failures() == before

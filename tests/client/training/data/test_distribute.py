@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import opmesh as om
-from opmesh._training.controller.values import Places
+from opmesh._training.controller.per_replica import ReplicaLayout
 from tests.support import CPU1, HOST, W0, W1, eventually, full
 
 PAIRS = [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
@@ -55,7 +55,7 @@ def test_uneven_batches_and_a_borrowed_row(pair):
     assert (shares(five), shares(one)) == ([[0, 1, 2], [3, 4]], [[7], []])
     result = pair.run(lambda x: x, one)
     assert (shares(result), pair.reduce(result).item()) == ([[7]], 7)
-    again = five._deal(Places(("a", "b"), 1, 3))
+    again = five._scatter(ReplicaLayout(("a", "b"), 1, 3))
     assert ([value.tolist() for value in again.values], again.rows) == ([[2, 3], [4]], (2, 2, 1))
 
 

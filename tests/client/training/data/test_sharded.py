@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._training.controller.values import Places
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.data.client_input import ClientInput
 from opmesh._training.data.hosted_input import HostedInput
 from tests.support import HOST
@@ -28,13 +28,15 @@ def test_a_process_that_has_run_out_borrows_a_row(fresh, hosted):
             barrier.wait()
             return values
 
-        places = Places((HOST,), rank, 3)
+        places = ReplicaLayout((HOST,), rank, 3)
         if hosted:
-            crew = types.SimpleNamespace(places=lambda: places, drain=lambda: None)
-            data = HostedInput(lambda ctx: SHARDS[ctx.input_pipeline_id], crew, exchange, 2, True)
+            controller = types.SimpleNamespace(places=lambda: places, drain=lambda: None)
+            data = HostedInput(
+                lambda ctx: SHARDS[ctx.input_pipeline_id], controller, exchange, 2, True
+            )
         else:
             data = ClientInput(SHARDS[rank], lambda: places, exchange, None, 2, True)
-        deals = [(batch, batch._deal(places)) for batch in data]
+        deals = [(batch, batch._scatter(places)) for batch in data]
         assert [deal.rows for _, deal in deals] == [(0, 2, 3), (0, 1, 0)]
         return [om.remote_call(torch.Tensor.tolist, *d.values, target=HOST) for _, d in deals]
 

@@ -5,7 +5,7 @@ import pytest
 import opmesh as om
 from opmesh._training.controller.squad import Squad
 from opmesh._training.protocol.exclusions import Exclusions, worst_connected
-from opmesh._training.replica import entries
+from opmesh._training.replica import service
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import cut_off
 from opmesh_runtime.transport.link import TOLD_TO_STOP, lost_error
@@ -42,14 +42,14 @@ def test_of_two_that_cannot_reach_each_other_the_one_that_stays_is_kept(
     ask = Squad.ask
 
     def across_a_cut(squad, entry, devices, each, number=None):
-        if entry is entries.regroup and len(devices) == 2:
+        if entry is service.reconfigure and len(devices) == 2:
             return [error_codec.to_proto(cut_off("It", *ends)) for ends in ((W0, W1), (W1, W0))]
         return ask(squad, entry, devices, each, number)
 
     strategy = om.MirroredStrategy([W0, W1])
     state = strategy.replicate([1])
     monkeypatch.setattr(Squad, "ask", across_a_cut)
-    leaver = strategy._crew.replicas()[0].peer
+    leaver = strategy._controller.replicas()[0].peer
     leaver.link.drain.announced.fail(lost_error(W0, TOLD_TO_STOP))
     assert strategy.run(list, state).values == [[1]]
     assert strategy.devices == [full(W1)]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opmesh as om
 from opmesh._training.replica.gradients import Gradients
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 from tests.client.training.oracle import (
     UNEVEN,
     check,
@@ -160,13 +160,13 @@ def test_buckets_leave_while_the_backward_pass_still_runs(cluster):
 def test_hooks_that_a_failed_run_has_kept_alive_do_nothing(released):
     weight, arrivals = torch.nn.Parameter(torch.ones(())), []
     old, new = Gradients(), Gradients()
-    old.watch(Inventory([weight]))
+    old.watch(StateIndex([weight]))
     cycle = [*old._hooked.values()]  # As the frames of an exception would.
     cycle.append(cycle)
     if released:
         old.release()
         new = old
-    new.watch(Inventory([weight]))
+    new.watch(StateIndex([weight]))
     new.in_run = True
     del old, cycle
     with new.diverted(lambda parameter, gradient: arrivals.append(gradient.item())):

@@ -251,7 +251,7 @@ def everything():
     check_a_failure_keeps_an_accumulation(second)
     check_a_step_that_cannot_be_undone(strategy)
 
-    # The chief ends first, and its peer's last call needs the replicas to regroup.
+    # The chief ends first, and its peer's last call needs the replicas to reconfigure.
     model, opt = second.replicate(*objects())
     with pytest.raises(BoomError):
         second.run(failing_step, model, opt, DATA[0], 0, "step").values  # noqa: B018

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import opmesh as om
 from opmesh._functions.calls import Call
-from opmesh._training.controller.values import Places
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.protocol.exclusions import Exclusions
 from opmesh_runtime.base.promise import Promise
 from tests.client.training.oracle import (
@@ -88,7 +88,7 @@ def test_a_runs_own_batch_outweighs_a_result_and_a_result_can_be_split_again(str
     means = strategy.run(lambda _, x: x.mean(), earlier, long)
     assert strategy.reduce(means, op="mean").item() == 1.5
 
-    deal = earlier._deal(Places(("a", "b", "c", "d"), 0, 4))
+    deal = earlier._scatter(ReplicaLayout(("a", "b", "c", "d"), 0, 4))
     assert deal.rows == (1, 1, 0, 0)
     assert [value.tolist() for value in deal.values] == [[-1]] * 4
 

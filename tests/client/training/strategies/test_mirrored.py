@@ -151,11 +151,11 @@ def test_a_mirrored_variable_aggregates_its_assignments(strategy):
 
 def test_dropping_a_handle_frees_its_object(strategy):
     kept, dropped = strategy.replicate([1], [2])
-    crew = strategy._crew.id
+    controller = strategy._controller.id
     del dropped
     from opmesh._training.replica.replica import replica_of
 
-    assert strategy.run(lambda: list(replica_of(crew).objects.values())).values == [[[1]]] * 3
+    assert strategy.run(lambda: list(replica_of(controller).objects.values())).values == [[[1]]] * 3
     assert om.fetch(kept) == [1]
 
 

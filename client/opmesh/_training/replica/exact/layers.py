@@ -12,7 +12,7 @@ from torch import Tensor
 from opmesh._training.replica import collectives
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 
 def needs_all_rows(func: Any, kwargs: dict[str, Any]) -> bool:

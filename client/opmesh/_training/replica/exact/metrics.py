@@ -17,12 +17,12 @@ import torch
 from opmesh._session.inside import current_replica
 from opmesh._tensor.transfer import map_structure
 from opmesh._training.replica.exact.shares import dump, load
-from opmesh._training.replica.inventory import Inventory
+from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.compat import torchmetrics
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 _WHAT = "a metric"
 _MERGEABLE, _MERGEABLE_LISTS = ("sum", "max", "min"), ("none", "cat")
@@ -41,12 +41,12 @@ class MetricSync:
         self._whole: torch.Tensor | None = None  # What the last update was given in a loss's place.
 
     @classmethod
-    def among(cls, given: Sequence[Any], everything: Inventory) -> MetricSync | None:
+    def among(cls, given: Sequence[Any], everything: StateIndex) -> MetricSync | None:
         if "torchmetrics" not in sys.modules:
             return None
         if not any(map(torchmetrics.is_metric, everything.modules)):
             return None
-        modules = Inventory(given).modules
+        modules = StateIndex(given).modules
         # A collection has members share a state where theirs happen to be equal on one replica.
         for module in modules:
             torchmetrics.disable_compute_groups(module)
@@ -68,16 +68,16 @@ class MetricSync:
 
     def merge(self, run: RunContext, last: bool = False) -> None:
         """Every replica calls it, whether or not it has updated any."""
-        team = run.team
+        group = run.group
         # Only rows that a replica alone has make it worth going back for one that is lost.
-        with run.ending(needed=bool(self._open)) if last else run.meeting(_WHAT):
-            flags = team.gather_numbers([i in self._open for i in range(len(self._metrics))])
+        with run.ending(needed=bool(self._open)) if last else run.collective_scope(_WHAT):
+            flags = group.gather_numbers([i in self._open for i in range(len(self._metrics))])
             updated = [i for i, column in enumerate(zip(*flags, strict=True)) if any(column)]
             if not updated:
                 return
-            run.undo.before_collective()
+            run.rollback.before_collective()
             own = [self._news(run, index) for index in updated]
-            everyone = list(map(load, team.gather_bytes(dump(own))))
+            everyone = list(map(load, group.gather_bytes(dump(own))))
             for index, news in zip(updated, zip(*everyone, strict=True), strict=True):
                 self._combine(index, news[0], [each for each in news[1:] if each is not None])
             self._open.clear()
@@ -92,9 +92,9 @@ class MetricSync:
                 self._whole, args = whole, (whole, *args[1:])
                 kwargs = {name: each for name, each in kwargs.items() if name != "value"}
                 # One process would add it once, unless it comes with each replica's own weight.
-                if run.team.rank != run.lead and len(args) + len(kwargs) == 1:
+                if run.group.rank != run.lead and len(args) + len(kwargs) == 1:
                     return
-            if run.borrowed and not run.team.rank:  # Any other's state is left out of the merge.
+            if run.borrowed and not run.group.rank:  # Any other's state is left out of the merge.
                 return
         update(*args, **kwargs)
 
@@ -122,7 +122,7 @@ class MetricSync:
             metric = self._metrics[index]
             self._open[index] = _lists_of(metric)
             for name, default in (
-                torchmetrics.state_defaults(metric).items() if run.team.rank else ()
+                torchmetrics.state_defaults(metric).items() if run.group.rank else ()
             ):
                 listed = isinstance(default, list)
                 setattr(metric, name, [] if listed else default.to(metric.device, copy=True))
@@ -131,7 +131,7 @@ class MetricSync:
         """The first replica's whole state, but for what all have in lists. Another's own part."""
         metric = self._metrics[index]
         states = {name: getattr(metric, name) for name in torchmetrics.state_defaults(metric)}
-        if run.team.rank:
+        if run.group.rank:
             return states if index in self._open and not run.borrowed else None
         kept = {}
         for name, old in self._open.get(index, _lists_of(metric)).items():
@@ -190,8 +190,8 @@ def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.
 
 def _of_all(run: RunContext, own: Any) -> Any:
     """The arguments of an update, with the rows of all the replicas."""
-    with run.meeting(_WHAT):
-        given = run.team.gather_bytes(dump(own))
+    with run.collective_scope(_WHAT):
+        given = run.group.gather_bytes(dump(own))
     everyone = [load(data) for data, rows in zip(given, run.rows, strict=True) if rows]
 
     def join(mine: Any, parts: Sequence[Any]) -> Any:

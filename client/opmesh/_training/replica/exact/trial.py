@@ -23,15 +23,15 @@ from opmesh._training.replica import interception
 from opmesh._training.replica.exact import sandbox, shares, terms, weighting
 from opmesh._training.replica.exact.sketches import Sketches
 from opmesh._training.replica.exact.weighting import LossReport, ReportTable, Rule
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.snapshot import Snapshot, is_lazy
-from opmesh._training.replica.team import ALL_REDUCE, Team
+from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
+from opmesh._training.replica.snapshot import StateSnapshot, is_lazy
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.engine.failures import memory_key
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.backward import Passes
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.backward import BackwardPasses
+    from opmesh._training.replica.run_context import RunContext
     from opmesh._training.replica.step import Step
 
 # The whole batch is tried if its activations take no more than this. Otherwise a few rows are.
@@ -90,7 +90,9 @@ class TrialAttempt:
         self.table: ReportTable | None = None
         self.passes = 0
 
-    def backward(self, backward: Callable[[], object], passes: Passes, weightless: bool) -> None:
+    def backward(
+        self, backward: Callable[[], object], passes: BackwardPasses, weightless: bool
+    ) -> None:
         counts = passes.count >= self.focus
         with passes.gradients.diverted(self.sketches.add if counts and not weightless else _drop):
             backward()
@@ -145,7 +147,7 @@ class _Trial:
     ) -> None:
         assert run.passes is not None
         self._step, self._run, self._real, self._verdicts = step, run, real, verdicts
-        self._team, self._passes = run.team, run.passes
+        self._group, self._passes = run.group, run.passes
         self._parameters = run.passes.gradients.parameters
         self._buffers = run.buffers.named
         # The rows of each replica's share, and those that this one runs.
@@ -168,11 +170,11 @@ class _Trial:
         return finding
 
     def _choose(self, activations: int) -> tuple[int, ...]:
-        run, order, lead = self._run, self._step.order, self._run.lead
-        found = (shares.rows_in(order.contents[slot], axes) for slot, axes in order.dealt)
-        self._has = next(filter(None, found), run.rows[self._team.rank] or 1)
-        with run.meeting(_WHAT):
-            table = self._team.gather_numbers([activations, 0 if run.borrowed else self._has])
+        run, request, lead = self._run, self._step.request, self._run.lead
+        found = (shares.rows_in(request.contents[slot], axes) for slot, axes in request.dealt)
+        self._has = next(filter(None, found), run.rows[self._group.rank] or 1)
+        with run.collective_scope(_WHAT):
+            table = self._group.gather_numbers([activations, 0 if run.borrowed else self._has])
         sizes = [size for size, _ in table]
         rows = self._shares = tuple(int(count) for _, count in table)
         if sum(size for size, count in zip(sizes, rows, strict=True) if count) <= _WHOLE_BYTES:
@@ -188,18 +190,18 @@ class _Trial:
         return tuple(min(taken.get(rank, 0), count) for rank, count in enumerate(rows))
 
     def _rows(self, counts: tuple[int, ...]) -> _TrialRows | None:
-        run, order, rank = self._run, self._step.order, self._team.rank
-        own, data = list(order.contents), b""
+        run, request, rank = self._run, self._step.request, self._group.rank
+        own, data = list(request.contents), b""
         with contextlib.suppress(Exception):
             # One that gives none runs as many, at no weight, so that it makes as many passes.
             has = self._has
             taken = counts[rank] or min(has, counts[run.lead])
-            for slot, axes in order.dealt:
+            for slot, axes in request.dealt:
                 own[slot] = shares.head(own[slot], axes, has, taken)
-            dealt = [own[slot] for slot, _ in order.dealt] if counts[rank] else None
+            dealt = [own[slot] for slot, _ in request.dealt] if counts[rank] else None
             data = shares.dump(dealt)
-        with run.meeting(_WHAT):
-            given = self._team.gather_bytes(data)
+        with run.collective_scope(_WHAT):
+            given = self._group.gather_bytes(data)
         if not all(given):
             return None
         whole = None
@@ -209,7 +211,7 @@ class _Trial:
                     shares.load(data) for data, count in zip(given, counts, strict=True) if count
                 ]
                 sizes, joined = list(filter(None, counts)), list(own)
-                for (slot, axes), *parts in zip(order.dealt, *parts_of, strict=True):
+                for (slot, axes), *parts in zip(request.dealt, *parts_of, strict=True):
                     joined[slot] = shares.join(parts, axes, sizes)
                 whole = joined
         return _TrialRows(counts, own, whole)
@@ -254,10 +256,10 @@ class _Trial:
     def _whole(self, rows: _TrialRows, to_update: bool, jitter: bool) -> _AttemptResult | None:
         outcome = None
         if rows.whole is not None:
-            team, total = self._team.alone(), (sum(rows.counts),)
-            outcome, _ = self._attempt(team, total, rows.whole, to_update, jitter, _by_rows)
-        with self._run.meeting(_WHAT):
-            data = self._team.gather_bytes(pickle.dumps(outcome) if outcome else b"")
+            group, total = self._group.alone(), (sum(rows.counts),)
+            outcome, _ = self._attempt(group, total, rows.whole, to_update, jitter, _by_rows)
+        with self._run.collective_scope(_WHAT):
+            data = self._group.gather_bytes(pickle.dumps(outcome) if outcome else b"")
         return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
 
     def _in_parts(
@@ -276,21 +278,21 @@ class _Trial:
             rules[:] = rules or weighting.candidates(whole.report, table, self._real, usual)
             return rules[index]
 
-        team = self._team
+        group = self._group
         sketches = Sketches(self._parameters, self._buffers())
-        team.tolerant = True
+        group.tolerant = True
         try:
-            outcome, table = self._attempt(team, rows.counts, rows.own, to_update, False, choose)
+            outcome, table = self._attempt(group, rows.counts, rows.own, to_update, False, choose)
             own = sketches.blank() if outcome is None else outcome.values
             noisy = outcome is not None and (outcome.random or outcome.drawn != whole.drawn)
-            row = sketches.contribution(own, team.rank == self._run.lead, outcome is None, noisy)
+            row = sketches.contribution(own, group.rank == self._run.lead, outcome is None, noisy)
             while True:  # It ends the attempt of any replica that waits in a collective.
-                with contextlib.suppress(TrialEnded), self._run.meeting(_WHAT):
-                    total = team.run(ALL_REDUCE, torch.from_numpy(row)).numpy()
+                with contextlib.suppress(TrialEnded), self._run.collective_scope(_WHAT):
+                    total = group.run(ALL_REDUCE, torch.from_numpy(row)).numpy()
                     break
                 row = sketches.contribution(sketches.blank(), lead=False, failed=True, noisy=False)
         finally:
-            team.tolerant = False
+            group.tolerant = False
         if sketches.any_failed(total):
             rules.clear()  # Some replicas may not have come as far as making them.
             return None, None
@@ -298,7 +300,7 @@ class _Trial:
 
     def _attempt(
         self,
-        team: Team,
+        group: ReplicaGroup,
         counts: tuple[int, ...],
         contents: list[Any],
         to_update: bool,
@@ -320,7 +322,7 @@ class _Trial:
                 return verdicts.likeliest(step.identity, table)
             return choose(table)
 
-        run = self._run.for_trial(team, counts, attempt, judge)
+        run = self._run.for_trial(group, counts, attempt, judge)
         if step.has_process:  # Then draws for a batch as a whole are the same in every attempt.
             random.seed(0)
             np.random.seed(0)
@@ -342,7 +344,7 @@ class _Trial:
         now = sandbox.host_randomness()
         shared = now != drawn and not step.has_process
         drew = box.random or shared or step.start.generators_have_moved()
-        report = attempt.table.reports[team.rank]
+        report = attempt.table.reports[group.rank]
         return _AttemptResult(
             report,
             values,
@@ -356,11 +358,11 @@ class _Trial:
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         """Keeps all that the real run has done, for when the trial is over."""
-        inventory = Inventory(self._step.objects)
-        now = Snapshot(inventory, self._step.stream)
+        state_index = StateIndex(self._step.objects)
+        now = StateSnapshot(state_index, self._step.stream)
         gradients = [parameter.grad for parameter in self._parameters]
         # The real graph must not take the tensors that it has saved to have been written.
-        written = tuple(tensor for tensor in inventory.tensors if not tensor.is_inference())
+        written = tuple(tensor for tensor in state_index.tensors if not tensor.is_inference())
         versions = torch.autograd.grad_mode._unsafe_preserve_version_counter(written)
         python, numpy = random.getstate(), np.random.get_state()
         try:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import opmesh as om
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.undo import Habits, Undo
+from opmesh._training.replica.rollback import RollbackPoint, SnapshotPolicy
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.randomness import RandomStream
@@ -21,9 +21,9 @@ class Tally:
     count: int = 0
 
 
-def undo_of(objects, habits=None):
+def undo_of(objects, policy=None):
     stream = RandomStream(Device("device", Part("CPU"), True), True)
-    return Undo(0, Inventory(objects), stream, habits)
+    return RollbackPoint(0, StateIndex(objects), stream, policy)
 
 
 def test_every_kind_of_state_goes_back_in_place():
@@ -66,9 +66,12 @@ def test_every_kind_of_state_goes_back_in_place():
 
 @pytest.mark.parametrize("early", [False, True])
 def test_a_large_parameter_is_copied_only_if_it_changes_before_a_collective(early):
-    weight, other, habits = *(nn.Parameter(torch.zeros(1 << 19)) for _ in range(2)), Habits()
+    weight, other, policy = (
+        *(nn.Parameter(torch.zeros(1 << 19)) for _ in range(2)),
+        SnapshotPolicy(),
+    )
     for _ in range(5):
-        undo = undo_of([weight, other], habits)
+        undo = undo_of([weight, other], policy)
         undo.expose(weight)
         weight.data += early
         undo.before_collective()
@@ -83,10 +86,10 @@ def test_a_large_parameter_is_copied_only_if_it_changes_before_a_collective(earl
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("early", [False, True])
 def test_an_update_can_be_undone_the_first_time_and_if_a_collective_follows(fused, early):
-    weight, habits = nn.Parameter(torch.zeros(5 << 20)), Habits()
+    weight, policy = nn.Parameter(torch.zeros(5 << 20)), SnapshotPolicy()
     opt = torch.optim.SGD([weight], lr=1, fused=fused)
     for number in range(3):
-        undo = undo_of([weight, opt], habits)
+        undo = undo_of([weight, opt], policy)
         weight.grad = torch.ones_like(weight)
         undo.before_collective()
         undo.before_update(opt)
@@ -100,14 +103,14 @@ def test_an_update_can_be_undone_the_first_time_and_if_a_collective_follows(fuse
 
 
 def test_a_gradient_that_is_not_a_number_costs_no_copies():
-    weight, habits = nn.Parameter(torch.zeros(1 << 19)), Habits()
+    weight, policy = nn.Parameter(torch.zeros(1 << 19)), SnapshotPolicy()
     for _ in range(3):
         weight.grad = torch.full_like(weight, torch.nan)
-        undo = undo_of([weight], habits)
+        undo = undo_of([weight], policy)
         weight.grad.zero_()
         undo.before_backward()
         undo.before_collective()
-    assert not habits.early and not undo.holds(weight)
+    assert not policy.early and not undo.holds(weight)
 
 
 def test_large_gradients_from_earlier_runs_outlive_a_step_that_fails_after_two_passes(fresh):

@@ -30,7 +30,7 @@ class _Kind(enum.Enum):
     ATOM, TENSOR, MODULE, MAPPING, COLLECTION, FROZEN, STATEFUL, OBJECT = range(8)
 
 
-class Inventory:
+class StateIndex:
     """As of when it was made. Equal objects give the same order on every replica."""
 
     def __init__(self, root: Any) -> None:

@@ -14,16 +14,16 @@ from typing import Any
 from opmesh._session import raising
 from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.peer import Device
-from opmesh._training.controller.arguments import Arguments
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.device_selector import DeviceSelector
 from opmesh._training.controller.dispatch import Pending
 from opmesh._training.controller.driver import LOOK_SECONDS, Driver
-from opmesh._training.controller.failures import Halt
-from opmesh._training.controller.log import Log
-from opmesh._training.controller.roster import Roster
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.run import Run
 from opmesh._training.controller.squad import Squad
-from opmesh._training.controller.values import Places
-from opmesh._training.replica import drift, entries
+from opmesh._training.protocol.failures import Halt
+from opmesh._training.protocol.run_log import RunLog
+from opmesh._training.replica import drift, service
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.device_spec import short_task
@@ -32,20 +32,20 @@ from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, Una
 _LISTED = 4
 
 
-class Crew:
+class TrainingController:
     """It has no thread: whoever waits for a run also recovers from what stopped it.
 
     Only a worker that is leaving cannot wait for that, and has `see_off` called for it.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self.client, self.roster = current_client(), roster
+    def __init__(self, selector: DeviceSelector) -> None:
+        self.client, self.selector = current_client(), selector
         #: The keys of objects whose handles have been dropped. Finalizers append to it.
         self.dropped: deque[int] = deque()
         self._lock = threading.RLock()  # Guards the fields below.
-        self._squad = Squad(roster, functools.partial(_see_off, weakref.ref(self)))
+        self._squad = Squad(selector, functools.partial(_see_off, weakref.ref(self)))
         self.id = self._squad.id
-        self._log = Log(roster.steps_per_run)
+        self._log = RunLog(selector.steps_per_run)
         self._driver = Driver(self._squad, self._log)
         self._doom: common_pb2.Error | None = None
 
@@ -65,10 +65,10 @@ class Crew:
         listed = ", ".join(names[:_LISTED] + ["..."] * (count > _LISTED))
         return f"{text} ({listed})" if names else text
 
-    def places(self) -> Places:
+    def places(self) -> ReplicaLayout:
         """Where the next run would go."""
         with self._working():
-            self._driver.follow_roster()
+            self._driver.follow_selector()
             self._driver.form(quorum=False)
             return self._driver.places()
 
@@ -77,7 +77,7 @@ class Crew:
         with self._working():
             self._driver.form(quorum=True)
 
-    def submit(self, arguments: Arguments, timed: bool = False) -> Run:
+    def submit(self, arguments: RunArguments, timed: bool = False) -> Run:
         """A run of the user's own function is `timed`."""
         for argument in arguments.per_replica:
             argument._await()
@@ -91,13 +91,13 @@ class Crew:
                 if head.held:
                     self._driver.release()
                 self._driver.advance()
-            self._driver.follow_roster()
+            self._driver.follow_selector()
             if self._log.failure is None:
                 self._driver.form(quorum=True)  # It may find one.
             if self._log.failure is not None:
                 self._log.skip(run)
                 return run
-            self._log.prepare(run, self.roster.forgettable(self.dropped))
+            self._log.prepare(run, self.selector.forgettable(self.dropped))
             run.orders = arguments.orders(self.id, run.number, self._driver.places(), run.forget)
             self.client.backlogs.add(self)
             current_executor()._cover(self)
@@ -134,7 +134,7 @@ class Crew:
             return None if self.client.closed else error
 
     def tend(self, drain: bool = False) -> None:
-        """Does any regrouping that is due, since other clients may wait for it. Reports nothing."""
+        """Reconfigures if that is due, since other clients may wait for it. Reports nothing."""
         with self._lock:
             try:
                 while not self._doom and (head := self._log.head()) and (drain or head.answered):
@@ -145,7 +145,7 @@ class Crew:
                 self._halt(halt)
 
     def see_off(self) -> None:
-        """Regroups without the replicas that are leaving. It reports nothing."""
+        """Reconfigures without the replicas that are leaving. It reports nothing."""
         # The lock's holder may have done so, and now wait for the very worker that replaces one.
         while not self._lock.acquire(timeout=LOOK_SECONDS):
             if not self._squad.leavers():
@@ -193,7 +193,7 @@ class Crew:
         if self.places().total == 1:
             return
         for rough in (False, True):
-            own = self.ask(entries.digests, self.id, list(handles), rough, everywhere=True)
+            own = self.ask(service.digests, self.id, list(handles), rough, everywhere=True)
             if not drift.differing(own):
                 return
         if (error := drift.compare(own, self._squad.names)) is not None:
@@ -204,7 +204,7 @@ class Crew:
         return self._lock
 
     def replicas(self) -> list[Device]:
-        """As of the last regrouping, so some may be lost."""
+        """As of the last reconfiguration, so some may be lost."""
         with self._lock:
             return list(self._squad.devices)
 
@@ -246,14 +246,14 @@ class Crew:
 class _Notice:
     """Tells the replicas of a cancellation. Equal ones are one callback for all its runs."""
 
-    crew: weakref.ref[Crew]
+    controller: weakref.ref[TrainingController]
     manager: int
 
     def __call__(self, error: OpmeshError) -> None:
-        if (crew := self.crew()) is not None:
-            crew._squad.interrupter.cancel(self.manager)
+        if (controller := self.controller()) is not None:
+            controller._squad.interrupter.cancel(self.manager)
 
 
-def _see_off(reference: weakref.ref[Crew]) -> None:
-    if (crew := reference()) is not None:
-        crew.see_off()
+def _see_off(reference: weakref.ref[TrainingController]) -> None:
+    if (controller := reference()) is not None:
+        controller.see_off()

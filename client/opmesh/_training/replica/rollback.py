@@ -16,16 +16,16 @@ import torch
 from torch.optim import Optimizer
 
 from opmesh._training.replica.checksums import checksum
-from opmesh._training.replica.inventory import Inventory
 from opmesh._training.replica.snapshot import (
     LIGHT_BYTES,
-    Snapshot,
+    StateSnapshot,
     copy_of,
     is_lazy,
     version_of,
     write_back,
 )
-from opmesh._training.replica.spill import Spill
+from opmesh._training.replica.spill import SpillFile
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.tensors.raw import value_bytes
 
@@ -36,7 +36,7 @@ _SPILL_BYTES = 1 << 30
 
 
 @dataclasses.dataclass
-class Habits:
+class SnapshotPolicy:
     """What one function has been seen to do on this replica."""
 
     runs: int = 0
@@ -47,7 +47,7 @@ class Habits:
     early: set[int] = dataclasses.field(default_factory=set)
 
 
-class Undo:
+class RollbackPoint:
     """The thread of the present run owns it.
 
     A heavy tensor's key is its id, and that of a gradient is the negative of its parameter's.
@@ -56,39 +56,39 @@ class Undo:
     def __init__(
         self,
         point: int,
-        inventory: Inventory,
+        state_index: StateIndex,
         stream: RandomStream,
-        habits: Habits | None,
+        policy: SnapshotPolicy | None,
         computed: bool = True,
     ) -> None:
-        """With no `habits`, heavy tensors are copied only if that is cheap."""
+        """With no `policy`, heavy tensors are copied only if that is cheap."""
         self.point = point
-        self.snapshot = Snapshot(inventory, stream, computed)
+        self.snapshot = StateSnapshot(state_index, stream, computed)
         #: Whether the step has looked at gradients. If not, those that it drops are of no use.
         self.gradients_read = False
         #: False if running again would apply an update twice.
         self.repeatable = True
         #: Those of the finished runs before it, which hold on to the same gradients.
-        self.earlier: deque[Undo] = deque()
+        self.earlier: deque[RollbackPoint] = deque()
         self._before_first_pass = True
-        self._habits, self._computed = habits, computed
-        self._gradients = {t: t.grad for t in inventory.tensors if t.is_leaf and _is_real(t)}
+        self._policy, self._computed = policy, computed
+        self._gradients = {t: t.grad for t in state_index.tensors if t.is_leaf and _is_real(t)}
         self._heavy = {id(tensor): tensor for tensor in self.snapshot.heavy}
         self._heavy |= {-id(t): grad for t, grad in self._gradients.items() if grad is not None}
         self._copies: dict[int, torch.Tensor] = {}
-        self._spills: list[tuple[list[int], Spill]] = []
+        self._spills: list[tuple[list[int], SpillFile]] = []
         self._stepped: dict[int, list[int]] = {}  # The keys of what each optimizer has updated.
         self._checksums: dict[int, int | None] = {}
         #: That of the heavy tensors.
         self.nbytes = size = sum(map(value_bytes, self._heavy.values()))
         self._cheap = size <= LIGHT_BYTES
         self._versions = {} if self._cheap else {k: version_of(t) for k, t in self._heavy.items()}
-        if self._cheap or (habits and habits.runs < _FIRST_RUNS and size <= _FIRST_BYTES):
+        if self._cheap or (policy and policy.runs < _FIRST_RUNS and size <= _FIRST_BYTES):
             self._copy(self._heavy)
-        elif habits:
-            self._copy(habits.early & self._heavy.keys())
-        if habits:
-            habits.runs += 1
+        elif policy:
+            self._copy(policy.early & self._heavy.keys())
+        if policy:
+            policy.runs += 1
 
     @property
     def possible(self) -> bool:
@@ -129,23 +129,23 @@ class Undo:
         states = (optimizer.state.get(parameter) for parameter in moving)
         moving += [value for state in states if isinstance(state, dict) for value in state.values()]
         keys = self._stepped[id(optimizer)] = [id(t) for t in moving if id(t) in self._heavy]
-        if (habits := self._habits) is None:
+        if (policy := self._policy) is None:
             return
         changed = self._written() | self._updated(but=id(optimizer))
         keys = [key for key in keys if key not in self._copies and key not in changed]
-        if id(optimizer) in habits.early:
+        if id(optimizer) in policy.early:
             self._copy(keys)
-        elif id(optimizer) not in habits.optimizers:
-            habits.optimizers.add(id(optimizer))
+        elif id(optimizer) not in policy.optimizers:
+            policy.optimizers.add(id(optimizer))
             tensors = [self._heavy[key] for key in keys]
             if 0 < sum(map(value_bytes, tensors)) <= _SPILL_BYTES and not is_lazy(tensors[0]):
                 with contextlib.suppress(OSError):
-                    self._spills.append((keys, Spill(tensors)))
+                    self._spills.append((keys, SpillFile(tensors)))
 
     def before_collective(self) -> None:
         """A loss could stop the run here, so what it has changed by now needs a copy in future."""
-        if self._habits is not None and not self._cheap:
-            self._habits.early |= (self._written() - self._updated()) | self._stepped.keys()
+        if self._policy is not None and not self._cheap:
+            self._policy.early |= (self._written() - self._updated()) | self._stepped.keys()
 
     def outlasts_its_run(self) -> bool:
         """Whether to keep it for a run that has finished. If so, it holds nothing large."""

@@ -13,7 +13,7 @@ from opmesh._training.protocol.structure import ROOT
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 
 
-class Places(NamedTuple):
+class ReplicaLayout(NamedTuple):
     """Where a strategy's replicas are, at one moment."""
 
     #: The devices of those that this process drives, in order.
@@ -23,10 +23,10 @@ class Places(NamedTuple):
     total: int
 
 
-class Deal(NamedTuple):
+class Scattered(NamedTuple):
     """What a `PerReplica` gives to one run."""
 
-    #: For each of `Places.devices`. A replica with no rows gets a borrowed one.
+    #: For each of `ReplicaLayout.devices`. A replica with no rows gets a borrowed one.
     values: Sequence[Any]
     #: If it is a batch, the rows of every replica, in all processes.
     rows: tuple[int, ...] | None = None
@@ -36,7 +36,7 @@ class Deal(NamedTuple):
     axes: dict[str, int] | None = None
 
 
-class Part(NamedTuple):
+class ReplicaValue(NamedTuple):
     """One replica's, for reducing."""
 
     value: Any
@@ -106,7 +106,7 @@ class PerReplica(abc.ABC):
             raise AttributeError(f"A PerReplica has no {name!r}. {self._instead}")
 
     @abc.abstractmethod
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ReplicaValue]:
         """Those of the replicas that this process drives."""
 
     def _values(self) -> list[Any]:
@@ -115,12 +115,12 @@ class PerReplica(abc.ABC):
     def _check_whole(self) -> None:  # noqa: B027
         """Raises if a replica's part has been lost."""
 
-    def _parts_to_combine(self) -> list[Part]:
+    def _parts_to_combine(self) -> list[ReplicaValue]:
         """For `reduce` and `gather`."""
         return self._parts()
 
     def _await(self) -> None:  # noqa: B027
-        """Waits, if need be, so that `_deal` does not have to wait for a run."""
+        """Waits, if need be, so that `_scatter` does not have to wait for a run."""
 
     def _by_reference(self) -> bool:
         """Whether it deals anything that the program may write."""
@@ -130,11 +130,11 @@ class PerReplica(abc.ABC):
         """Something with the structure of each value."""
         return self._parts()[0].value
 
-    def _deal(self, places: Places) -> Deal:
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
         """It is asked again for a replay, perhaps with other places."""
         parts = self._parts()
         if len(parts) == len(places.devices):
-            return Deal([part.value for part in parts])
+            return Scattered([part.value for part in parts])
         try:
             whole = join([part.value for part in parts if not part.void], torch.cat)
         except (InvalidArgumentError, RuntimeError, TypeError):
@@ -143,7 +143,7 @@ class PerReplica(abc.ABC):
                 "replicas, and it has no rows to split again. Reduce it, and pass that instead."
             ) from None
         count = len(places.devices)
-        return Deal([map_structure(whole, _piece(index, count)) for index in range(count)])
+        return Scattered([map_structure(whole, _piece(index, count)) for index in range(count)])
 
     def _opmesh_fetch(self) -> list[Any]:
         return fetch(self.values)  # type: ignore[no-any-return]
@@ -165,10 +165,10 @@ class _Item(PerReplica):
     def __repr__(self) -> str:
         return f"{self._whole!r}[{self._key!r}]"
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ReplicaValue]:
         return self._picked(self._whole._parts())
 
-    def _parts_to_combine(self) -> list[Part]:
+    def _parts_to_combine(self) -> list[ReplicaValue]:
         return self._picked(self._whole._parts_to_combine())
 
     def _values(self) -> list[Any]:
@@ -177,7 +177,7 @@ class _Item(PerReplica):
     def _check_whole(self) -> None:
         self._whole._check_whole()
 
-    def _picked(self, parts: list[Part]) -> list[Part]:
+    def _picked(self, parts: list[ReplicaValue]) -> list[ReplicaValue]:
         return [part._replace(value=part.value[self._key]) for part in parts]
 
     def _await(self) -> None:
@@ -189,8 +189,8 @@ class _Item(PerReplica):
     def _sample(self) -> Any:
         return self._whole._sample()[self._key]
 
-    def _deal(self, places: Places) -> Deal:
-        deal = self._whole._deal(places)
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
+        deal = self._whole._scatter(places)
         path = f"{ROOT}[{self._key!r}]"
         within = (pair for pair in (deal.axes or {}).items() if pair[0].startswith(path))
         axes = deal.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}

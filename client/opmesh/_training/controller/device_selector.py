@@ -10,8 +10,8 @@ from typing import Any
 
 from opmesh._session.client import Client
 from opmesh._session.peer import Device
-from opmesh._training.controller.values import Places
-from opmesh._training.replica.messages import Seat
+from opmesh._training.controller.per_replica import ReplicaLayout
+from opmesh._training.protocol.messages import RankAssignment
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
@@ -22,7 +22,7 @@ COLLECTIVE_TIMEOUT = 1800.0
 _HALTING_SECONDS = 120.0
 
 
-class Roster:
+class DeviceSelector:
     """A given list of devices, which can shrink but never grows.
 
     Attributes:
@@ -80,21 +80,23 @@ class Roster:
         """
         return [value]
 
-    def crew_id(self) -> int:
+    def controller_id(self) -> int:
         return random_id()
 
     def forgettable(self, dropped: deque[int]) -> list[int]:
         """Takes those of the dropped handles' keys whose objects the next run is to free."""
         return [dropped.popleft() for _ in range(len(dropped))]
 
-    def places(self, devices: Sequence[str]) -> Places:
-        return Places(tuple(devices), 0, len(devices))
+    def places(self, devices: Sequence[str]) -> ReplicaLayout:
+        return ReplicaLayout(tuple(devices), 0, len(devices))
 
-    def seats(self, devices: Sequence[str]) -> list[Seat]:
-        """For one regrouping."""
+    def assignments(self, devices: Sequence[str]) -> list[RankAssignment]:
+        """For one reconfiguration."""
         key, names = random_id(), tuple(devices)
         return [
-            Seat(key, rank, names, False, self.collective_timeout, self.cores(name), self.exact)
+            RankAssignment(
+                key, rank, names, False, self.collective_timeout, self.cores(name), self.exact
+            )
             for rank, name in enumerate(names)
         ]
 
@@ -103,7 +105,7 @@ class Roster:
         return (device,)
 
 
-class JobRoster(Roster):
+class JobSelector(DeviceSelector):
     """The GPUs of a job's tasks, or else their CPUs, as tasks come and go."""
 
     def __init__(

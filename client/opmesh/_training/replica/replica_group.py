@@ -1,4 +1,4 @@
-"""A replica's collectives with the others, from one regrouping to the next."""
+"""A replica's collectives with the others, from one reconfiguration to the next."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 
 from opmesh._collectives.options import make_spec
 from opmesh._execution.body import Body
-from opmesh._training.replica.messages import INTERRUPTED, Activity, Seat
+from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads
@@ -30,7 +30,7 @@ BROADCAST = CollectiveSpec.KIND_BROADCAST
 # An instance key is a run's number, and below that the collective's place in the run.
 _PLACE_BITS = 24
 # Where the replicas of several clients meet after a run has failed. It takes two places.
-_INQUEST = (1 << _PLACE_BITS) - 2
+_ERROR_EXCHANGE = (1 << _PLACE_BITS) - 2
 _SUSPICION_SECONDS = 1.0
 
 
@@ -41,23 +41,23 @@ class RunStopped(BaseException):
     """
 
 
-class Team:
+class ReplicaGroup:
     """The thread of the present run owns it, but for interrupting and disowning.
 
     Replicas are matched by the order of their collectives within a run. After one has failed, the
-    team is of no further use.
+    group is of no further use.
     """
 
-    def __init__(self, seat: Seat, body: Body) -> None:
-        self.seat = seat
-        self.rank, self.size = seat.rank, len(seat.devices)
+    def __init__(self, assignment: RankAssignment, body: Body) -> None:
+        self.assignment = assignment
+        self.rank, self.size = assignment.rank, len(assignment.devices)
         #: How many collectives the present run has begun.
         self.count = 0
         #: The first failure of a collective that is more than an echo. Any thread sets it.
         self.failure: OpmeshError | None = None
         #: What that collective was for, if the step had asked for it.
         self.failed_in: Activity | None = None
-        #: While a step is being tried, collectives that do not match leave the team usable.
+        #: While a step is being tried, collectives that do not match leave the group usable.
         self.tolerant = False
         #: The replica's own.
         self.device = body.device
@@ -93,7 +93,7 @@ class Team:
         def watch() -> None:
             while not over.wait(_SUSPICION_SECONDS):
                 if time.monotonic() - self._waiting_since > _SUSPICION_SECONDS:
-                    self.disown_ended()
+                    self.fail_extra_collectives_ended()
 
         if self.size > 1:
             threads.spawn(watch, "opmesh-strategy")
@@ -102,7 +102,7 @@ class Team:
         finally:
             over.set()
 
-    def disown(self, number: int, collectives: int) -> None:
+    def fail_extra_collectives(self, number: int, collectives: int) -> None:
         """Fails any further collective that others begin in a run that has ended here.
 
         They are most often only slow. Every run has a collective, so all are past the earlier ones.
@@ -114,12 +114,12 @@ class Team:
                 self._context, self.device.name, spec, error
             )
 
-    def disown_ended(self) -> None:
-        """`disown`, for the last run that has ended here."""
+    def fail_extra_collectives_ended(self) -> None:
+        """`fail_extra_collectives`, for the last run that has ended here."""
         with self._lock:
             ended, self._ended = self._ended, None
         if ended is not None:
-            self.disown(*ended)
+            self.fail_extra_collectives(*ended)
 
     def interrupt(self, first: int) -> None:
         """Fails the collectives of that run and of later ones. Earlier runs can still finish."""
@@ -137,11 +137,11 @@ class Team:
         """Whether the run's own thread is in a collective. Any thread may ask."""
         return self._waiting_since < math.inf
 
-    def alone(self) -> Team:
-        """A team of this replica only, whose collectives meet nobody."""
-        team = copy.copy(self)
-        team.rank, team.size = 0, 1
-        return team
+    def alone(self) -> ReplicaGroup:
+        """A group of this replica only, whose collectives meet nobody."""
+        group = copy.copy(self)
+        group.rank, group.size = 0, 1
+        return group
 
     def run(
         self,
@@ -152,7 +152,7 @@ class Team:
         place: int | None = None,
     ) -> torch.Tensor:
         """An all-gather comes in the order of the devices' names, which need not be by rank."""
-        if self.size == 1 and len(self.seat.devices) > 1:
+        if self.size == 1 and len(self.assignment.devices) > 1:
             return tensor.detach().clone(memory_format=torch.contiguous_format)
         spec = self._spec(kind, op, self.number, self.reserve(1) if place is None else place)
         spec.is_source = source == self.rank
@@ -205,7 +205,7 @@ class Team:
         own = torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
         return [tensor.numpy().tobytes() for tensor in self.gather_uneven(own)]
 
-    def inquest(self, raised: OpmeshError | None) -> None:
+    def exchange_errors(self, raised: OpmeshError | None) -> None:
         """Ends a failed run in which no one client sees every replica's answer.
 
         All wait here until each has heard, so none is stopped first by a script that exits. Those
@@ -214,16 +214,16 @@ class Team:
         if raised is not None:
             self._fail(self.number, self.count, raised)
         meeting = copy.copy(self)
-        meeting._token, meeting.count, meeting.tolerant = CancelToken(), _INQUEST, False
+        meeting._token, meeting.count, meeting.tolerant = CancelToken(), _ERROR_EXCHANGE, False
         with contextlib.suppress(OpmeshError):
             own = b"" if raised is None else error_codec.to_proto(raised).SerializeToString()
             first = next(filter(None, meeting.gather_bytes(own)), None)
             if first is not None and raised is None:
                 self.failure = error_codec.from_proto(Error.FromString(first))
 
-    def desert(self, number: int, error: OpmeshError) -> None:
+    def fail_run(self, number: int, error: OpmeshError) -> None:
         """Has a run that this replica will never begin fail for any other that does."""
-        for place in (0, _INQUEST):
+        for place in (0, _ERROR_EXCHANGE):
             self._fail(number, place, error)
 
     def _fail(self, number: int, place: int, error: OpmeshError) -> None:
@@ -236,11 +236,11 @@ class Team:
             self._token.cancel(_stopped())
 
     def _spec(self, kind: Any, op: str, number: int, place: int) -> CollectiveSpec:
-        keys = (self.size, self.seat.key, number << _PLACE_BITS | place)
-        spec = make_spec(kind, keys, op, timeout=self.seat.timeout)
-        spec.private_keys, spec.era = not self.seat.shared, self._era
-        if not number:  # The group forms in the regrouping, which counts as run 0.
-            spec.devices.extend(self.seat.devices)
+        keys = (self.size, self.assignment.key, number << _PLACE_BITS | place)
+        spec = make_spec(kind, keys, op, timeout=self.assignment.timeout)
+        spec.private_keys, spec.era = not self.assignment.shared, self._era
+        if not number:  # The group forms in the reconfiguration, which counts as run 0.
+            spec.devices.extend(self.assignment.devices)
         return spec
 
     def _run(self, spec: CollectiveSpec, tensor: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from opmesh._training.controller.failures import Failure
 from opmesh._training.controller.run import Run
+from opmesh._training.protocol.failures import RunFailure
 from opmesh_protos.v1 import common_pb2
 
 #: How far the client may be ahead of the replicas, in runs and in bytes of arguments.
@@ -13,15 +13,15 @@ WINDOW = 64
 _WINDOW_BYTES = 256 << 20
 
 
-class Log:
-    """Its crew's lock guards it, and its runs."""
+class RunLog:
+    """Its controller's lock guards it, and its runs."""
 
     def __init__(self, steps_per_run: int = 1) -> None:
         self._window = max(WINDOW, 2 * steps_per_run)
         #: The number of the last run that has left it applied.
         self.point = 0
         #: Until it is reported, later runs are skipped.
-        self.failure: Failure | None = None
+        self.failure: RunFailure | None = None
         self._runs: list[Run] = []
         self._unforgotten: list[int] = []  # Dropped objects that none of its runs is to free.
 
@@ -67,7 +67,7 @@ class Log:
 
     def fail(self, first: Run | None, error: common_pb2.Error) -> None:
         """Takes out that run and all later ones."""
-        failure = self.failure = self.failure or Failure(error)
+        failure = self.failure = self.failure or RunFailure(error)
         if first is not None:
             start = self._runs.index(first)
             undone, self._runs = self._runs[start:], self._runs[:start]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opmesh._session import raising
-from opmesh._training.replica.messages import INTERRUPTED, Activity, Done, Stopped
-from opmesh._training.replica.run import BUFFERS, ENDING
+from opmesh._training.protocol.messages import INTERRUPTED, Activity, StepDone, StepStopped
+from opmesh._training.replica.run_context import BUFFERS, ENDING
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError, UnavailableError
@@ -28,7 +28,7 @@ class Halt(Exception):
         self.for_good = for_good
 
 
-class Failure:
+class RunFailure:
     """A run's, which the runs that were skipped behind it share."""
 
     def __init__(self, error: common_pb2.Error) -> None:
@@ -72,7 +72,7 @@ def own_error(answers: Sequence[Any], lost: bool, first: int = 0) -> common_pb2.
 
 
 def collective_errors(answers: Sequence[Any]) -> list[common_pb2.Error]:
-    stopped = (answer.error for answer in answers if isinstance(answer, Stopped))
+    stopped = (answer.error for answer in answers if isinstance(answer, StepStopped))
     return [common_pb2.Error.FromString(error) for error in stopped if error]
 
 
@@ -82,14 +82,16 @@ def root_cause(errors: Iterable[common_pb2.Error]) -> common_pb2.Error:
 
 
 def too_few(squad: Squad, waiting: bool) -> UnavailableError:
-    roster = squad.roster
-    state = f"The strategy has {len(squad.devices)} of the {roster.minimum} replicas that it needs"
+    selector = squad.selector
+    state = (
+        f"The strategy has {len(squad.devices)} of the {selector.minimum} replicas that it needs"
+    )
     if waiting:
-        wait = f"{state}, and waits up to {roster.patience:g} s for more workers."
-        return UnavailableError(f"{wait} {roster.shortage()}".rstrip())
+        wait = f"{state}, and waits up to {selector.patience:g} s for more workers."
+        return UnavailableError(f"{wait} {selector.shortage()}".rstrip())
     advice = (
-        f"and no more came in {roster.patience:g} s. Start more workers and go on, or lower"
-        if roster.patience
+        f"and no more came in {selector.patience:g} s. Start more workers and go on, or lower"
+        if selector.patience
         else "and will get no more. Lower"
     )
     return UnavailableError(f"{state}, {advice} `min_replicas`.", squad.last_lost)
@@ -113,9 +115,11 @@ def _explained(error: common_pb2.Error, answers: Sequence[Any], first: int) -> c
     """Says what the step did, where the replicas' collectives do not match."""
     if error.code != InvalidArgumentError.code.value[0] or error.pickled_exception:
         return error
-    stopped = (a.doing if isinstance(a, Stopped) else None for a in answers)
+    stopped = (a.doing if isinstance(a, StepStopped) else None for a in answers)
     doing = {rank: activity for rank, activity in enumerate(stopped, first) if activity}
-    doing |= {r: Activity(ENDING, "") for r, a in enumerate(answers, first) if isinstance(a, Done)}
+    doing |= {
+        r: Activity(ENDING, "") for r, a in enumerate(answers, first) if isinstance(a, StepDone)
+    }
     forms = [each.buffers for each in doing.values() if each.buffers is not None]
     names = [name for form in forms for name in form if len({f.get(name) for f in forms}) > 1]
     deeds: dict[str, list[int]] = {}

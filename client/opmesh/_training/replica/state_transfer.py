@@ -16,9 +16,9 @@ from opmesh._execution.body import Body
 from opmesh._serialization import snapshots
 from opmesh._session.handle import Handle
 from opmesh._tensor import moving
+from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
 from opmesh._training.replica.snapshot import is_lazy
-from opmesh._training.replica.spill import PIECE_BYTES, Spill, pieces_of
-from opmesh._training.replica.team import BROADCAST, Team
+from opmesh._training.replica.spill import PIECE_BYTES, SpillFile, pieces_of
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.host import to_host
@@ -30,7 +30,7 @@ _SHELVED_BYTES = 32 << 20
 
 
 def share(
-    team: Team,
+    group: ReplicaGroup,
     body: Body,
     source: int,
     parts: snapshots.Parts | None,
@@ -42,21 +42,21 @@ def share(
     None holds more than a few megabytes beside its own state.
     """
     own = body.client.engine.devices
-    cores = [own.get(name, body.device) for name in team.seat.cores]
+    cores = [own.get(name, body.device) for name in group.assignment.cores]
     if parts is not None:
         body.launch()
         items: list[Any] = [i if isinstance(i, Handle) else moving.bring(i, None) for i in parts[1]]
         descriptions = [_describe(item, cores) for item in items]
         header = pickle.dumps((parts[0], descriptions))
-        team.run(BROADCAST, torch.tensor(len(header)), source=source)
-        team.run(BROADCAST, torch.frombuffer(bytearray(header), dtype=torch.uint8), source=source)
+        group.run(BROADCAST, torch.tensor(len(header)), source=source)
+        group.run(BROADCAST, torch.frombuffer(bytearray(header), dtype=torch.uint8), source=source)
         # A lazy device would take a graph for each view.
         dense = (to_host(i) if is_lazy(i) else i for i in items if _is_dense(i))
         for pieces in _batched(piece for tensor in dense for piece in pieces_of([tensor])):
-            team.run(BROADCAST, torch.cat([as_bytes(to_host(p)) for p in pieces]), source=source)
+            group.run(BROADCAST, torch.cat([as_bytes(to_host(p)) for p in pieces]), source=source)
         return parts
-    size = team.run(BROADCAST, torch.tensor(0), source=source)
-    received = team.run(BROADCAST, torch.empty(int(size), dtype=torch.uint8), source=source)
+    size = group.run(BROADCAST, torch.tensor(0), source=source)
+    received = group.run(BROADCAST, torch.empty(int(size), dtype=torch.uint8), source=source)
     data, descriptions = pickle.loads(received.numpy().tobytes())
     wanted = make_room is not None
     if make_room is not None:
@@ -64,7 +64,7 @@ def share(
     items = [_make(each, body, cores if wanted else None) for each in descriptions]
     for pieces in _batched(pieces_of(list(filter(_is_dense, items)))):
         sizes = [piece.nbytes for piece in pieces]
-        flat = team.run(BROADCAST, torch.empty(sum(sizes), dtype=torch.uint8), source=source)
+        flat = group.run(BROADCAST, torch.empty(sum(sizes), dtype=torch.uint8), source=source)
         for piece, values in zip(pieces, flat.split(sizes), strict=True) if wanted else ():
             piece.copy_(values.clone().view(piece.dtype).view(piece.shape))
     for index, each in enumerate(descriptions if wanted else ()):
@@ -73,18 +73,18 @@ def share(
     return data, items
 
 
-class Shelved:
+class OffloadedState:
     """A replica's objects, with their large tensors in a file if there is room for one."""
 
     def __init__(self, objects: Any, what: str) -> None:
         self._data, self._items = snapshots.take_apart(objects, what)
-        self._spill: Spill | None = None
+        self._spill: SpillFile | None = None
         plain = (i for i, t in enumerate(self._items) if type(t) is torch.Tensor and _is_dense(t))
         self._devices = {i: self._items[i].device for i in plain if not is_lazy(self._items[i])}
         tensors = [self._items[index] for index in self._devices]
         if sum(tensor.nbytes for tensor in tensors) > _SHELVED_BYTES:
             with contextlib.suppress(OSError):
-                self._spill = Spill(tensors)
+                self._spill = SpillFile(tensors)
                 for index in self._devices:
                     self._items[index] = torch.empty_like(self._items[index], device="meta")
 

@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 
 from opmesh._session.ambient import home_name
 from opmesh._session.inside import TrialEnded
+from opmesh._training.protocol.messages import Activity
 from opmesh._training.replica import collectives
-from opmesh._training.replica.backward import Judge, Passes
+from opmesh._training.replica.backward import BackwardPasses, Judge
 from opmesh._training.replica.buffers import Buffers
 from opmesh._training.replica.exact.means import MeanTracker
 from opmesh._training.replica.interception import StepMode
-from opmesh._training.replica.inventory import Inventory
-from opmesh._training.replica.messages import Activity
-from opmesh._training.replica.team import ALL_REDUCE, BROADCAST, RunStopped, Team
-from opmesh._training.replica.undo import Undo
+from opmesh._training.replica.replica_group import ALL_REDUCE, BROADCAST, ReplicaGroup, RunStopped
+from opmesh._training.replica.rollback import RollbackPoint
+from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     OpmeshError,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 ENDING, BUFFERS = "the end of the step", "buffers"
 
 
-class SoleRun:
+class LocalRun:
     """What stands behind a context outside any strategy: a run on the only replica."""
 
     replica_id = 0
@@ -62,27 +62,29 @@ class SoleRun:
         pass
 
 
-class RunContext(SoleRun):
+class RunContext(LocalRun):
     """Its thread owns it."""
 
-    def __init__(self, team: Team, rows: tuple[int, ...] | None, undo: Undo, step: Step) -> None:
-        self.team, self.undo, self.step = team, undo, step
-        self.replica_id, self.num_replicas = team.rank, team.size
-        self.exact = team.seat.exact
+    def __init__(
+        self, group: ReplicaGroup, rows: tuple[int, ...] | None, rollback: RollbackPoint, step: Step
+    ) -> None:
+        self.group, self.rollback, self.step = group, rollback, step
+        self.replica_id, self.num_replicas = group.rank, group.size
+        self.exact = group.assignment.exact
         self.has_batch = bool(rows and any(rows))
         #: Each replica's. With no batch, they count as one each.
-        self.rows = rows if rows and self.has_batch else (1,) * team.size
+        self.rows = rows if rows and self.has_batch else (1,) * group.size
         #: It has none, and runs on a copy of another's, which must leave no trace.
-        self.borrowed = not self.rows[team.rank]
+        self.borrowed = not self.rows[group.rank]
         #: The first replica that has rows of its own.
         self.lead = next(rank for rank, count in enumerate(self.rows) if count)
         #: What the step has given to `set_weight`.
         self.given: float | None = None
-        self.means = MeanTracker(team.device.hold)
+        self.means = MeanTracker(group.device.hold)
         self.mode = StepMode(self.means, self.exact)
         self.buffers = Buffers(())
         #: None on the only replica, whose backward passes are left alone.
-        self.passes: Passes | None = None
+        self.passes: BackwardPasses | None = None
         #: Set if the step is only being tried.
         self.trial: TrialAttempt | None = None
         #: Whether the replicas are to compare their states at its end, as after a trial.
@@ -103,32 +105,32 @@ class RunContext(SoleRun):
         self._ending = self._finished = False
 
     def for_trial(
-        self, team: Team, rows: tuple[int, ...], attempt: TrialAttempt, judge: Judge
+        self, group: ReplicaGroup, rows: tuple[int, ...], attempt: TrialAttempt, judge: Judge
     ) -> RunContext:
         """A run on some of the rows. A replica that has given none of its own is not counted."""
         assert self.passes is not None
-        nothing = Undo(self.undo.point, Inventory(()), self.step.memory.stream, None)
-        run = RunContext(team, rows, nothing, self.step)
-        run.trial, run.passes = attempt, Passes(self.passes.gradients, judge)
-        if team is self.team:
+        nothing = RollbackPoint(self.rollback.point, StateIndex(()), self.step.cache.stream, None)
+        run = RunContext(group, rows, nothing, self.step)
+        run.trial, run.passes = attempt, BackwardPasses(self.passes.gradients, judge)
+        if group is self.group:
             counted = [rank for rank, count in enumerate(rows) if count or not self.rows[rank]]
             run.num_replicas = len(counted)
-            run.replica_id = counted.index(team.rank) if team.rank in counted else 0
+            run.replica_id = counted.index(group.rank) if group.rank in counted else 0
         return run
 
     @property
     def follows_a_synchronized_run(self) -> bool:
         """If so, no replay will begin before this run."""
-        return self.undo.point == self.team.number - 1
+        return self.rollback.point == self.group.number - 1
 
     @property
     def weight(self) -> float:
-        return self.rows[self.team.rank] if self.given is None else self.given
+        return self.rows[self.group.rank] if self.given is None else self.given
 
     # What the step asks for.
 
     def cores(self) -> tuple[str, ...]:
-        return self.team.seat.cores
+        return self.group.assignment.cores
 
     def weigh(self, weight: float) -> None:
         self.given, self._weights = 0.0 if self.borrowed else weight, None
@@ -136,8 +138,8 @@ class RunContext(SoleRun):
     def weights(self) -> list[float]:
         """Each replica's. It may take a collective."""
         if self._weights is None:
-            with self.meeting("set_weight"):
-                self._weights = [each for (each,) in self.team.gather_numbers([self.weight])]
+            with self.collective_scope("set_weight"):
+                self._weights = [each for (each,) in self.group.gather_numbers([self.weight])]
         return self._weights
 
     def share(self) -> float:
@@ -145,46 +147,46 @@ class RunContext(SoleRun):
         return self.weight / (sum(self.weights()) or 1)
 
     def from_lead(self, tensor: Tensor) -> Tensor:
-        with self.meeting("an assignment"):
-            return self.team.run(BROADCAST, tensor, source=self.lead)
+        with self.collective_scope("an assignment"):
+            return self.group.run(BROADCAST, tensor, source=self.lead)
 
     def reduce(self, tensor: Tensor, op: str, original: Any) -> Tensor:
         known = self.means.of(original) if op == "mean" and self.exact else None
-        with torch._C.DisableTorchFunction() if self.team.device.plain else _NOTHING:
+        with torch._C.DisableTorchFunction() if self.group.device.plain else _NOTHING:
             return collectives.reduce(self, tensor, op, known)
 
     def gather(self, tensor: Tensor) -> Tensor:
         return collectives.gather(self, tensor, "all_gather")
 
     @contextlib.contextmanager
-    def meeting(self, what: str) -> Iterator[None]:
+    def collective_scope(self, what: str) -> Iterator[None]:
         """The scope of collectives whose failure would pass through the user's code."""
         if not self._ending:
-            self.undo.before_collective()
+            self.rollback.before_collective()
         try:
             with torch._C.DisableTorchFunction():
                 yield
         except OpmeshError as error:
-            if self.team.failure is None:
-                if self.team.tolerant:
+            if self.group.failure is None:
+                if self.group.tolerant:
                     raise TrialEnded from None
                 raise
-            self.team.failed_in = self.team.failed_in or self._activity(what)
+            self.group.failed_in = self.group.failed_in or self._activity(what)
             raise RunStopped(error.message) from None
 
     def check_going_on(self) -> None:
         """Raises if a collective has failed, though the step may have caught that."""
-        if self.team.failure is not None and not self._finished:
-            raise RunStopped(self.team.failure.message)
+        if self.group.failure is not None and not self._finished:
+            raise RunStopped(self.group.failure.message)
 
     # What PyTorch does for the step.
 
     def after_summing(self) -> None:
         self.has_met = True
-        self.undo.repeatable &= not self.step.served
+        self.rollback.repeatable &= not self.step.served
         if self.buffers:
             self._follow_buffers(BUFFERS)
-        self.step.memory.drift.training = True
+        self.step.cache.drift.training = True
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.trial is not None:
@@ -192,13 +194,15 @@ class RunContext(SoleRun):
             return
         self.step.before_update(self)
         if (passes := self.passes) is not None:
-            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            parameters = (
+                each for param_group in optimizer.param_groups for each in param_group["params"]
+            )
             if not passes.gradients.synchronized and any(
                 map(passes.gradients.is_partial, parameters)
             ):
                 raise FailedPreconditionError(_UNDER_NO_SYNC)
             passes.count_at_update = passes.count
-        self.undo.before_update(optimizer)
+        self.rollback.before_update(optimizer)
         self.updating = True
 
     def evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
@@ -227,16 +231,16 @@ class RunContext(SoleRun):
         """
         self._ending = not needed
         try:
-            with self.meeting(ENDING):
+            with self.collective_scope(ENDING):
                 yield
         except RunStopped:
-            lost = isinstance(self.team.failure, UnavailableError)
+            lost = isinstance(self.group.failure, UnavailableError)
             if (
                 needed
-                or self.team.seat.shared
+                or self.group.assignment.shared
                 or self.step.served
                 or not lost
-                or self.undo.possible
+                or self.rollback.possible
             ):
                 raise
             self._finished = True
@@ -245,26 +249,26 @@ class RunContext(SoleRun):
 
     def finish(self) -> None:
         """A run that has summed no gradient ends by meeting the others, so that it is whole."""
-        meets = not self.has_met or self.compares or self.team.seat.shared
-        if self._finished or self.team.size == 1 or not meets:
+        meets = not self.has_met or self.compares or self.group.assignment.shared
+        if self._finished or self.group.size == 1 or not meets:
             return
         with self.ending():
             if not self.has_met or (self.compares and self.buffers):
-                if self.buffers and self.team.device.lazy:
-                    self.team.device.launch()  # Or each buffer that is read would take a graph.
+                if self.buffers and self.group.device.lazy:
+                    self.group.device.launch()  # Or each buffer that is read would take a graph.
                 self._follow_buffers(ENDING)
             if self.compares:
-                self.step.memory.drift.check(self, ENDING)
-            if self.team.seat.shared:
+                self.step.cache.drift.check(self, ENDING)
+            if self.group.assignment.shared:
                 # Each client sees only its own replicas, so none may finish unless all do.
-                self.team.run(ALL_REDUCE, torch.zeros(1))
+                self.group.run(ALL_REDUCE, torch.zeros(1))
         self._finished = True
 
     def _follow_buffers(self, what: str) -> None:
-        with self.meeting(what):
-            name = self.buffers.follow(self.team, self.lead)
+        with self.collective_scope(what):
+            name = self.buffers.follow(self.group, self.lead)
         strict = self.exact and self.has_batch and not self.borrowed
-        if name and strict and not (self.step.memory.drew or self.mode.drew_random_numbers):
+        if name and strict and not (self.step.cache.drew or self.mode.drew_random_numbers):
             raise self.step.refusal(name)
 
     def _activity(self, what: str) -> Activity:

@@ -18,11 +18,11 @@ from opmesh._session.executor import Executor
 from opmesh._session.executor_scope import executor_scope
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import answer_of, shipment_of
-from opmesh._training.controller.crew import Crew
-from opmesh._training.controller.failures import UNAVAILABLE
-from opmesh._training.controller.roster import COLLECTIVE_TIMEOUT
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.device_selector import COLLECTIVE_TIMEOUT
+from opmesh._training.protocol.failures import UNAVAILABLE
+from opmesh._training.protocol.messages import RankAssignment
 from opmesh._training.replica import meeting
-from opmesh._training.replica.messages import Seat
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.collective_errors import who_said_what, without_advice
 from opmesh_runtime.base.device_spec import host_of, short_task
@@ -38,39 +38,43 @@ _LOOK_SECONDS = 0.1
 _FAREWELL_SECONDS = 30.0
 
 
-class Peers:
+class PeerProcesses:
     """One for each client, which settles it as it closes. The user's thread owns it."""
 
     def __init__(self, job: Job, client: Client, key: int) -> None:
         self._tasks, self._client = job.tasks, client
         hosts = tuple(host_of(task.name) for task in job.tasks)
         rank = job.role.process
-        self._seat = Seat(key, rank, hosts, True, COLLECTIVE_TIMEOUT, (hosts[rank],))
+        self._assignment = RankAssignment(
+            key, rank, hosts, True, COLLECTIVE_TIMEOUT, (hosts[rank],)
+        )
         self._host = client.peer(job.tasks[rank].endpoint).device(hosts[rank])
         self._numbers = itertools.count()
         self._executor = Executor()
-        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
-        self._latest: Crew | None = None
+        self._controllers: weakref.WeakSet[TrainingController] = weakref.WeakSet()
+        self._latest: TrainingController | None = None
         self._lost = False
         client.backlogs.add(self)
 
-    def watch(self, crew: Crew) -> None:
-        self._crews.add(crew)
-        self._latest = crew  # The others may need its replicas after the script has dropped it.
+    def watch(self, controller: TrainingController) -> None:
+        self._controllers.add(controller)
+        self._latest = (
+            controller  # The others may need its replicas after the script has dropped it.
+        )
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Each process's value, in order. `purpose` names the call, which all must be making."""
         if len(self._tasks) == 1:
             return [value]
         data = _dump((purpose, value))
-        arguments = (self._seat, next(self._numbers), data)
+        arguments = (self._assignment, next(self._numbers), data)
         with scope.entered(None), executor_scope(self._executor):
             call = Call(shipment_of(meeting.exchange), arguments, {}, self._host)
             call.submit()
         try:
             while not call.settled.wait(_LOOK_SECONDS):
-                for crew in list(self._crews):
-                    crew.tend()
+                for controller in list(self._controllers):
+                    controller.tend()
         except BaseException:
             call.cancel(CancelledError("The wait for the other processes was interrupted."))
             raise
@@ -94,13 +98,13 @@ class Peers:
 
         A collective that has ended here may not have ended there, and a loss would fail it.
         """
-        crews = list(self._crews)
-        for crew in crews:
-            crew.tend(drain=True)
-        if self._lost or any(crew.doomed for crew in crews):
+        controllers = list(self._controllers)
+        for controller in controllers:
+            controller.tend(drain=True)
+        if self._lost or any(controller.doomed for controller in controllers):
             return
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        for task, host in zip(self._tasks, self._seat.devices, strict=True):
+        for task, host in zip(self._tasks, self._assignment.devices, strict=True):
             if host != self._host.name and (left := deadline - time.monotonic()) > 0:
                 peer = self._client.peer(task.endpoint)
                 with contextlib.suppress(OpmeshError), scope.entered(None):

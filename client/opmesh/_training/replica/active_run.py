@@ -7,14 +7,14 @@ import time
 from typing import TYPE_CHECKING
 
 from opmesh._execution.body import Body
-from opmesh._training.replica.messages import Progress
-from opmesh._training.replica.team import Team
+from opmesh._training.protocol.messages import StepStatus
+from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.threads import frame_of
 from opmesh_runtime.engine.report import format_stack
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.run import RunContext
+    from opmesh._training.replica.run_context import RunContext
 
 # How long a step gets to unwind, and how long an optimizer gets to finish first, in seconds.
 _GRACE_SECONDS, _UPDATE_SECONDS = 1.0, 10.0
@@ -25,10 +25,10 @@ class Halted(BaseException):
     """Is raised in a step that has to end, past any `except Exception` of its own."""
 
 
-class Running:
-    def __init__(self, number: int, team: Team, body: Body) -> None:
+class ActiveRun:
+    def __init__(self, number: int, group: ReplicaGroup, body: Body) -> None:
         """On the run's thread."""
-        self.number, self.team, self._call = number, team, body.call
+        self.number, self.group, self._call = number, group, body.call
         self.run: RunContext | None = None
         #: Why it has been told to end.
         self.halted: OpmeshError | None = None
@@ -42,9 +42,9 @@ class Running:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def progress(self) -> Progress | None:
+    def progress(self) -> StepStatus | None:
         stack = format_stack(frame_of(self.thread))
-        progress = Progress(self.number, self.team.rank, self.seconds, self.team.waits, stack)
+        progress = StepStatus(self.number, self.group.rank, self.seconds, self.group.waits, stack)
         return None if self._over else progress
 
     def end(self) -> bool:
@@ -66,9 +66,9 @@ class Running:
             with self._lock:
                 if not (told or self._over):
                     told = self._call.raise_in_body(Halted)
-                if not (told or self._over) and self.team.waits:
+                if not (told or self._over) and self.group.waits:
                     told = True
-                    self.team.abort(error)
+                    self.group.abort(error)
             time.sleep(_LOOK_SECONDS / 10)
         run = self.run
         if (abandoned := self.end()) and run is not None:

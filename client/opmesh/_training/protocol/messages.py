@@ -11,8 +11,8 @@ from opmesh._training.replica.exact.means import Addends
 INTERRUPTED = "The run was stopped, because another replica failed or was lost."
 
 
-class Seat(NamedTuple):
-    """A replica's place among the others. It lasts until they next regroup."""
+class RankAssignment(NamedTuple):
+    """A replica's place among the others. It lasts until they next reconfigure."""
 
     #: Of the collective group, and new each time.
     key: int
@@ -28,10 +28,10 @@ class Seat(NamedTuple):
     exact: bool = True
 
 
-class Order(NamedTuple):
+class StepRequest(NamedTuple):
     """One run, for one replica."""
 
-    crew: int
+    controller: int
     #: Runs count from 1. The *point* n is the state after run n.
     number: int
     #: Tells functions apart, for what is learnt about each.
@@ -55,7 +55,7 @@ class Order(NamedTuple):
     settings: Sequence[tuple[Any, Sequence[Mapping[str, Any]]]] = ()
 
 
-class Done(NamedTuple):
+class StepDone(NamedTuple):
     """The replica has finished the run."""
 
     #: No gradient is waiting for a later run to average it, so no replay will begin before here.
@@ -72,7 +72,7 @@ class Done(NamedTuple):
     seconds: float
 
 
-class Stopped(NamedTuple):
+class StepStopped(NamedTuple):
     """The run did not finish, through no fault of the replica's own code."""
 
     #: The serialized `Error` of the collective that failed. Empty if the run was skipped.
@@ -88,7 +88,7 @@ class Activity(NamedTuple):
     buffers: Mapping[str, str] | None = None
 
 
-class Progress(NamedTuple):
+class StepStatus(NamedTuple):
     """The run that a replica is in."""
 
     number: int
@@ -100,7 +100,7 @@ class Progress(NamedTuple):
     stack: str
 
 
-class Raised(NamedTuple):
+class StepRaised(NamedTuple):
     """The replica's own code has failed, in a call that has other runs to answer for."""
 
     #: The serialized `Error`.
