@@ -8,14 +8,12 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opmesh._functions.calls import Call
-from opmesh._parameter_server.bundle import Bundle, living
-from opmesh._parameter_server.jobs import Job
-from opmesh._parameter_server.receipts import issuer_of
-from opmesh._parameter_server.resources import PerWorker
-from opmesh._parameter_server.worker import Outcome, Worker
+from opmesh._parameter_server.exactly_once import registry_of
+from opmesh._parameter_server.scheduled_call import AttemptResult, ScheduledCall, SchedulerWorker
+from opmesh._parameter_server.server_state import ServerState, live_states
 from opmesh._session.ambient import current_executor
 from opmesh._session.peer import Device
 from opmesh._training.controller.arguments import RunArguments
@@ -34,6 +32,9 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 
+if TYPE_CHECKING:
+    from opmesh._parameter_server.scheduler import PerWorker
+
 _log = logging.getLogger("opmesh")
 
 # How soon a new worker is noticed, in seconds.
@@ -45,41 +46,45 @@ class Dispatcher:
     """Each job in flight has a thread. One more watches for new workers, and for stalls."""
 
     def __init__(
-        self, controller: TrainingController, bundles: weakref.WeakValueDictionary[int, Bundle]
+        self, controller: TrainingController, states: weakref.WeakValueDictionary[int, ServerState]
     ) -> None:
         self.id = random_id()
-        self._controller, self._client, self._bundles = controller, controller.client, bundles
+        self._controller, self._client, self._states = controller, controller.client, states
         self._selector = JobSelector(
             controller.client, "worker", True, 1, controller.selector.patience
         )
-        self._issuer = issuer_of(controller.client.context)
+        self._attempts = registry_of(controller.client.context)
         self._lock = threading.RLock()  # Guards the fields below, the jobs and the workers.
         self._stalls = StallPolicy()
-        self._queue: deque[Job] = deque()
-        self._workers: dict[Device, Worker] = {}  # The one that has been free longest is first.
+        self._queue: deque[ScheduledCall] = deque()
+        self._workers: dict[
+            Device, SchedulerWorker
+        ] = {}  # The one that has been free longest is first.
         self._resources: weakref.WeakValueDictionary[int, PerWorker[Any]] = (
             weakref.WeakValueDictionary()
         )
-        self._failure: Job | None = None  # Until it is reported.
-        self._faulty: set[int] = set()  # Resources whose failure is not to be reported again.
-        self._era = 0
+        self._failure: ScheduledCall | None = None  # Until it is reported.
+        self._failed_resources: set[int] = (
+            set()
+        )  # Resources whose failure is not to be reported again.
+        self._failures_seen = 0
         self._idle: Promise[None] | None = None  # Set while anything is queued or in flight.
         self._watching = False
-        self._deserted_since: float | None = None
+        self._no_worker_since: float | None = None
 
     @property
     def idle(self) -> bool:
         with self._lock:
             return self._idle is None
 
-    def submit(self, arguments: RunArguments) -> Job:
-        job = Job(arguments, self._withdraw)
+    def submit(self, arguments: RunArguments) -> ScheduledCall:
+        call = ScheduledCall(arguments, self._withdraw)
         with self._lock:
             self.raise_failure()
-            self._queue.append(job)
+            self._queue.append(call)
             current_executor()._cover(self)
             self._advance()
-        return job
+        return call
 
     def add_resource(self, resource: PerWorker[Any]) -> None:
         with self._lock:
@@ -98,17 +103,17 @@ class Dispatcher:
     def interrupt(self) -> None:
         """Ctrl-C has ended a wait, so nothing is left to hold up the next."""
         with self._lock:
-            jobs = [*self._queue, *(w.job for w in self._workers.values() if w.job)]
+            calls = [*self._queue, *(w.call for w in self._workers.values() if w.call)]
             self._queue.clear()
-            for job in jobs:
-                job.cancel(CancelledError(f"{job.name} was cancelled by Ctrl-C."))
+            for call in calls:
+                call.cancel(CancelledError(f"{call.name} was cancelled by Ctrl-C."))
             self._advance()
 
     def settle(self) -> BaseException | None:
         self.drain()
         with self._lock:
             # It is still left to the scheduler's own next call, as if the future had not been read.
-            if self._failure is None or self._failure.read_out or self._client.closed:
+            if self._failure is None or self._failure.was_read or self._client.closed:
                 return None
             return self._report()
 
@@ -123,10 +128,10 @@ class Dispatcher:
         self._note_state()
         return failure.exception()
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, call: ScheduledCall) -> None:
         with self._lock:
-            if job in self._queue:
-                self._queue.remove(job)
+            if call in self._queue:
+                self._queue.remove(call)
             self._advance()
 
     # The rest is called under the lock, but for the threads' own functions.
@@ -135,9 +140,9 @@ class Dispatcher:
         if (closed := self._client._closing.error) is not None:
             self._drop_queue(closed)
         else:
-            self._enlist()
-            for worker in [w for w in self._workers.values() if w.job is None and w.available]:
-                self._employ(worker)
+            self._refresh_workers()
+            for worker in [w for w in self._workers.values() if w.call is None and w.available]:
+                self._assign(worker)
             self._wait_for_workers()
             if not self._watching and self._needs_watching():
                 self._watching = True
@@ -145,7 +150,7 @@ class Dispatcher:
         self._note_state()
 
     def _busy(self) -> bool:
-        return bool(self._queue) or any(worker.job for worker in self._workers.values())
+        return bool(self._queue) or any(worker.call for worker in self._workers.values())
 
     def _needs_watching(self) -> bool:
         return self._busy() or bool(self._resources)
@@ -162,107 +167,117 @@ class Dispatcher:
             self._idle = None
             idle.resolve(None)
 
-    def _enlist(self) -> None:
-        lost = [d for d, w in self._workers.items() if not w.available and w.job is None]
+    def _refresh_workers(self) -> None:
+        lost = [d for d, w in self._workers.items() if not w.available and w.call is None]
         for device in lost:
             del self._workers[device]
         if lost or not self._workers or self._selector.changed():
             offered = self._selector.devices()
-            known = {d: w for d, w in self._workers.items() if d in offered or w.job}
+            known = {d: w for d, w in self._workers.items() if d in offered or w.call}
             self._workers = {
-                d: Worker(d, self.id, self._controller) for d in offered if d not in known
+                d: SchedulerWorker(d, self.id, self._controller) for d in offered if d not in known
             }
             self._workers |= known
 
-    def _employ(self, worker: Worker) -> None:
+    def _assign(self, worker: SchedulerWorker) -> None:
         """It makes its resources before it takes a function."""
         resources = dict(self._resources)
         worker.resources &= resources.keys()
         if lacking := [each for key, each in resources.items() if key not in worker.resources]:
             worker.resources.add(lacking[0]._id)
-            job = Job(lacking[0]._arguments(worker.device), self._withdraw, lacking[0]._id)
+            call = ScheduledCall(
+                lacking[0]._arguments(worker.device), self._withdraw, lacking[0]._id
+            )
         elif self._queue and self._queue[0].ready:
-            job = self._queue.popleft()
+            call = self._queue.popleft()
         else:
             return
-        if (arguments := job.arguments) is not None:
-            worker.job, job.era = job, self._era
-            first, job.ticket = job.ticket is None, self._issuer.issue(worker, job.ticket)
+        if (arguments := call.arguments) is not None:
+            worker.call, call.failures_seen = call, self._failures_seen
+            first, call.attempt = (call.attempt is None, self._attempts.issue(worker, call.attempt))
             if first:
-                retire = functools.partial(self._issuer.retire, job.ticket)
-                job.settled.on_done(lambda _: retire())
-            alive = {*(bundle.id for bundle in living(self._bundles)), *resources}
+                retire = functools.partial(self._attempts.retire, call.attempt)
+                call.settled.on_done(lambda _: retire())
+            alive = {*(state.id for state in live_states(self._states)), *resources}
             hold = worker.device.peer.link.drain.hold()
-            work = functools.partial(self._work, worker, job, arguments, alive, hold)
+            work = functools.partial(self._work, worker, call, arguments, alive, hold)
             threads.spawn(work, "opmesh-scheduled")
 
     def _work(
         self,
-        worker: Worker,
-        job: Job,
+        worker: SchedulerWorker,
+        call: ScheduledCall,
         arguments: RunArguments,
         alive: set[int],
         hold: Promise[None],
     ) -> None:
-        outcome = worker.attempt(job, arguments, alive)
+        outcome = worker.attempt(call, arguments, alive)
         hold.resolve(None)
         with self._lock:
-            worker.job = None
+            worker.call = None
             self._workers[worker.device] = self._workers.pop(worker.device)
-            self._conclude(worker, job, outcome)
+            self._conclude(worker, call, outcome)
             self._advance()
 
-    def _conclude(self, worker: Worker, job: Job, outcome: Outcome) -> None:
-        running, job.running, job.stall = job.running, None, None
+    def _conclude(
+        self, worker: SchedulerWorker, call: ScheduledCall, outcome: AttemptResult
+    ) -> None:
+        running, call.running, call.stall = call.running, None, None
         if not isinstance(outcome, OpmeshError):
             assert running is not None
-            self._stalls.finished(job.name, time.monotonic() - running[1])
-            job.arguments = None
-            job.settled.resolve(outcome)
-        elif job.token.error is not None:
-            self._fail(job, job.token.error)
+            self._stalls.finished(call.name, time.monotonic() - running[1])
+            call.arguments = None
+            call.settled.resolve(outcome)
+        elif call.token.error is not None:
+            self._fail(call, call.token.error)
         elif not worker.lost or self._client.closed:
-            self._fail(job, outcome)
-        elif job.resource is None and not job.settled.done:
+            self._fail(call, outcome)
+        elif call.resource is None and not call.settled.done:
             task = worker.device.peer.link.peer.task
             planned = worker.device.peer.leaving
-            job.strikes += not planned
-            job.again = "departure" if planned else "loss"
-            if job.era != self._era:
-                job.fail(_cancelled(job))
-            elif job.strikes >= STRIKES:
-                self._fail(job, _too_many_losses(job, task))
+            call.losses += not planned
+            call.retry_cause = "departure" if planned else "loss"
+            if call.failures_seen != self._failures_seen:
+                call.fail(_cancelled(call))
+            elif call.losses >= STRIKES:
+                self._fail(call, _too_many_losses(call, task))
             else:
                 fate = "left before it was done" if planned else "was lost"
-                _log.warning("%s %s, so %s will run again.", short_task(task), fate, job.name)
-                self._queue.appendleft(job)
+                _log.warning("%s %s, so %s will run again.", short_task(task), fate, call.name)
+                self._queue.appendleft(call)
 
-    def _fail(self, job: Job, error: OpmeshError) -> None:
+    def _fail(self, call: ScheduledCall, error: OpmeshError) -> None:
         """Jobs that were in flight together fail together, so only the first is reported."""
-        if job.fail(error) and job.era == self._era and job.resource not in self._faulty:
-            if job.resource is not None:
-                self._faulty.add(job.resource)
-            self._era += 1
-            self._failure = self._failure or job
+        if (
+            call.fail(error)
+            and call.failures_seen == self._failures_seen
+            and call.resource not in self._failed_resources
+        ):
+            if call.resource is not None:
+                self._failed_resources.add(call.resource)
+            self._failures_seen += 1
+            self._failure = self._failure or call
             self._drop_queue(None)
 
     def _drop_queue(self, error: OpmeshError | None) -> None:
         while self._queue:
-            job = self._queue.popleft()
-            job.fail(error_codec.fresh(error) if error else _cancelled(job))
+            call = self._queue.popleft()
+            call.fail(error_codec.fresh(error) if error else _cancelled(call))
 
     def _wait_for_workers(self) -> None:
         patience = self._selector.patience
         if self._workers or not self._queue:
-            self._deserted_since = None
-        elif self._deserted_since is None:
-            self._deserted_since = time.monotonic()
+            self._no_worker_since = None
+        elif self._no_worker_since is None:
+            self._no_worker_since = time.monotonic()
             _log.warning("The scheduler has no worker, and waits up to %g s for one.", patience)
-        elif time.monotonic() > self._deserted_since + patience:
-            job = self._queue.popleft()
-            job.era, self._deserted_since = self._era, None
-            message = f"No worker came in {patience:g} s. Start one, and schedule {job.name} again."
-            self._fail(job, UnavailableError(message))
+        elif time.monotonic() > self._no_worker_since + patience:
+            call = self._queue.popleft()
+            call.failures_seen, self._no_worker_since = self._failures_seen, None
+            message = (
+                f"No worker came in {patience:g} s. Start one, and schedule {call.name} again."
+            )
+            self._fail(call, UnavailableError(message))
 
     def _watch(self) -> None:
         while True:
@@ -273,50 +288,50 @@ class Dispatcher:
                     self._watching = False
                     return
                 for worker in self._workers.values():
-                    if worker.job is not None:
-                        self._look_for_stall(worker.job, worker.device)
+                    if worker.call is not None:
+                        self._look_for_stall(worker.call, worker.device)
 
-    def _look_for_stall(self, job: Job, device: Device) -> None:
-        if job.running is None or job.stall == "ended":
+    def _look_for_stall(self, call: ScheduledCall, device: Device) -> None:
+        if call.running is None or call.stall == "ended":
             return
-        (call, since), timeout = job.running, self._controller.selector.timeout
+        (sent, since), timeout = call.running, self._controller.selector.timeout
         seconds = time.monotonic() - since
         if seconds >= timeout:
-            job.stall, work = "ended", functools.partial(_time_out, job, device, call, timeout)
-        elif job.stall is None and seconds >= self._stalls.threshold(job.name):
-            job.stall, work = "reported", functools.partial(_report, job, device, call, seconds)
+            call.stall, work = ("ended", functools.partial(_time_out, call, device, sent, timeout))
+        elif call.stall is None and seconds >= self._stalls.threshold(call.name):
+            call.stall, work = ("reported", functools.partial(_report, call, device, sent, seconds))
         else:
             return
         threads.spawn(work, "opmesh-scheduled-stall")
 
 
-def _report(job: Job, device: Device, call: Call | None, seconds: float) -> None:
-    stack = _NOT_BEGUN if call is None else stack_of(call)
-    if not job.settled.done:
+def _report(call: ScheduledCall, device: Device, sent: Call | None, seconds: float) -> None:
+    stack = _NOT_BEGUN if sent is None else stack_of(sent)
+    if not call.settled.done:
         text = "%s has been running on %s for %.0f s. It is at:\n%s"
-        _log.warning(text, job.name, device.name, seconds, stack)
+        _log.warning(text, call.name, device.name, seconds, stack)
 
 
-def _time_out(job: Job, device: Device, call: Call | None, timeout: float) -> None:
-    job.token.cancel(
+def _time_out(call: ScheduledCall, device: Device, sent: Call | None, timeout: float) -> None:
+    call.token.cancel(
         DeadlineExceededError(
-            f"{job.name} on {device.name} did not finish in {timeout:g} s, and was cancelled. If "
-            "it only needs longer, raise the strategy's `timeout`. It was at:\n"
-            f"{_NOT_BEGUN if call is None else stack_of(call)}"
+            f"{call.name} on {device.name} did not finish in {timeout:g} s, and was "
+            "cancelled. If it only needs longer, raise the strategy's `timeout`. It was at:\n"
+            f"{_NOT_BEGUN if sent is None else stack_of(sent)}"
         )
     )
 
 
-def _cancelled(job: Job) -> CancelledError:
+def _cancelled(call: ScheduledCall) -> CancelledError:
     return CancelledError(
-        f"{job.name} was cancelled, because another scheduled function had failed. "
+        f"{call.name} was cancelled, because another scheduled function had failed. "
         "Schedule it again."
     )
 
 
-def _too_many_losses(job: Job, task: str) -> UnavailableError:
+def _too_many_losses(call: ScheduledCall, task: str) -> UnavailableError:
     return UnavailableError(
-        f"{job.name} was in flight at {job.strikes} losses in a row, so it is not tried again: it "
-        "may be what kills the workers, as by running out of memory.",
+        f"{call.name} was in flight at {call.losses} losses in a row, so it is not tried "
+        "again: it may be what kills the workers, as by running out of memory.",
         task,
     )

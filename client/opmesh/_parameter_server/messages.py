@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._parameter_server.receipts import Ticket
+from opmesh._parameter_server.exactly_once import AttemptToken
 
-#: A holder's number, and a key in it. See `cells.py`.
-Cell = tuple[int, str | bytes]
+#: A holder's number, and a key in it. See `fields.py`.
+Field = tuple[int, str | bytes]
 #: A tensor's slot, or a cell.
-Key = int | Cell
+Key = int | Field
 #: Each write gives its key a new stamp. Here are the stamps and values that a reader lacks.
-News = dict[Key, tuple[int, Any]]
+Delta = dict[Key, tuple[int, Any]]
 
 
-class Address(NamedTuple):
+class StateAddress(NamedTuple):
     """Of a bundle."""
 
     id: int
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     servers: tuple[str, ...]
 
 
-class Turn(NamedTuple):
+class WriteId(NamedTuple):
     """The place of a write in a strategy's runs. It is alike on each replica, and in a replay."""
 
     run: int
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
     scheduled: bool = False
 
 
-class Step(NamedTuple):
+class OptimizerStep(NamedTuple):
     """One `optimizer.step()`, for the parameters of one server."""
 
     optimizer: int
@@ -47,36 +47,36 @@ class Step(NamedTuple):
     gradients: dict[int, torch.Tensor]
 
 
-class Write(NamedTuple):
+class TensorWrite(NamedTuple):
     """A tensor that a function has changed."""
 
     value: torch.Tensor
     #: If the tensor no longer has this stamp, any `difference` is added to it instead.
-    stamp: int
+    version: int
     difference: torch.Tensor | None
 
 
-class Update(NamedTuple):
+class ShardUpdate(NamedTuple):
     """A shard applies all of it at once, in the order of these fields."""
 
     #: None for the client's own writes.
-    turn: Turn | None = None
+    write_id: WriteId | None = None
     #: No replica will go back to a run before this one.
     oldest: int = 0
-    writes: dict[int, Write] | None = None
+    writes: dict[int, TensorWrite] | None = None
     #: Outside a run, the update is refused if any has been written since the caller read it.
-    cells: dict[Cell, bytes] | None = None
+    fields: dict[Field, bytes] | None = None
     #: A slot, an in-place method, and its operand.
     assignment: tuple[int, str, torch.Tensor] | None = None
     #: For some optimizers, a new state of their parameters, by slot.
     states: dict[int, dict[int, Any]] | None = None
-    step: Step | None = None
+    step: OptimizerStep | None = None
     #: Set by a scheduled function.
-    ticket: Ticket | None = None
+    attempt: AttemptToken | None = None
 
 
-class Outcome(NamedTuple):
-    news: News
+class UpdateResult(NamedTuple):
+    delta: Delta
     #: The update was refused, and the news has the cells that the caller lacks.
     conflict: bool = False
     #: What the step has set in each of the optimizer's groups, and lastly among its attributes.

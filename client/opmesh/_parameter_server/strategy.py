@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opmesh._parameter_server import visit
-from opmesh._parameter_server.bundle import Bundle, living
-from opmesh._parameter_server.handles import Served, ServedVariable
+from opmesh._parameter_server import step_session
+from opmesh._parameter_server.server_state import (
+    ServerObject,
+    ServerState,
+    ServerVariable,
+    live_states,
+)
 from opmesh._session import backlog
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
@@ -30,7 +34,7 @@ if TYPE_CHECKING:
     from opmesh._parameter_server.dispatcher import Dispatcher
 
 #: How long work waits for a worker when there is none, in seconds.
-PATIENCE = 600.0
+WORKER_WAIT_SECONDS = 600.0
 
 
 class ParameterServerStrategy(Strategy):
@@ -55,7 +59,7 @@ class ParameterServerStrategy(Strategy):
 
     def __init__(self, *, exact: bool = True, timeout: float | None = 1800) -> None:
         self._servers = _find_servers()
-        selector = JobSelector(current_client(), "worker", True, 0, PATIENCE)
+        selector = JobSelector(current_client(), "worker", True, 0, WORKER_WAIT_SECONDS)
         selector.stateless = True
         super().__init__(selector, exact, timeout)
         selector.minimum = 1  # Only a run needs a worker.
@@ -63,11 +67,11 @@ class ParameterServerStrategy(Strategy):
         self._shipments = Shipments(
             "strategy.run",
             lambda fn: functools.partial(
-                service.execute, functools.partial(visit.run, controller, fn)
+                service.execute, functools.partial(step_session.execute_run, controller, fn)
             ),
         )
         self._runs = itertools.count(1)
-        self._bundles: weakref.WeakValueDictionary[int, Bundle] = weakref.WeakValueDictionary()
+        self._states: weakref.WeakValueDictionary[int, ServerState] = weakref.WeakValueDictionary()
         self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
     def __repr__(self) -> str:
@@ -90,14 +94,14 @@ class ParameterServerStrategy(Strategy):
             variable = (first.name, first.aggregation)
             objects = [torch.nn.Parameter(first.detach(), first.requires_grad)]
         loads = dict.fromkeys(self._servers, 0)
-        for other in living(self._bundles):
+        for other in live_states(self._states):
             for slot in other.slots.values():
                 loads[slot.server] += slot.nbytes
         with scope.entered(None):
-            bundle = Bundle(objects, loads, self._controller.dropped.append, variable)
-        self._bundles[bundle.id] = bundle
-        handle = Served if variable is None else ServedVariable
-        return [handle(self, bundle, index, type(each)) for index, each in enumerate(objects)]
+            state = ServerState(objects, loads, self._controller.dropped.append, variable)
+        self._states[state.id] = state
+        handle = ServerObject if variable is None else ServerVariable
+        return [handle(self, state, index, type(each)) for index, each in enumerate(objects)]
 
     def _settle(self, scheduled_too: bool) -> None:
         """Waits, and raises a failure that has not been reported."""

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._parameter_server import serving
-from opmesh._parameter_server.shard import Shard
-from opmesh._parameter_server.worker import Worker
+from opmesh._parameter_server import server_calls
+from opmesh._parameter_server.scheduled_call import SchedulerWorker
+from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.working_copy import WorkingCopy
 from opmesh_runtime.base.errors import UnavailableError
 from tests.client.parameter_server.training import PS0, PS1, WORKERS, Tally
@@ -55,7 +55,7 @@ def lose_worker_at(moment, folder, lose):
     """The first worker to reach the moment is lost there, or at the next write to one server."""
 
     def only_one_server(ask, request, leave):
-        if request.method is Shard.update and request.server == full(PS1):
+        if request.method is ServerShard.update and request.server == full(PS1):
             eventually((folder / "half").exists)
             lose()
         answer = ask(request, leave)
@@ -67,8 +67,8 @@ def lose_worker_at(moment, folder, lose):
             return
         (folder / "reached").touch()
         if moment.startswith("half"):
-            ask = functools.partial(only_one_server, serving._ask)
-            mock.patch.object(serving, "_ask", ask).start()
+            ask = functools.partial(only_one_server, server_calls._call_server)
+            mock.patch.object(server_calls, "_call_server", ask).start()
         elif moment == "the end":
             finish = WorkingCopy.finish
             mock.patch.object(WorkingCopy, "finish", lambda *args: (finish(*args), lose())).start()
@@ -83,7 +83,7 @@ def check(strategy, scheduler, reach):
     handles = strategy.replicate(*local)
     with om.device(PS1):
         variables = [strategy.variable(0), om.Variable(0)]
-    assert handles[0]._bundle.blueprint.address.servers == (full(PS0), full(PS1))
+    assert handles[0]._state.skeleton.address.servers == (full(PS0), full(PS1))
     for batch in data:
         losses = scheduler.schedule(train, *handles, variables, batch, reach).result()
         assert losses == pytest.approx(train(*local, [], batch))
@@ -117,13 +117,13 @@ def test_a_worker_that_was_given_up_writes_nothing(strategy, scheduler, tmp_path
         thread.start()
         threads.append(thread)
         eventually((tmp_path / "waiting").exists)
-        worker.__class__ = type("Lost", (Worker,), {"lost": True, "available": False})
+        worker.__class__ = type("Lost", (SchedulerWorker,), {"lost": True, "available": False})
         return UnavailableError("It is lost.")
 
-    real, first, threads = Worker.attempt, [], []
+    real, first, threads = SchedulerWorker.attempt, [], []
     with om.device(PS1):
         variable = om.Variable(0) if plain else strategy.variable(0)
-    with mock.patch.object(Worker, "attempt", attempt):
+    with mock.patch.object(SchedulerWorker, "attempt", attempt):
         assert [scheduler.schedule(add, variable).result() for _ in range(2)] == [1, 2]
     (tmp_path / "go on").touch()
     threads[0].join()
@@ -143,4 +143,4 @@ def test_a_killed_worker_leaves_the_result_of_one_process(
     if len(alive := [task for task in WORKERS if om.check_alive(task)]) < 2:
         processes.restart(next(task for task in WORKERS if task not in alive))
     check(strategy, scheduler, lose_worker_at(moment, tmp_path, die))
-    assert scheduler._dispatcher._issuer._jobs == set() and (tmp_path / "reached").exists()
+    assert scheduler._dispatcher._attempts._calls == set() and (tmp_path / "reached").exists()

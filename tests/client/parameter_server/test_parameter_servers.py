@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import nn
 
 import opmesh as om
-from opmesh._parameter_server import serving
+from opmesh._parameter_server import server_calls
 from opmesh._training.replica import cancelling
 from tests import manual
 from tests.client.parameter_server.training import PS0, PS1, WORKERS, Tally, id_batches, where
@@ -347,7 +347,7 @@ def test_a_checkpoint_moves_between_replicas_servers_and_local_objects(processes
 
 def test_cancelling_a_run_between_two_servers_updates_leaves_its_step_whole(strategy, tmp_path):
     def with_a_late_server(model, opt, batch):
-        ask = serving._ask
+        ask = server_calls._call_server
 
         def late(request, leave):
             if request.server == full(PS1):
@@ -357,7 +357,7 @@ def test_cancelling_a_run_between_two_servers_updates_leaves_its_step_whole(stra
             return answer
 
         loss_of(model, batch).backward()
-        with mock.patch.object(serving, "_ask", late):
+        with mock.patch.object(server_calls, "_call_server", late):
             opt.step()
 
     here, manager, (batch,) = network(), om.CancellationManager(), batches(3)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._parameter_server.resources import _context_of
+from opmesh._parameter_server.scheduler import _context_of
 from tests.client.parameter_server.training import PS0, PS1, WORKERS, Tally, where
 from tests.support import W0, eventually
 
@@ -71,8 +71,8 @@ def test_schedule_returns_a_future_at_once(scheduler):
 def test_objects_can_be_replicated_while_functions_are_dispatched(strategy, scheduler):
     def interrupt(frame, event, argument):
         """Adds a bundle at each point where another thread could, in a walk over them."""
-        if event == "return" and frame.f_locals.get("self") is strategy._bundles:
-            strategy._bundles[next(keys)] = total._bundle
+        if event == "return" and frame.f_locals.get("self") is strategy._states:
+            strategy._states[next(keys)] = total._state
 
     total, keys = strategy.variable(0), itertools.count()
     sys.setprofile(interrupt)

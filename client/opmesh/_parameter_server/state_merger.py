@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import math
+import sys
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -12,14 +14,14 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from opmesh._parameter_server.cells import ABSENT, Cells
-from opmesh._parameter_server.messages import Cell, News
-from opmesh._parameter_server.metric_states import MetricStates, is_metric
-from opmesh._parameter_server.traced import NUMBERS, Traced, plain, recompute, trace
+from opmesh._parameter_server.messages import Delta, Field
+from opmesh._parameter_server.python_state import ABSENT, PythonState
+from opmesh._parameter_server.traced_numbers import NUMBERS, TracedNumber, plain, recompute, trace
+from opmesh._tensor.transfer import map_structure
 from opmesh._training.replica.state_index import StateIndex
 
 #: A container's id, and a key or an index in it.
-_Place = tuple[int, Any]
+_Location = tuple[int, Any]
 #: A longer list is a record, and not worth searching for running sums at every call.
 _MAX_TRACED_ITEMS = 1024
 #: Those of the normalization layers, and of spectral norm.
@@ -27,23 +29,23 @@ _ESTIMATES = ("running_mean", "running_var", "_u", "_v")
 _ADDABLE = (int, float, np.number, np.ndarray, torch.Tensor)
 
 
-class Merger:
+class StateMerger:
     """For one function, from its first pull on. The function's thread owns it."""
 
-    def __init__(self, cells: Cells, objects: list[Any]) -> None:
-        self._cells, self._objects = cells, objects
+    def __init__(self, fields: PythonState, objects: list[Any]) -> None:
+        self._fields, self._objects = fields, objects
         state_index = StateIndex(objects)
-        self._metrics = [MetricStates(each) for each in state_index.modules if is_metric(each)]
-        self._metric_cells = {
-            (cells.number_of(metric.attributes), name)
+        self._metrics = [MetricMerger(each) for each in state_index.modules if is_metric(each)]
+        self._metric_fields = {
+            (fields.number_of(metric.attributes), name)
             for metric in self._metrics
             for name in metric.names
         }
         #: The tensors and arrays that the containers held, and the numbers that are traced.
-        self._held: dict[_Place, torch.Tensor | np.ndarray[Any, Any]] = {}
-        self._traced: dict[_Place, tuple[Any, Traced]] = {}
+        self._held: dict[_Location, torch.Tensor | np.ndarray[Any, Any]] = {}
+        self._traced: dict[_Location, tuple[Any, TracedNumber]] = {}
         #: Each contested cell's value before the function, and after it.
-        self._contested: dict[Cell, tuple[Any, Any]] = {}
+        self._contested: dict[Field, tuple[Any, Any]] = {}
         #: How far the others have moved the traced numbers that this function has changed too.
         self._moved: dict[Hashable, Any] = {}
         steppers = [*state_index.optimizers, *_schedulers(state_index)]
@@ -59,26 +61,28 @@ class Merger:
         for metric in self._metrics:
             metric.end()
 
-    def rebase(self, mine: dict[Cell, bytes], news: News) -> None:
+    def rebase(self, mine: dict[Field, bytes], delta: Delta) -> None:
         """Leaves the objects as if the function had run after the others.
 
         A learning-rate scheduler takes its steps again from where the others have left it, so that
         it skips no position. A metric merges its own states.
         """
-        cells, mine = self._cells, dict(mine)
-        behind = _overtaken_schedulers(cells, self._objects, mine, news)
-        redone = {cells.number_of(c) for each, _ in behind for c in StateIndex(each).containers}
-        for cell in [cell for cell in mine if cell[0] in redone or cell in self._metric_cells]:
-            cells.write(cell, cells.base(cell))
-            del mine[cell]
-        contested = [cell for cell in mine if cell in news]
-        for cell in contested:
-            self._contested.setdefault(cell, (cells.base(cell), cells.read(cell)))
-        cells.take(news)
+        fields, mine = self._fields, dict(mine)
+        behind = _overtaken_schedulers(fields, self._objects, mine, delta)
+        redone = {fields.number_of(c) for each, _ in behind for c in StateIndex(each).containers}
+        for field in [
+            field for field in mine if field[0] in redone or field in self._metric_fields
+        ]:
+            fields.write(field, fields.base(field))
+            del mine[field]
+        contested = [field for field in mine if field in delta]
+        for field in contested:
+            self._contested.setdefault(field, (fields.base(field), fields.read(field)))
+        fields.take(delta)
         # The first pass finds all that has moved, which a mean needs of its sum and its count.
-        for cell in contested * 2:
-            (base, own), (holder, key) = self._contested[cell], cells.place(cell)
-            cells.write(cell, self._merge(base, own, cells.base(cell), holder, key))
+        for field in contested * 2:
+            (base, own), (holder, key) = self._contested[field], fields.place(field)
+            fields.write(field, self._merge(base, own, fields.base(field), holder, key))
         for scheduler, steps in behind:
             for _ in range(steps):
                 scheduler.step()
@@ -87,7 +91,7 @@ class Merger:
 
     def _trace(self, state_index: StateIndex) -> None:
         """Leaves alone what is likely a constant, since torch.compile takes only plain numbers."""
-        cells = self._cells
+        fields = self._fields
         in_modules = set(map(id, StateIndex(state_index.modules).containers))
         skipped = self._settings | {id(metric.attributes) for metric in self._metrics}
         for container in state_index.containers:
@@ -102,7 +106,7 @@ class Merger:
                     may_vary = id(container) not in in_modules and not (
                         type(value) is int and value
                     )
-                    if may_vary or cells.has_been_written(container, key):
+                    if may_vary or fields.has_been_written(container, key):
                         container[key] = traced = trace(value, {(id(container), key): 1})
                         self._traced[id(container), key] = container, traced
 
@@ -135,16 +139,16 @@ class Merger:
             return merged
         return own
 
-    def _merge_number(self, base: Any, own: Any, theirs: Any, place: _Place) -> Any:
+    def _merge_number(self, base: Any, own: Any, theirs: Any, place: _Location) -> Any:
         if place not in self._traced:
             counts = type(base) is type(plain(own)) is type(theirs) is int
             sums = base == 0 and place[0] not in self._settings
             return _add_change(base, own, theirs) if counts or sums else own
         if type(theirs) in NUMBERS and math.isfinite(base):
             self._moved[place] = theirs - base
-        if isinstance(own, Traced) and not self._moved.keys().isdisjoint(own.slopes):
+        if isinstance(own, TracedNumber) and not self._moved.keys().isdisjoint(own.slopes):
             return recompute(own, self._moved)
-        if isinstance(own, Traced) and place in own.slopes:  # Theirs has become a tensor.
+        if isinstance(own, TracedNumber) and place in own.slopes:  # Theirs has become a tensor.
             return _add_change(base, own, theirs)
         if not {type(own := plain(own)), type(theirs)} <= NUMBERS:
             summed = self._traced[place][1].summed
@@ -170,9 +174,9 @@ class Merger:
 
     def _merge_part(self, base: Any, own: Any, theirs: Any, holder: Any, key: Any) -> Any:
         """Either may have left this part of a cell alone."""
-        if self._cells.are_equal(base, own):
+        if self._fields.are_equal(base, own):
             return theirs
-        if self._cells.are_equal(base, theirs):
+        if self._fields.are_equal(base, theirs):
             return own
         return self._merge(base, own, theirs, holder, key)
 
@@ -215,20 +219,122 @@ def _schedulers(state_index: StateIndex) -> list[LRScheduler]:
 
 
 def _overtaken_schedulers(
-    cells: Cells, objects: list[Any], mine: dict[Cell, bytes], news: News
+    fields: PythonState, objects: list[Any], mine: dict[Field, bytes], delta: Delta
 ) -> list[tuple[LRScheduler, int]]:
     """Those that both have stepped, with this function's number of steps."""
     found = list(filter(_counts_its_steps, _schedulers(StateIndex(objects))))
     inner = {id(child) for s in found for child in getattr(s, "_schedulers", ())}
     overtaken = []
     for scheduler in found:
-        number = cells.number_of(vars(scheduler))
+        number = fields.number_of(vars(scheduler))
         if number is not None and id(scheduler) not in inner:
-            cell = (number, "last_epoch")
-            if cell in mine and cell in news and scheduler.last_epoch > cells.base(cell):
-                overtaken.append((scheduler, int(scheduler.last_epoch - cells.base(cell))))
+            field = (number, "last_epoch")
+            if field in mine and field in delta and scheduler.last_epoch > fields.base(field):
+                overtaken.append((scheduler, int(scheduler.last_epoch - fields.base(field))))
     return overtaken
 
 
 def _counts_its_steps(scheduler: LRScheduler) -> bool:
     return not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
+
+
+_CACHES = ("_computed", "_forward_cache")
+_MERGEABLE = ("dim_zero_sum", "dim_zero_mean", "dim_zero_max", "dim_zero_min", "dim_zero_cat")
+
+
+def is_metric(value: object) -> bool:
+    torchmetrics = sys.modules.get("torchmetrics")
+    return torchmetrics is not None and isinstance(value, torchmetrics.Metric)
+
+
+class MetricMerger:
+    """One metric's, during one function.
+
+    The function gets copies, so that each state that it changes is pushed as Python state, together
+    with the others, whether `update` writes in place or assigns.
+    """
+
+    def __init__(self, metric: Any) -> None:
+        self._metric, self.attributes = metric, vars(metric)
+        self._base = self._present()
+        self.attributes.update({name: _copy(value) for name, value in self._base.items()})
+        self._own = self._base
+        #: The function's calls of `update`, if some state has no reduction that can merge it.
+        self._calls: list[tuple[Any, Any]] | None = None
+        self._update = metric.update
+        if not all(map(self._is_mergeable, metric._defaults)):
+            self._calls = []
+            self.attributes["update"] = functools.partial(self._note_update, self._calls)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._base)
+
+    def end(self) -> None:
+        """The function has returned. What it has not changed is put back as it was."""
+        self.attributes["update"] = self._update
+        self.attributes.update(dict.fromkeys(_CACHES))  # Another's update would outdate them.
+        self._own = self._present()
+        self.attributes.update({n: v for n, v in self._base.items() if _equal(v, self._own[n])})
+
+    def merge(self) -> None:
+        """The metric has been given the others' states. This adds the function's own part."""
+        theirs, base, own = self._present(), self._base, self._own
+        counts = [states["_update_count"] for states in (base, own, theirs)]
+        if self._calls is None:
+            if counts[1] >= counts[0] and counts[2] >= counts[0]:
+                merged = {n: self._merged(n, theirs[n], counts) for n in self._metric._defaults}
+                own = merged | {"_update_count": counts[2] + counts[1] - counts[0]}
+            elif counts[1] >= counts[0]:
+                return  # Another has reset it, which may as well have come after this function.
+        elif counts[1] == counts[0] + len(self._calls):
+            self.attributes.update({name: _copy(value) for name, value in theirs.items()})
+            for args, kwargs in self._calls:
+                self._update(*args, **kwargs)
+            return
+        self.attributes.update(own)
+
+    def _merged(self, name: str, theirs: Any, counts: list[int]) -> Any:
+        base, own = self._base[name], self._own[name]
+        if isinstance(own, list):
+            return [*theirs, *own[len(base) :]]
+        theirs, base = theirs.to(own.device), base.to(own.device)
+        match self._metric._reductions[name].__name__:
+            case "dim_zero_sum":
+                return theirs + (own - base)
+            case "dim_zero_max":
+                return torch.maximum(theirs, own)
+            case "dim_zero_min":
+                return torch.minimum(theirs, own)
+            case "dim_zero_cat":
+                return torch.cat([theirs, own[len(base) :]])
+        before, mine, others = counts
+        return (theirs * others + own * mine - base * before) / max(others + mine - before, 1)
+
+    def _is_mergeable(self, name: str) -> bool:
+        reduction = getattr(self._metric._reductions[name], "__name__", None)
+        return isinstance(self._metric._defaults[name], list) or reduction in _MERGEABLE
+
+    def _note_update(self, calls: list[tuple[Any, Any]], /, *args: Any, **kwargs: Any) -> None:
+        # `forward` may update twice: once for good, and once for the batch's own value.
+        if not (self._metric._enable_grad and self._metric.full_state_update is not False):
+            calls.append(map_structure((args, kwargs), _copy))
+        self._update(*args, **kwargs)
+
+    def _present(self) -> dict[str, Any]:
+        return {name: self.attributes[name] for name in (*self._metric._defaults, "_update_count")}
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return list(value) if isinstance(value, list) else value
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        alike = (first.dtype, first.device) == (second.dtype, second.device)
+        return alike and torch.equal(first, second)
+    if isinstance(first, list) and isinstance(second, list):
+        return list(map(id, first)) == list(map(id, second))
+    return type(first) is type(second) and bool(first == second)

@@ -12,8 +12,8 @@ import torch
 
 from opmesh._functions import internal
 from opmesh._functions.reference import Ref
-from opmesh._parameter_server.messages import Cell, Update
-from opmesh._parameter_server.shard import Shard
+from opmesh._parameter_server.messages import Field, ShardUpdate
+from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._serialization import snapshots
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.inside import current_replica
@@ -27,28 +27,28 @@ from opmesh_runtime.base.promise import Promise
 
 _calls = internal.InternalCalls("a parameter server's ")
 #: By bundle and device. Only the client has a `Ref` to each, so a lost worker leaks none.
-_shards: weakref.WeakValueDictionary[tuple[int, str], Shard] = weakref.WeakValueDictionary()
+_shards: weakref.WeakValueDictionary[tuple[int, str], ServerShard] = weakref.WeakValueDictionary()
 
 
-class Request(NamedTuple):
+class ServerRequest(NamedTuple):
     """`method(shard, *args)`, on one server."""
 
     server: str
-    bundle: int
+    state_id: int
     method: Callable[..., Any]
     args: tuple[Any, ...] = ()
 
 
-def found(server: str, bundle: int, *contents: Any) -> Ref[Shard]:
+def create_shard(server: str, state_id: int, *contents: Any) -> Ref[ServerShard]:
     """Makes a shard, which lives as long as the result."""
-    return _call(server, _found, bundle, *contents)  # type: ignore[no-any-return]
+    return _call(server, _create_shard, state_id, *contents)  # type: ignore[no-any-return]
 
 
-def ask(requests: Sequence[Request], leave: bool = False) -> list[Any]:
-    """Asks the servers side by side. The answers' tensors are copied, unless `leave` is set."""
-    jobs = [functools.partial(_ask, request, leave) for request in requests]
-    pending = [_beside(job) for job in jobs[1:]]
-    outcomes = [*map(_attempt, jobs[:1]), *(promise.result() for promise in pending)]
+def call_servers(requests: Sequence[ServerRequest], by_handle: bool = False) -> list[Any]:
+    """Asks the servers side by side. The answers' tensors are copied, unless `by_handle` is set."""
+    calls = [functools.partial(_call_server, request, by_handle) for request in requests]
+    pending = [_start(call) for call in calls[1:]]
+    outcomes = [*map(_catch, calls[:1]), *(promise.result() for promise in pending)]
     errors = [error for _, error in outcomes if error is not None][:1]
     if errors:
         del outcomes, pending  # Or the error would hold the caller's frames in a cycle.
@@ -62,29 +62,33 @@ def bring(data: bytes, contents: list[Any]) -> tuple[bytes, list[Any]]:
     return data, [moving.copy_value(c, None) if type(c) is left else c for c in contents]
 
 
-def blueprint_of(shard: Shard) -> Any:
-    return shard.blueprint
+def skeleton_of(shard: ServerShard) -> Any:
+    return shard.skeleton
 
 
-def contents_of(shard: Shard, slots: list[int], states: bool) -> Any:
+def contents_of(shard: ServerShard, slots: list[int], states: bool) -> Any:
     """Those tensors, the optimizers' state if wanted, and the cells."""
     tensors = {slot: shard.tensors[slot] for slot in slots}
     # New containers, since an answer that leaves its tensors is pickled after the shard's turn.
-    return tensors, map_structure(shard.states, lambda x: x) if states else [], shard.cells()
+    return tensors, map_structure(shard.states, lambda x: x) if states else [], shard.fields()
 
 
-def overwrite(shard: Shard, cells: dict[Cell, bytes], states: dict[int, dict[int, Any]]) -> None:
+def overwrite(
+    shard: ServerShard, fields: dict[Field, bytes], states: dict[int, dict[int, Any]]
+) -> None:
     """Completes a load whose tensors have been written through their handles."""
     states = map_structure(states, lambda x: moving.bring(x, None) if torch.is_tensor(x) else x)
-    known = {cell: stamp for cell, (stamp, _) in shard.cells().items()}
-    shard.update(Update(cells=cells, states=states), known, [])
+    known = {field: version for field, (version, _) in shard.fields().items()}
+    shard.update(ShardUpdate(fields=fields, states=states), known, [])
     shard.touch()
 
 
-def _ask(request: Request, leave: bool) -> Any:
-    answer = _call(request.server, _serve, request.bundle, request.method, request.args, leave)
+def _call_server(request: ServerRequest, by_handle: bool) -> Any:
+    answer = _call(
+        request.server, _serve, request.state_id, request.method, request.args, by_handle
+    )
     with scope.entered(None):
-        return answer if leave else results.unpack(*bring(*answer))
+        return answer if by_handle else results.unpack(*bring(*answer))
 
 
 def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
@@ -95,28 +99,32 @@ def _call(server: str, entry: Callable[..., Any], *args: Any) -> Any:
         current_replica.reset(outer)
 
 
-def _attempt(job: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def _catch(call: Callable[[], Any]) -> tuple[Any, Exception | None]:
     try:
-        return job(), None
+        return call(), None
     except Exception as error:
         return None, error
 
 
-def _beside(job: Callable[[], Any]) -> Promise[tuple[Any, Exception | None]]:
+def _start(call: Callable[[], Any]) -> Promise[tuple[Any, Exception | None]]:
     promise: Promise[tuple[Any, Exception | None]] = Promise()
     context = contextvars.copy_context()
-    threads.spawn(lambda: promise.resolve(context.run(_attempt, job)), "opmesh-server-call")
+    threads.spawn(lambda: promise.resolve(context.run(_catch, call)), "opmesh-server-call")
     return promise
 
 
-def _found(bundle: int, parts: snapshots.Parts, tables: set[int], blueprint: Any) -> Ref[Shard]:
+def _create_shard(
+    state_id: int, parts: snapshots.Parts, tables: set[int], skeleton: Any
+) -> Ref[ServerShard]:
     tensors, classes, states = snapshots.put_together(snapshots.freeze(parts), local=True)
-    shard = _shards[bundle, home_name()] = Shard(tensors, tables, classes, states, blueprint)
+    shard = _shards[state_id, home_name()] = ServerShard(tensors, tables, classes, states, skeleton)
     return Ref(current_client().keep(shard, home_name()))
 
 
-def _serve(bundle: int, method: Callable[..., Any], args: tuple[Any, ...], leave: bool) -> Any:
-    shard = _shards.get((bundle, home_name()))
+def _serve(
+    state_id: int, method: Callable[..., Any], args: tuple[Any, ...], by_handle: bool
+) -> Any:
+    shard = _shards.get((state_id, home_name()))
     if shard is None:
         task = current_client().engine.endpoint.task
         raise UnavailableError(
@@ -124,6 +132,6 @@ def _serve(bundle: int, method: Callable[..., Any], args: tuple[Any, ...], leave
             "held. Make a new strategy, and restore a checkpoint.",
             task,
         )
-    with shard.turn():
+    with shard.locked():
         answer = method(shard, *args)
-        return answer if leave else results.pack(answer, "a parameter server")
+        return answer if by_handle else results.pack(answer, "a parameter server")

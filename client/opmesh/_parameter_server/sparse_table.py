@@ -15,7 +15,7 @@ from opmesh_runtime.base.errors import UnimplementedError
 aten = torch.ops.aten
 
 #: Gives the rows of sorted ids, and takes `max_norm` and `norm_type` if there is a limit.
-Source = Callable[[torch.Tensor, tuple[float, float] | None], torch.Tensor]
+RowSource = Callable[[torch.Tensor, tuple[float, float] | None], torch.Tensor]
 
 _LOOKUPS = {lookup: inspect.signature(lookup) for lookup in (F.embedding, F.embedding_bag)}
 _ALIASES = (aten.detach.default, aten.alias.default, aten.view.default)
@@ -25,16 +25,20 @@ _FACTORIES: dict[Any, Any] = {
 }
 
 
-class Table(torch.Tensor):
+class SparseTable(torch.Tensor):
     """A lookup fetches its rows, and runs on those as if they were the whole table."""
 
     _is_param = True
     _opmesh_hollow = True
-    _source: Source
+    _source: RowSource
 
     @staticmethod
-    def __new__(cls, shape: Any, dtype: torch.dtype, device: torch.device, source: Source) -> Table:
-        table: Table = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def __new__(
+        cls, shape: Any, dtype: torch.dtype, device: torch.device, source: RowSource
+    ) -> SparseTable:
+        table: SparseTable = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device
+        )
         table._source = source
         return table
 
@@ -59,7 +63,7 @@ class Table(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         table = args[0]
         if func in _ALIASES and (len(args) == 1 or tuple(args[1]) == table.shape):
-            return Table(table.shape, table.dtype, table.device, table._source)
+            return SparseTable(table.shape, table.dtype, table.device, table._source)
         if func in _FACTORIES:
             dtype = (kwargs or {}).get("dtype") or table.dtype
             return _FACTORIES[func](args[1], dtype=dtype, device=table.device)
@@ -86,7 +90,7 @@ def _is_ids(index: Any) -> bool:
 @untraced
 def _look_up(lookup: Callable[..., Any], given: dict[str, Any]) -> Any:
     table, indices = given["weight"], given["input"]
-    if not isinstance(table, Table) or not _is_ids(indices):
+    if not isinstance(table, SparseTable) or not _is_ids(indices):
         raise TypeError(f"An embedding takes indices of int32 or int64, not {indices.dtype}.")
     ids, places = indices.long().unique(return_inverse=True)
     if len(ids) and not 0 <= ids[0] <= ids[-1] < len(table):
@@ -98,15 +102,15 @@ def _look_up(lookup: Callable[..., Any], given: dict[str, Any]) -> Any:
         padding = int(found) if len(found) else None
     norm = given.get("max_norm")
     limit = None if norm is None else (norm, given.get("norm_type", 2.0))
-    rows = _Rows.apply(table, ids, limit)  # type: ignore[no-untyped-call]
+    rows = _FetchRows.apply(table, ids, limit)  # type: ignore[no-untyped-call]
     return lookup(
         **{**given, "input": places.to(indices.dtype), "weight": rows, "padding_idx": padding}
     )
 
 
-class _Rows(torch.autograd.Function):
+class _FetchRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Table, ids: torch.Tensor, limit: Any) -> torch.Tensor:
+    def forward(ctx: Any, table: SparseTable, ids: torch.Tensor, limit: Any) -> torch.Tensor:
         ctx.ids, ctx.shape = ids, table.shape
         return table._source(ids, limit).to(table.device, copy=True)
 

@@ -27,7 +27,7 @@ _SLOPES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 }
 
 
-class Traced:
+class TracedNumber:
     """Mixed into a number's class. It is copied and pickled as the plain number."""
 
     plain: Any
@@ -57,12 +57,12 @@ def trace(number: Any, slopes: dict[Hashable, Any]) -> Any:
 
 
 def plain(value: Any) -> Any:
-    return value.plain if isinstance(value, Traced) else value
+    return value.plain if isinstance(value, TracedNumber) else value
 
 
 def recompute(value: Any, changes: Mapping[Hashable, Any]) -> Any:
     """What it would be, had the numbers at those places been greater by so much."""
-    if not isinstance(value, Traced):
+    if not isinstance(value, TracedNumber):
         return value
     if value.recipe is not None:
         apply, operands = value.recipe
@@ -79,15 +79,17 @@ def _class_for(kind: type) -> type:
         for name in _SLOPES
         for reflected in (False, True)
     }
-    bases = (Traced, kind) if kind in (int, float) else (kind, Traced)  # NumPy must come first.
-    own = {name: vars(Traced)[name] for name in ("__reduce_ex__", "__repr__", "__round__")}
+    bases = (
+        (TracedNumber, kind) if kind in (int, float) else (kind, TracedNumber)
+    )  # NumPy must come first.
+    own = {name: vars(TracedNumber)[name] for name in ("__reduce_ex__", "__repr__", "__round__")}
     return type(kind.__name__, bases, methods | own)
 
 
-def _method(name: str, reflected: bool) -> Callable[[Traced, Any], Any]:
+def _method(name: str, reflected: bool) -> Callable[[TracedNumber, Any], Any]:
     apply, slopes_of = getattr(operator, name), _SLOPES[name]
 
-    def method(self: Traced, other: Any) -> Any:
+    def method(self: TracedNumber, other: Any) -> Any:
         operands = (other, self) if reflected else (self, other)
         result = apply(*map(plain, operands))
         if type(result) not in NUMBERS or not isinstance(other, int | float | np.number):
@@ -98,8 +100,8 @@ def _method(name: str, reflected: bool) -> Callable[[Traced, Any], Any]:
             for place, slope in getattr(operand, "slopes", {}).items():
                 slopes[place] = slopes.get(place, 0) + factor * slope
         traced, depth = trace(result, slopes), max(getattr(each, "depth", 0) for each in operands)
-        both = name == "mul" and isinstance(other, Traced)
-        curved = both or (name == "truediv" and isinstance(operands[1], Traced))
+        both = name == "mul" and isinstance(other, TracedNumber)
+        curved = both or (name == "truediv" and isinstance(operands[1], TracedNumber))
         if (curved or depth) and depth < _MAX_DEPTH:
             traced.recipe, traced.depth = (apply, operands), depth + 1
         return traced

@@ -16,8 +16,8 @@ import cloudpickle
 import torch
 from torch.optim import Optimizer
 
-from opmesh._parameter_server.messages import Cell, Key, News
-from opmesh._parameter_server.traced import plain as plain_number
+from opmesh._parameter_server.messages import Delta, Field, Key
+from opmesh._parameter_server.traced_numbers import plain as plain_number
 from opmesh._serialization import hooks
 from opmesh._session.classes import ClassKeepingUnpickler
 from opmesh._tensor import moving, remote
@@ -33,7 +33,7 @@ ABSENT: Any = object()
 _WHOLE = ""
 
 
-class Cells:
+class PythonState:
     """The thread that is using the objects owns it."""
 
     def __init__(
@@ -63,50 +63,50 @@ class Cells:
         self._first = dict(self._scan())
         self._base = dict(self._first)
         #: The encodings of those in `_base` that can change without being assigned to.
-        self._encoded: dict[Cell, bytes] = {}
-        for cell, value in self._first.items():
-            self._note(cell, value)
-        self.stamps: dict[Key, int] = {}
+        self._encoded: dict[Field, bytes] = {}
+        for field, value in self._first.items():
+            self._note(field, value)
+        self.versions: dict[Key, int] = {}
 
-    def changes(self) -> dict[Cell, bytes]:
+    def changes(self) -> dict[Field, bytes]:
         """The cells that differ from what was last read, encoded."""
         changes, gone = {}, set(self._base)
-        for cell, value in self._scan():
-            gone.discard(cell)
-            base = self._base.get(cell, ABSENT)
-            if cell in self._encoded or not _same(value, base):
+        for field, value in self._scan():
+            gone.discard(field)
+            base = self._base.get(field, ABSENT)
+            if field in self._encoded or not _same(value, base):
                 data = self._encode(value)
-                if data != (self._encoded.get(cell) or self._encode(base)):
-                    changes[cell] = data
+                if data != (self._encoded.get(field) or self._encode(base)):
+                    changes[field] = data
         return changes | dict.fromkeys(gone, b"")
 
-    def take(self, news: News) -> None:
-        for cell, (stamp, data) in news.items():
-            if not isinstance(cell, int):
-                self._settle(cell, self.decode(data))
-                self.stamps[cell] = stamp
+    def take(self, delta: Delta) -> None:
+        for field, (version, data) in delta.items():
+            if not isinstance(field, int):
+                self._settle(field, self.decode(data))
+                self.versions[field] = version
 
-    def forget(self, cells: Iterable[Cell]) -> None:
+    def forget(self, fields: Iterable[Field]) -> None:
         """Puts them back as in the blueprint, so that the next read brings the server's values."""
-        for cell in cells:
-            self._settle(cell, self._first.get(cell, ABSENT))
-            self.stamps.pop(cell, None)
+        for field in fields:
+            self._settle(field, self._first.get(field, ABSENT))
+            self.versions.pop(field, None)
 
     def forget_all(self) -> None:
-        self.forget({*self.changes(), *(c for c in self.stamps if not isinstance(c, int))})
+        self.forget({*self.changes(), *(c for c in self.versions if not isinstance(c, int))})
 
-    def base(self, cell: Cell) -> Any:
-        if cell in self._encoded:
-            return self.decode(self._encoded[cell])
-        return self._base.get(cell, ABSENT)
+    def base(self, field: Field) -> Any:
+        if field in self._encoded:
+            return self.decode(self._encoded[field])
+        return self._base.get(field, ABSENT)
 
     def number_of(self, container: Any) -> int | None:
         """The first half of its cells. None if it was not in the blueprint."""
         return self._holder_numbers.get(id(container))
 
-    def place(self, cell: Cell) -> tuple[Any, Any]:
+    def place(self, field: Field) -> tuple[Any, Any]:
         """Its holder and its key there, which is ABSENT if it is all of the holder."""
-        number, name = cell
+        number, name = field
         holder = self._holders[number]
         if not isinstance(holder, dict):
             return holder, ABSENT
@@ -116,7 +116,7 @@ class Cells:
         """Whether a function has set that entry, or made the container."""
         if (number := self.number_of(container)) is None:
             return True
-        return (number, self._name(key) if isinstance(container, dict) else _WHOLE) in self.stamps
+        return (number, self._name(key) if isinstance(container, dict) else _WHOLE) in self.versions
 
     def are_equal(self, first: Any, second: Any) -> bool:
         if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
@@ -124,12 +124,12 @@ class Cells:
             return first is second or (first.device == second.device and first.equal(second))
         return first is second or self._encode(first) == self._encode(second)
 
-    def read(self, cell: Cell) -> Any:
-        holder, key = self.place(cell)
-        return self._whole(cell[0]) if key is ABSENT else holder.get(key, ABSENT)
+    def read(self, field: Field) -> Any:
+        holder, key = self.place(field)
+        return self._whole(field[0]) if key is ABSENT else holder.get(key, ABSENT)
 
-    def write(self, cell: Cell, value: Any) -> None:
-        number, (holder, key) = cell[0], self.place(cell)
+    def write(self, field: Field, value: Any) -> None:
+        number, (holder, key) = field[0], self.place(field)
         if isinstance(holder, torch.Tensor):
             if holder.requires_grad != value:
                 holder.requires_grad_(value)
@@ -147,27 +147,27 @@ class Cells:
             (holder.update if isinstance(holder, set) else holder.extend)(value)
 
     def decode(self, data: bytes) -> Any:
-        return _Decoder(data, self._originals).load() if data else ABSENT
+        return _FieldUnpickler(data, self._originals).load() if data else ABSENT
 
     def _encode(self, value: Any) -> bytes:
-        return b"" if value is ABSENT else _Encoder(self._numbers).encode(value)
+        return b"" if value is ABSENT else _FieldPickler(self._numbers).encode(value)
 
-    def _settle(self, cell: Cell, value: Any) -> None:
-        self.write(cell, value)
-        self._base.pop(cell, None)
-        self._encoded.pop(cell, None)
+    def _settle(self, field: Field, value: Any) -> None:
+        self.write(field, value)
+        self._base.pop(field, None)
+        self._encoded.pop(field, None)
         if value is not ABSENT:
-            self._base[cell] = value
-            self._note(cell, value)
+            self._base[field] = value
+            self._note(field, value)
 
-    def _note(self, cell: Cell, value: Any) -> None:
-        number = cell[0]
+    def _note(self, field: Field, value: Any) -> None:
+        number = field[0]
         listed = number < self._containers and not isinstance(self._holders[number], dict)
         parts = value if listed else (value,)
         if any(type(part) not in _ATOMS and id(part) not in self._numbers for part in parts):
-            self._encoded[cell] = self._encode(value)
+            self._encoded[field] = self._encode(value)
 
-    def _scan(self) -> Iterator[tuple[Cell, Any]]:
+    def _scan(self) -> Iterator[tuple[Field, Any]]:
         for number, holder in enumerate(self._holders):
             if isinstance(holder, dict):
                 served = id(holder) in self._optimizers
@@ -201,7 +201,7 @@ def _same(first: Any, second: Any) -> bool:
     return first is second
 
 
-class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+class _FieldPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, numbers: dict[int, int]) -> None:
         self._file, self._numbers = io.BytesIO(), numbers
         super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -223,7 +223,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor and not (obj.is_cpu or obj.is_meta):
             # Its own pickle names this worker's hardware, which its reader may not have.
-            return _landed, (codec.Encoder().tensor(obj.detach()).SerializeToString(),)
+            return _decode_tensor, (codec.Encoder().tensor(obj.detach()).SerializeToString(),)
         if type(obj) is remote.RemoteTensor or (type(obj) is torch.Tensor and obj.grad_fn):
             with torch.no_grad():
                 plain = moving.copy_value(obj, None)
@@ -233,11 +233,11 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _landed(data: bytes) -> torch.Tensor:
+def _decode_tensor(data: bytes) -> torch.Tensor:
     return codec.decode(tensor_pb2.Tensor.FromString(data)).to(current_device())
 
 
-class _Decoder(ClassKeepingUnpickler):
+class _FieldUnpickler(ClassKeepingUnpickler):
     def __init__(self, data: bytes, originals: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._originals = originals

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from opmesh._parameter_server.cells import Cells
-from opmesh._parameter_server.messages import Address
+from opmesh._parameter_server.messages import StateAddress
+from opmesh._parameter_server.python_state import PythonState
 from opmesh._serialization import optimizers, snapshots
 from opmesh._serialization.pickling import Here, Packer, Unpacker, ask
 from opmesh._tensor import remote
@@ -23,7 +23,7 @@ _ORDINARY = (torch.Tensor, nn.Parameter, remote.RemoteTensor)
 _MACHINERY = ("state", "param_groups", "state_dict", "step")
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """A tensor that lives on a server. A table is the weight of a sparse embedding."""
 
     kind: Literal["parameter", "table", "buffer", "other"]
@@ -37,25 +37,27 @@ class Slot(NamedTuple):
         return self.shape.numel() * self.dtype.itemsize
 
 
-class Blueprint(NamedTuple):
-    address: Address
+class Skeleton(NamedTuple):
+    address: StateAddress
     #: The pickle of the objects, and of those of their optimizers that step on the servers.
     data: bytes
-    #: For each of its slots: a `Slot`, the `Address` of a strategy's variable, or a constant.
+    #: For each slot: a `TensorSlot`, the `StateAddress` of a strategy's variable, or a constant.
     contents: list[Any]
     #: If the bundle is a strategy's variable, its name and aggregation.
     variable: tuple[str | None, str] | None = None
 
     @property
-    def slots(self) -> dict[int, Slot]:
-        return {i: content for i, content in enumerate(self.contents) if isinstance(content, Slot)}
+    def slots(self) -> dict[int, TensorSlot]:
+        return {
+            i: content for i, content in enumerate(self.contents) if isinstance(content, TensorSlot)
+        }
 
     @property
-    def variables(self) -> list[Address]:
-        return [content for content in self.contents if isinstance(content, Address)]
+    def variables(self) -> list[StateAddress]:
+        return [content for content in self.contents if isinstance(content, StateAddress)]
 
 
-class Drawing(Packer):
+class SkeletonPacker(Packer):
     """Takes the user's objects apart, and changes nothing in them."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
@@ -96,26 +98,30 @@ class Drawing(Packer):
         return snapshots.take_apart((tensors, classes, states), "An optimizer's state")
 
 
-class Assembly:
+class AssembledObjects:
     """The objects of a blueprint, around the tensors that `make` gives for its slots."""
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        make: Callable[[int, Slot], torch.Tensor],
-        find: Callable[[Address], Any],
+        skeleton: Skeleton,
+        make: Callable[[int, TensorSlot], torch.Tensor],
+        find: Callable[[StateAddress], Any],
     ) -> None:
         contents = [
-            make(i, c) if isinstance(c, Slot) else find(c) if isinstance(c, Address) else _here(c)
-            for i, c in enumerate(blueprint.contents)
+            make(i, c)
+            if isinstance(c, TensorSlot)
+            else find(c)
+            if isinstance(c, StateAddress)
+            else _here(c)
+            for i, c in enumerate(skeleton.contents)
         ]
-        builder = _Builder(blueprint.data, contents)
+        builder = _SkeletonUnpacker(skeleton.data, contents)
         self.objects: list[Any]
         self.optimizers: list[Optimizer]
         self.objects, self.optimizers = builder.unpack()
-        self.tensors = {slot: builder.tensors[slot] for slot in blueprint.slots}
+        self.tensors = {slot: builder.tensors[slot] for slot in skeleton.slots}
         self.slot_of = {id(tensor): slot for slot, tensor in self.tensors.items()}
-        self.cells = Cells(self.objects, list(self.tensors.values()), self.optimizers)
+        self.fields = PythonState(self.objects, list(self.tensors.values()), self.optimizers)
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -128,7 +134,7 @@ def settings_of(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-class _Builder(Unpacker):
+class _SkeletonUnpacker(Unpacker):
     def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
         dressed = isinstance(self.contents[index], nn.Parameter)
         return super().tensor(index, leaf, parameter and not dressed, grad, rebuild)
@@ -175,4 +181,31 @@ def _content(item: Any, kinds: dict[int, Any]) -> Any:
         return content.clone()
     layout = torch.empty_strided(content.shape, content.stride(), device="meta")
     strides = torch.empty_like(layout).stride()  # Without gaps or overlaps.
-    return Slot(kinds.get(id(item), "other"), content.shape, strides, content.dtype)
+    return TensorSlot(kinds.get(id(item), "other"), content.shape, strides, content.dtype)
+
+
+def place_tensors(packer: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
+    """Its contents, with a server in each slot: the largest first, each to the emptiest."""
+    contents, loads = list(packer.contents), dict(loads)
+    slots = {
+        id(packer.items[i]): i for i, each in enumerate(contents) if isinstance(each, TensorSlot)
+    }
+    groups = [{index} for index in slots.values()]
+    for optimizer in packer.optimizers:
+        if not _treats_parameters_apart(optimizer):
+            parameters = (id(p) for group in optimizer.param_groups for p in group["params"])
+            its = {slots[key] for key in parameters if key in slots}
+            joined = its.union(*(group for group in groups if group & its))
+            groups = [joined, *(group for group in groups if not group & its)]
+    sized = [(sum(contents[index].nbytes for index in group), group) for group in groups]
+    for size, group in sorted(sized, key=lambda each: -each[0]):
+        server = min(loads, key=loads.__getitem__)
+        loads[server] += size
+        for index in group:
+            contents[index] = contents[index]._replace(server=server)
+    return contents
+
+
+def _treats_parameters_apart(optimizer: Optimizer) -> bool:
+    """Any but PyTorch's own may compute a statistic over all of them, such as a global norm."""
+    return type(optimizer).__module__.startswith("torch.optim.")

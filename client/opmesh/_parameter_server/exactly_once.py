@@ -1,0 +1,170 @@
+"""Applies each write of a scheduled function once, however often the function is run.
+
+The client gives each attempt a ticket, and the function numbers its writes to each target. Whoever
+holds the target keeps a receipt of how many it has applied, and skips those in a later attempt.
+A ticket also says which functions and workers still count. So receipts are kept only for the
+functions in flight, and a worker that was given up for lost is refused if it writes after all.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from opmesh._functions.calls import Call
+from opmesh._functions.serialized import SerializedFunction
+from opmesh._session.ambient import current_body, current_client, current_executor
+from opmesh._state.variable import Variable, assigner
+from opmesh_runtime.base.errors import CancelledError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.engine.context import Context
+
+
+class AttemptToken(NamedTuple):
+    """For one attempt at a scheduled function."""
+
+    registry: int
+    #: Larger than that of each earlier ticket of its issuer.
+    serial: int
+    #: The serial of the function's first ticket.
+    call: int
+    worker: int
+    #: As of its issue: the functions that may yet run again, and the workers that are not lost.
+    calls: frozenset[int]
+    workers: frozenset[int]
+
+
+class TrackedWorker(Protocol):
+    """A worker, as the client has it."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def lost(self) -> bool: ...
+
+
+class AttemptRegistry:
+    """The client's side. One serves all its schedulers, since they may share a variable."""
+
+    def __init__(self) -> None:
+        self._id, self._serials = random_id(), itertools.count(1)
+        self._lock = threading.Lock()  # Guards the two fields below, and the order of serials.
+        self._calls: set[int] = set()
+        self._workers: weakref.WeakSet[TrackedWorker] = weakref.WeakSet()
+
+    def issue(self, worker: TrackedWorker, earlier: AttemptToken | None) -> AttemptToken:
+        """`earlier` is that of the function's last attempt, if it has had one."""
+        with self._lock:
+            serial = next(self._serials)
+            call = serial if earlier is None else earlier.call
+            self._calls.add(call)
+            self._workers.add(worker)
+            workers = frozenset(each.id for each in self._workers if not each.lost)
+            return AttemptToken(self._id, serial, call, worker.id, frozenset(self._calls), workers)
+
+    def retire(self, attempt: AttemptToken) -> None:
+        """Its function will not run again."""
+        with self._lock:
+            self._calls.discard(attempt.call)
+
+
+@dataclass
+class WriteProgress:
+    """Of one function's writes to one target. Its user holds `lock`, or a lock of the target's."""
+
+    #: The number of the first write that has not been applied.
+    applied: int = 0
+    #: What the latest step of each optimizer has set in it.
+    settings: dict[int, Any] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class AppliedWrites:
+    """One issuer's, on one server."""
+
+    def __init__(self, first: AttemptToken) -> None:
+        self._latest = first
+        self._applied: dict[tuple[int, Hashable], WriteProgress] = {}
+
+    def __len__(self) -> int:
+        return len(self._applied)
+
+    def find(self, attempt: AttemptToken, target: Hashable) -> WriteProgress:
+        if attempt.serial > self._latest.serial:
+            self._latest = attempt
+            self._applied = {key: r for key, r in self._applied.items() if key[0] in attempt.calls}
+        if attempt.worker not in self._latest.workers:
+            raise CancelledError("This worker was given up for lost, so its write is refused.")
+        return self._applied.setdefault((attempt.call, target), WriteProgress())
+
+
+_lock = threading.Lock()  # Guards the two below, and what they hold.
+_registries: weakref.WeakKeyDictionary[Context, AttemptRegistry] = weakref.WeakKeyDictionary()
+_applied: weakref.WeakKeyDictionary[Context, dict[int, AppliedWrites]] = weakref.WeakKeyDictionary()
+
+
+def registry_of(context: Context) -> AttemptRegistry:
+    with _lock:
+        return _registries.setdefault(context, AttemptRegistry())
+
+
+def progress_of(attempt: AttemptToken, target: Hashable) -> WriteProgress:
+    """On the task that holds the target. It raises if the ticket's worker no longer counts."""
+    with _lock:
+        by_registry = _applied.setdefault(current_client().context, {})
+        return by_registry.setdefault(attempt.registry, AppliedWrites(attempt)).find(
+            attempt, target
+        )
+
+
+@contextlib.contextmanager
+def applied_once(attempt: AttemptToken) -> Iterator[None]:
+    """For the assignments that the calling function makes in the block."""
+    counts: collections.Counter[tuple[str, int]] = collections.Counter()
+
+    def assign(variable: Variable, value: torch.Tensor, how: str) -> None:
+        device = variable._handle.device
+        target = device.name, variable._handle.storage.id
+        args = (variable, value.detach(), how, attempt, target, counts[target])
+        counts[target] += 1
+        Call(_shipment(), args, {}, device).run()
+
+    outer = assigner.set(assign)
+    try:
+        yield
+    finally:
+        assigner.reset(outer)
+
+
+@functools.cache
+def _shipment() -> SerializedFunction:
+    return SerializedFunction(_assign, "Variable.assign")
+
+
+def _assign(
+    variable: Variable,
+    value: torch.Tensor,
+    how: str,
+    attempt: AttemptToken,
+    target: tuple[str, int],
+    number: int,
+) -> None:
+    """On the variable's device."""
+    progress, body = progress_of(attempt, target), current_body.get()
+    assert body is not None
+    with progress.lock:
+        if number >= progress.applied:
+            body.commit()  # The caller's loss must not come between the write and its receipt.
+            variable._update(value, how)
+            current_executor().wait()
+            progress.applied = number + 1

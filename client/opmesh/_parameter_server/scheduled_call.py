@@ -1,0 +1,221 @@
+"""A scheduled function, as the client keeps it, and its future."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+from opmesh._execution.exceptions import pickle_exception
+from opmesh._functions.calls import Call
+from opmesh._functions.future import Future
+from opmesh._functions.reference import Ref
+from opmesh._parameter_server import server_calls, step_session
+from opmesh._parameter_server.exactly_once import AttemptToken
+from opmesh._serialization.pickling import Packer
+from opmesh._session import raising
+from opmesh._session.peer import Device
+from opmesh._training.controller.arguments import RunArguments
+from opmesh._training.controller.calls import shipment_of
+from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.per_replica import (
+    PerReplica,
+    ReplicaLayout,
+    ReplicaValue,
+    Scattered,
+)
+from opmesh._training.replica import results
+from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import CancelToken, current_token
+from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.engine.metrics import RecoveryCause
+
+T = TypeVar("T")
+
+
+class _AnyWorker(NamedTuple):
+    name: str
+
+
+class ScheduledCall:
+    """Its dispatcher's lock guards it. It has what a `Future` needs of a call."""
+
+    device = _AnyWorker("any worker")
+
+    def __init__(
+        self,
+        arguments: RunArguments,
+        on_cancel: Callable[[ScheduledCall], object],
+        resource: int | None = None,
+    ) -> None:
+        self.name = arguments.shipment.name
+        #: None once it has ended.
+        self.arguments: RunArguments | None = arguments
+        #: The id of the per-worker resource that it makes, if it makes one.
+        self.resource = resource
+        #: How many failures had been met when it was started.
+        self.failures_seen = 0
+        #: How many workers in a row were lost while they had it.
+        self.losses = 0
+        #: Why it is being run again, if it is.
+        self.retry_cause: RecoveryCause | None = None
+        #: That of its latest attempt.
+        self.attempt: AttemptToken | None = None
+        #: While an attempt is on its worker: its call, once it has one, and since when. The
+        #: attempt's thread sets it.
+        self.running: tuple[Call | None, float] | None = None
+        #: How far the attempt's stall has been dealt with.
+        self.stall: Literal["reported", "ended"] | None = None
+        #: Whether its future has given its outcome to the user.
+        self.was_read = False
+        self.token = CancelToken()
+        self.settled: Promise[tuple[bytes, list[Any]]] = Promise()
+        self._on_cancel = on_cancel
+
+    @property
+    def ready(self) -> bool:
+        """Whether the futures among its arguments are done."""
+        given = self.arguments.per_replica if self.arguments else ()
+        return all(each._future.done() for each in given if isinstance(each, _PendingFuture))
+
+    def fail(self, error: OpmeshError) -> bool:
+        self.arguments = None
+        return self.settled.fail(error)
+
+    def exception(self) -> BaseException:
+        assert self.settled.error is not None
+        return raising.exception_for([error_codec.to_proto(self.settled.error)])
+
+    def read(self) -> Any:
+        self.was_read = True
+        if self.settled.value is None:
+            raise self.exception()
+        return results.unpack(*self.settled.value)
+
+    def cancel_with(self, manager: CancelToken) -> None:
+        """Is cancelled with it. It needs no lock."""
+        manager.add(self.cancel)
+        self.settled.on_done(lambda _: manager.remove(self.cancel))
+
+    def cancel(self, error: OpmeshError) -> bool:
+        if not self.fail(error):
+            return False
+        self.token.cancel(error)
+        self._on_cancel(self)
+        return True
+
+
+class ScheduledFuture(Future[T]):
+    """The result of `scheduler.schedule`. Its tensors are local, so it outlives its worker."""
+
+    def __init__(self, call: ScheduledCall, on_interrupt: Callable[[], object]) -> None:
+        super().__init__(cast(Call, call))
+        self._on_interrupt = on_interrupt
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            if not self.done():
+                self._on_interrupt()
+            raise
+
+    def _opmesh_reduce(self, packer: Packer) -> Any:
+        if getattr(packer, "for_a_run", False) and not self.done():
+            return packer.handle(_PendingFuture(self))
+        return _same, (self.result(),)
+
+
+class _PendingFuture(PerReplica):
+    """A future among a function's arguments, which is waited for only when that is to start."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
+
+    def _await(self) -> None:
+        self._future.result()
+
+    def _parts(self) -> list[ReplicaValue]:
+        return [ReplicaValue(self._future.result())]
+
+    def _scatter(self, places: ReplicaLayout) -> Scattered:
+        return Scattered([self._future.result()] * len(places.devices))
+
+
+def _same(value: T) -> T:
+    return value
+
+
+#: A packed result, whose tensors have all been brought here, or an error.
+AttemptResult = tuple[bytes, list[Any]] | OpmeshError
+
+
+class SchedulerWorker:
+    """One start of a process. The dispatcher's lock guards it, but for `attempt`."""
+
+    def __init__(self, device: Device, scheduler: int, controller: TrainingController) -> None:
+        self.id, self.device = random_id(), device
+        self.call: ScheduledCall | None = None
+        #: The resources that it has been asked to make.
+        self.resources: set[int] = set()
+        self._scheduler, self._controller = scheduler, controller
+        self._cache: Ref[step_session.WorkerCache] | None = None  # The thread of its job owns this.
+
+    @property
+    def lost(self) -> bool:
+        """Decided by its link alone: an error that names another task says nothing of this one."""
+        return self.device.peer.link.error is not None
+
+    @property
+    def available(self) -> bool:
+        """Whether it is neither lost nor leaving."""
+        return self.device.peer.parting is None
+
+    def attempt(
+        self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]
+    ) -> AttemptResult:
+        """On a thread of its own. It raises nothing."""
+        try:
+            self._controller.drain()  # Not under the job's token, which must not stop a recovery.
+            for argument in arguments.per_replica:
+                argument._await()
+            current_token.set(call.token)
+            call.running = None, time.monotonic()
+            return self._run(call, arguments, alive)
+        except BaseException as exception:
+            return _as_error(exception, call)
+
+    def _run(
+        self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]
+    ) -> AttemptResult:
+        if self._cache is None:
+            create = Call(
+                shipment_of(step_session.create_cache), (self._scheduler,), {}, self.device
+            )
+            self._cache = create.run_outside_lanes(math.inf)
+        (order,) = arguments.orders(
+            self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1), ()
+        )
+        with arguments.modes():
+            args = (order, call.attempt, alive, call.resource, call.retry_cause)
+            sent = Call(arguments.shipment, args, {}, self.device)
+            call.running = sent, time.monotonic()
+            try:
+                packed = sent.run_outside_lanes(math.inf)
+            except BaseException:
+                if sent.settled.error is None:
+                    raise
+                return error_codec.from_proto(sent.take_error())
+        return server_calls.bring(*packed)
+
+
+def _as_error(exception: BaseException, call: ScheduledCall) -> OpmeshError:
+    """An error that is raised again as the exception's own class, and holds no frames."""
+    if isinstance(exception, OpmeshError):
+        return error_codec.fresh(exception)
+    error = error_codec.to_proto(OpmeshError(f"{call.name} could not be started: {exception!r}"))
+    error.pickled_exception = pickle_exception(exception)
+    return error_codec.from_proto(error)
