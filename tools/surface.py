@@ -18,7 +18,7 @@ from opmesh._cluster.connection import Connection
 from opmesh._cluster.local import LocalCluster
 from opmesh._functions.function import Function
 from opmesh._parameter_server.scheduler import PerWorker
-from opmesh._session.configuring import DeviceName
+from opmesh._session.config import DeviceName
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.data.datasets import DatasetCopy, DatasetIterator

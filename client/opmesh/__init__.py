@@ -47,9 +47,9 @@ if TYPE_CHECKING:
     from opmesh._functions.reference import Ref as Ref
     from opmesh._parameter_server.scheduler import Scheduler as Scheduler
     from opmesh._parameter_server.strategy import ParameterServerStrategy as ParameterServerStrategy
+    from opmesh._session.ambient import async_wait as async_wait
+    from opmesh._session.ambient import executor_scope as executor_scope
     from opmesh._session.executor import Executor as Executor
-    from opmesh._session.executor_scope import async_wait as async_wait
-    from opmesh._session.executor_scope import executor_scope as executor_scope
     from opmesh._state.packed import PackedVariable as PackedVariable
     from opmesh._state.packed import pack as pack
     from opmesh._state.parallel import ParallelDevice as ParallelDevice
@@ -101,7 +101,7 @@ _NAMES = {
     "opmesh._cluster.resolver": ("ClusterResolver",),
     "opmesh._collectives.whole": ("all_reduce",),
     "opmesh._session.executor": ("Executor",),
-    "opmesh._session.executor_scope": ("async_wait", "executor_scope"),
+    "opmesh._session.ambient": ("async_wait", "executor_scope"),
     "opmesh._training.data.datasets": ("MultiDeviceIterator", "replicate_dataset"),
     "opmesh._state.packed": ("PackedVariable", "pack"),
     "opmesh._state.parallel": ("ParallelDevice",),

@@ -6,7 +6,7 @@ Example:
     >>> om.config.set_logical_device_configuration(cpu, halves)
 """
 
-from opmesh._session.configuring import (
+from opmesh._session.config import (
     LogicalDeviceConfiguration,
     get_logical_device_configuration,
     get_memory_growth,

@@ -20,7 +20,7 @@ from opmesh_runtime.base.errors import (
     UnimplementedError,
 )
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.devices.parts import cpus
+from opmesh_runtime.devices.configuration import cpus
 from opmesh_runtime.engine.engine import Engine
 from tests.fuzz import mutation
 

@@ -17,9 +17,9 @@ from opmesh._checkpoint.state_tree import Gradients, Key, ObjectState, identity
 from opmesh._checkpoint.storage import calls, task_of
 from opmesh._checkpoint.stored import NUMPY, ShardFile, StoredTensor
 from opmesh._functions.internal import is_local
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._state.packed import PackedTensor
-from opmesh._tensor import moving, remote
+from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import device_of
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
@@ -35,7 +35,7 @@ _NAME_LENGTH = 200
 class ShardPlan:
     """The tensors that one task is to write to one file."""
 
-    def __init__(self, name: str, writer: Device) -> None:
+    def __init__(self, name: str, writer: PeerDevice) -> None:
         self.name, self.writer = name, writer
         self.tensors: dict[str, torch.Tensor] = {}
 
@@ -47,7 +47,7 @@ class StateEncoder:
     """
 
     def __init__(
-        self, save: str, policy: str, writer_for: Callable[[torch.Tensor], Device]
+        self, save: str, policy: str, writer_for: Callable[[torch.Tensor], PeerDevice]
     ) -> None:
         self._save, self._policy, self._writer_for = save, policy, writer_for
         #: By task.
@@ -195,11 +195,11 @@ def _expanded(value: dict[Any, Any], key: Key) -> dict[Any, Any]:
 
 
 def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    device = moving.location(tensor)
+    device = moves.location(tensor)
     if device is None:
         return stored.take_apart(tensor)
     if is_local(device):
-        return stored.take_apart(moving.bring(tensor, None))
+        return stored.take_apart(moves.bring(tensor, None))
     return calls.run_in_lane(device, stored.take_apart, tensor)
 
 

@@ -23,11 +23,10 @@ from opmesh._checkpoint.state_tree import Gradients, ObjectState, capture
 from opmesh._functions.calls import Call
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._session.ambient import current_executor
+from opmesh._session.ambient import current_executor, executor_scope
+from opmesh._session.call_context import current_replica
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
-from opmesh._session.inside import current_replica
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import remote, scope
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
@@ -243,7 +242,7 @@ class CheckpointGroup:
                 stack.enter_context(controller.paused())
             yield
 
-    def replicas(self) -> list[Device]:
+    def replicas(self) -> list[PeerDevice]:
         return [device for controller in self._controllers for device in controller.replicas()]
 
 

@@ -15,7 +15,7 @@ import torch
 from opmesh._checkpoint.storage import calls
 from opmesh._session import generators
 from opmesh._session.ambient import current_client, home_name
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 
@@ -91,7 +91,7 @@ def _set_states(states: States) -> None:
 def _everywhere(function: Any, *args: Any) -> list[Any]:
     """A task that is lost has no more draws to make, so it is left out."""
     client = current_client()
-    devices: list[Device] = [scope.resolve(home_name())]
+    devices: list[PeerDevice] = [scope.resolve(home_name())]
     for name, task in client.tasks().items():
         if task.alive and task.devices and name != client.engine.endpoint.task:
             try:

@@ -24,9 +24,9 @@ from opmesh._checkpoint.participants import (
 from opmesh._checkpoint.storage import calls, task_of
 from opmesh._functions.internal import is_local, is_lost
 from opmesh._session.ambient import home_name
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._state.variable import Variable
-from opmesh._tensor import moving, scope
+from opmesh._tensor import moves, scope
 from opmesh._tensor.transfer import fetch
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
@@ -130,8 +130,8 @@ class _Save:
             with _about(key):
                 return leaf.view(attempt) if isinstance(leaf, ViewParticipant) else leaf
 
-        def writer_for(tensor: torch.Tensor) -> Device:
-            return (self._io_device is None and moving.location(tensor)) or home
+        def writer_for(tensor: torch.Tensor) -> PeerDevice:
+            return (self._io_device is None and moves.location(tensor)) or home
 
         folder, save = self._folder, secrets.token_hex(8)
         encoder = StateEncoder(save, self._policy, writer_for)
@@ -166,7 +166,7 @@ class _Save:
             raise
 
 
-def _any_lost(replicas: list[Device], error: UnavailableError) -> bool:
+def _any_lost(replicas: list[PeerDevice], error: UnavailableError) -> bool:
     suspected = any(short_task(task_of(device)) == error.task for device in replicas)
     polls = Backoff(_POLL_SECONDS, timeout=_LOSS_SECONDS if suspected else 0)
     return any(any(map(is_lost, replicas)) for _ in polls)

@@ -14,7 +14,7 @@ import torch
 
 from opmesh._checkpoint import storage
 from opmesh._checkpoint.index import damaged
-from opmesh._tensor import moving
+from opmesh._tensor import moves
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.tensors.raw import as_bytes
 
@@ -129,7 +129,7 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
     for piece in pieces(tensor.detach()) if tensor.numel() else ():
-        yield as_bytes(moving.bring(piece, None).cpu()).numpy().data
+        yield as_bytes(moves.bring(piece, None).cpu()).numpy().data
 
 
 @functools.lru_cache(maxsize=64)

@@ -21,10 +21,10 @@ from opmesh._checkpoint.state_tree import (
     parameters_of,
 )
 from opmesh._checkpoint.stored import NUMPY, StoredTensor
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._state.packed import PackedTensor
 from opmesh._state.variable import Variable
-from opmesh._tensor import moving
+from opmesh._tensor import moves
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.compat.modules import EXTRA_STATE
 
@@ -206,7 +206,7 @@ def load(obj: Any, saved: Any) -> None:
     elif stored.fits(saved, obj):
         stored.fill([(saved, obj)])
     elif isinstance(obj, torch.Tensor):
-        value = stored.read_onto(saved, lambda *_: moving.location(obj))
+        value = stored.read_onto(saved, lambda *_: moves.location(obj))
         with torch.inference_mode(obj.is_inference()), torch.no_grad():
             (obj.assign if isinstance(obj, Variable) else obj.copy_)(value)
     elif isinstance(obj, torch.Generator):
@@ -306,8 +306,8 @@ def _beside(current: Any, value: Any) -> Any:
     return value.to(current.device) if both and not current.is_cpu else value
 
 
-def _home(value: Any) -> Device | None:
-    return moving.location(value) if isinstance(value, torch.Tensor) else None
+def _home(value: Any) -> PeerDevice | None:
+    return moves.location(value) if isinstance(value, torch.Tensor) else None
 
 
 def load_gradients(obj: Any, saved: Gradients) -> None:
@@ -328,6 +328,6 @@ def load_gradients(obj: Any, saved: Gradients) -> None:
 
 
 def _read_gradient(tensor: torch.Tensor, gradient: Any) -> Any:
-    home = moving.location(tensor)
+    home = moves.location(tensor)
     value = stored.read_onto(gradient, lambda *_: home)
     return value if home else value.to(tensor.device)

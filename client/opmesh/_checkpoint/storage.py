@@ -21,7 +21,7 @@ import safetensors
 from opmesh._checkpoint import index
 from opmesh._functions.internal import InternalCalls
 from opmesh._session.ambient import current_client
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     AbortedError,
@@ -165,7 +165,7 @@ def check_size(path: str, size: int) -> Stamp:
     return _stamp(found)
 
 
-def task_of(device: Device) -> str:
+def task_of(device: PeerDevice) -> str:
     return device.peer.link.peer.task
 
 

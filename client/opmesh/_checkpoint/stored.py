@@ -14,12 +14,12 @@ from opmesh._checkpoint import index, shards, state_tree, storage
 from opmesh._checkpoint.storage import calls
 from opmesh._functions.internal import is_local
 from opmesh._session.ambient import current_client
-from opmesh._session.peer import Device
-from opmesh._tensor import moving, remote, scope
+from opmesh._session.peer import PeerDevice
+from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import current_device
 from opmesh_runtime.compat.state_dict import make_per_channel_quantized, make_per_tensor_quantized
 from opmesh_runtime.compat.tensor import sparse_indices, sparse_values
-from opmesh_runtime.tensors import sparse
+from opmesh_runtime.tensors import codec
 
 NUMPY = "numpy"
 DENSE = "strided"
@@ -71,10 +71,12 @@ def read(saved: Any) -> Any:
     return read_onto(saved, lambda key, tensor: None)
 
 
-def read_onto(saved: Any, choose: Callable[[state_tree.Key, StoredTensor], Device | None]) -> Any:
+def read_onto(
+    saved: Any, choose: Callable[[state_tree.Key, StoredTensor], PeerDevice | None]
+) -> Any:
     """Like `read`, but each tensor is read by the device chosen for it, and stays there."""
-    chosen: dict[state_tree.Key, Device | None] = {}
-    wanted: dict[Device | None, dict[StoredTensor, Any]] = {}
+    chosen: dict[state_tree.Key, PeerDevice | None] = {}
+    wanted: dict[PeerDevice | None, dict[StoredTensor, Any]] = {}
     for key, leaf in state_tree.leaves(saved):
         if isinstance(leaf, StoredTensor):
             chosen[key] = None if leaf.layout == NUMPY else choose(key, leaf)
@@ -83,7 +85,7 @@ def read_onto(saved: Any, choose: Callable[[state_tree.Key, StoredTensor], Devic
         if device is None:
             values = list(map(_read, group))
         else:
-            values = [moving.bring(t, device) for t in calls.run_in_lane(device, load, list(group))]
+            values = [moves.bring(t, device) for t in calls.run_in_lane(device, load, list(group))]
         wanted[device] = dict(zip(group, values, strict=True))
     return state_tree.map_leaves(
         lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf, saved
@@ -108,9 +110,9 @@ def fits(saved: Any, tensor: Any) -> bool:
 
 def fill(pairs: Iterable[tuple[Any, Any]]) -> None:
     """Reads each stored tensor into one that it `fits`, on the task that has that one."""
-    away: dict[Device, list[tuple[StoredTensor, torch.Tensor]]] = {}
+    away: dict[PeerDevice, list[tuple[StoredTensor, torch.Tensor]]] = {}
     for saved, tensor in pairs:
-        device = moving.location(tensor)
+        device = moves.location(tensor)
         if device is None or is_local(device):
             _fill(saved, tensor)
         else:
@@ -192,7 +194,7 @@ def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]
         if layout == "per_channel_affine":
             return make_per_channel_quantized(first, second, third, int(rest[0]))
         if layout == "sparse_coo":
-            return sparse.assemble(first, second, shape, bool(third))
+            return codec.assemble_sparse(first, second, shape, bool(third))
         return torch.sparse_compressed_tensor(
             first, second, third, shape, layout=getattr(torch, layout), check_invariants=True
         )

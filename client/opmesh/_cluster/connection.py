@@ -67,7 +67,7 @@ class Connection:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.address}: {self._census()}>"
 
-    def _opmesh_reduce(self, packer: object) -> NoReturn:
+    def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
             f"A {type(self).__name__} stays in the process that made it, so a function cannot "
             "capture or take one. A function is connected already, and needs none."

@@ -16,7 +16,7 @@ from opmesh._cluster.process_group import ProcessGroup
 from opmesh._cluster.processes import environment
 from opmesh._cluster.role import Role, device_choice
 from opmesh._cluster.service_process import ServiceProcess
-from opmesh._session import classes, process
+from opmesh._session import process, user_code
 from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import (
@@ -82,7 +82,7 @@ class Job:
             #: The tasks that train, the chief first.
             self.tasks = self._await_peers()
             undo.pop_all()
-        classes.know_by_name()
+        user_code.identify_by_name()
         atexit.register(self._end)
 
     def attend(self) -> None:

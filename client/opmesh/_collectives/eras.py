@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opmesh._execution.exceptions import pickle_exception
-from opmesh._session import raising
+from opmesh._session import client
 from opmesh._session.ambient import current_body, current_client
 from opmesh_protos.v1 import collective_pb2
 from opmesh_runtime.base import error_codec, errors
@@ -72,4 +72,4 @@ def failed(error: errors.OpmeshError) -> BaseException:
     """
     if (body := current_body.get()) is not None:
         body.collective_failed = True
-    return raising.exception_for([error_codec.to_proto(error)])
+    return client.exception_for([error_codec.to_proto(error)])

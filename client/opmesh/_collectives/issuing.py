@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from opmesh._collectives import eras, overtaking
-from opmesh._session import copies
 from opmesh._session.ambient import (
     ambient,
     current_body,
@@ -19,13 +18,13 @@ from opmesh._session.ambient import (
     current_executor,
     home_name,
 )
+from opmesh._session.call_context import end_any_trial
 from opmesh._session.client import Client
 from opmesh._session.handle import Handle, Use
-from opmesh._session.inside import end_any_trial
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._state import packed
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import device_of
 from opmesh_protos.v1 import worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
@@ -51,7 +50,7 @@ def issue(value: Any, spec: CollectiveSpec, is_source: Any = False) -> torch.Ten
     if isinstance(tensor, packed.PackedTensor) and not (active or body):
         return queue_packed(tensor.components, spec, is_source)
     _check_dense(tensor)
-    device = active.device() if active else None if body else moving.location(tensor)
+    device = active.device() if active else None if body else moves.location(tensor)
     name = home_name() if device is None else device.name
     tensor, spec = remote.component(tensor, name), _for_member(spec, is_source, name)
     if device is None:
@@ -117,11 +116,11 @@ def queue_all(
     return results
 
 
-def _bring(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
-    if moving.location(tensor) is device:
+def _bring(tensor: torch.Tensor, device: PeerDevice | None) -> torch.Tensor:
+    if moves.location(tensor) is device:
         return tensor
     with overtaking.reading(tensor):
-        return moving.copy_value(tensor, device)
+        return moves.copy_value(tensor, device)
 
 
 def _for_member(spec: CollectiveSpec, is_source: Any, device: str) -> CollectiveSpec:
@@ -153,15 +152,15 @@ def _prepare(client: Client, devices: Sequence[str], specs: Sequence[CollectiveS
 
 def _handle(tensor: torch.Tensor) -> Handle:
     _check_dense(tensor)
-    if moving.location(tensor):
+    if moves.location(tensor):
         return remote.handle_of(tensor)
-    return copies.put(tensor, scope.resolve(home_name()))
+    return moves.put(tensor, scope.resolve(home_name()))
 
 
 def _queue(
     lane: Lane, handle: Handle, spec: CollectiveSpec, shape: tuple[int, ...]
 ) -> torch.Tensor:
-    result = copies.new_handle(lane.device, Meta.get(handle.meta.dtype, shape, row_major(shape)))
+    result = moves.new_handle(lane.device, Meta.get(handle.meta.dtype, shape, row_major(shape)))
     uses = [(handle, Use.READ)]
     lane.order(uses)
     message = worker_pb2.Collective(spec=spec, input=handle.id, output=result.id)

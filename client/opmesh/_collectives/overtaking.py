@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from opmesh._session.ambient import current_executor
+from opmesh._session.ambient import current_executor, executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Device
-from opmesh._tensor import moving
+from opmesh._session.peer import PeerDevice
+from opmesh._tensor import moves
 
 
 class _Run(NamedTuple):
@@ -36,7 +35,7 @@ _runs: weakref.WeakKeyDictionary[Executor, dict[str, _Run]] = weakref.WeakKeyDic
 
 
 @contextlib.contextmanager
-def member_call(device: Device) -> Iterator[None]:
+def member_call(device: PeerDevice) -> Iterator[None]:
     """A scope for queueing one member's call on that device, with the copy of its input."""
     executor = current_executor()
     lane = executor._open(device)
@@ -55,7 +54,7 @@ def member_call(device: Device) -> Iterator[None]:
 def reading(value: object) -> Iterator[None]:
     """A scope for reading `value`, and for nothing else."""
     executor = current_executor()
-    source = moving.location(value) if isinstance(value, torch.Tensor) else None
+    source = moves.location(value) if isinstance(value, torch.Tensor) else None
     run = _runs.get(executor, {}).get(source.name) if source and executor._streaming else None
     if run is None or run.lane.device is not source or run.lane.position != run.end:
         yield

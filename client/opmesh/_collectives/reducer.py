@@ -11,7 +11,7 @@ from opmesh._collectives import issuing, whole
 from opmesh._collectives.options import Options, OrderingToken, integer, make_spec
 from opmesh._session.ambient import current_body, home_name
 from opmesh._state.packed import PackedTensor
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.device_spec import DeviceSpec
 
@@ -106,7 +106,7 @@ class Reducer:
                 "tensors. Pass one for each device."
             )
         places = [None if name == home_name() else scope.resolve(name) for name in self._devices]
-        tensors = list(map(moving.bring, tensors, places))
+        tensors = list(map(moves.bring, tensors, places))
         whole.check(tensors, "A Reducer")
         return tensors
 

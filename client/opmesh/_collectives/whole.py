@@ -12,7 +12,7 @@ from opmesh._collectives import issuing
 from opmesh._collectives.options import Options, make_spec
 from opmesh._session.ambient import current_client
 from opmesh._state.packed import PackedTensor
-from opmesh._tensor import moving, scope
+from opmesh._tensor import moves, scope
 from opmesh._tensor.transfer import device_of
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.errors import InvalidArgumentError
@@ -61,7 +61,7 @@ def private_spec(
 
 
 def _incarnation(tensor: torch.Tensor) -> int:
-    device = moving.location(tensor)
+    device = moves.location(tensor)
     return (
         current_client().engine.endpoint if device is None else device.peer.link.peer
     ).incarnation

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from opmesh._session.ambient import ambient, current_body
@@ -16,7 +17,7 @@ from opmesh._tensor.scope import Mode
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError
-from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.base.promise import WAIT_SLICE, run_blocking
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation, passed_on
@@ -41,7 +42,7 @@ def client_of(context: Context) -> Client:
     return client
 
 
-class Body:
+class BodyContext:
     """The thread that runs the body owns it, but for `cancel`."""
 
     def __init__(
@@ -204,3 +205,21 @@ class _DeviceRandomness(Mode):
         if schema.random and not types:
             return self._stream.draw(schema, args, kwargs or {})
         return passed_on(func, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def lock_objects(locks: dict[int, threading.Lock]) -> Iterator[None]:
+    """Holds each object's lock, by the object's id. Taking them in order rules out deadlock."""
+    with contextlib.ExitStack() as held:
+        for _, lock in sorted(locks.items()):
+            if lock.acquire(blocking=False):
+                held.callback(lock.release)
+            else:
+                run_blocking(_take, lock, held)
+        yield
+
+
+def _take(lock: threading.Lock, held: contextlib.ExitStack) -> None:
+    while not lock.acquire(timeout=WAIT_SLICE):
+        check_cancelled()
+    held.callback(lock.release)

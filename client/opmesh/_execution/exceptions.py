@@ -9,13 +9,14 @@ from typing import Any
 import cloudpickle
 import torch
 
-from opmesh._session import classes, raising
+from opmesh._session import user_code
+from opmesh._session.client import INHERITED
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
-from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import Invocation, users_code
 from opmesh_runtime.tensors import faults
+from opmesh_runtime.tensors.raw import to_host
 from opmesh_runtime.transport import versions
 
 _MAX_PICKLE = 1 << 20
@@ -34,7 +35,7 @@ def describe(exception: BaseException, call: Invocation) -> common_pb2.Error:
     message = error_codec.to_proto(
         error or OpmeshError(f"{where} raised {summary}"), f"In {where}:\n{''.join(lines).rstrip()}"
     )
-    message.failure, message.lane = vars(exception).pop(raising.INHERITED, (0, 0))
+    message.failure, message.lane = vars(exception).pop(INHERITED, (0, 0))
     message.pickled_exception = pickle_exception(exception)
     return message
 
@@ -81,8 +82,8 @@ def _from_body(exception: BaseException) -> Any:
 def pickle_exception(exception: BaseException) -> bytes:
     """Keeps as much as will travel: a class with its own `__init__` often does not unpickle."""
     cls = type(exception)
-    if classes.travels_by_value(cls.__module__):
-        classes.note_sent(cls)
+    if user_code.travels_by_value(cls.__module__):
+        user_code.note_sent(cls)
     forms = (
         exception,
         _Rebuilt(cls, exception.args, vars(exception)),
@@ -94,7 +95,7 @@ def pickle_exception(exception: BaseException) -> bytes:
             file = io.BytesIO()
             _HostPickler(file).dump(form)
             data = file.getvalue()
-            again = classes.ClassKeepingUnpickler(io.BytesIO(data)).load()
+            again = user_code.ClassKeepingUnpickler(io.BytesIO(data)).load()
             faithful = form is not exception or str(again) == str(exception)
             if len(data) <= _MAX_PICKLE and type(again) is cls and faithful:
                 return data

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import Body
-from opmesh._execution.watching import Watch
+from opmesh._execution.body import BodyContext
+from opmesh._execution.captures import CaptureGuard
 from opmesh._serialization import compiled, hooks
-from opmesh._serialization.pickling import Unpacker, is_plain
+from opmesh._serialization.pickling import PayloadUnpickler, is_plain
 from opmesh._session.handle import Handle
-from opmesh._tensor import moving, remote
+from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import NotFoundError, UnimplementedError
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.invocation import Invocation
+from opmesh_runtime.tensors.codec import Payload, Slot
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.tensors.parcel import Parcel, Slot
 
 _COPIES_KEPT = 4
 _COMPILED_KEPT = 16
@@ -33,7 +33,7 @@ class _Copy(NamedTuple):
     function: Callable[..., Any]
     leaves: Sequence[torch.Tensor]
     #: Tells whether a call has changed it. None if it is not to be used again.
-    watch: Watch | None
+    watch: CaptureGuard | None
 
     def make_ready(self) -> bool:
         if self.watch is None or not self.watch.unchanged():
@@ -45,14 +45,14 @@ class _Copy(NamedTuple):
 class Inputs:
     """One call's. The thread that runs the call owns it."""
 
-    def __init__(self, call: Invocation, body: Body) -> None:
+    def __init__(self, call: Invocation, body: BodyContext) -> None:
         self.call, self.body = call, body
         #: The tensors that require grad, in the order of their slots.
         self.leaves: list[torch.Tensor] = []
         #: For each of those that stands for a handle, the gradient that it came with.
         self.gradients: dict[int, torch.Tensor | None] = {}
         #: The locks of the objects that it was given by reference, by id.
-        self.turns: dict[int, threading.Lock] = {}
+        self.object_locks: dict[int, threading.Lock] = {}
         # The tensors that stand for handles: by the number of their slot among all the call's,
         # each with its version and its handle.
         self._remote: dict[int, tuple[torch.Tensor, int, tensor_pb2.Handle]] = {}
@@ -64,7 +64,7 @@ class Inputs:
         self._awaited: dict[int, list[torch.Tensor]] = {}
         self._copy: _Copy | None = None
         self._lazy = True
-        self._skeletons: compiled.Skeletons | None = None
+        self._function_pool: compiled.FunctionPool | None = None
 
     def function(self) -> Callable[..., Any]:
         call = self.call
@@ -72,7 +72,7 @@ class Inputs:
         copy: _Copy | None = None
         if call.call.compiles:
             last = self.body.client.compiled.pop((call.device.name, call.call.name), None)
-            number, copy, self._skeletons = last or (0, None, compiled.Skeletons())
+            number, copy, self._function_pool = last or (0, None, compiled.FunctionPool())
             copy = copy if number == call.call.copy else None
         elif copies := call.function.loaded.get(call.device):
             copy = copies.pop(call.call.copy, None)
@@ -95,16 +95,16 @@ class Inputs:
         assert self._copy is not None
         if not self._copy.make_ready():
             other = Inputs(self.call, self.body)
-            other._skeletons = self._skeletons
+            other._function_pool = self._function_pool
             self._copy = other._new_copy()
         return self._copy.function
 
     def give_back(self) -> None:
         """Leaves the function for the next call, once this one has finished with it."""
         call = self.call
-        if self._skeletons is not None:
+        if self._function_pool is not None:
             kept = self.body.client.compiled
-            kept[call.device.name, call.call.name] = call.call.copy, self._copy, self._skeletons
+            kept[call.device.name, call.call.name] = call.call.copy, self._copy, self._function_pool
             for key in list(kept)[: -_COMPILED_KEPT * len(call.context.engine.devices)]:
                 kept.pop(key, None)
         elif self._copy is not None and self._is_kept():
@@ -117,7 +117,7 @@ class Inputs:
 
     def _new_copy(self) -> _Copy:
         function = self._load()
-        watch = Watch(function, received=True) if self._is_kept() else None
+        watch = CaptureGuard(function, received=True) if self._is_kept() else None
         return _Copy(function, tuple(self.leaves), watch)
 
     def _is_kept(self) -> bool:
@@ -132,16 +132,16 @@ class Inputs:
                 for slot in known.parcel.slots
             ]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
-        unpacker = _InputUnpacker(self, known.parcel.pickle, own + captures[::-1], False, apart)
-        unpacker.skeletons = self._skeletons
-        return self._unpack(unpacker, order, 0)  # type: ignore[no-any-return]
+        unpickler = _InputUnpickler(self, known.parcel.pickle, own + captures[::-1], False, apart)
+        unpickler.function_pool = self._function_pool
+        return self._unpack(unpickler, order, 0)  # type: ignore[no-any-return]
 
     def arguments(self) -> Any:
         data, slots = self.call.arguments
         if is_plain(data):
             return pickle.loads(data)
         before = len(self.call.function.parcel.slots) + len(self.call.captures)
-        return self._unpack(_InputUnpacker(self, data, slots, True), range(len(slots)), before)
+        return self._unpack(_InputUnpickler(self, data, slots, True), range(len(slots)), before)
 
     def finish_loading(self) -> None:
         """The caller joins those of futures to its graph in the same order."""
@@ -184,16 +184,16 @@ class Inputs:
         own = self.call.context.engine.endpoint.incarnation
         return message.device == self.call.device.name and message.owner.incarnation == own
 
-    def _unpack(self, unpacker: _InputUnpacker, order: Sequence[int], before: int) -> Any:
-        value, slots = unpacker.unpack(), unpacker.slots
+    def _unpack(self, unpickler: _InputUnpickler, order: Sequence[int], before: int) -> Any:
+        value, slots = unpickler.unpack(), unpickler.slots
         for number, index in enumerate(order, before):
-            tensor, content = unpacker.tensors.get(index), slots[index].content
-            if index in unpacker.copied:
+            tensor, content = unpickler.tensors.get(index), slots[index].content
+            if index in unpickler.copied:
                 continue
             if tensor is not None and isinstance(content, tensor_pb2.Handle):
                 self._remote[number] = (tensor, tensor._version, content)
             if slots[index].requires_grad:
-                leaf = unpacker.tensors[index]
+                leaf = unpickler.tensors[index]
                 if isinstance(slots[index].content, tensor_pb2.Handle):
                     self.gradients[len(self.leaves)] = leaf.grad
                 self.leaves.append(leaf)
@@ -205,11 +205,11 @@ class Inputs:
             if content.failure:
                 raise Skipped(self.call.context.failures.record(content, 0))
             raise error_codec.from_proto(content)
-        assert isinstance(content, Parcel)
-        unpacker = _InputUnpacker(self, content.pickle, content.slots, open_references)
-        value = unpacker.unpack()[0]
+        assert isinstance(content, Payload)
+        unpickler = _InputUnpickler(self, content.pickle, content.slots, open_references)
+        value = unpickler.unpack()[0]
         taped = [index for index, slot in enumerate(content.slots) if slot.requires_grad]
-        self._awaited[key] = [unpacker.tensors[index] for index in taped]
+        self._awaited[key] = [unpickler.tensors[index] for index in taped]
         return value
 
 
@@ -218,7 +218,7 @@ def _private(tensor: Any, lazy: bool) -> Any:
     return torch._lazy_clone(tensor) if lazy and not tensor.is_sparse else tensor.clone()
 
 
-class _InputUnpacker(Unpacker):
+class _InputUnpickler(PayloadUnpickler):
     def __init__(
         self,
         inputs: Inputs,
@@ -230,14 +230,14 @@ class _InputUnpacker(Unpacker):
         super().__init__(data, [slot.content for slot in slots])
         self._inputs, self.slots, self._open_references = inputs, slots, open_references
         self._apart = apart
-        self.skeletons: compiled.Skeletons | None = None
+        self.function_pool: compiled.FunctionPool | None = None
         #: The slots whose handles arrive as copies.
         self.copied: set[int] = set()
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if self.skeletons and name == "_make_function" and module.startswith("cloudpickle"):
-            return self.skeletons.maker(found)
+        if self.function_pool and name == "_make_function" and module.startswith("cloudpickle"):
+            return self.function_pool.maker(found)
         return found
 
     def read_only(self, index: int, *rest: Any) -> torch.Tensor:
@@ -246,7 +246,7 @@ class _InputUnpacker(Unpacker):
 
     def stream(self, name: int, state: bytes) -> Any:
         body = self._inputs.body
-        return body.client.streams.find(body.home, name, state, self._apart)
+        return body.client.generators.find(body.home, name, state, self._apart)
 
     def handle(self, index: int) -> Handle:
         return self._inputs.body.borrow(self.contents[index])
@@ -261,13 +261,13 @@ class _InputUnpacker(Unpacker):
         resident = inputs.call.context.table.objects.get(message.id)
         if resident is None:
             raise NotFoundError(f"The object of a Ref is no longer on {message.device}.")
-        inputs.turns[message.id] = resident.lock
+        inputs.object_locks[message.id] = resident.lock
         return resident.value
 
     def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:
         tensor = self._tensor_in(index, rebuild)
         copied = self.copied and index % len(self.contents) in self.copied
-        return moving.copy_value(tensor, None) if copied else tensor
+        return moves.copy_value(tensor, None) if copied else tensor
 
     def _tensor_in(self, index: int, rebuild: Any) -> torch.Tensor:
         inputs, content = self._inputs, self.contents[index]

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import logging
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution import log_levels
 from opmesh._execution.body import NOTHING
 from opmesh._session.ambient import current_body
 from opmesh_protos.v1 import worker_pb2
+from opmesh_runtime.compat import torch_settings
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.settings_gate import SettingsScope, gate
-from opmesh_runtime.tensors import torch_settings
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
 Scope = contextlib.AbstractContextManager[object]
@@ -65,7 +67,7 @@ def present(for_users_code: bool) -> Modes:
     if (modes := _recalled.get()) is not None:
         return modes
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    settings, levels = torch_settings.describe(torch_settings.read()), log_levels.describe()
+    settings, levels = torch_settings.describe(torch_settings.read()), describe_log_levels()
     if not torch._C._is_any_autocast_enabled():
         return Modes(grad, inference, "", (), False, settings, levels)
     enabled = filter(torch.is_autocast_enabled, _AUTOCAST_TYPES)
@@ -90,7 +92,7 @@ def scope(call: Invocation) -> Scope:
     if gate.open and message.settings:
         found.append(lease := SettingsScope(message.settings, message.name))
         call.token.add(lease.end)
-        log_levels.take_on(message.log_levels)
+        apply_log_levels(message.log_levels)
     if message.autocast or message.autocast_by_type:
         found.append(_autocast(message, call.device))
     if message.inference_mode:
@@ -132,3 +134,68 @@ def _autocast(message: worker_pb2.Call, device: Device) -> Iterator[None]:
         for kind, (enabled, dtype) in before.items():
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
+
+
+# No logger can have these names. The second is for `logging.disable`.
+_ROOT, _DISABLED = "", "."
+
+_IN_FORCE = f"{__name__} in force"
+
+_lock = threading.Lock()  # Guards the field below.
+#: The worker's own levels, of the loggers that have another now.
+_replaced: dict[str, int] = {}
+
+
+def describe_log_levels() -> str:
+    """The levels that make a difference, as JSON, or "" if there are none."""
+    cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
+    if (description := cache.get(__name__)) is None:  # Any change of a level empties that cache.
+        levels = _levels()
+        description = cache[__name__] = json.dumps(levels) if levels else ""
+    return description
+
+
+def apply_log_levels(description: str) -> None:
+    """They stay until another call brings others, since each change visits every logger."""
+    cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
+    if cache.get(_IN_FORCE) != description:
+        with _lock:
+            _set_levels(description or "{}")
+            cache[_IN_FORCE] = description
+
+
+def _levels() -> dict[str, int]:
+    root = logging.root
+    levels = {} if root.level == logging.WARNING else {_ROOT: root.level}
+    if root.manager.disable:
+        levels[_DISABLED] = root.manager.disable
+    for name, logger in list(root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and logger.level and not name.startswith("opmesh"):
+            inherited = (logger.parent or root).getEffectiveLevel()
+            # PyTorch gives dozens of its loggers that level, on a worker too.
+            usual = logging.WARNING if name.startswith("torch.") else inherited
+            if logger.level != usual:
+                levels[name] = logger.level
+    return levels
+
+
+def _set_levels(description: str) -> None:
+    levels: dict[str, int] = json.loads(description)
+    # Not by `logging.disable`, which would silence the worker's own log too.
+    floor = levels.pop(_DISABLED, -1) + 1
+    if floor:
+        levels.setdefault(_ROOT, logging.WARNING)
+        levels = {name: max(level, floor) for name, level in levels.items()}
+    for name in _replaced.keys() - levels.keys():
+        _exchange(name, _replaced.pop(name))
+    for name, level in levels.items():
+        _replaced.setdefault(name, _exchange(name, level))
+    if logging.lastResort is not None:  # It stands in for the caller's handlers.
+        logging.lastResort.setLevel(logging.NOTSET if levels else logging.WARNING)
+
+
+def _exchange(name: str, level: int) -> int:
+    logger = logging.getLogger(name)
+    if (old := logger.level) != level:
+        logger.setLevel(level)
+    return old

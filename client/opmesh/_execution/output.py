@@ -6,12 +6,12 @@ import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
 from opmesh._session.ambient import current_body
-from opmesh._session.inside import leaves_no_trace
+from opmesh._session.call_context import leaves_no_trace
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.device_spec import short_task
 
 if TYPE_CHECKING:
-    from opmesh._execution.body import Body
+    from opmesh._execution.body import BodyContext
 
 _LONGEST_LINE = 1 << 16
 
@@ -50,13 +50,13 @@ def capture() -> None:
         sys.stdout, sys.stderr = _Redirected(sys.stdout, False), _Redirected(sys.stderr, True)
 
 
-def finish(body: Body) -> None:
+def finish(body: BodyContext) -> None:
     for stderr, text in enumerate(body.unfinished_lines):
         if text:
             _send(body, text, bool(stderr))
 
 
-def show(caller: Body | None, output: worker_pb2.Output) -> None:
+def show(caller: BodyContext | None, output: worker_pb2.Output) -> None:
     """Takes a callee's output. On a worker, it goes on to the caller's own caller."""
     if caller is not None and caller.link is not None and isinstance(sys.stdout, _Redirected):
         output.request = caller.request
@@ -71,7 +71,7 @@ def show(caller: Body | None, output: worker_pb2.Output) -> None:
         pass  # A closed stream must not end the link.
 
 
-def _send(body: Body, text: str, stderr: bool) -> None:
+def _send(body: BodyContext, text: str, stderr: bool) -> None:
     assert body.link is not None
     output = worker_pb2.Output(
         request=body.request,

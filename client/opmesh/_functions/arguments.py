@@ -11,16 +11,16 @@ import torch
 
 from opmesh._execution import modes
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.ambient import current_body
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Mark, Use
-from opmesh._session.lane import Horizon
-from opmesh._session.peer import Device
+from opmesh._session.lane import WaitLimit
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import remote, scope
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.tensors.parcel import Parcel, Slot, encode_slots
+from opmesh_runtime.tensors.codec import Payload, Slot, encode_slots
 from opmesh_runtime.transport.link import TransferScope
 
 
@@ -34,7 +34,7 @@ class CallArguments:
     #: The tensors that require grad, in the order in which the device numbers them.
     leaves: Sequence[torch.Tensor] = ()
     differentiable = grad_enabled = False
-    #: As for a `Packer`.
+    #: As for a `PayloadPickler`.
     cut_off = ""
     #: See `worker_pb2.Call`.
     seed = 0
@@ -44,7 +44,7 @@ class CallArguments:
     uses: Sequence[tuple[Handle, Use]] = ()
     #: The calls whose results it takes, by the key under which each is to be delivered.
     awaited: Mapping[int, Any] = MappingProxyType({})
-    horizon: Horizon | None = None
+    horizon: WaitLimit | None = None
     _items: Sequence[Any] = ()
     _captures: Sequence[Slot] = ()
     _slots: Sequence[Slot] = ()
@@ -54,24 +54,24 @@ class CallArguments:
         serialized: SerializedFunction,
         args: Any,
         kwargs: dict[str, Any],
-        device: Device | None,
+        device: PeerDevice | None,
     ) -> None:
-        packer = Packer(for_a_call=True)
-        packer.excuses_hooks = serialized.users_code
-        self._pickle = packer.pack((args, kwargs), f"An argument of {serialized.name}")
+        pickler = PayloadPickler(for_a_call=True)
+        pickler.defers_hook_errors = serialized.users_code
+        self._pickle = pickler.pack((args, kwargs), f"An argument of {serialized.name}")
         self._serialized = serialized
-        self.device = device or _choose_device(packer)
+        self.device = device or _choose_device(pickler)
         self._modes = modes.present(serialized.users_code)
-        if not (packer.items or serialized.values or serialized.captures):
+        if not (pickler.items or serialized.values or serialized.captures):
             return
-        self._items = packer.items
-        self._opened = {id(h) for h in packer.references if h.device is self.device}
-        everything = (*serialized.values, *serialized.captures, *packer.items)
+        self._items = pickler.items
+        self._opened = {id(h) for h in pickler.references if h.device is self.device}
+        everything = (*serialized.values, *serialized.captures, *pickler.items)
         self.leaves = [t for t in everything if isinstance(t, torch.Tensor) and t.requires_grad]
         self.differentiable = self._modes.grad_enabled and bool(self.leaves)
         self.grad_enabled, self.cut_off = (
             self._modes.grad_enabled,
-            packer.cut_off or serialized.cut_off,
+            pickler.cut_off or serialized.cut_off,
         )
         self.tensors = {
             index: item
@@ -114,7 +114,7 @@ class CallArguments:
         with TransferScope(peer.link) as ship:
             if self._captures:
                 call.captures.extend(encode_slots(self._captures, codec.Encoder(ship)))
-            Parcel(self._pickle, self._slots).encode_into(call.arguments, ship)
+            Payload(self._pickle, self._slots).encode_into(call.arguments, ship)
             while True:
                 prepared = serialized.prepare(peer, ship)
                 with peer.lock:
@@ -126,7 +126,7 @@ class CallArguments:
         self, executor: Executor, uses: list[tuple[Handle, Use]], awaited: dict[int, Any], item: Any
     ) -> Slot:
         if hasattr(item, "_opmesh_bind"):
-            self.horizon = self.horizon or executor._here()
+            self.horizon = self.horizon or executor._limit_here()
             item = item._opmesh_bind(self.horizon)
         if not isinstance(item, torch.Tensor | Handle):
             key = self.device.peer.new_id()
@@ -143,19 +143,19 @@ class CallArguments:
         return Slot(handle.describe(), requires_grad)
 
 
-def _choose_device(packer: Packer) -> Device:
-    if packer.references:
-        return packer.references[0].device
+def _choose_device(pickler: PayloadPickler) -> PeerDevice:
+    if pickler.references:
+        return pickler.references[0].device
     if (
-        packer.items
+        pickler.items
         and scope.current_scope() is None
         and current_body.get() is None
-        and not packer.packed
+        and not pickler.packed
     ):
-        for item in packer.items:
+        for item in pickler.items:
             if type(item) is remote.RemoteTensor:
                 return item._handle.device
-        for item in packer.items:
+        for item in pickler.items:
             if hasattr(item, "settled"):  # The call of a future. Its result lives there.
                 return item.device  # type: ignore[no-any-return]
     return scope.scope_or_home()

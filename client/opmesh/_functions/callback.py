@@ -12,17 +12,22 @@ import torch
 from opmesh._functions.calls import Call
 from opmesh._functions.future import Future
 from opmesh._functions.serialized import SerializedFunction, name_of
-from opmesh._serialization.pickling import Packer
-from opmesh._session.ambient import LOCAL_HOST, current_body, current_client, home_name
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session.ambient import (
+    LOCAL_HOST,
+    current_body,
+    current_client,
+    executor_scope,
+    home_name,
+)
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._session.handle import Handle
-from opmesh._session.lane import Horizon
-from opmesh._tensor import moving, remote, scope
-from opmesh._tensor.transfer import map_structure
+from opmesh._session.lane import WaitLimit
+from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.trees import tree_map
 
 OutDtypes = torch.dtype | Sequence[torch.dtype] | None
 
@@ -49,12 +54,12 @@ class PyFunction:
                 call = Call(serialized, (self, args, kwargs), {}, scope.resolve(LOCAL_HOST))
                 result = call.run_outside_lanes(math.inf)
             target = None if device is None or device.name == home_name() else device
-            return map_structure(result, lambda value: _brought(value, target))
+            return tree_map(lambda value: _brought(value, target), result)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         fn: Any = self._fn
         if not isinstance(fn, Handle) and current_client().engine.endpoint.task == LOCAL_TASK:
             fn = _ClientCallable(fn)
@@ -67,10 +72,10 @@ class _ClientCallable:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        return packer.handle(self if packer.for_a_call else self._opmesh_bind(None))
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        return pickler.handle(self if pickler.for_a_call else self._opmesh_bind(None))
 
-    def _opmesh_bind(self, horizon: Horizon | None) -> Handle:
+    def _opmesh_bind(self, horizon: WaitLimit | None) -> Handle:
         return current_client().keep((self._fn, horizon), LOCAL_HOST)
 
 
@@ -98,17 +103,17 @@ def _call_back(callback: PyFunction, args: Any, kwargs: dict[str, Any]) -> Any:
     body, fn = current_body.get(), callback._fn
     assert body is not None
     if isinstance(fn, Handle):
-        fn, body.executor._horizon = body.client.context.table.objects[fn.id].value
+        fn, body.executor._wait_limit = body.client.context.table.objects[fn.id].value
     return _run(fn, callback._name, callback._out_dtypes, args, kwargs)
 
 
 def _run(fn: Any, name: str, out_dtypes: OutDtypes, args: Any, kwargs: dict[str, Any]) -> Any:
     def plain(value: Any) -> Any:
         if isinstance(value, Future):
-            return map_structure(value.result(), plain)
-        return moving.move(value, None) if type(value) is remote.RemoteTensor else value
+            return tree_map(plain, value.result())
+        return moves.move(value, None) if type(value) is remote.RemoteTensor else value
 
-    result = users_code(fn, *map_structure((args, kwargs), plain))
+    result = users_code(fn, *tree_map(plain, (args, kwargs)))
     if out_dtypes is None or (result is None and isinstance(out_dtypes, torch.dtype)):
         return result
     several = isinstance(result, list | tuple)
@@ -141,4 +146,4 @@ def _converted(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 def _brought(value: Any, device: Any) -> Any:
     value = _read_if_variable(value)
-    return moving.bring(value, device) if isinstance(value, torch.Tensor) else value
+    return moves.bring(value, device) if isinstance(value, torch.Tensor) else value

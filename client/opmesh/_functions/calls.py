@@ -17,13 +17,13 @@ from opmesh._functions import results
 from opmesh._functions.arguments import CallArguments
 from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_body, current_executor
+from opmesh._session.call_context import end_any_trial
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Use
-from opmesh._session.inside import end_any_trial
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._session.settings import log_placement, settings
-from opmesh._tensor import remote, unplanned
+from opmesh._tensor import remote, special_ops
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.cancellation import CancelToken, check_cancelled, current_token
@@ -56,7 +56,7 @@ class Call:
         serialized: SerializedFunction,
         args: Any,
         kwargs: dict[str, Any],
-        device: Device | None = None,
+        device: PeerDevice | None = None,
     ) -> None:
         end_any_trial()
         self.name = serialized.name
@@ -90,9 +90,9 @@ class Call:
 
     def repeatable(self) -> Call:
         """In `torch.utils.checkpoint`, has the body draw the same numbers when it is run again."""
-        if unplanned.may_be_recomputed():
+        if special_ops.may_be_recomputed():
             assert self._arguments is not None
-            self._arguments.seed = unplanned.draw_ticket()
+            self._arguments.seed = special_ops.draw_ticket()
         return self
 
     def submit(self) -> None:
@@ -121,8 +121,8 @@ class Call:
         executor, arguments = current_executor(), self._arguments
         assert arguments is not None
         marks = arguments.bind(executor)
-        if executor._horizon is not None:
-            marks = [(lane, executor._horizon.clamp(lane, at)) for lane, at in marks]
+        if executor._wait_limit is not None:
+            marks = [(lane, executor._wait_limit.clamp(lane, at)) for lane, at in marks]
         ready = [lane.reached(at) for lane, at in marks if at > lane.done]
         if all(request.wait(deadline - time.monotonic()) for request in ready):
             self._send(arguments, lambda item: self.device.peer.link.request(item, self._request))
@@ -158,7 +158,9 @@ class Call:
         Those of one function add up instead, and calls that share a variable may have to meet.
         """
         leaves = (t for t in self._graph.leaves if type(t) is remote.RemoteTensor)
-        debtors = [c for leaf in leaves for c in list(leaf._debtors) if c.name != self.name]
+        debtors = [
+            c for leaf in leaves for c in list(leaf._gradient_writers) if c.name != self.name
+        ]
         for call in debtors:
             call.pay_gradients()
             call._end_debts()
@@ -170,14 +172,14 @@ class Call:
         ]
         self._unpacking = threading.RLock()
         for leaf in self._owed:
-            vars(leaf).setdefault("_debtors", {})[self] = None
+            vars(leaf).setdefault("_gradient_writers", {})[self] = None
         self.settled.on_done(
             lambda done: None if done.value and done.value.sets_gradients else self._end_debts()
         )
 
     def _end_debts(self) -> None:
         for leaf in self._owed:
-            vars(leaf).get("_debtors", {}).pop(self, None)
+            vars(leaf).get("_gradient_writers", {}).pop(self, None)
 
     def take_error(self) -> common_pb2.Error:
         """Instead of `read`, for a call that has failed. It counts as reported."""
@@ -193,7 +195,7 @@ class Call:
 
     def _note_heard(self) -> None:
         if self._executor is not None:
-            self._executor._forgive(self._key)
+            self._executor._drop_cancellation(self._key)
         lost = self.device.peer.link.error is not None
         if self._lane is not None and lost and self.settled.error and not self._refusal():
             self._lane.heard = self._lane.position
@@ -219,7 +221,7 @@ class Call:
             return
         with self._settling:
             if not self.settled.done:
-                executor._owe(self._key, self.device, error)
+                executor._defer_cancellation(self._key, self.device, error)
                 self.cancel(error)
 
     def _check_tokens(self) -> None:

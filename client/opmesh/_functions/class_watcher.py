@@ -10,26 +10,26 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.watching import Watch
-from opmesh._session import classes
-from opmesh._tensor import holders
+from opmesh._execution.captures import CaptureGuard
+from opmesh._session import user_code
+from opmesh._tensor import transfer
 
 
 class ClassWatcher:
     """Threads may race to change it, which only sends a class that did not need to be."""
 
     def __init__(self) -> None:
-        self._unchanged: dict[type, Watch] = {}
+        self._unchanged: dict[type, CaptureGuard] = {}
         self._changed: tuple[type, ...] = ()
 
     def add(self, value: Any) -> None:
         """The user's classes of all that it holds."""
-        met, _ = holders.reachable(value, lambda each: isinstance(each, torch.Tensor))
+        met, _ = transfer.reachable(value, lambda each: isinstance(each, torch.Tensor))
         kinds = {each if isinstance(each, type) else type(each) for each in met.values()}
         for cls in {base for kind in kinds for base in kind.__mro__}:
             known = cls in self._unchanged or cls in self._changed
-            if not known and classes.travels_by_value(cls.__module__):
-                self._unchanged[cls] = Watch(cls)
+            if not known and user_code.travels_by_value(cls.__module__):
+                self._unchanged[cls] = CaptureGuard(cls)
 
     def changed(self) -> tuple[type, ...]:
         """Those that have ever changed, which each later call is to bring along."""

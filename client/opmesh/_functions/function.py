@@ -11,14 +11,14 @@ from opmesh._functions.future import Future, seconds
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import ambient
-from opmesh._session.inside import current_replica
+from opmesh._session.call_context import current_replica
 from opmesh._tensor import scope
-from opmesh._tensor.transfer import leaves_of
 from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnimplementedError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.trees import tree_leaves
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ class Function(Generic[T]):
 
         As a call of its own, it would get copies of the replica's objects, and no replica context.
         """
-        given = leaves_of((args, kwargs))
+        given = tree_leaves((args, kwargs))
         if scope.current_scope() is not None or any(isinstance(x, Ref | Future) for x in given):
             return None
         return functools.partial(users_code, self._fn, args, kwargs)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from opmesh._serialization.pickling import Here, Packer, ask
+from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
 from opmesh._tensor.transfer import fetch
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError
@@ -92,11 +92,11 @@ class Future(Generic[T]):
             raise
         return self.result()
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         # Autograd must see the result, and the user may have changed one that they have read.
-        if self._value is not _UNREAD or self._call.differentiable or not packer.for_a_call:
+        if self._value is not _UNREAD or self._call.differentiable or not pickler.for_a_call:
             return _same, (self.result(),)
-        return ask, (Here, "awaited", packer.slot(self._call))
+        return ask, (CurrentUnpickler, "awaited", pickler.slot(self._call))
 
     def _opmesh_state(self) -> Any:
         return None if self._value is _UNREAD else [self._value]

@@ -13,11 +13,10 @@ import torch
 from opmesh._execution import modes
 from opmesh._functions.calls import Call
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._session.ambient import current_client, home_name
+from opmesh._session.ambient import current_client, executor_scope, home_name
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._session.handle import Handle
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import threads
@@ -26,7 +25,7 @@ from opmesh_runtime.base.errors import CancelledError, OpmeshError
 T = TypeVar("T")
 
 #: A device, a function, and its arguments.
-CallSpec = tuple[Device, Callable[..., Any], tuple[Any, ...]]
+CallSpec = tuple[PeerDevice, Callable[..., Any], tuple[Any, ...]]
 
 
 class InternalCalls:
@@ -52,7 +51,7 @@ class InternalCalls:
 
     def run(
         self,
-        device: Device,
+        device: PeerDevice,
         function: Callable[..., T],
         *args: Any,
         timeout: float = math.inf,
@@ -71,7 +70,7 @@ class InternalCalls:
             call.on_unread = on_unread
             return call.run_outside_lanes(timeout)  # type: ignore[no-any-return]
 
-    def notify(self, device: Device, function: Callable[..., Any], *args: Any) -> None:
+    def notify(self, device: PeerDevice, function: Callable[..., Any], *args: Any) -> None:
         """Does `run` on another thread, and returns at once. A failure is ignored."""
 
         def send() -> None:
@@ -80,7 +79,7 @@ class InternalCalls:
 
         threads.spawn(send, "opmesh-notify")
 
-    def run_in_lane(self, device: Device, function: Callable[..., T], *args: Any) -> T:
+    def run_in_lane(self, device: PeerDevice, function: Callable[..., T], *args: Any) -> T:
         """Calls the function after the current executor's work on that device.
 
         A device of this process needs no call, so there the function runs directly.
@@ -159,11 +158,11 @@ def find(handle: Handle) -> Any:
     return handle.device.peer.client.context.table.objects[handle.id].value
 
 
-def is_local(device: Device) -> bool:
+def is_local(device: PeerDevice) -> bool:
     """Whether the device belongs to the engine that is running the caller."""
     peer = device.peer
     return peer.link.peer.incarnation == peer.client.engine.endpoint.incarnation
 
 
-def is_lost(device: Device) -> bool:
+def is_lost(device: PeerDevice) -> bool:
     return device.peer.link.error is not None

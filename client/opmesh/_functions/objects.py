@@ -11,7 +11,7 @@ from opmesh._functions.calls import Call
 from opmesh._functions.class_watcher import ClassWatcher
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction, name_of
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name
 from opmesh._tensor import scope
 from opmesh_runtime.base.device_spec import DeviceSpec
@@ -42,7 +42,7 @@ def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> R
 def fetch_object(ref: Ref[T]) -> T:
     with torch.no_grad():
         parts = Call(SerializedFunction(_take_apart, "om.fetch"), (ref,), {}).run()
-    return snapshots.put_together(parts, local=True)  # type: ignore[no-any-return]
+    return pickling.put_together(parts, local=True)  # type: ignore[no-any-return]
 
 
 def _following(call: Call, sent: Any) -> Ref[Any]:
@@ -61,6 +61,6 @@ def _create(factory: Callable[..., T], *args: Any) -> Ref[T]:
     return _keep(users_code(factory, args, {}))
 
 
-def _take_apart(value: Any) -> snapshots.Parts:
+def _take_apart(value: Any) -> pickling.Parts:
     """Copies the tensors during the object's turn, so that they are of one moment."""
-    return snapshots.freeze(snapshots.take_apart(value, "The object"))
+    return pickling.freeze(pickling.take_apart(value, "The object"))

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from opmesh._execution import output
-from opmesh._execution.body import Body
-from opmesh._execution.landing import surroundings
+from opmesh._execution.body import BodyContext
+from opmesh._execution.default_device import body_scope
 from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
 from opmesh._session.ambient import current_body, current_client, home_name
-from opmesh._tensor import moving, scope
-from opmesh._tensor.transfer import map_structure
+from opmesh._tensor import moves, scope
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import AlreadyExistsError
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.trees import tree_map
 
 
 def publish(name: str, fn: Callable[..., Any], *, device: str | DeviceSpec) -> None:
@@ -100,17 +100,21 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _serve(context: Context, device: Device, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller, token = current_body.get(), current_token.get()
-    body = Body(context, device, caller.link, caller.request) if caller else Body(context, device)
+    body = (
+        BodyContext(context, device, caller.link, caller.request)
+        if caller
+        else BodyContext(context, device)
+    )
     if token is not None:
         token.add(body.cancel)
 
     def plain(value: Any) -> Any:
         """Handles belong to the publisher's context, and mean nothing in the caller's."""
-        return moving.bring(value, None) if isinstance(value, torch.Tensor) else value
+        return moves.bring(value, None) if isinstance(value, torch.Tensor) else value
 
-    with body, surroundings(body):
+    with body, body_scope(body):
         try:
-            return map_structure(users_code(fn, args, kwargs), plain)
+            return tree_map(plain, users_code(fn, args, kwargs))
         except BaseException:
             body.unwind()
             raise

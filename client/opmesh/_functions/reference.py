@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from opmesh._functions.class_watcher import ClassWatcher
-from opmesh._serialization.pickling import Here, Packer, ask
+from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
 from opmesh._session.handle import Handle
 
 T = TypeVar("T")
@@ -38,10 +38,10 @@ class Ref(Generic[T]):
                 "which receives the object, or use om.fetch(ref) for a local copy."
             )
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        packer.references.append(self._handle)
-        classes = self._opmesh_state() if packer.for_a_call else ()
-        return ask, (Here, "reference", packer.slot(self._handle), Ref, *classes)
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        pickler.references.append(self._handle)
+        classes = self._opmesh_state() if pickler.for_a_call else ()
+        return ask, (CurrentUnpickler, "reference", pickler.slot(self._handle), Ref, *classes)
 
     def _opmesh_state(self) -> tuple[type, ...]:
         return () if self._followed is None else self._followed.changed()

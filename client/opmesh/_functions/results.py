@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.tape import Tape
+from opmesh._execution.runner import SavedGraph
 from opmesh._functions import calls
 from opmesh._functions.arguments import CallArguments
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._serialization import subclasses
-from opmesh._serialization.pickling import Unpacker, is_plain
+from opmesh._serialization import reducers
+from opmesh._serialization.pickling import PayloadUnpickler, is_plain
 from opmesh._session.client import Client
 from opmesh._session.handle import Handle
-from opmesh._session.peer import Device
-from opmesh._tensor import moving, remote, scope
+from opmesh._session.peer import PeerDevice
+from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnimplementedError
@@ -59,7 +59,7 @@ class CallersGraph:
 
     def check_unchanged(self) -> None:
         if self._cut_off:
-            raise subclasses.no_gradient(self._cut_off)
+            raise reducers.no_gradient(self._cut_off)
         if any(tensor._version != version for tensor, version in self._lent.values()):
             raise FailedPreconditionError(
                 f"An input of {self.name} has been modified by an inplace operation since the "
@@ -67,7 +67,7 @@ class CallersGraph:
             )
 
 
-def _is_lent(tensor: remote.RemoteTensor, device: Device) -> bool:
+def _is_lent(tensor: remote.RemoteTensor, device: PeerDevice) -> bool:
     handle = tensor._handle
     return tensor.requires_grad if handle.storage.shared else handle.device is not device
 
@@ -137,7 +137,9 @@ class CallResult:
     def _load(self, call: CallersGraph, contents: list[Any]) -> Any:
         try:
             data = self.parcel.pickle
-            return pickle.loads(data) if is_plain(data) else Unpacker(data, contents).unpack()
+            return (
+                pickle.loads(data) if is_plain(data) else PayloadUnpickler(data, contents).unpack()
+            )
         except OpmeshError:
             raise
         except Exception as error:
@@ -149,7 +151,7 @@ class CallResult:
 
 def _set_gradient(leaf: torch.Tensor, sent: torch.Tensor | None, new: torch.Tensor | None) -> None:
     with scope.entered(None), torch.no_grad():
-        new = None if new is None else moving.bring(new, moving.location(leaf)).to(leaf.device)
+        new = None if new is None else moves.bring(new, moves.location(leaf)).to(leaf.device)
         # Calls that were queued together each began with no gradient, and theirs add up.
         now = remote.gradient_now(leaf)
         remote.set_gradient(
@@ -162,9 +164,13 @@ class _RemoteGraph(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tape: Ref[Tape], outputs: list[Handle], call: CallersGraph, *inputs: torch.Tensor
+        ctx: Any,
+        tape: Ref[SavedGraph],
+        outputs: list[Handle],
+        call: CallersGraph,
+        *inputs: torch.Tensor,
     ) -> Any:
-        ctx.tape, ctx.homes = tape, [(moving.location(t), t.device) for t in inputs]
+        ctx.tape, ctx.homes = tape, [(moves.location(t), t.device) for t in inputs]
         ctx.call = call
         ctx.set_materialize_grads(False)
         return tuple(remote.wrap(handle) for handle in outputs)
@@ -183,10 +189,12 @@ class _RemoteGraph(torch.autograd.Function):
             arguments = (ctx.tape, seeds, accumulate)
             gradients = calls.Call(_backward(), arguments, {}).run() or gradients
         pairs = zip(gradients, ctx.homes, strict=True)
-        back = (g if g is None else moving.bring(g, home).to(on) for g, (home, on) in pairs)
+        back = (g if g is None else moves.bring(g, home).to(on) for g, (home, on) in pairs)
         return None, None, None, *back
 
 
 @functools.cache
 def _backward() -> SerializedFunction:
-    return SerializedFunction(Tape.backward, "the backward pass of a function", users_code=True)
+    return SerializedFunction(
+        SavedGraph.backward, "the backward pass of a function", users_code=True
+    )

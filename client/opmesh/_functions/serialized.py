@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.watching import Watch
-from opmesh._serialization.pickling import Here, Packer, ask
-from opmesh._session import streams
+from opmesh._execution.captures import CaptureGuard
+from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
+from opmesh._session import generators
 from opmesh._session.peer import Peer
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.tensors.parcel import Parcel, Slot
+from opmesh_runtime.tensors.codec import Payload, Slot
 
 # What one engine keeps for one link. The function called last stays, whatever its size.
 _MAX_FUNCTIONS = 1024
@@ -29,12 +29,12 @@ _copies = itertools.count(1)
 _in_use: weakref.WeakValueDictionary[bytes, SerializedFunction] = weakref.WeakValueDictionary()
 
 
-class _FunctionPacker(Packer):
+class _FunctionPacker(PayloadPickler):
     """Keeps plain tensors with the function, and numbers what each call supplies from -1 down."""
 
     def __init__(self, read_only: bool) -> None:
         super().__init__(for_a_call=True)
-        self.excuses_hooks, self.read_only = True, read_only
+        self.defers_hook_errors, self.read_only = True, read_only
 
     def _begin(self) -> None:
         super()._begin()
@@ -47,15 +47,15 @@ class _FunctionPacker(Packer):
         return -len(self.captures)
 
     def reducer_override(self, obj: Any) -> Any:
-        if streams.is_stream(obj):
-            return ask, (Here, "stream", *streams.describe(obj))
+        if generators.is_host_generator(obj):
+            return ask, (CurrentUnpickler, "stream", *generators.describe_captured(obj))
         return super().reducer_override(obj)
 
 
 class SerializedFunction:
     """A function as it was when this was made. Immutable."""
 
-    #: As for a `Packer`.
+    #: As for a `PayloadPickler`.
     read_only = False
 
     def __init__(
@@ -63,21 +63,23 @@ class SerializedFunction:
     ) -> None:
         #: Whether it is or runs the user's code, and so needs its caller's modes and settings.
         self.users_code = users_code
-        self._watch = Watch(function) if reused else None  # First, so that it misses no change.
-        packer = _FunctionPacker(self.read_only)
+        self._watch = (
+            CaptureGuard(function) if reused else None
+        )  # First, so that it misses no change.
+        pickler = _FunctionPacker(self.read_only)
         if self._watch is not None:
-            packer.namespaces = self._watch.namespaces()
-        data = packer.pack(function, f"The function {name}")
+            pickler.namespaces = self._watch.namespaces()
+        data = pickler.pack(function, f"The function {name}")
         #: Equal functions share their bytes on an engine, but not what is unpickled from them.
-        self.copy = next(_copies) if reused and not packer.varies else 0
+        self.copy = next(_copies) if reused and not pickler.varies else 0
         self.name = name
         #: The plain tensors that it captured, which go with it.
-        self.values: list[torch.Tensor] = packer.items
+        self.values: list[torch.Tensor] = pickler.items
         #: The handles and futures that it captured, which go with each call.
-        self.captures = packer.captures
-        self.stateful = packer.stateful
-        self.cut_off, self.compiles = packer.cut_off, packer.compiles
-        self._parcel = Parcel(data, [Slot(value, value.requires_grad) for value in self.values])
+        self.captures = pickler.captures
+        self.stateful = pickler.stateful
+        self.cut_off, self.compiles = pickler.cut_off, pickler.compiles
+        self._parcel = Payload(data, [Slot(value, value.requires_grad) for value in self.values])
         digest = hashlib.blake2b(data, digest_size=20)
 
         def absorb(memory: memoryview) -> int:

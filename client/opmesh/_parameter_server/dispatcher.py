@@ -15,7 +15,7 @@ from opmesh._parameter_server.exactly_once import registry_of
 from opmesh._parameter_server.scheduled_call import AttemptResult, ScheduledCall, SchedulerWorker
 from opmesh._parameter_server.server_state import ServerState, live_states
 from opmesh._session.ambient import current_executor
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.device_selector import JobSelector
@@ -58,7 +58,7 @@ class Dispatcher:
         self._stalls = StallPolicy()
         self._queue: deque[ScheduledCall] = deque()
         self._workers: dict[
-            Device, SchedulerWorker
+            PeerDevice, SchedulerWorker
         ] = {}  # The one that has been free longest is first.
         self._resources: weakref.WeakValueDictionary[int, PerWorker[Any]] = (
             weakref.WeakValueDictionary()
@@ -82,14 +82,14 @@ class Dispatcher:
         with self._lock:
             self.raise_failure()
             self._queue.append(call)
-            current_executor()._cover(self)
+            current_executor()._include(self)
             self._advance()
         return call
 
     def add_resource(self, resource: PerWorker[Any]) -> None:
         with self._lock:
             self._resources[resource._id] = resource
-            current_executor()._cover(self)
+            current_executor()._include(self)
             self._advance()
 
     def drain(self) -> None:
@@ -158,9 +158,9 @@ class Dispatcher:
     def _note_state(self) -> None:
         busy = self._busy()
         if busy or self._failure is not None:
-            self._client.backlogs.add(self)
+            self._client.pending_work.add(self)
         else:
-            self._client.backlogs.discard(self)
+            self._client.pending_work.discard(self)
         if busy:
             self._idle = self._idle or Promise()
         elif (idle := self._idle) is not None:
@@ -291,7 +291,7 @@ class Dispatcher:
                     if worker.call is not None:
                         self._look_for_stall(worker.call, worker.device)
 
-    def _look_for_stall(self, call: ScheduledCall, device: Device) -> None:
+    def _look_for_stall(self, call: ScheduledCall, device: PeerDevice) -> None:
         if call.running is None or call.stall == "ended":
             return
         (sent, since), timeout = call.running, self._controller.selector.timeout
@@ -305,14 +305,14 @@ class Dispatcher:
         threads.spawn(work, "opmesh-scheduled-stall")
 
 
-def _report(call: ScheduledCall, device: Device, sent: Call | None, seconds: float) -> None:
+def _report(call: ScheduledCall, device: PeerDevice, sent: Call | None, seconds: float) -> None:
     stack = _NOT_BEGUN if sent is None else stack_of(sent)
     if not call.settled.done:
         text = "%s has been running on %s for %.0f s. It is at:\n%s"
         _log.warning(text, call.name, device.name, seconds, stack)
 
 
-def _time_out(call: ScheduledCall, device: Device, sent: Call | None, timeout: float) -> None:
+def _time_out(call: ScheduledCall, device: PeerDevice, sent: Call | None, timeout: float) -> None:
     call.token.cancel(
         DeadlineExceededError(
             f"{call.name} on {device.name} did not finish in {timeout:g} s, and was "

@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 from opmesh._parameter_server.messages import Delta, Field, Key
 from opmesh._parameter_server.traced_numbers import plain as plain_number
 from opmesh._serialization import hooks
-from opmesh._session.classes import ClassKeepingUnpickler
-from opmesh._tensor import moving, remote
+from opmesh._session.user_code import ClassKeepingUnpickler
+from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica.snapshot import set_state, state_of
 from opmesh._training.replica.state_index import _ATOMS, StateIndex
@@ -174,7 +174,7 @@ class PythonState:
                 for key, value in holder.items():
                     if not (
                         served and key in ("state", "state_dict", "step")
-                    ) and not moving.is_own_hook(value):
+                    ) and not moves.is_own_hook(value):
                         yield (number, self._name(key)), value
             else:
                 yield (number, _WHOLE), self._whole(number)
@@ -226,7 +226,7 @@ class _FieldPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _decode_tensor, (codec.Encoder().tensor(obj.detach()).SerializeToString(),)
         if type(obj) is remote.RemoteTensor or (type(obj) is torch.Tensor and obj.grad_fn):
             with torch.no_grad():
-                plain = moving.copy_value(obj, None)
+                plain = moves.copy_value(obj, None)
             if plain.is_cpu:
                 return plain.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return self.reducer_override(plain)

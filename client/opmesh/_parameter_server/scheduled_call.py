@@ -13,9 +13,9 @@ from opmesh._functions.future import Future
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import server_calls, step_session
 from opmesh._parameter_server.exactly_once import AttemptToken
-from opmesh._serialization.pickling import Packer
-from opmesh._session import raising
-from opmesh._session.peer import Device
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session import client
+from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.calls import shipment_of
 from opmesh._training.controller.controller import TrainingController
@@ -87,7 +87,7 @@ class ScheduledCall:
 
     def exception(self) -> BaseException:
         assert self.settled.error is not None
-        return raising.exception_for([error_codec.to_proto(self.settled.error)])
+        return client.exception_for([error_codec.to_proto(self.settled.error)])
 
     def read(self) -> Any:
         self.was_read = True
@@ -123,9 +123,9 @@ class ScheduledFuture(Future[T]):
                 self._on_interrupt()
             raise
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        if getattr(packer, "for_a_run", False) and not self.done():
-            return packer.handle(_PendingFuture(self))
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        if getattr(pickler, "for_a_run", False) and not self.done():
+            return pickler.handle(_PendingFuture(self))
         return _same, (self.result(),)
 
 
@@ -156,7 +156,7 @@ AttemptResult = tuple[bytes, list[Any]] | OpmeshError
 class SchedulerWorker:
     """One start of a process. The dispatcher's lock guards it, but for `attempt`."""
 
-    def __init__(self, device: Device, scheduler: int, controller: TrainingController) -> None:
+    def __init__(self, device: PeerDevice, scheduler: int, controller: TrainingController) -> None:
         self.id, self.device = random_id(), device
         self.call: ScheduledCall | None = None
         #: The resources that it has been asked to make.

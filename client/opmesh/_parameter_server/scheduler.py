@@ -12,8 +12,8 @@ from opmesh._parameter_server import step_session
 from opmesh._parameter_server.dispatcher import Dispatcher
 from opmesh._parameter_server.scheduled_call import ScheduledFuture
 from opmesh._parameter_server.strategy import ParameterServerStrategy
-from opmesh._serialization.pickling import Packer
-from opmesh._session.peer import Device
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.shipments import Shipments, managers_of
@@ -132,11 +132,11 @@ class PerWorker(Generic[T]):
     def __deepcopy__(self, memo: Any) -> PerWorker[T]:
         return self
 
-    def _arguments(self, device: Device) -> RunArguments:
+    def _arguments(self, device: PeerDevice) -> RunArguments:
         return RunArguments(self._shipment, (_context_of(device),), {})
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        packer.varies = True
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        pickler.varies = True
         return step_session.look_up_resource, (self._scheduler, self._id)
 
 
@@ -148,7 +148,7 @@ class _MakeIterator:
         return iter(self._iterable)
 
 
-def _context_of(device: Device) -> InputContext:
+def _context_of(device: PeerDevice) -> InputContext:
     """Each device is a worker. Lost ones count too, so that a restart changes no one's pipeline."""
     own = DeviceSpec.from_string(device.name)
     mine = (own.task or 0, own.device_index or 0)

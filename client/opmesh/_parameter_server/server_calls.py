@@ -14,16 +14,16 @@ from opmesh._functions import internal
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server.messages import Field, ShardUpdate
 from opmesh._parameter_server.server_shard import ServerShard
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name
-from opmesh._session.inside import current_replica
-from opmesh._tensor import moving, remote, scope
-from opmesh._tensor.transfer import map_structure
+from opmesh._session.call_context import current_replica
+from opmesh._tensor import moves, remote, scope
 from opmesh._training.replica import results
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.tensors.trees import tree_map
 
 _calls = internal.InternalCalls("a parameter server's ")
 #: By bundle and device. Only the client has a `Ref` to each, so a lost worker leaks none.
@@ -59,7 +59,7 @@ def call_servers(requests: Sequence[ServerRequest], by_handle: bool = False) -> 
 def bring(data: bytes, contents: list[Any]) -> tuple[bytes, list[Any]]:
     """Completes what `results.pack` has made with the tensors that it left on their device."""
     left = remote.RemoteTensor
-    return data, [moving.copy_value(c, None) if type(c) is left else c for c in contents]
+    return data, [moves.copy_value(c, None) if type(c) is left else c for c in contents]
 
 
 def skeleton_of(shard: ServerShard) -> Any:
@@ -70,14 +70,14 @@ def contents_of(shard: ServerShard, slots: list[int], states: bool) -> Any:
     """Those tensors, the optimizers' state if wanted, and the cells."""
     tensors = {slot: shard.tensors[slot] for slot in slots}
     # New containers, since an answer that leaves its tensors is pickled after the shard's turn.
-    return tensors, map_structure(shard.states, lambda x: x) if states else [], shard.fields()
+    return tensors, tree_map(lambda x: x, shard.states) if states else [], shard.fields()
 
 
 def overwrite(
     shard: ServerShard, fields: dict[Field, bytes], states: dict[int, dict[int, Any]]
 ) -> None:
     """Completes a load whose tensors have been written through their handles."""
-    states = map_structure(states, lambda x: moving.bring(x, None) if torch.is_tensor(x) else x)
+    states = tree_map(lambda x: moves.bring(x, None) if torch.is_tensor(x) else x, states)
     known = {field: version for field, (version, _) in shard.fields().items()}
     shard.update(ShardUpdate(fields=fields, states=states), known, [])
     shard.touch()
@@ -114,9 +114,9 @@ def _start(call: Callable[[], Any]) -> Promise[tuple[Any, Exception | None]]:
 
 
 def _create_shard(
-    state_id: int, parts: snapshots.Parts, tables: set[int], skeleton: Any
+    state_id: int, parts: pickling.Parts, tables: set[int], skeleton: Any
 ) -> Ref[ServerShard]:
-    tensors, classes, states = snapshots.put_together(snapshots.freeze(parts), local=True)
+    tensors, classes, states = pickling.put_together(pickling.freeze(parts), local=True)
     shard = _shards[state_id, home_name()] = ServerShard(tensors, tables, classes, states, skeleton)
     return Ref(current_client().keep(shard, home_name()))
 

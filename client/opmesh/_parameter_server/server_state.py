@@ -24,11 +24,11 @@ from opmesh._parameter_server.skeleton import (
     TensorSlot,
     place_tensors,
 )
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session.ambient import executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._state.variable import Variable, variable_of
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import fetch
 from opmesh._training.replica.replica import replica_of
 from opmesh._training.replica.state_index import StateIndex
@@ -56,21 +56,21 @@ class ServerState:
         """`loads` has the bytes on each server so far."""
         self.id = random_id()
         self._on_drop = partial(on_drop, self.id)
-        packer = SkeletonPacker(objects)
-        contents = place_tensors(packer, loads)
+        pickler = SkeletonPacker(objects)
+        contents = place_tensors(pickler, loads)
         homes = {content.server for content in contents if isinstance(content, TensorSlot)}
         servers = tuple(s for s in loads if s in homes) or (min(loads, key=loads.__getitem__),)
-        self.skeleton = Skeleton(StateAddress(self.id, servers), packer.data, contents, variable)
+        self.skeleton = Skeleton(StateAddress(self.id, servers), pickler.data, contents, variable)
         self.slots = self.skeleton.slots
         self._variables = {
             address: item
-            for address, item in zip(contents, packer.items, strict=True)
+            for address, item in zip(contents, pickler.items, strict=True)
             if isinstance(address, StateAddress)
         }
         tables = {index for index, slot in self.slots.items() if slot.kind == "table"}
         self._shards = [
             server_calls.create_shard(
-                server, self.id, packer.shard(self._on(server)), tables, skeleton
+                server, self.id, pickler.shard(self._on(server)), tables, skeleton
             )
             for server in servers
             for skeleton in [self.skeleton if server == servers[0] else None]
@@ -177,8 +177,8 @@ class ServerObject(Replicated[T]):
     def __repr__(self) -> str:
         return f"<Replicated {self._kind.__name__} of {self._strategy!r}>"
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        packer.varies = True
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        pickler.varies = True
         return step_session.look_up, (
             self._controller.id,
             self._state.skeleton.address,
@@ -215,11 +215,11 @@ class ServerObject(Replicated[T]):
 
     def _gradients(self, view: Any) -> Gradients:
         """The workers have them. They go to the servers, since workers need not see the folder."""
-        homes = {key: moving.location(tensor) for key, tensor in state_tree.gradient_holders(view)}
+        homes = {key: moves.location(tensor) for key, tensor in state_tree.gradient_holders(view)}
 
         def to_servers(found: Gradients) -> Gradients:
             with executor_scope(Executor()) as executor:
-                copies = {key: moving.copy_value(t, homes.get(key)) for key, t in found.items()}
+                copies = {key: moves.copy_value(t, homes.get(key)) for key, t in found.items()}
                 executor.wait()
             return copies
 

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from opmesh._parameter_server.messages import StateAddress
 from opmesh._parameter_server.python_state import PythonState
-from opmesh._serialization import optimizers, snapshots
-from opmesh._serialization.pickling import Here, Packer, Unpacker, ask
+from opmesh._serialization import pickling, reducers
+from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, PayloadUnpickler, ask
 from opmesh._tensor import remote
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica.state_index import StateIndex
@@ -57,7 +57,7 @@ class Skeleton(NamedTuple):
         return [content for content in self.contents if isinstance(content, StateAddress)]
 
 
-class SkeletonPacker(Packer):
+class SkeletonPacker(PayloadPickler):
     """Takes the user's objects apart, and changes nothing in them."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
@@ -84,9 +84,9 @@ class SkeletonPacker(Packer):
     def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
         reduction = super().tensor(tensor, rebuild)
         *arguments, _gradient, rebuild = reduction[1]
-        return ask, (Here, *arguments[1:], None, rebuild), *reduction[2:]
+        return ask, (CurrentUnpickler, *arguments[1:], None, rebuild), *reduction[2:]
 
-    def shard(self, slots: Sequence[int]) -> snapshots.Parts:
+    def shard(self, slots: Sequence[int]) -> pickling.Parts:
         """What the server of those slots starts with."""
         items = {slot: self.items[slot] for slot in slots}
         states = [
@@ -95,7 +95,7 @@ class SkeletonPacker(Packer):
         ]
         tensors = {slot: item.detach() for slot, item in items.items()}
         classes = list(map(type, self.optimizers))
-        return snapshots.take_apart((tensors, classes, states), "An optimizer's state")
+        return pickling.take_apart((tensors, classes, states), "An optimizer's state")
 
 
 class AssembledObjects:
@@ -134,7 +134,7 @@ def settings_of(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-class _SkeletonUnpacker(Unpacker):
+class _SkeletonUnpacker(PayloadUnpickler):
     def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
         dressed = isinstance(self.contents[index], nn.Parameter)
         return super().tensor(index, leaf, parameter and not dressed, grad, rebuild)
@@ -150,7 +150,7 @@ def _steps_on_servers(optimizer: Optimizer) -> bool:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     held = StateIndex(settings_of(optimizer))
     return (
-        optimizers.is_ordinary(optimizer)
+        reducers.is_ordinary_optimizer(optimizer)
         and all(type(parameter) in _ORDINARY for parameter in parameters)
         and set(map(id, optimizer.state)) <= set(map(id, parameters))
         and not (held.optimizers or held.modules)
@@ -174,7 +174,7 @@ def _kinds(modules: Sequence[nn.Module]) -> dict[int, Any]:
 def _content(item: Any, kinds: dict[int, Any]) -> Any:
     if hasattr(item, "_variable_address"):
         return item._variable_address
-    content = snapshots._content(item)
+    content = pickling._content(item)
     if not isinstance(content, torch.Tensor):
         return content
     if content.layout is not torch.strided:
@@ -184,14 +184,14 @@ def _content(item: Any, kinds: dict[int, Any]) -> Any:
     return TensorSlot(kinds.get(id(item), "other"), content.shape, strides, content.dtype)
 
 
-def place_tensors(packer: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
+def place_tensors(pickler: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
     """Its contents, with a server in each slot: the largest first, each to the emptiest."""
-    contents, loads = list(packer.contents), dict(loads)
+    contents, loads = list(pickler.contents), dict(loads)
     slots = {
-        id(packer.items[i]): i for i, each in enumerate(contents) if isinstance(each, TensorSlot)
+        id(pickler.items[i]): i for i, each in enumerate(contents) if isinstance(each, TensorSlot)
     }
     groups = [{index} for index in slots.values()]
-    for optimizer in packer.optimizers:
+    for optimizer in pickler.optimizers:
         if not _treats_parameters_apart(optimizer):
             parameters = (id(p) for group in optimizer.param_groups for p in group["params"])
             its = {slots[key] for key in parameters if key in slots}

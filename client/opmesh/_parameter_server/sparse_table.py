@@ -69,7 +69,7 @@ class SparseTable(torch.Tensor):
             return _FACTORIES[func](args[1], dtype=dtype, device=table.device)
         _refuse(str(func))
 
-    def _opmesh_reduce(self, packer: Any) -> NoReturn:
+    def _opmesh_reduce(self, pickler: Any) -> NoReturn:
         _refuse("Sending it from a function")
 
 

@@ -17,8 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from opmesh._parameter_server.messages import Delta, Field
 from opmesh._parameter_server.python_state import ABSENT, PythonState
 from opmesh._parameter_server.traced_numbers import NUMBERS, TracedNumber, plain, recompute, trace
-from opmesh._tensor.transfer import map_structure
 from opmesh._training.replica.state_index import StateIndex
+from opmesh_runtime.tensors.trees import tree_map
 
 #: A container's id, and a key or an index in it.
 _Location = tuple[int, Any]
@@ -318,7 +318,7 @@ class MetricMerger:
     def _note_update(self, calls: list[tuple[Any, Any]], /, *args: Any, **kwargs: Any) -> None:
         # `forward` may update twice: once for good, and once for the batch's own value.
         if not (self._metric._enable_grad and self._metric.full_state_update is not False):
-            calls.append(map_structure((args, kwargs), _copy))
+            calls.append(tree_map(_copy, (args, kwargs)))
         self._update(*args, **kwargs)
 
     def _present(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import Body
+from opmesh._execution.body import BodyContext
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import server_calls
 from opmesh._parameter_server.exactly_once import AttemptToken, applied_once
@@ -17,7 +17,7 @@ from opmesh._parameter_server.messages import ShardUpdate, StateAddress, WriteId
 from opmesh._parameter_server.skeleton import Skeleton
 from opmesh._parameter_server.working_copy import ScheduledWriteOrder, WorkingCopy, WriteOrder
 from opmesh._session.ambient import current_body, current_client, home_name
-from opmesh._session.inside import current_replica, end_any_trial
+from opmesh._session.call_context import current_replica, end_any_trial
 from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import copies, results
 from opmesh._training.replica.context import ReplicaContext
@@ -30,7 +30,7 @@ from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.metrics import RecoveryCause
 
 # Each call, and each replica's lane, touches only its own entry.
-_sessions: weakref.WeakKeyDictionary[Body, StepSession] = weakref.WeakKeyDictionary()
+_sessions: weakref.WeakKeyDictionary[BodyContext, StepSession] = weakref.WeakKeyDictionary()
 #: The first run since each replica's gradients were last synchronized, where a replay would begin.
 _oldest: weakref.WeakKeyDictionary[Replica, int] = weakref.WeakKeyDictionary()
 
@@ -43,7 +43,7 @@ class CachedCopy(NamedTuple):
     #: The strategy's variables that the objects hold.
     variables: dict[StateAddress, Any]
 
-    def _opmesh_reduce(self, packer: Any) -> Any:
+    def _opmesh_reduce(self, pickler: Any) -> Any:
         """A new replica needs only the gradients. The servers have the rest."""
         tensors = self.copy.assembled.tensors
         gradients = {slot: t.grad for slot, t in tensors.items() if t.grad is not None}

@@ -17,7 +17,7 @@ from opmesh._parameter_server.server_state import (
     ServerVariable,
     live_states,
 )
-from opmesh._session import backlog
+from opmesh._session import executor
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
 from opmesh._training.controller.device_selector import JobSelector
@@ -106,7 +106,7 @@ class ParameterServerStrategy(Strategy):
     def _settle(self, scheduled_too: bool) -> None:
         """Waits, and raises a failure that has not been reported."""
         for each in (self._controller, *(self._dispatchers if scheduled_too else ())):
-            if errors := backlog.settle([each]):
+            if errors := executor.settle([each]):
                 raise errors.pop()
 
 

@@ -26,7 +26,7 @@ from opmesh._parameter_server.server_calls import ServerRequest
 from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.skeleton import AssembledObjects, Skeleton, TensorSlot, settings_of
 from opmesh._parameter_server.sparse_table import SparseTable
-from opmesh._session.inside import current_replica
+from opmesh._session.call_context import current_replica
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica import copies
 from opmesh._training.replica.untraced import untraced

@@ -77,7 +77,7 @@ def _compile(original: Any, options: dict[str, Any] | None) -> Any:
     return torch.compile(original, **options)
 
 
-class Skeletons:
+class FunctionPool:
     """Has the next version of a function take over the function objects of the last.
 
     The compiler ties its work to a function's code and globals, so new ones would be compiled

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from opmesh._tensor import moving, remote
+from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 #: A tensor's tables of hooks, by attribute.
@@ -25,8 +25,8 @@ def of(leaf: torch.Tensor) -> Hooks:
     """The tables themselves, so that a handle that travels with them still removes its hook."""
     if leaf._backward_hooks is None and leaf._post_accumulate_grad_hooks is None:
         return {}
-    tables = {name: getattr(leaf, name) or {} for name in moving.HOOK_TABLES}
-    return {name: t for name, t in tables.items() if not all(map(moving.is_own_hook, t.values()))}
+    tables = {name: getattr(leaf, name) or {} for name in moves.HOOK_TABLES}
+    return {name: t for name, t in tables.items() if not all(map(moves.is_own_hook, t.values()))}
 
 
 def install(tensor: torch.Tensor, hooks: Hooks) -> None:
@@ -58,7 +58,7 @@ def left_out(hooks: list[tuple[Any, list[int]]]) -> Iterator[None]:
     """For gradients that go back to the caller, where those hooks then run."""
     aside = [(table, key, table[key]) for table, keys in hooks for key in keys if key in table]
     for table, key, _ in aside:
-        table[key] = moving.no_hook
+        table[key] = moves.no_hook
     try:
         yield
     finally:
@@ -75,7 +75,7 @@ def tables_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor
         if name in _MODULE_TABLES
     ]
     for tensor in filter(remote.is_parameter, tensors):
-        for name in moving.HOOK_TABLES:
+        for name in moves.HOOK_TABLES:
             if getattr(tensor, name) is None:
                 setattr(tensor, name, OrderedDict())
             tables.append(getattr(tensor, name))

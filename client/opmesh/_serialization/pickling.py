@@ -18,29 +18,29 @@ import torch
 from torch._utils import _get_obj_state, _set_obj_state
 from torch.amp.grad_scaler import GradScaler
 
-from opmesh._serialization import compiled, hooks, optimizers, parametrized, subclasses, whereabouts
-from opmesh._serialization.stamps import stamp
-from opmesh._session import amp, classes
+from opmesh._serialization import compiled, diagnostics, hooks, reducers
+from opmesh._session import amp, user_code
+from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
-from opmesh._session.inside import current_body
-from opmesh._tensor import remote
+from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.tensors.raw import fingerprint
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
 _UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
 _NO_FILE = "<dynamic-code>"
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. What it takes out is in `items`: tensors, handles and futures.
 
-    A class takes part by defining `_opmesh_reduce(packer)`, which works like `__reduce__`.
+    A class takes part by defining `_opmesh_reduce(pickler)`, which works like `__reduce__`.
     """
 
     #: Whether the remote tensors that it meets arrive as copies that must not be written.
     read_only = False
     #: Whether hooks that cannot be pickled are refused only if a backward pass comes to them.
-    excuses_hooks = False
+    defers_hook_errors = False
     #: The ids of the classes that are only namespaces, of which each unpickling makes its own.
     namespaces: Collection[int] = ()
 
@@ -71,14 +71,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(value)
         except _UNPICKLABLE as error:
-            if self.excuses_hooks and self._met_hooks and not self._refuses_hooks:
+            if self.defers_hook_errors and self._met_hooks and not self._refuses_hooks:
                 self._refuses_hooks = True
                 self._file.truncate(self._file.seek(0))
                 self.clear_memo()
                 self._begin()
                 return self.pack(value, what)
             raise InvalidArgumentError(
-                f"{what} cannot be sent, because {_culprit(value)} cannot be pickled: "
+                f"{what} cannot be sent, because {_unpicklable_part(value)} cannot be pickled: "
                 f"{error}. Make that part where it is needed, inside the function or with "
                 "om.create."
             ) from error
@@ -92,7 +92,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def handle(self, item: Any) -> Any:
         """A reduction that gives the item's handle, even on the handle's own device."""
-        return ask, (Here, "handle", self.slot(item))
+        return ask, (CurrentUnpickler, "handle", self.slot(item))
 
     def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
         """`rebuild` makes the wrapper from a handle. Without it, one at home is a plain tensor."""
@@ -103,11 +103,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if own_hooks:
             self._met_hooks = True
             own_hooks = hooks.refusing(own_hooks) if self._refuses_hooks else own_hooks
-        if kind not in _PLAIN and subclasses.is_foreign(kind):
-            extras, tensor, rebuild = _get_obj_state(tensor), subclasses.plain(tensor), kind
+        if kind not in _PLAIN and reducers.is_foreign_subclass(kind):
+            extras, tensor, rebuild = _get_obj_state(tensor), reducers.as_plain(tensor), kind
         state = (extras, own_hooks) if extras or own_hooks else None
         method = "read_only" if self.read_only and kind is remote.RemoteTensor else "tensor"
-        return ask, (Here, method, self.slot(tensor), *flags, grad, rebuild), state, *_SET
+        return (
+            ask,
+            (CurrentUnpickler, method, self.slot(tensor), *flags, grad, rebuild),
+            state,
+            *_SET,
+        )
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -126,24 +131,24 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is torch.Generator and obj.device.type == "cpu":
             return _generator, (obj.get_state().numpy().tobytes(),)
-        if kind is FunctionType and compiled.is_wrapper(obj) and classes.is_pickled_whole(obj):
+        if kind is FunctionType and compiled.is_wrapper(obj) and user_code.is_pickled_whole(obj):
             return self._compiled(obj)
         if id(obj) in self.namespaces:
-            return classes.reduce_apart(obj)
+            return user_code.reduce_apart(obj)
         if kind is FunctionType or isinstance(obj, type):
-            if classes.travels_by_value(obj.__module__):
+            if user_code.travels_by_value(obj.__module__):
                 self.by_value(obj)
         elif kind is ModuleType:
-            if classes.travels_by_value(obj.__name__):
+            if user_code.travels_by_value(obj.__name__):
                 self.by_value(obj)
         elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
             self.stateful.append(obj)
             return (
-                optimizers.reduce(obj)
-                if optimizers.is_ordinary(obj)
-                else optimizers.with_hooks(obj)
+                reducers.reduce_optimizer(obj)
+                if reducers.is_ordinary_optimizer(obj)
+                else reducers.reduce_custom_optimizer(obj)
             )
         elif isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise UnimplementedError(
@@ -160,11 +165,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if hasattr(kind, "_opmesh_replicated"):
                 self.stateful.append(obj)
             return reduce(obj, self)
-        elif subclasses.is_foreign(kind):
-            if subclasses.is_simple(obj):
+        elif reducers.is_foreign_subclass(kind):
+            if reducers.is_simple_subclass(obj):
                 return self.tensor(obj)
             self.cut_off = kind.__name__ if obj.requires_grad else self.cut_off
-            return subclasses.reduce_whole(obj)
+            return reducers.reduce_subclass(obj)
         return super().reducer_override(obj)
 
     def _module(self, module: torch.nn.Module) -> Any:
@@ -172,8 +177,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._compiled(module)
         self.stateful.append(module)
         forward = vars(module).get("_compiled_call_impl")
-        if parametrized.is_parametrized(module):
-            reduction = parametrized.reduce(module)
+        if reducers.is_parametrized(module):
+            reduction = reducers.reduce_parametrized(module)
         elif forward is None:
             return NotImplemented
         else:
@@ -189,11 +194,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def by_value(self, code: Any) -> None:
         """Told of each function, class and module of the user's own."""
         if isinstance(code, type):
-            classes.note_sent(code)
+            user_code.note_sent(code)
             self.compiles |= compiled.may_be_compiled(code)
 
 
-class _Witness(Packer):
+class _DiagnosingPickler(PayloadPickler):
     """Pickles again what has failed, to see at which object."""
 
     last: Any = None
@@ -205,13 +210,13 @@ class _Witness(Packer):
         return super().reducer_override(obj)
 
 
-def _culprit(value: Any) -> str:
-    witness = _Witness()
+def _unpicklable_part(value: Any) -> str:
+    witness = _DiagnosingPickler()
     with contextlib.suppress(Exception):
         try:
             witness.dump(value)
         except _UNPICKLABLE:
-            if path := whereabouts.path_to(witness.last, value):
+            if path := diagnostics.path_to(witness.last, value):
                 return f"`{path}`"
     return "part of it"
 
@@ -221,17 +226,17 @@ def _is_no_file(part: object) -> bool:
 
 
 def is_plain(data: bytes | memoryview) -> bool:
-    """True only if the pickle names no class or function, and so needs no `Unpacker`."""
+    """True only if the pickle names no class or function, and so needs no `PayloadUnpickler`."""
     return type(data) is bytes and len(data) < 256 and pickle.STACK_GLOBAL not in data
 
 
-class Here:
-    """Unpickles as the `Unpacker` that is at work."""
+class CurrentUnpickler:
+    """Unpickles as the `PayloadUnpickler` that is at work."""
 
 
-def ask(unpacker: Unpacker, method: str, *args: Any) -> Any:
-    """In a reduction, has the unpacker at the other end make the value."""
-    return getattr(unpacker, method)(*args)
+def ask(unpickler: PayloadUnpickler, method: str, *args: Any) -> Any:
+    """In a reduction, has the unpickler at the other end make the value."""
+    return getattr(unpickler, method)(*args)
 
 
 def _new(cls: Any) -> Any:
@@ -245,7 +250,7 @@ def _generator(state: bytes) -> torch.Generator:
 
 def _set_attributes(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:
     extras, own_hooks = state
-    if extras and subclasses.is_foreign(type(tensor)):
+    if extras and reducers.is_foreign_subclass(type(tensor)):
         _set_obj_state(tensor, extras)
     elif extras:
         vars(tensor).update(extras)
@@ -256,7 +261,7 @@ def _set_attributes(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None])
 _SET = (None, None, _set_attributes)
 
 
-class Unpacker(classes.ClassKeepingUnpickler):
+class PayloadUnpickler(user_code.ClassKeepingUnpickler):
     """`contents` has an entry for each slot: a tensor or a handle."""
 
     def __init__(self, data: bytes | memoryview, contents: list[Any]) -> None:
@@ -269,10 +274,10 @@ class Unpacker(classes.ClassKeepingUnpickler):
         try:
             return self.load()
         finally:
-            self.memo.clear()  # It holds this unpacker, and so would keep the value in a cycle.
+            self.memo.clear()  # It holds this unpickler, and so would keep the value in a cycle.
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name == "Here":
+        if module == __name__ and name == "CurrentUnpickler":
             return self
         return super().find_class(module, name)
 
@@ -293,9 +298,11 @@ class Unpacker(classes.ClassKeepingUnpickler):
         kind = rebuild if isinstance(rebuild, type) else None
         tensor = self.make_tensor(index, None if kind else rebuild)
         if kind is not None:
-            tensor = subclasses.become(tensor, kind, leaf or self.needs_grad(index))
+            tensor = reducers.as_subclass(tensor, kind, leaf or self.needs_grad(index))
         elif tensor.is_leaf:
-            tensor = remote.dress(tensor, leaf or self.needs_grad(index), parameter, {})
+            tensor = remote.restore_attributes(
+                tensor, leaf or self.needs_grad(index), parameter, {}
+            )
         if grad is not None and tensor.is_leaf:
             tensor.grad = grad
         self.tensors[index % len(self.contents)] = tensor
@@ -305,8 +312,8 @@ class Unpacker(classes.ClassKeepingUnpickler):
         """The copy of a remote tensor that a step, or a scheduled function, has."""
         tensor, body = self.tensor(index, *rest), current_body.get()
         assert body is not None
-        before = stamp(tensor, in_a_body=True)
-        body.read_only.append(lambda: stamp(tensor, in_a_body=True) == before)
+        before = fingerprint(tensor, in_a_body=True)
+        body.read_only.append(lambda: fingerprint(tensor, in_a_body=True) == before)
         return tensor
 
     def make_tensor(self, index: int, rebuild: Any) -> torch.Tensor:
@@ -317,3 +324,33 @@ class Unpacker(classes.ClassKeepingUnpickler):
 
     def needs_grad(self, index: int) -> bool:
         return False
+
+
+#: A pickle, and for each of its slots a tensor, or the handle of what is kept by reference.
+Parts = tuple[bytes, list[Any]]
+
+
+def take_apart(value: Any, what: str) -> Parts:
+    pickler = PayloadPickler()
+    data = pickler.pack(value, what)
+    return data, [_content(item) for item in pickler.items]
+
+
+def freeze(parts: Parts) -> Parts:
+    """Replaces its tensors with plain copies of their present values."""
+    data, items = parts
+    return data, [i if isinstance(i, Handle) else moves.copy_value(i, None) for i in items]
+
+
+def put_together(parts: Parts, local: bool) -> Any:
+    data, items = parts
+    if local:
+        items = [i if isinstance(i, Handle) else moves.bring(i, None) for i in items]
+    return PayloadUnpickler(data, items).unpack()
+
+
+def _content(item: Any) -> Any:
+    if not isinstance(item, torch.Tensor):
+        return item
+    by_reference = isinstance(item, remote.RemoteTensor) and type(item) is not remote.RemoteTensor
+    return remote.handle_of(item) if by_reference else item.detach()

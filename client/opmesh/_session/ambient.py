@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from opmesh._session import process
+from opmesh._session.call_context import current_body as current_body
 from opmesh._session.client import Client
 from opmesh._session.executor import Executor
-from opmesh._session.inside import current_body as current_body
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 
 if TYPE_CHECKING:
@@ -56,3 +58,24 @@ def _leave_all() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_all)
+
+
+@contextlib.contextmanager
+def executor_scope(executor: Executor) -> Iterator[Executor]:
+    """Makes `executor` this thread's. Leaving the scope does not wait for it."""
+    if not isinstance(executor, Executor):
+        raise TypeError(f"om.executor_scope takes an om.Executor, not {type(executor).__name__}.")
+    body = current_body.get()
+    if body is not None and executor not in body.executors:
+        executor._wait_limit = executor._wait_limit or body.executor._wait_limit
+        body.executors.append(executor)
+    outer, ambient.executor = ambient.executor, executor
+    try:
+        yield executor
+    finally:
+        ambient.executor = outer
+
+
+def async_wait() -> None:
+    """Waits for the current executor, and raises what has failed and not been reported."""
+    current_executor().wait()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from opmesh._session.inside import current_body
+from opmesh._session.call_context import current_body
 from opmesh_runtime.base.errors import FailedPreconditionError
 
 #: A scaler's attribute: whether it is to be enabled on a GPU.

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import linecache
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opmesh._session import raising, subprocesses
-from opmesh._session.backlog import Backlog
+from opmesh._session import user_code
+from opmesh._session.call_context import current_body
+from opmesh._session.executor import PendingWork
+from opmesh._session.generators import CapturedGenerators
 from opmesh._session.handle import OBJECT, Handle, Storage
-from opmesh._session.inside import current_body
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Device, Peer
+from opmesh._session.peer import Peer, PeerDevice
 from opmesh._session.settings import settings
-from opmesh._session.streams import Streams
+from opmesh._session.user_code import ClassKeepingUnpickler
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
-from opmesh_runtime.base import threads
+from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.promise import Promise
@@ -44,22 +49,22 @@ class Client:
         self._lock = threading.Lock()  # Guards changes to `_peers`, which is replaced whole.
         self._peers: dict[Link, Peer] = {}
         # Each is valid for one view. Any thread may replace either pair, or add to the first.
-        self._resolved: tuple[object, dict[DeviceSpec, Device]] = (None, {})
+        self._resolved: tuple[object, dict[DeviceSpec, PeerDevice]] = (None, {})
         self._seen = (_NO_VIEW, FilteredView(self.engine.endpoint.task, _NO_VIEW))
         self._closing: Promise[None] = Promise()
         self._sweeping = False
         #: Lanes that were lost with submitted calls in them, and the position of the last.
         self.lost_calls: dict[Lane, int] = {}
         #: Those that have work pending or a failure to report.
-        self.backlogs: set[Backlog] = set()
+        self.pending_work: set[PendingWork] = set()
         #: A trace's last chance to ask the workers for their spans.
         self.before_close: Callable[[], None] | None = None
         #: The generators that its functions have captured.
-        self.streams = Streams()
+        self.generators = CapturedGenerators()
         #: The last copy of each function that compiles, by device and name. A call takes it out.
         self.compiled: dict[tuple[str, str], Any] = {}
         context.token.add(self._closing.fail)
-        subprocesses.send_code_by_value()
+        user_code.send_code_by_value()
 
     @property
     def closed(self) -> bool:
@@ -98,7 +103,7 @@ class Client:
         if self.engine.directory is not None and self.engine.directory.version < version:
             self.engine.directory.refresh()
 
-    def resolve(self, spec: DeviceSpec) -> Device:
+    def resolve(self, spec: DeviceSpec) -> PeerDevice:
         """The first device that the name matches. With no job, it is one of this task's."""
         now = self.engine.directory.view if self.engine.directory else _NO_VIEW
         view, devices = self._resolved
@@ -139,9 +144,9 @@ class Client:
         body = current_body.get()
         failures = [error for error in errors if error.failure]
         self.dismiss([e.failure for e in failures if body is None or body.owns(e.lane)])
-        exception = raising.exception_for(errors)
+        exception = exception_for(errors)
         if body is not None and errors[0].failure and not body.owns(errors[0].lane):
-            vars(exception)[raising.INHERITED] = (errors[0].failure, errors[0].lane)
+            vars(exception)[INHERITED] = (errors[0].failure, errors[0].lane)
         return exception
 
     def dismiss(self, failures: Sequence[int]) -> None:
@@ -176,7 +181,7 @@ class Client:
             self._seen = (now, sight)
         return sight
 
-    def _find(self, spec: DeviceSpec) -> tuple[Device, bool]:
+    def _find(self, spec: DeviceSpec) -> tuple[PeerDevice, bool]:
         home = self._own if spec.job is None else DeviceSpec(spec.job, 0, 0)
         task = str(home.merge(DeviceSpec(None, spec.replica, spec.task)))
         wanted = DeviceSpec(device_type=spec.device_type, device_index=spec.device_index)
@@ -221,3 +226,35 @@ class Client:
             for peer in self.peers():
                 if peer.dropped or peer.dropped_lanes:
                     peer.sweep()
+
+
+#: The attribute under which an exception in a function keeps the failure that it stands for.
+INHERITED = "_opmesh_failure"
+
+_BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
+
+
+def exception_for(errors: Sequence[common_pb2.Error]) -> BaseException:
+    """The first error, with a note for each other one that says something else."""
+    first = errors[0]
+    exception: BaseException = error_codec.from_proto(first)
+    if first.traceback:
+        exception.__cause__ = error_codec.RemoteTraceback(
+            f"\n{_BARE_FRAME.sub(_quote, first.traceback)}"
+        )
+    if first.pickled_exception:
+        # If its class does not exist here, the message names it.
+        with contextlib.suppress(Exception):
+            cause = exception.__cause__
+            exception = ClassKeepingUnpickler(io.BytesIO(first.pickled_exception)).load()
+            exception.__cause__ = cause
+    for message in dict.fromkeys(error.message for error in errors):
+        if message != first.message:
+            exception.add_note(f"Also: {message}")
+    return exception
+
+
+def _quote(frame: re.Match[str]) -> str:
+    """Adds the source line, which a worker lacks for a notebook's cell or another host's file."""
+    line = linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{frame[0]}    {line}\n" if line else frame[0]

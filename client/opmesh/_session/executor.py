@@ -6,10 +6,10 @@ import itertools
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Sequence
+from typing import Protocol
 
-from opmesh._session.backlog import Backlog, settle
-from opmesh._session.lane import Horizon, Lane, closed_error
-from opmesh._session.peer import Device
+from opmesh._session.lane import Lane, WaitLimit, closed_error
+from opmesh._session.peer import PeerDevice
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import check_cancelled
@@ -35,13 +35,13 @@ class Executor:
         self._serial = next(_serials)
         self._streaming = enable_streaming_enqueue
         self._blocking = not (enable_async or enable_streaming_enqueue)
-        self._horizon: Horizon | None = None
-        self._backlogs: Collection[Backlog] = ()
+        self._wait_limit: WaitLimit | None = None
+        self._pending_work: Collection[PendingWork] = ()
         self._lock = threading.RLock()  # Guards changes to the fields below.
-        self._lanes: dict[Device, Lane] = {}
+        self._lanes: dict[PeerDevice, Lane] = {}
         self._latest: Sequence[Lane] = ()  # With streaming off, where the last item went.
         # Of calls, until they are reported or their context closes.
-        self._cancellations: dict[object, tuple[Device, OpmeshError]] = {}
+        self._cancellations: dict[object, tuple[PeerDevice, OpmeshError]] = {}
         self._abandoned = False
 
     def __del__(self) -> None:
@@ -67,42 +67,42 @@ class Executor:
 
     def _may_have_work(self) -> bool:
         """False if a wait would have nothing to wait for or to report."""
-        return bool(self._lanes or self._cancellations or self._backlogs)
+        return bool(self._lanes or self._cancellations or self._pending_work)
 
-    def _here(self) -> Horizon:
+    def _limit_here(self) -> WaitLimit:
         """The place that its work has come to."""
-        return Horizon(self._serial, self._lanes.values())
+        return WaitLimit(self._serial, self._lanes.values())
 
-    def _cover(self, backlog: Backlog) -> None:
+    def _include(self, backlog: PendingWork) -> None:
         """Has its waits include that work too."""
-        if backlog not in self._backlogs:
+        if backlog not in self._pending_work:
             with self._lock:
-                self._backlogs = weakref.WeakSet([*self._backlogs, backlog])
+                self._pending_work = weakref.WeakSet([*self._pending_work, backlog])
 
-    def _owe(self, call: object, device: Device, error: OpmeshError) -> None:
-        """Has its next wait report that call's cancellation, unless `_forgive` comes first."""
+    def _defer_cancellation(self, call: object, device: PeerDevice, error: OpmeshError) -> None:
+        """Has its next wait report that call's cancellation, unless that is dropped first."""
         with self._lock:
             self._cancellations[call] = device, error
 
-    def _forgive(self, call: object) -> None:
+    def _drop_cancellation(self, call: object) -> None:
         with self._lock:
             self._cancellations.pop(call, None)
 
     def _drain(self) -> None:
         """Waits for all that has been queued, and leaves its failures to be reported later."""
-        for backlog in list(self._backlogs):
+        for backlog in list(self._pending_work):
             backlog.drain()
         for done in [lane.reached(lane.position) for lane in self._lanes.values()]:
             done.wait()
 
-    def _lane(self, device: Device) -> Lane:
+    def _lane(self, device: PeerDevice) -> Lane:
         """The lane for the next item on that device."""
         if not self._streaming:
             return self._lanes_for([device])[0]
         check_cancelled()
         return self._open(device)
 
-    def _lanes_for(self, devices: Iterable[Device]) -> list[Lane]:
+    def _lanes_for(self, devices: Iterable[PeerDevice]) -> list[Lane]:
         """The lanes for the next item, which runs on all those devices at once."""
         check_cancelled()
         lanes = [self._open(device) for device in devices]
@@ -119,7 +119,7 @@ class Executor:
         for lane in lanes:
             lane.make_room()
 
-    def _open(self, device: Device) -> Lane:
+    def _open(self, device: PeerDevice) -> Lane:
         lane = self._lanes.get(device)
         if device.peer.link.error is not None:
             if lane is not None:
@@ -132,7 +132,7 @@ class Executor:
                 raise closed_error()
             lanes = {d: lane for d, lane in self._lanes.items() if not _finished(lane)}
             if device not in lanes:
-                lanes[device] = Lane(device, self._serial, self._horizon)
+                lanes[device] = Lane(device, self._serial, self._wait_limit)
             self._lanes = lanes
             return lanes[device]
 
@@ -165,7 +165,7 @@ class Executor:
             errors += [
                 error_codec.fresh(e) for at, e in cancelled.values() if not at.peer.client.closed
             ]
-            errors += settle(self._backlogs)
+            errors += settle(self._pending_work)
         return errors
 
     def _cancel_lane(self, lane: Lane) -> None:
@@ -197,3 +197,15 @@ def _finished(lane: Lane) -> bool:
     """Its link has ended, and there is nothing left to tell the user."""
     ended = lane.peer.link.error is not None
     return ended and (not lane.unheard or lane.peer.client.closed)
+
+
+class PendingWork(Protocol):
+    def drain(self) -> None:
+        """Waits for all of it, and leaves its failure to be reported later."""
+
+    def settle(self) -> BaseException | None:
+        """Waits for all of it. If a failure has not been reported, the result is its report."""
+
+
+def settle(pending_work: Iterable[PendingWork]) -> list[BaseException]:
+    return [error for backlog in list(pending_work) if (error := backlog.settle()) is not None]

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
+import pickle
 import random
+import threading
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
 import torch
+
+from opmesh_runtime.base.ids import random_id
 
 GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.random}
 KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -49,3 +54,60 @@ def _with_lists(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _with_lists(part) for name, part in state.items()}
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+
+
+_KEPT = 256
+
+_lock = threading.Lock()  # Guards every table of this module's.
+#: By id, since few of them take weak references. Holding one keeps its id from being used again.
+_names: OrderedDict[int, tuple[Any, int]] = OrderedDict()
+
+
+def is_host_generator(obj: Any) -> bool:
+    on_host = not isinstance(obj, torch.Generator) or obj.device.type == "cpu"
+    return type(obj) in KINDS and on_host
+
+
+def describe_captured(generator: Any) -> tuple[int, bytes]:
+    """Its name, and its state."""
+    with _lock:
+        entry = _names.get(id(generator)) or (generator, random_id())
+        _keep(_names, id(generator), entry)
+    return entry[1], _pickle_generator(generator)
+
+
+class CapturedGenerators:
+    """The generators that have come to one engine's devices for one client."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[tuple[str, int], tuple[bytes, Any]] = OrderedDict()
+
+    def find(self, device: str, name: int, state: bytes, apart: bool) -> Any:
+        """It starts again if its caller's state has changed. With `apart`, the result is a copy."""
+        with _lock:
+            entry = self._known.get((device, name))
+            if entry is None or entry[0] != state:
+                entry = state, _load_generator(state)
+            _keep(self._known, (device, name), entry)
+        return _load_generator(_pickle_generator(entry[1])) if apart else entry[1]
+
+
+def _keep(table: OrderedDict[Any, Any], key: Any, entry: Any) -> None:
+    table[key] = entry
+    table.move_to_end(key)
+    if len(table) > _KEPT:
+        table.popitem(last=False)
+
+
+def _pickle_generator(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        with torch._C._DisableTorchDispatch():
+            return pickle.dumps(bytearray(generator.get_state().numpy()))
+    return pickle.dumps(generator)
+
+
+def _load_generator(state: bytes) -> Any:
+    value = pickle.loads(state)
+    if isinstance(value, bytearray):
+        return torch.Generator().set_state(torch.frombuffer(value, dtype=torch.uint8))
+    return value

@@ -13,7 +13,7 @@ from opmesh_runtime.tensors.meta import Meta
 
 if TYPE_CHECKING:
     from opmesh._session.lane import Lane
-    from opmesh._session.peer import Device
+    from opmesh._session.peer import PeerDevice
 
 #: A place in a lane: it is reached when that many items are done.
 Mark = tuple["Lane", int]
@@ -73,7 +73,7 @@ class Handle:
 
     __slots__ = ("__weakref__", "_on_drop", "born", "device", "id", "meta", "storage")
 
-    def __init__(self, device: Device, id: int, meta: Meta, storage: Storage) -> None:
+    def __init__(self, device: PeerDevice, id: int, meta: Meta, storage: Storage) -> None:
         self.device = device
         self.id = id
         self.meta = meta

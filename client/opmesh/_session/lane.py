@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from opmesh._session.handle import Handle, Mark, Use
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError
@@ -20,7 +20,7 @@ _CHECKPOINTS = 4
 _BYTES_PER_ITEM = 16 << 10
 
 
-class Horizon:
+class WaitLimit:
     """A caller's place in its executor, past which its callbacks must not wait for it."""
 
     def __init__(self, owner: int, lanes: Iterable[Lane]) -> None:
@@ -39,7 +39,7 @@ class Horizon:
 class Lane:
     """The peer's lock guards it."""
 
-    def __init__(self, device: Device, owner: int, horizon: Horizon | None) -> None:
+    def __init__(self, device: PeerDevice, owner: int, wait_limit: WaitLimit | None) -> None:
         self.device = device
         self.peer = peer = device.peer
         self.id = peer.new_id()
@@ -52,7 +52,7 @@ class Lane:
         self.heard = 0
         self.next_checkpoint = _ITEMS_PER_CHECKPOINT
         self.closed = False
-        self._horizon = horizon
+        self._wait_limit = wait_limit
         self._followed: dict[Lane, int] = {}
         self._checkpoints: deque[PendingReply] = deque()
         opening = worker_pb2.OpenLane(device=device.name)
@@ -152,8 +152,8 @@ class Lane:
     def _unmet(self, marks: Iterable[Mark]) -> list[Mark]:
         latest: dict[Lane, int] = {}
         for other, position in marks:
-            if self._horizon is not None:
-                position = self._horizon.clamp(other, position)
+            if self._wait_limit is not None:
+                position = self._wait_limit.clamp(other, position)
             if not self.follows(other, position):
                 latest[other] = max(position, latest.get(other, 0))
         return list(latest.items())

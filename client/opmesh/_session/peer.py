@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MAX_SIGNATURES = 8192
 
 
-class Device:
+class PeerDevice:
     """One device of one incarnation. It compares by identity."""
 
     __slots__ = ("name", "peer")
@@ -46,10 +46,10 @@ class Peer:
         # Finalizers append to these two without the lock.
         self.dropped: deque[tuple[int, Storage]] = deque()
         self.dropped_lanes: deque[Lane] = deque()
-        self._devices: dict[str, Device] = {}
+        self._devices: dict[str, PeerDevice] = {}
 
-    def device(self, name: str) -> Device:
-        return self._devices.get(name) or self._devices.setdefault(name, Device(self, name))
+    def device(self, name: str) -> PeerDevice:
+        return self._devices.get(name) or self._devices.setdefault(name, PeerDevice(self, name))
 
     @property
     def leaving(self) -> bool:

@@ -11,8 +11,8 @@ import sys
 import threading
 import traceback
 
-from opmesh._session.backlog import settle
 from opmesh._session.client import Client
+from opmesh._session.executor import settle
 from opmesh._session.settings import settings
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
@@ -91,7 +91,7 @@ def close(closing: Client | None, finish: bool = True) -> None:
     if closing is None or closing is not _current:
         return
     try:
-        errors = settle(closing.backlogs) if finish else []
+        errors = settle(closing.pending_work) if finish else []
         failures = _finish(closing) if finish else []
         if (before_close := closing.before_close) is not None:
             before_close()
@@ -131,9 +131,9 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
 
 
 def _run(call: Invocation) -> worker_pb2.Reply:
-    from opmesh._execution import serving
+    from opmesh._execution import runner
 
-    return serving.run(call)
+    return runner.run(call)
 
 
 def crashed() -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 
-from opmesh_runtime.devices.parts import Configuration
+from opmesh_runtime.devices.configuration import Configuration
 
 
 @dataclass
-class Settings:
+class ClientSettings:
     """Any thread may set a field. None depends on another."""
 
     devices: Configuration = field(default_factory=Configuration)
@@ -19,10 +19,10 @@ class Settings:
     xla_initialized: bool = False
 
     def forget(self) -> None:
-        vars(self).update(vars(Settings()))
+        vars(self).update(vars(ClientSettings()))
 
 
-settings = Settings()
+settings = ClientSettings()
 
 
 def log_placement(what: str, device: str) -> None:

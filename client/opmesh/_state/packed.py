@@ -9,14 +9,15 @@ from typing import Any, Self
 
 import torch
 
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.ambient import ambient, current_body, home_name
 from opmesh._state.variable import Variable
 from opmesh._tensor import remote, scope
-from opmesh._tensor.transfer import device_of, fetch, leaves_of, map_structure
+from opmesh._tensor.transfer import device_of, fetch
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors.schema import leaves
+from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 COMPOSITE = f"{LOCAL_TASK}/device:COMPOSITE:0"
 
@@ -91,8 +92,8 @@ class PackedTensor(torch.Tensor):
     def _opmesh_fetch(self) -> list[torch.Tensor]:
         return [fetch(component) for component in self.components]
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        packer.packed = True
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        pickler.packed = True
         return _unpickle, (self._parts, vars(self).get("_name"))
 
 
@@ -225,12 +226,12 @@ def merge(names: Sequence[str], results: list[Any], inputs: Sequence[PackedTenso
             if all(packed._parts.get(name) is part for name, part in parts.items()):
                 return packed
         return from_parts(parts)
-    columns = list(map(leaves_of, results))
+    columns = list(map(tree_leaves, results))
     if len({len(column) for column in columns}) == 1 and any(
         isinstance(leaf, torch.Tensor) for leaf in columns[0]
     ):
         merged = iter([merge(names, list(row), inputs) for row in zip(*columns, strict=True)])
-        return map_structure(first, lambda leaf: next(merged))
+        return tree_map(lambda leaf: next(merged), first)
     with contextlib.suppress(ValueError):  # As from comparing NumPy arrays.
         if all(result == first for result in results[1:]):
             return first
@@ -241,7 +242,7 @@ def merge(names: Sequence[str], results: list[Any], inputs: Sequence[PackedTenso
 
 
 def select(value: Any, name: str) -> Any:
-    return map_structure(value, lambda leaf: remote.component(leaf, name))
+    return tree_map(lambda leaf: remote.component(leaf, name), value)
 
 
 def packed_in(args: Any, kwargs: dict[str, Any]) -> list[PackedTensor]:

@@ -11,14 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from opmesh._functions.function import Function
 from opmesh._functions.future import wait
-from opmesh._session.ambient import ambient, current_executor
+from opmesh._session.ambient import ambient, current_executor, executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._state import packed
-from opmesh._tensor import moving, remote, scope
-from opmesh._tensor.transfer import map_structure
+from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.tensors.schema import leaves
+from opmesh_runtime.tensors.trees import tree_map
 
 
 class ParallelDevice:
@@ -88,11 +87,11 @@ class ParallelDevice:
         def own(leaf: Any) -> Any:
             shared = type(leaf) is remote.RemoteTensor
             return (
-                moving.bring(leaf, scope.resolve(name)) if shared else remote.component(leaf, name)
+                moves.bring(leaf, scope.resolve(name)) if shared else remote.component(leaf, name)
             )
 
         with scope.entered(None):
-            return map_structure(value, own)
+            return tree_map(own, value)
 
     def _call(self, function: Function[Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """All the calls are queued before any is waited for, since they may meet in collectives."""
@@ -129,9 +128,9 @@ def _put(value: Any, name: str) -> Any:
         value = torch.as_tensor(value)
 
     def bring(leaf: Any) -> torch.Tensor:
-        return moving.bring(leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf), device)
+        return moves.bring(leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf), device)
 
-    return map_structure(value, bring)
+    return tree_map(bring, value)
 
 
 def _has_tensor(value: Any) -> bool:

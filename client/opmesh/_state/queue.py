@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opmesh._functions import internal
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import current_body, home_name
+from opmesh._session.call_context import leaves_no_trace
 from opmesh._session.handle import Handle
-from opmesh._session.inside import leaves_no_trace
 from opmesh._tensor import scope
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
 from opmesh_runtime.base.promise import Promise
@@ -43,7 +43,7 @@ class FIFOQueue:
         """Adds a copy of a tensor or any picklable value. It waits while the queue is full."""
         if leaves_no_trace():
             return
-        _call(self._handle.device, _enqueue, self._handle, snapshots.take_apart(x, "The element"))
+        _call(self._handle.device, _enqueue, self._handle, pickling.take_apart(x, "The element"))
 
     def dequeue(self) -> Any:
         """Takes the oldest element, waiting for one. Its tensors are on the queue's device.
@@ -53,7 +53,7 @@ class FIFOQueue:
         """
         device = self._handle.device
         parts = _call(device, _dequeue, self._handle, on_unread=self._put_back)
-        return snapshots.put_together(parts, local=device.name == home_name())
+        return pickling.put_together(parts, local=device.name == home_name())
 
     def size(self) -> int:
         """How many elements it holds now."""
@@ -63,7 +63,7 @@ class FIFOQueue:
         """Fails waiting and later `enqueue` calls. What it holds can still be dequeued."""
         _call(self._handle.device, _close, self._handle)
 
-    def _put_back(self, parts: snapshots.Parts) -> None:
+    def _put_back(self, parts: pickling.Parts) -> None:
         """For an element that was on its way to a caller who had just been cancelled."""
         with contextlib.suppress(OpmeshError):
             _call(self._handle.device, _return, self._handle, parts)
@@ -76,7 +76,7 @@ class _Elements:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.lock = threading.Lock()  # Guards the fields below.
-        self.waiting: deque[snapshots.Parts] = deque()
+        self.waiting: deque[pickling.Parts] = deque()
         self.closed = False
         self._next_change: Promise[None] = Promise()
 
@@ -99,8 +99,8 @@ def _make(capacity: int) -> Handle:
     return internal.keep(_Elements(capacity))
 
 
-def _enqueue(handle: Handle, parts: snapshots.Parts) -> None:
-    queue, element = internal.find(handle), snapshots.freeze(parts)
+def _enqueue(handle: Handle, parts: pickling.Parts) -> None:
+    queue, element = internal.find(handle), pickling.freeze(parts)
 
     def add() -> None:
         if queue.closed:
@@ -113,7 +113,7 @@ def _enqueue(handle: Handle, parts: snapshots.Parts) -> None:
 def _dequeue(handle: Handle) -> Any:
     queue: _Elements = internal.find(handle)
 
-    def take() -> snapshots.Parts:
+    def take() -> pickling.Parts:
         if not queue.waiting:
             raise OutOfRangeError(f"The queue on {handle.device.name} is closed and empty.")
         return queue.waiting.popleft()
@@ -121,7 +121,7 @@ def _dequeue(handle: Handle) -> Any:
     return queue.change_when(lambda: queue.closed or bool(queue.waiting), take)
 
 
-def _return(handle: Handle, parts: snapshots.Parts) -> None:
+def _return(handle: Handle, parts: pickling.Parts) -> None:
     queue = internal.find(handle)
     queue.change_when(lambda: True, lambda: queue.waiting.appendleft(parts))
 

@@ -12,7 +12,7 @@ import torch
 
 from opmesh._session.ambient import ambient, current_body, current_client, current_executor
 from opmesh._state.variable import Variable
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.tensors import shared_state
 
@@ -108,8 +108,8 @@ class Generator:
 
     def _placed(self, values: torch.Tensor) -> torch.Tensor:
         if (active := scope.current_scope()) is not None:
-            return moving.bring(values, active.device())
-        return values if current_body.get() is None else moving.bring(values, None)
+            return moves.bring(values, active.device())
+        return values if current_body.get() is None else moves.bring(values, None)
 
 
 def _first_state(seed: int) -> list[int]:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from opmesh._serialization.pickling import Packer
-from opmesh._session import copies
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.ambient import ambient, current_body
+from opmesh._session.call_context import leaves_no_trace
 from opmesh._session.handle import Handle
-from opmesh._session.inside import leaves_no_trace
-from opmesh._tensor import moving, remote, scope
+from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors import shared_state
 
@@ -55,7 +54,7 @@ class Variable(remote.RemoteTensor):
             if tensor.layout is not torch.strided:
                 raise InvalidArgumentError(f"A variable must be dense, not {tensor.layout}.")
             tensor = remote.component(tensor, device.name)
-            handle = remote.handle_of(moving.copy_value(tensor, device))
+            handle = remote.handle_of(moves.copy_value(tensor, device))
         return _from_handle(_Traits(name, bool(trainable)), handle)
 
     def __init__(self, value: Any, *, name: str | None = None, trainable: bool = True) -> None:
@@ -77,7 +76,7 @@ class Variable(remote.RemoteTensor):
         device = active.device() if active else None if current_body.get() else self._handle.device
         with scope.entered(None):
             value: torch.Tensor = _Read.apply(self)  # type: ignore[no-untyped-call]
-            return moving.bring(value, device)
+            return moves.bring(value, device)
 
     def assign(self, value: Any) -> Self:
         """Sets it to `value`, which is broadcast to its shape, and returns the variable."""
@@ -111,7 +110,7 @@ class Variable(remote.RemoteTensor):
                 raise InvalidArgumentError(f"A {self.dtype} variable cannot hold {value.dtype}.")
             device = self._handle.device
             value = value._snapshot() if isinstance(value, Variable) else value
-            value = moving.bring(remote.component(value, device.name), device)
+            value = moves.bring(remote.component(value, device.name), device)
             (assigner.get() or shared_state.update)(self, value, how)
         if not self.is_inference():
             torch.autograd.graph.increment_version(self)
@@ -121,10 +120,10 @@ class Variable(remote.RemoteTensor):
         return remote.run_where_it_lives(shared_state.read, self)  # type: ignore[no-any-return]
 
     def _opmesh_fetch(self) -> torch.Tensor:
-        return copies.fetch(self._snapshot()._handle)
+        return moves.fetch(self._snapshot()._handle)
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        return packer.tensor(self, functools.partial(_from_handle, self._variable))
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        return pickler.tensor(self, functools.partial(_from_handle, self._variable))
 
 
 def variable_of(handle: Handle, name: str | None, trainable: bool) -> Variable:
@@ -151,4 +150,4 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return moving.bring(gradient, ctx.home)
+        return moves.bring(gradient, ctx.home)

@@ -14,11 +14,10 @@ import torch
 from opmesh._session.ambient import ambient, current_body, current_executor
 from opmesh._session.handle import Handle, Storage, Use
 from opmesh._session.lane import closed_error
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._session.settings import log_placement, settings
-from opmesh._tensor import moving, overrides, placement, plans, remote, unplanned
-from opmesh._tensor.ops import Op
-from opmesh._tensor.plans import INT64
+from opmesh._tensor import moves, placement, plans, remote, special_ops
+from opmesh._tensor.plans import INT64, Op
 from opmesh_runtime.tensors.meta import Meta
 
 # By id, because an overload's own hash is written in Python. The `Op` keeps it alive.
@@ -33,7 +32,7 @@ def op_of(func: Any) -> tuple[Op, Any]:
     """The op, and its override if it has one."""
     if id(func) not in _ops:
         op = Op(func)
-        _ops.setdefault(id(func), (op, overrides.find(op)))
+        _ops.setdefault(id(func), (op, special_ops.find_override(op)))
     return _ops[id(func)]
 
 
@@ -46,7 +45,7 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return issue(op, args, kwargs, None)
 
 
-def issue(op: Op, args: Any, kwargs: dict[str, Any], device: Device | None) -> Any:
+def issue(op: Op, args: Any, kwargs: dict[str, Any], device: PeerDevice | None) -> Any:
     """Queues an op and returns its results. With a `device`, all its tensors must be there."""
     key: list[Any] = [op, _default_dtype()]
     handles: list[Handle] = []
@@ -73,7 +72,7 @@ def issue(op: Op, args: Any, kwargs: dict[str, Any], device: Device | None) -> A
     if settings.log_placement:
         log_placement(f"op {op.schema.name}", device.name)
     if plan.unusual:
-        result = unplanned.issue(op, plan, args, kwargs, device)
+        result = special_ops.issue_unplanned(op, plan, args, kwargs, device)
         if result is not NotImplemented:
             return result
 
@@ -155,8 +154,8 @@ def _scan(
             handle = value._handle
             key.append(handle.meta)
             handles.append(handle)
-            if value.requires_grad and not value._homed and value.is_leaf:
-                moving.keep_gradient_home(value)
+            if value.requires_grad and not value._has_placement_hook and value.is_leaf:
+                moves.keep_gradient_placed(value)
         elif kind is int:
             if varying[index] and value in INT64:
                 key.append(int)
@@ -183,13 +182,13 @@ def _uses(handles: list[Handle], written: list[int]) -> list[tuple[Handle, Use]]
 
 
 def _outputs(
-    op: Op, plan: plans.Plan, args: Any, device: Device, first: int, mark: Any
+    op: Op, plan: plans.OpPlan, args: Any, device: PeerDevice, first: int, mark: Any
 ) -> list[Any]:
     numbered = enumerate(plan.outputs, first)
     return [meta and output(op, args, device, id, meta, mark) for id, meta in numbered]
 
 
-def output(op: Op, args: Any, device: Device, id: int, meta: Meta, mark: Any) -> torch.Tensor:
+def output(op: Op, args: Any, device: PeerDevice, id: int, meta: Meta, mark: Any) -> torch.Tensor:
     """One new result of an op. `mark` is where it is made."""
     if not op.schema.view:
         return remote.wrap(Handle(device, id, meta, Storage(id, *mark)))

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from opmesh._session.ambient import current_body, home_name
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._session.settings import log_placement, settings
-from opmesh._tensor import dispatch, moving, plans, remote, scope
-from opmesh._tensor.ops import Op
+from opmesh._tensor import dispatch, moves, plans, remote, scope
+from opmesh._tensor.plans import Op
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors.schema import leaves
 
 
-def stays_on(op: Op, device: Device) -> bool:
+def stays_on(op: Op, device: PeerDevice) -> bool:
     """In a scope or a body: whether an op whose inputs are all on `device` runs there."""
     active = scope.current_scope()
     if active is None:
@@ -39,25 +39,25 @@ def place(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     here = any(isinstance(leaf, torch.Generator) for leaf in everything)
     result = _run_with_copies(op, args, kwargs, written, None if here else device)
     if here and device is not None and not written:
-        return _each(result, lambda tensor: moving.copy_value(tensor, device))
+        return _each(result, lambda tensor: moves.copy_value(tensor, device))
     return result
 
 
 def _choose(
     op: Op, args: Any, written: list[Any], tensors: list[torch.Tensor], active: scope.Scope | None
-) -> Device | None:
+) -> PeerDevice | None:
     """None means here, on plain tensors."""
     if written or op.schema.view:
-        return moving.location(written[0] if written else args[0])
+        return moves.location(written[0] if written else args[0])
     if op.saved and isinstance(
         saved := op.schema.argument(op.saved, args, {}), remote.RemoteTensor
     ):
-        return moving.location(saved)
+        return moves.location(saved)
     if active is not None and not op.query:
         return active.device()
     if not op.query and _body_takes_it():
         return None
-    return next(filter(None, map(moving.location, tensors)), None)
+    return next(filter(None, map(moves.location, tensors)), None)
 
 
 def _body_takes_it() -> bool:
@@ -67,18 +67,18 @@ def _body_takes_it() -> bool:
 
 
 def _run_with_copies(
-    op: Op, args: Any, kwargs: dict[str, Any], written: list[Any], device: Device | None
+    op: Op, args: Any, kwargs: dict[str, Any], written: list[Any], device: PeerDevice | None
 ) -> Any:
     moved: dict[int, torch.Tensor] = {}
 
     def bring(tensor: torch.Tensor) -> torch.Tensor:
-        if moving.location(tensor) is device:
+        if moves.location(tensor) is device:
             return tensor
         if id(tensor) not in moved:
             _check_policy(op, tensor, device)
             if tensor.requires_grad:
-                moving.keep_gradient_home(tensor)
-            moved[id(tensor)] = moving.copy_value(tensor, device)
+                moves.keep_gradient_placed(tensor)
+            moved[id(tensor)] = moves.copy_value(tensor, device)
         return moved[id(tensor)]
 
     there = plans.substitute(op, args, kwargs, bring)
@@ -98,10 +98,10 @@ def _run_with_copies(
     return _each(result, lambda t: originals.get(id(t), t)) if originals else result
 
 
-def _check_policy(op: Op, tensor: torch.Tensor, device: Device | None) -> None:
+def _check_policy(op: Op, tensor: torch.Tensor, device: PeerDevice | None) -> None:
     if not settings.explicit_copies or op.func is torch.ops.aten.copy_.default:
         return
-    source = moving.location(tensor)
+    source = moves.location(tensor)
     # As in PyTorch, a plain scalar goes anywhere. So do gradients, whose copies nobody can write.
     if (source is None and not tensor.dim()) or scope.in_backward():
         return

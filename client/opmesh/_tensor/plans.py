@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from opmesh._tensor.ops import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
+from opmesh_runtime.devices import rewrites
 from opmesh_runtime.tensors import faults, values
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.tensors.schema import leaves
+from opmesh_runtime.tensors.schema import leaves, schema_of
 
 _MAX_PLANS = 16384
 # Up to this many elements, running the real kernel costs less than its meta kernel does.
-_REHEARSAL_ELEMENTS = 1 << 16
+_DRY_RUN_ELEMENTS = 1 << 16
 # Up to this many, the real kernel is asked to confirm a meta kernel's refusal.
 _CONFIRMATION_ELEMENTS = 1 << 22
 INT64 = range(-(1 << 63), 1 << 63)
 
 
-class Plan:
+class OpPlan:
     """One op on inputs of given layouts. Immutable once made."""
 
     __slots__ = (
@@ -59,11 +61,11 @@ class Plan:
 
 
 #: Read without a lock on the hot path. `_evicting` guards removal.
-plans: dict[tuple[Any, ...], Plan] = {}
+plans: dict[tuple[Any, ...], OpPlan] = {}
 _evicting = threading.Lock()
 
 
-def make(key: tuple[Any, ...], op: Op, args: Any, kwargs: dict[str, Any], where: str) -> Plan:
+def make(key: tuple[Any, ...], op: Op, args: Any, kwargs: dict[str, Any], where: str) -> OpPlan:
     """Makes and caches the plan. An error that shows without the data is raised here."""
     plan = _predict(op, args, kwargs, where)
     plan.count = len(plan.outputs)
@@ -102,8 +104,8 @@ def _visit(value: Any, varies: bool, tensor: Any, number: Any) -> Any:
     return value
 
 
-def _predict(op: Op, args: Any, kwargs: dict[str, Any], where: str) -> Plan:
-    plan = Plan()
+def _predict(op: Op, args: Any, kwargs: dict[str, Any], where: str) -> OpPlan:
+    plan = OpPlan()
     every = leaves([args, list(kwargs.values())])
     metas = [leaf._handle.meta for leaf in every if isinstance(leaf, torch.Tensor)]  # type: ignore[attr-defined]
     if op.waits or any(meta.sparse for meta in metas):
@@ -144,11 +146,11 @@ def _try(op: Op, args: Any, kwargs: dict[str, Any], metas: list[Meta], where: st
     """Runs the op on stand-ins. None if that tells nothing."""
     size = _size(op, metas)
     # Most meta kernels are written in Python, and the first imports torch._dynamo: 2 seconds.
-    rehearse = op.rehearsable and bool(metas) and size <= _REHEARSAL_ELEMENTS
+    dry_run = op.dry_runnable and bool(metas) and size <= _DRY_RUN_ELEMENTS
     try:
         # The plan serves every value of the varying numbers, so it must not depend on these.
         neutral = substitute(op, args, kwargs, lambda t: t, lambda number: type(number)(1))
-        return _run(op, *neutral, "cpu" if rehearse else "meta")
+        return _run(op, *neutral, "cpu" if dry_run else "meta")
     except NotImplementedError:
         return None
     except Exception:
@@ -170,7 +172,7 @@ def _size(op: Op, metas: list[Meta]) -> int:
     spans = [_span(meta) for meta in metas]
     axes = itertools.zip_longest(*(reversed(meta.shape) for meta in metas), fillvalue=1)
     widest = [max(sizes) for sizes in axes]
-    return max(sum(spans), math.prod(widest) if op.rehearsable else 0)
+    return max(sum(spans), math.prod(widest) if op.dry_runnable else 0)
 
 
 def _span(meta: Meta) -> int:
@@ -187,7 +189,7 @@ def _run(op: Op, args: Any, kwargs: dict[str, Any], device: str) -> _Trial:
             # The size of the real memory is not known here, so let any view of it pass.
             memory = torch.empty(1 << 56, dtype=meta.dtype, device=device)
         else:
-            fill = torch.ones if op.rehearsable else torch.zeros
+            fill = torch.ones if op.dry_runnable else torch.zeros
             memory = fill(_span(meta), dtype=meta.dtype, device=device)
         inputs.append(memory.as_strided(meta.shape, meta.strides, meta.offset))
         torch._C._set_conj(inputs[-1], meta.conjugate)
@@ -208,7 +210,7 @@ _BATCH_NORMS = {
 }
 
 
-def _mend_batch_norm(plan: Plan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+def _mend_batch_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
     """The meta kernel describes CUDA's saved statistics. The CPU's are empty unless training."""
     schema = op.schema
     training = "training" in schema.argument_names and schema.argument("training", args, kwargs)
@@ -225,7 +227,7 @@ _NORMS = {
 }
 
 
-def _mend_norm(plan: Plan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+def _mend_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
     """On the CPU the first result has the input's dtype, and the others have the parameters'."""
     names = [name for name in ("weight", "bias", "mean") if name in op.schema.argument_names]
     tensors = [op.schema.argument(name, args, kwargs) for name in (*names, "input")]
@@ -276,3 +278,94 @@ def operation(op: Op, args: Any, kwargs: dict[str, Any]) -> worker_pb2.Operation
         args=[values.encode(value, ready) for value in args],
         kwargs={name: values.encode(value, ready) for name, value in kwargs.items()},
     )
+
+
+# The values of their scalars decide their results' shapes.
+_SHAPED_BY_SCALARS = {"aten::arange", "aten::range"}
+
+# Their meta kernels predict other shapes or strides than the real kernels give, so they wait for
+# the device's answer.
+_MISPREDICTED = {
+    "aten::_embedding_bag",
+    "aten::_embedding_bag_forward_only",
+    "aten::_fft_c2c",
+    "aten::_fft_c2r",
+    "aten::_fft_r2c",
+    "aten::_linalg_svd",
+    "aten::_pack_padded_sequence",
+    "aten::linalg_eig",
+    "aten::max_unpool2d",
+    "aten::max_unpool3d",
+    "aten::mkldnn_rnn_layer",
+    "aten::mkldnn_rnn_layer_backward",
+}
+
+_ALSO_DRY_RUNNABLE = {
+    "opmesh::read",
+    "opmesh::update",
+    "aten::copy_",
+    "aten::mm",
+    "aten::addmm",
+    "aten::bmm",
+    "aten::mv",
+    "aten::dot",
+}
+
+
+class Op:
+    """Immutable. There is one for each overload, and it compares by identity."""
+
+    def __init__(self, func: OpOverload) -> None:
+        self.func = func
+        self.schema = schema = schema_of(func)
+        name, tags = schema.base_name, func.tags
+        arguments = func._schema.arguments
+        #: For each argument, whether numbers in it are sent with each use. If they were part of
+        #: the signature, a learning rate that changes would miss the cache at every step.
+        self.varying = tuple(
+            name not in _SHAPED_BY_SCALARS and ("number" in str(a.type) or "Tensor" in str(a.type))
+            for a in arguments
+        )
+        self.varying_by_name = dict(zip(schema.argument_names, self.varying, strict=True))
+        self.writes = any(a.alias_info and a.alias_info.is_write for a in arguments)
+        returns = [str(result.type) for result in func._schema.returns]
+        #: It only tells something about its inputs, so it runs where they are.
+        self.query = not self.writes and not any("Tensor" in kind for kind in returns)
+        #: It runs where its first argument, or the one that it writes, lives.
+        self.anchored = self.writes or schema.view or self.query
+        #: It is a backward op, and runs where its forward op has left this argument.
+        self.saved = rewrites.private_argument(schema)
+        #: Its results cannot be predicted.
+        self.waits = (
+            name in _MISPREDICTED
+            or self.query  # Even one that only checks, since it has no result to poison.
+            or name.startswith("aten::quantize")
+            or torch.Tag.data_dependent_output in tags
+            or any("Tensor" not in kind for kind in returns)
+        )
+        #: It changes a tensor's shape or strides, and none of its data.
+        self.reshapes = torch.Tag.inplace_view in tags
+        #: It takes random numbers. The CPU's attention kernel is tagged so, but never does.
+        self.draws = schema.random and "attention" not in name
+        #: Its results are no larger than its inputs broadcast, and ones are valid inputs.
+        self.dry_runnable = not schema.random and (
+            name in _ALSO_DRY_RUNNABLE
+            or any(tag.name in ("pointwise", "reduction") for tag in tags)
+        )
+        #: The module that a worker imports if it lacks the op.
+        self.library = "" if func.namespace == "aten" else _library_of(func, name)
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        #: It is made of other ops. It gets this far only where autograd is off altogether.
+        self.composite = (
+            torch._C._dispatch_has_kernel(schema.name)
+            and has_kernel(schema.name, "CompositeImplicitAutograd")
+            and not has_kernel(schema.name, "CPU")
+            and not has_kernel(schema.name, "CompositeExplicitAutograd")
+        )
+
+
+def _library_of(func: OpOverload, name: str) -> str:
+    """That of a `torch.library.custom_op`, and else the namespace, as for torchvision."""
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    module = str(definition._init_fn.__module__ if definition else func.namespace)
+    return module if module != "__main__" and module in sys.modules else ""

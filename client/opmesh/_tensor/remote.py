@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from opmesh._session import copies
+from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
-from opmesh._session.inside import current_body
-from opmesh._tensor import dispatch, moving, scope
+from opmesh._tensor import dispatch, moves, scope
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors.meta import Meta
 
 #: In a `deepcopy` memo, asks for local copies.
 FETCH = id(Handle)
-_OWN_ATTRIBUTES = frozenset({"_debtors", "_handle", "_homed", "_is_param", "_variable"})
+_OWN_ATTRIBUTES = frozenset(
+    {"_gradient_writers", "_handle", "_has_placement_hook", "_is_param", "_variable"}
+)
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 _to = torch.Tensor.to
@@ -32,9 +33,9 @@ class RemoteTensor(torch.Tensor):
 
     _handle: Handle
     #: Whether it has the hook that keeps its gradient on its device.
-    _homed = False
+    _has_placement_hook = False
     #: The submitted calls that may yet set its gradient, oldest first.
-    _debtors: Collection[Any] = ()
+    _gradient_writers: Collection[Any] = ()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -46,7 +47,7 @@ class RemoteTensor(torch.Tensor):
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         """A local copy, through which gradients flow."""
-        local = moving.move(self, None)
+        local = moves.move(self, None)
         if local.is_cpu and memory_format is torch.preserve_format:
             return local
         with scope.entered(None):
@@ -120,18 +121,18 @@ class RemoteTensor(torch.Tensor):
         return f"{text}, device='{self._handle.device.name}'{tail})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        local = self._dressed(copies.fetch(self._handle), attributes(self))
+        local = self._with_attributes(moves.fetch(self._handle), attributes(self))
         return local.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if FETCH in memo:
-            data = copies.fetch(self._handle)
+            data = moves.fetch(self._handle)
         elif self.is_leaf:
             with scope.entered(None):
-                data = moving.move(self.detach(), self._handle.device)
+                data = moves.move(self.detach(), self._handle.device)
         else:
             raise RuntimeError("Only leaf tensors can be deep-copied. Use .detach().clone().")
-        result = memo[id(self)] = self._dressed(data, copy.deepcopy(attributes(self), memo))
+        result = memo[id(self)] = self._with_attributes(data, copy.deepcopy(attributes(self), memo))
         if self.is_leaf and self.grad is not None and not is_parameter(self):
             result.grad = copy.deepcopy(self.grad, memo)
         return result
@@ -145,38 +146,40 @@ class RemoteTensor(torch.Tensor):
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         remote = isinstance(value, RemoteTensor)
-        adopt(self, value._handle if remote else copies.put(value, self._handle.device))  # type: ignore[attr-defined]
+        adopt(self, value._handle if remote else moves.put(value, self._handle.device))  # type: ignore[attr-defined]
 
     @property
     def grad(self) -> torch.Tensor | None:
-        if self._debtors:
+        if self._gradient_writers:
             self._collect_gradients()
         return gradient_now(self)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        if self._debtors:
+        if self._gradient_writers:
             self._collect_gradients()
         set_gradient(self, value)
 
     def _collect_gradients(self) -> None:
         body = current_body.get()
         if (
-            body is None or body.executor._horizon is None
+            body is None or body.executor._wait_limit is None
         ):  # A callback must not wait for its caller.
-            for call in list(self._debtors):
+            for call in list(self._gradient_writers):
                 call.pay_gradients()
 
     def share_memory_(self) -> Any:
         raise UnimplementedError("A remote tensor cannot be put in shared memory. Fetch it first.")
 
     def _read(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        local = copies.fetch(self._handle)
+        local = moves.fetch(self._handle)
         with torch._C._DisableTorchDispatch():
             return getattr(local, method)(*args, **kwargs)
 
-    def _dressed(self, data: torch.Tensor, extras: dict[str, Any]) -> torch.Tensor:
-        return dress(data, self.requires_grad and self.is_leaf, is_parameter(self), extras)
+    def _with_attributes(self, data: torch.Tensor, extras: dict[str, Any]) -> torch.Tensor:
+        return restore_attributes(
+            data, self.requires_grad and self.is_leaf, is_parameter(self), extras
+        )
 
 
 def _not_moved(tensor: RemoteTensor, call: str) -> InvalidArgumentError:
@@ -206,7 +209,7 @@ def adopt(tensor: RemoteTensor, handle: Handle) -> None:
         _take_layout(tensor, handle)
     moved, tensor._handle = handle.device is not tensor._handle.device, handle
     if moved:
-        moving.rehome(tensor)
+        moves.update_placement_hooks(tensor)
 
 
 def reshape(tensor: RemoteTensor, meta: Meta) -> None:
@@ -255,7 +258,7 @@ def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
-def dress(
+def restore_attributes(
     data: torch.Tensor, requires_grad: bool, parameter: bool, extras: dict[str, Any]
 ) -> torch.Tensor:
     """Gives a new tensor, local or remote, what its value does not carry."""

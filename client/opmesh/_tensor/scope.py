@@ -1,4 +1,4 @@
-"""Device scopes."""
+"""PeerDevice scopes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opmesh._session.ambient import ambient, current_client, home_name
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import dispatch
 from opmesh_runtime.base.device_spec import DeviceSpec
 
@@ -27,7 +27,7 @@ class Scope:
         #: The backward pass in which it was entered, or -1.
         self.graph_task = _graph_task()
 
-    def device(self) -> Device:
+    def device(self) -> PeerDevice:
         return current_client().resolve(self.spec)
 
 
@@ -79,7 +79,7 @@ def entered(scope: Scope | None) -> Iterator[None]:
         ambient.scope, ambient.parallel = outer
 
 
-def at(device: Device) -> contextlib.AbstractContextManager[None]:
+def at(device: PeerDevice) -> contextlib.AbstractContextManager[None]:
     return entered(Scope(DeviceSpec.from_string(device.name)))
 
 
@@ -125,11 +125,11 @@ def as_spec(name: str | DeviceSpec | torch.device) -> DeviceSpec:
     return DeviceSpec.from_string(str(name) if isinstance(name, torch.device) else name)
 
 
-def resolve(name: str | DeviceSpec) -> Device:
+def resolve(name: str | DeviceSpec) -> PeerDevice:
     """A device that is named in full, or as one of this task's. The scope plays no part."""
     return current_client().resolve(as_spec(name))
 
 
-def scope_or_home() -> Device:
+def scope_or_home() -> PeerDevice:
     active = current_scope()
     return active.device() if active else resolve(home_name())

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import collections
 import copy
-import dataclasses
-from collections.abc import Callable, Iterable, MutableMapping
+import enum
+import gc
+import logging
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from opmesh._session import copies
 from opmesh._session.ambient import current_body, current_client, home_name
-from opmesh._session.peer import Device
-from opmesh._tensor import holders, moving, remote, scope
+from opmesh._session.peer import PeerDevice
+from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 T = TypeVar("T")
 
@@ -36,12 +39,12 @@ def to(x: T, device: str | DeviceSpec) -> T:
             _move_module(value, target)
         elif isinstance(value, torch.Tensor):
             if id(value) not in seen:
-                seen[id(value)] = moving.move(remote.component(value, found.name), target)
+                seen[id(value)] = moves.move(remote.component(value, found.name), target)
             return seen[id(value)]
         return value
 
     with scope.entered(None):
-        return map_structure(x, move)  # type: ignore[no-any-return]
+        return tree_map(move, x)  # type: ignore[no-any-return]
 
 
 def fetch(x: Any) -> Any:
@@ -50,14 +53,14 @@ def fetch(x: Any) -> Any:
     A tensor comes without its history. Use `.cpu()` for a copy that gradients flow through.
     """
     if type(x) is remote.RemoteTensor and current_body.get() is None:
-        return copies.fetch(x._handle)
+        return moves.fetch(x._handle)
     memo: dict[int, Any] = {remote.FETCH: True}
     together: dict[int, Any] = {}
 
     def local(value: Any) -> Any:
         if value is not x and hasattr(value, "_opmesh_fetch_with"):
             if id(value) not in together:
-                together.update(value._opmesh_fetch_with(leaves_of(x)))
+                together.update(value._opmesh_fetch_with(tree_leaves(x)))
             return together[id(value)]
         if hasattr(value, "_opmesh_fetch"):
             return value._opmesh_fetch()
@@ -67,9 +70,9 @@ def fetch(x: Any) -> Any:
                 _copy_hooks(parameter, memo.get(id(parameter), parameter))
             return twin
         if not isinstance(value, torch.Tensor):
-            return holders.replaced(value, _is_elsewhere, each_held)
-        result = moving.copy_value(value, None)
-        if type(result) is type(value) and not moving.is_wrapper(value):
+            return replaced(value, _is_elsewhere, each_held)
+        result = moves.copy_value(value, None)
+        if type(result) is type(value) and not moves.is_wrapper(value):
             vars(result).update(vars(value))
         return result
 
@@ -79,13 +82,13 @@ def fetch(x: Any) -> Any:
         return [copy.deepcopy(v, memo) if remote.is_parameter(v) else next(others) for v in values]
 
     with scope.entered(None):
-        return map_structure(x, local)
+        return tree_map(local, x)
 
 
 def _copy_hooks(tensor: torch.Tensor, twin: torch.Tensor) -> None:
-    for name in moving.HOOK_TABLES if twin is not tensor else ():
+    for name in moves.HOOK_TABLES if twin is not tensor else ():
         table = getattr(tensor, name) or {}
-        if hooks := {key: hook for key, hook in table.items() if not moving.is_own_hook(hook)}:
+        if hooks := {key: hook for key, hook in table.items() if not moves.is_own_hook(hook)}:
             setattr(twin, name, collections.OrderedDict(hooks))
 
 
@@ -122,79 +125,14 @@ def current_device() -> torch.device:
     return torch.device("cpu") if body is None else (body.core or body.device).torch_device
 
 
-def map_structure(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuilds lists, tuples, deques, mappings and dataclasses, with their leaves changed."""
-    if isinstance(value, torch.Size | torch.Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [map_structure(item, change) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)) and isinstance(
-            value, tuple
-        ):
-            return value
-        return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        result = copy.copy(value) if isinstance(value, dict) else _apart_from(value)
-        for key, item in value.items():
-            result[key] = map_structure(item, change)
-        return result
-    if type(value) is collections.deque:
-        return collections.deque([map_structure(item, change) for item in value], value.maxlen)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                item = map_structure(getattr(value, field.name), change)
-                object.__setattr__(record, field.name, item)
-        return record
-    return change(value)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    """Those that `map_structure` would change, in its order. It builds and writes nothing."""
-    leaves: list[Any] = []
-    _collect(value, leaves, ())
-    return leaves
-
-
-def _collect(value: Any, leaves: list[Any], within: tuple[int, ...]) -> None:
-    if (items := _items_of(value)) is None:
-        leaves.append(value)
-    elif id(value) not in within:
-        within = (*within, id(value))
-        for item in items:
-            _collect(item, leaves, within)
-
-
-def _items_of(value: Any) -> Iterable[Any] | None:
-    if isinstance(value, torch.Size | torch.Tensor):
-        return None
-    if isinstance(value, list | tuple) or type(value) is collections.deque:
-        return value
-    if isinstance(value, MutableMapping):
-        return (item for _, item in value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
-        names = (field.name for field in dataclasses.fields(value))
-        return (getattr(value, name) for name in names if hasattr(value, name))
-    return None
-
-
-def _apart_from(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
-    """A shallow copy alone would share the dict in which such a class keeps its entries."""
-    twin = copy.copy(mapping)
-    attributes = getattr(twin, "__dict__", {})
-    attributes.update({k: copy.copy(v) for k, v in attributes.items() if isinstance(v, dict)})
-    return twin
-
-
-def _move_module(module: nn.Module, target: Device | None) -> None:
+def _move_module(module: nn.Module, target: PeerDevice | None) -> None:
     # Everything is copied before anything is changed, so a failure leaves the module as it was.
     with torch.no_grad():
         held = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         moved = {
             key: _moved_copy(tensor, target)
             for key, tensor in held.items()
-            if moving.location(tensor) is not target
+            if moves.location(tensor) is not target
         }
     recurrent = [part for part in module.modules() if isinstance(part, nn.RNNBase)]
     for part in recurrent:
@@ -217,12 +155,14 @@ def _move_module(module: nn.Module, target: Device | None) -> None:
             owner._buffers[name] = moved.get(id(buffer), buffer)
 
 
-def _moved_copy(tensor: torch.Tensor, target: Device | None) -> torch.Tensor:
-    data = moving.copy_value(tensor, target)
+def _moved_copy(tensor: torch.Tensor, target: PeerDevice | None) -> torch.Tensor:
+    data = moves.copy_value(tensor, target)
     extras = remote.attributes(tensor)
-    data = remote.dress(data, tensor.requires_grad, remote.is_parameter(tensor), extras)
+    data = remote.restore_attributes(
+        data, tensor.requires_grad, remote.is_parameter(tensor), extras
+    )
     if tensor.is_leaf and tensor.grad is not None:
-        data.grad = moving.copy_value(tensor.grad, target)
+        data.grad = moves.copy_value(tensor.grad, target)
     return data
 
 
@@ -238,6 +178,58 @@ def _swap(name: str, parameter: torch.Tensor, moved: torch.Tensor) -> None:
         ) from None
     if hooks is not None:
         parameter._backward_hooks = hooks
-        moving.rehome(parameter)
+        moves.update_placement_hooks(parameter)
     if after is not None:
         parameter._post_accumulate_grad_hooks = after
+
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+# What these refer to belongs to the process.
+_OPAQUE = (
+    type,
+    ModuleType,
+    FunctionType,
+    BuiltinFunctionType,
+    FrameType,
+    enum.Enum,
+    logging.Logger,
+)
+
+
+def reachable(
+    root: Any, stop: Callable[[Any], bool]
+) -> tuple[dict[int, Any], dict[int, list[int]]]:
+    """All that it holds, by id, and the ids of each one's holders. It looks into no `stop`."""
+    met = {id(root): root}
+    parents: dict[int, list[int]] = {}
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, _OPAQUE) or stop(value) or _is_ours(type(value)):
+            continue
+        for part in gc.get_referents(value):
+            if type(part) not in _ATOMS:
+                parents.setdefault(id(part), []).append(id(value))
+                if id(part) not in met:
+                    met[id(part)] = part
+                    pending.append(part)
+    return met, parents
+
+
+def replaced(root: Any, wanted: Callable[[Any], bool], change: Callable[[list[Any]], Any]) -> Any:
+    """Only the way to each `wanted` value is copied. `change` makes, of those, their stand-ins."""
+    if type(root) in _ATOMS:
+        return root
+    met, parents = reachable(root, wanted)
+    found = list(filter(wanted, met.values()))
+    if not found:
+        return root
+    on_the_way = list(map(id, found))
+    while on_the_way:  # In a memo, what is left stands for itself.
+        if met.pop(key := on_the_way.pop(), met) is not met:
+            on_the_way += parents.get(key, ())
+    return copy.deepcopy(root, met | dict(zip(map(id, found), change(found), strict=True)))
+
+
+def _is_ours(kind: type) -> bool:
+    return str(kind.__module__).startswith(("opmesh.", "opmesh_"))

@@ -40,7 +40,7 @@ class DispatchMode(TorchDispatchMode):
     """A base for dispatch modes that belong to one thread and cost no import of torch._dynamo."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -62,4 +62,4 @@ hook_tables: Callable[[Tensor], tuple[Hooks | None, Hooks | None]] = attrgetter(
 
 def storage_id(tensor: Tensor) -> int:
     """A number that tensors have in common exactly when they share a storage."""
-    return tensor.untyped_storage()._cdata
+    return impl_id(tensor.untyped_storage())

@@ -16,11 +16,11 @@ import torch
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import FailedPreconditionError, InternalError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.devices import staging
 from opmesh_runtime.devices.accelerator import Accelerator
-from opmesh_runtime.devices.device import Generator, Queue, Scope
-from opmesh_runtime.devices.parts import Part
-from opmesh_runtime.tensors.raw import dense_parts
+from opmesh_runtime.devices.configuration import DevicePart
+from opmesh_runtime.devices.device import GeneratorLike, Queue, Scope
+from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.raw import EXPORTERS, dense_parts
 
 #: Fails once a kernel has ruined this process's CUDA context, which nothing but a restart mends.
 ruined: Promise[None] = Promise()
@@ -66,7 +66,7 @@ class _StreamQueue(Queue):
 
 
 class CudaDevice(Accelerator):
-    def __init__(self, name: str, part: Part, whole: bool) -> None:
+    def __init__(self, name: str, part: DevicePart, whole: bool) -> None:
         super().__init__(name, part, whole)
         self.torch_device = torch.device("cuda", part.index)
 
@@ -104,15 +104,18 @@ class CudaDevice(Accelerator):
     def export(tensor: torch.Tensor) -> torch.Tensor:
         return _staged(tensor, torch.device("cpu"), tensor.device)
 
-    def default_generator(self) -> Generator:
+    def default_generator(self) -> GeneratorLike:
         # Without a context, or a checkpoint would make one on each GPU that its client can see.
         with _starting(self.part):
             torch.cuda.init()
         return torch.cuda.default_generators[self.part.index]
 
 
+EXPORTERS["cuda"] = CudaDevice.export
+
+
 @functools.cache
-def start(part: Part) -> None:
+def start(part: DevicePart) -> None:
     """Makes the GPU's context, which takes seconds."""
     with _starting(part):
         torch.cuda.init()
@@ -122,7 +125,7 @@ def start(part: Part) -> None:
 
 
 @contextlib.contextmanager
-def _starting(part: Part) -> Iterator[None]:
+def _starting(part: DevicePart) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
@@ -147,7 +150,7 @@ def _staged(tensor: torch.Tensor, target: torch.device, gpu: torch.device) -> to
     # The copy waits for it anyway. Were a fault to show only then, freeing the pinned memory would
     # abort the process.
     _wait(stream)
-    return staging.copy(tensor, target, lambda: functools.partial(_wait, stream.record_event()))
+    return staged_copy(tensor, target, lambda: functools.partial(_wait, stream.record_event()))
 
 
 def _wait(work: torch.cuda.Stream | torch.cuda.Event) -> None:
@@ -175,3 +178,55 @@ def _grow_in_place() -> None:
     """Has the allocator extend its segments as they are needed, instead of reserving new ones."""
     newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     (newer or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
+
+
+_PIECE_BYTES = 8 << 20
+# Below this, the driver's own staging does as well.
+_SMALL_BYTES = 256 << 10
+_SLOTS = 2
+
+#: Marks this thread's work on the GPU so far, and returns a function that waits for it.
+Fence = Callable[[], Callable[[], object]]
+
+
+def staged_copy(
+    source: torch.Tensor, device: torch.device, fence: Fence, pin: bool = True
+) -> torch.Tensor:
+    """A finished copy, without gaps. The host works on one piece while the GPU moves the next."""
+    if source.is_sparse:
+        return source.to(device)
+    meta = Meta.of(source)
+    compact = meta.compact()
+    target = torch.empty_strided(compact.shape, compact.strides, dtype=meta.dtype, device=device)
+    if meta.nbytes < _SMALL_BYTES or meta.special or compact.strides != meta.strides:
+        return target.copy_(source)
+    sources, targets = _pieces(source), _pieces(target)
+    slots = [
+        torch.empty(len(piece), dtype=torch.uint8, device="cpu", pin_memory=pin)
+        for piece in sources[:_SLOTS]
+    ]
+    filled: dict[int, Callable[[], object]] = {}
+    emptied: dict[int, Callable[[], object]] = {}
+    for turn in range(len(sources) + 1):
+        if turn < len(sources):
+            if turn >= _SLOTS:
+                emptied.pop(turn - _SLOTS)()
+            slots[turn % _SLOTS][: len(sources[turn])].copy_(sources[turn], non_blocking=True)
+            filled[turn] = _done if source.is_cpu else fence()
+        if (last := turn - 1) >= 0:
+            filled.pop(last)()
+            targets[last].copy_(slots[last % _SLOTS][: len(targets[last])], non_blocking=True)
+            emptied[last] = fence() if source.is_cpu else _done
+    for wait in emptied.values():
+        wait()
+    return target
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Those of its bytes, in the order of memory."""
+    flat = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return tuple(flat.split(_PIECE_BYTES))
+
+
+def _done() -> None:
+    pass

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from opmesh_runtime.devices.parts import Part
+from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.schema import Schema
 
@@ -18,7 +18,7 @@ Scope = contextlib.AbstractContextManager[Any]
 Kernel = Callable[[Schema, list[Any], dict[str, Any]], Any]
 
 
-class Generator(Protocol):
+class GeneratorLike(Protocol):
     """What opmesh needs of a `torch.Generator`."""
 
     def seed(self) -> object: ...
@@ -58,7 +58,7 @@ class Device:
     #: It records ops, and runs them as one compiled graph when it is told to `launch`.
     lazy = False
 
-    def __init__(self, name: str, part: Part, whole: bool) -> None:
+    def __init__(self, name: str, part: DevicePart, whole: bool) -> None:
         self.name, self.part = name, part
         #: No other logical device of this process shares its hardware.
         self.whole = whole
@@ -118,9 +118,9 @@ class Device:
 
     # Random numbers
 
-    def default_generator(self) -> Generator:
+    def default_generator(self) -> GeneratorLike:
         """The one that its ops draw from when they name none."""
         return torch.default_generator
 
-    def new_generator(self) -> Generator:
+    def new_generator(self) -> GeneratorLike:
         return torch.Generator(self.torch_device)

@@ -10,8 +10,8 @@ import torch
 
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.devices import cuda, xla_runtime
+from opmesh_runtime.devices.configuration import CPU, DevicePart, Physical, cpus
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.devices.parts import CPU, Part, Physical, cpus
 from opmesh_runtime.devices.xla import XlaDevice
 
 _CLASSES: dict[str, type[Device]] = {"CPU": Device, "GPU": cuda.CudaDevice, "XLA": XlaDevice}
@@ -22,7 +22,9 @@ def hardware() -> list[Physical]:
     return [CPU, *(("GPU", index) for index in range(torch.cuda.device_count()))]
 
 
-def offer(requested: Iterable[tuple[str, int | None]], first_gpu: int = 0) -> tuple[Part, ...]:
+def offer(
+    requested: Iterable[tuple[str, int | None]], first_gpu: int = 0
+) -> tuple[DevicePart, ...]:
     """A worker's devices. Every task has a CPU, which is its host.
 
     A count of None asks for all that there are, and no request at all for whatever is found.
@@ -36,17 +38,17 @@ def offer(requested: Iterable[tuple[str, int | None]], first_gpu: int = 0) -> tu
     parts = list(cpus(wanted.get("CPU") or 1))
     if "GPU" in wanted:
         count = _count("gpu", wanted["GPU"], gpus, _gpu_advice())
-        parts += [Part("GPU", (first_gpu + index) % gpus) for index in range(count)]
+        parts += [DevicePart("GPU", (first_gpu + index) % gpus) for index in range(count)]
         for part in parts[-count:]:
             cuda.start(part)
     if "XLA" in wanted:
         available = xla_runtime.start(wanted["XLA"])
         count = _count("xla", wanted["XLA"], available, "Check PJRT_DEVICE and CPU_NUM_DEVICES.")
-        parts += [Part("XLA", index) for index in range(count)]
+        parts += [DevicePart("XLA", index) for index in range(count)]
     return tuple(parts)
 
 
-def make_devices(task: str, parts: Sequence[Part]) -> dict[str, Device]:
+def make_devices(task: str, parts: Sequence[DevicePart]) -> dict[str, Device]:
     devices, numbered = {}, Counter[str]()
     sharing = Counter((part.kind, part.index) for part in parts)
     for part in parts:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import importlib.util
 import itertools
 import os
+import re
 import secrets
 import struct
 import threading
@@ -20,7 +22,6 @@ import torch
 
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
-from opmesh_runtime.devices import xla_wiring
 from opmesh_runtime.tensors import faults
 
 INSTALL = (
@@ -204,7 +205,7 @@ class Tracer:
         pending = sorted(itertools.compress(results, needs), key=native._xla_get_tensor_id)
         if not pending:
             return None
-        digest = xla_wiring.digest(native._get_xla_tensors_text(pending))
+        digest = wiring_digest(native._get_xla_tensors_text(pending))
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             # Equal scalars are one parameter, so this is one that no program is likely to have.
             shape = (0, *struct.unpack("<3H", digest[:6]))
@@ -216,3 +217,28 @@ _tracers: dict[torch.device, Tracer] = {}
 
 def tracer(device: torch.device) -> Tracer:
     return _tracers.get(device) or _tracers.setdefault(device, Tracer(device))
+
+
+_NODE = re.compile(r"^ *%(\d+) = (.*)$", re.MULTILINE)
+_OPERAND = re.compile(r"%(\d+)")
+_RESULT = re.compile(r"ROOT=(\d+)")
+
+
+def wiring_digest(graph: str) -> bytes:
+    """Takes a graph as torch_xla prints it.
+
+    An op that is recorded twice counts as it does when shared. A step's first run and its later
+    ones differ in just that way, and should compile once.
+    """
+    inputs = itertools.count()
+    nodes: dict[str, bytes] = {}
+    results: dict[int, bytes] = {}
+    for number, rest in _NODE.findall(graph):
+        if "xla::device_data(" in rest:
+            content = b"input %d" % next(inputs)
+        else:
+            content = b"op " + b"".join(nodes[operand] for operand in _OPERAND.findall(rest))
+        nodes[number] = hashlib.sha256(content).digest()
+        if result := _RESULT.search(rest):
+            results[int(result[1])] = nodes[number]
+    return hashlib.sha256(b"".join(results[place] for place in sorted(results))).digest()

@@ -19,9 +19,9 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.collectives.control.service import Collectives
+from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.discovery import make_devices
-from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.metrics import EngineMetrics
@@ -41,7 +41,7 @@ class Engine:
     def __init__(
         self,
         endpoint: common_pb2.Endpoint,
-        parts: Callable[[], Sequence[Part]],
+        parts: Callable[[], Sequence[DevicePart]],
         runner: Runner,
         directory: Directory | None = None,
         metrics: EngineMetrics | None = None,

@@ -13,10 +13,10 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine.failures import Failure, memory_key
-from opmesh_runtime.tensors.parcel import Parcel
+from opmesh_runtime.tensors.codec import Payload
 from opmesh_runtime.tensors.raw import dense_parts
 
-Content = torch.Tensor | Parcel | common_pb2.Error | None
+Content = torch.Tensor | Payload | common_pb2.Error | None
 
 
 class StoredObject:

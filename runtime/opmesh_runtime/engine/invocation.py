@@ -21,7 +21,7 @@ from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.handles import Content
 from opmesh_runtime.engine.lane import LaneRunner
-from opmesh_runtime.tensors.parcel import Parcel, decode_slots
+from opmesh_runtime.tensors.codec import Payload, decode_slots
 from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _GRACE_SECONDS = 1.0
 class ReceivedFunction:
     """Pickled code that a link has been given."""
 
-    parcel: Parcel
+    parcel: Payload
     #: The runner's, for the copies that it has unpickled, by device. `lock` guards it.
     loaded: dict[Device, dict[int, Any]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -68,7 +68,7 @@ class Invocation:
         self.context, self.link, self.device, self.lane = context, link, device, lane
         call, claim = item.call, link.transfers.claim
         self.request, self.call, self.function = item.request, call, function
-        self.arguments = Parcel.decode(call.arguments, claim)
+        self.arguments = Payload.decode(call.arguments, claim)
         self.captures = decode_slots(call.captures, claim) if call.captures else []
         self.awaited: dict[int, Promise[Content]] = {}
         for slot in (*self.arguments.slots, *self.captures):

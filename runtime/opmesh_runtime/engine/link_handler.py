@@ -26,7 +26,7 @@ from opmesh_runtime.engine.handles import Content
 from opmesh_runtime.engine.invocation import Invocation, ReceivedFunction
 from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.engine.ops import CompiledOp
-from opmesh_runtime.tensors.parcel import Parcel
+from opmesh_runtime.tensors.codec import Payload
 from opmesh_runtime.transport.link import TOLD_TO_STOP, Link, lost_error
 
 if TYPE_CHECKING:
@@ -212,7 +212,7 @@ class LinkHandler:
     def _on_function(self, item: worker_pb2.Item) -> None:
         for digest in item.function.forget:
             self._functions.pop(digest, None)
-        parcel = Parcel.decode(item.function.parcel, self._link.transfers.claim)
+        parcel = Payload.decode(item.function.parcel, self._link.transfers.claim)
         self._functions[item.function.digest] = ReceivedFunction(parcel)
         self._link.reply(item.request)
 
@@ -345,7 +345,7 @@ def _delivery(context: Context, link: Link, item: worker_pb2.Item) -> None:
     if kind == "tensor":
         content = moves.decode(delivery.tensor, link)
     elif kind == "parcel":
-        content = Parcel.decode(delivery.parcel, link.transfers.claim)
+        content = Payload.decode(delivery.parcel, link.transfers.claim)
     context.inbox.deliver(delivery.key, content, delivery.only_if_awaited)
     link.reply(item.request)
 

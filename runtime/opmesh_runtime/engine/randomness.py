@@ -11,7 +11,7 @@ import torch
 
 from opmesh_runtime.base.errors import ResourceExhaustedError
 from opmesh_runtime.base.ids import RecentIds
-from opmesh_runtime.devices.device import Device, Generator
+from opmesh_runtime.devices.device import Device, GeneratorLike
 from opmesh_runtime.tensors.schema import Schema, schema_of
 
 # Held while the process's generator stands in for a device's.
@@ -86,7 +86,9 @@ class RandomStream:
                     del self._states[oldest]
         return self._draw(self._generator, schema, args, kwargs)
 
-    def _draw(self, generator: Generator, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(
+        self, generator: GeneratorLike, schema: Schema, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         default = self._default
         if generator is default:
             return schema.op(*args, **kwargs)

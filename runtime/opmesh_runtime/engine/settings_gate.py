@@ -16,7 +16,7 @@ import torch
 
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.promise import WAIT_SLICE, thread_state
-from opmesh_runtime.tensors import torch_settings
+from opmesh_runtime.compat import torch_settings
 
 T = TypeVar("T")
 

@@ -34,7 +34,7 @@ def tune() -> None:
         _tuned = True
 
 
-def be_frugal(owner: object) -> None:
+def free_eagerly(owner: object) -> None:
     """For as long as `owner` lives, a tuned process gives large blocks back as they are freed."""
     with _lock:
         if _tuned and id(owner) not in _frugal:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,10 +15,10 @@ from opmesh_runtime.base.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from opmesh_runtime.base.limits import MAX_MESSAGE_BYTES
-from opmesh_runtime.devices.host import to_host
-from opmesh_runtime.tensors import faults, sparse
+from opmesh_runtime.base.limits import MAX_EMPTY_ENTRIES, MAX_MESSAGE_BYTES
+from opmesh_runtime.tensors import faults
 from opmesh_runtime.tensors.meta import Meta
+from opmesh_runtime.tensors.raw import to_host
 
 #: Larger values go ahead in chunks.
 INLINE_BYTES = 64 << 10
@@ -127,7 +128,7 @@ def _decode_sparse(message: tensor_pb2.Tensor, claim: Claim | None) -> torch.Ten
     meta = Meta.from_proto(message.meta)
     if values.dtype is not meta.dtype:
         raise InvalidArgumentError(f"A sparse {meta.dtype} tensor has {values.dtype} values.")
-    return sparse.assemble(indices, values, meta.shape, message.coalesced)
+    return assemble_sparse(indices, values, meta.shape, message.coalesced)
 
 
 def _packed(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
@@ -139,3 +140,77 @@ def _packed(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
     with torch._C._DisableTorchDispatch(), torch.no_grad():
         packed = torch.empty_strided(meta.shape, strides, dtype=meta.dtype, device="cpu")
         return packed.zero_() if tensor._is_zerotensor() else packed.copy_(tensor)
+
+
+def assemble_sparse(
+    indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], coalesced: bool
+) -> torch.Tensor:
+    if indices.dtype is not torch.int64 or indices.dim() != 2:
+        problem = "its indices are not a matrix of int64"
+    elif not indices.numel() and indices.shape[1] > MAX_EMPTY_ENTRIES:
+        # PyTorch's own checks would take memory for each.
+        problem = f"it has no indices for its entries, and over {MAX_EMPTY_ENTRIES:,} of them"
+    else:
+        try:
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
+        except RuntimeError as error:
+            problem = str(error).rstrip(".")
+    raise InvalidArgumentError(f"The sparse tensor is malformed: {problem}.")
+
+
+class Slot(NamedTuple):
+    #: A value, a handle, or the key of a delivery.
+    content: torch.Tensor | tensor_pb2.Handle | int
+    requires_grad: bool = False
+
+
+class Payload(NamedTuple):
+    pickle: bytes | memoryview
+    slots: Sequence[Slot]
+
+    def encode(self, ship: Ship | None) -> tensor_pb2.Parcel:
+        message = tensor_pb2.Parcel()
+        self.encode_into(message, ship)
+        return message
+
+    def encode_into(self, message: tensor_pb2.Parcel, ship: Ship | None) -> None:
+        if not self.slots and len(self.pickle) <= INLINE_BYTES:
+            message.pickle = bytes(self.pickle)
+            return
+        encoder = Encoder(ship)
+        message.pickle, message.pickle_transfer = encoder.blob(self.pickle)
+        message.slots.extend(encode_slots(self.slots, encoder))
+
+    @staticmethod
+    def decode(message: tensor_pb2.Parcel, claim: Claim) -> Payload:
+        transfer, slots = message.pickle_transfer, message.slots
+        data = claim(transfer).numpy().data if transfer else message.pickle
+        return Payload(data, decode_slots(slots, claim) if slots else ())
+
+
+def encode_slots(slots: Iterable[Slot], encoder: Encoder) -> list[tensor_pb2.Slot]:
+    messages = []
+    for content, requires_grad in slots:
+        if isinstance(content, tensor_pb2.Handle):
+            messages.append(tensor_pb2.Slot(handle=content, requires_grad=requires_grad))
+        elif isinstance(content, int):
+            messages.append(tensor_pb2.Slot(awaited=content))
+        else:
+            tensor = encoder.tensor(content)
+            messages.append(tensor_pb2.Slot(tensor=tensor, requires_grad=requires_grad))
+    return messages
+
+
+def decode_slots(messages: Iterable[tensor_pb2.Slot], claim: Claim) -> list[Slot]:
+    slots = []
+    for message in messages:
+        kind = message.WhichOneof("kind")
+        if kind == "tensor":
+            slots.append(Slot(decode(message.tensor, claim), message.requires_grad))
+        elif kind == "handle":
+            slots.append(Slot(message.handle, message.requires_grad))
+        else:
+            slots.append(Slot(message.awaited))
+    return slots

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import mmap
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
+
+#: How to copy a tensor to the host, by `torch.device.type`. Each class of device adds its own.
+EXPORTERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,3 +29,66 @@ def value_bytes(tensor: torch.Tensor) -> int:
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The dense tensors whose memory it uses."""
     return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor if it is on the CPU, and else a copy, with the same order of axes in memory."""
+    if tensor.is_cpu:
+        return tensor
+    # The caller may be inside a device scope, which would take these ops for the user's.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        return EXPORTERS.get(tensor.device.type, torch.Tensor.cpu)(tensor)
+
+
+def finish_with(tensor: torch.Tensor) -> None:
+    """Waits until other lanes would see what this thread has done to the tensor."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
+_is_lazy_clone = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def fingerprint(tensor: torch.Tensor, in_a_body: bool) -> Any:
+    """It changes with any write. One through `.data` or NumPy leaves no trace but the bytes."""
+    version = 0 if tensor.is_inference() else tensor._version
+    if in_a_body and not tensor.is_cpu:  # Reading it would stall the device.
+        return version
+    return version, *(_checksum(part, in_a_body) for part in dense_parts(tensor))
+
+
+def _checksum(tensor: torch.Tensor, in_a_body: bool) -> Any:
+    if in_a_body and _is_lazy_clone(tensor):  # It would not be, had it been written.
+        return None
+    dense = tensor if tensor.is_cpu and tensor.is_contiguous() else as_bytes(to_host(tensor))
+    memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    return tensor.stride(), zlib.crc32(memory)
+
+
+_HUGE_PAGE = 2 << 20
+_FREED_BYTES = 24 << 20
+_ADVICE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def huge_page_empty(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
+) -> torch.Tensor:
+    """An ordinary tensor. Where the system has no huge pages to give, it is no different."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE is not None:
+        start = tensor.data_ptr()
+        skipped = -start % _HUGE_PAGE
+        _madvise(start + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, _ADVICE)
+    return tensor
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Has malloc reuse the buffers of chunks, instead of returning each one's pages to the system.
+
+    glibc raises its thresholds to the largest block that it has seen freed. This one is never
+    touched, so it costs nothing.
+    """
+    bytes(_FREED_BYTES)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh_runtime.devices.host import finish_with, to_host
+from opmesh_runtime.tensors.raw import finish_with, to_host
 
 _library = torch.library.Library("opmesh", "DEF")
 _library.define("read(Tensor self) -> Tensor")

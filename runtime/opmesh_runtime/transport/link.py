@@ -23,7 +23,7 @@ from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise, after_all
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.tensors.parcel import Parcel
+from opmesh_runtime.tensors.codec import Payload
 from opmesh_runtime.transport.outbox import Outbox
 from opmesh_runtime.transport.transfers import Transfers
 
@@ -43,7 +43,7 @@ class DecodedReply(NamedTuple):
 
     message: worker_pb2.Reply
     tensor: torch.Tensor | None = None
-    parcel: Parcel | None = None
+    parcel: Payload | None = None
 
 
 class PendingReply(Promise[DecodedReply]):
@@ -240,7 +240,7 @@ class Link:
         claim = self.transfers.claim
         try:
             if reply.HasField("parcel"):
-                answer = DecodedReply(reply, None, Parcel.decode(reply.parcel, claim))
+                answer = DecodedReply(reply, None, Payload.decode(reply.parcel, claim))
             elif reply.value.HasField("tensor"):
                 answer = DecodedReply(reply, codec.decode(reply.value.tensor, claim))
             else:

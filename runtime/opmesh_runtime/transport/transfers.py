@@ -27,8 +27,8 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.limits import MAX_TRANSFER_BYTES, MAX_UNFINISHED_TRANSFERS
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.tensors import pages
-from opmesh_runtime.tensors.segment import Segment, sharing_is_on
+from opmesh_runtime.tensors import raw
+from opmesh_runtime.tensors.shared_memory import Segment, sharing_is_on
 from opmesh_runtime.transport.outbox import ITEMS_FIELD, Outbox, field_header
 
 # gRPC moves chunks of this size several times faster than one large message.
@@ -94,7 +94,7 @@ class Transfers:
         """`ship` for a link whose two ends are one: a single copy."""
         transfer = next(self._ids)
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-            buffer = pages.empty([len(data)], torch.uint8, "cpu")
+            buffer = raw.huge_page_empty([len(data)], torch.uint8, "cpu")
         np.copyto(_window(buffer, 0, len(data)), np.frombuffer(data, np.uint8))
         self._complete[transfer] = _Incoming(len(data), buffer, len(data))
         return transfer
@@ -130,7 +130,7 @@ class Transfers:
         if incoming.buffer is None:
             return _no_room(incoming)
         if not shared:
-            pages.keep_freed_memory()
+            raw.keep_freed_memory()
             ctypes.memmove(incoming.buffer.data_ptr() + start, data, size)
         elif peer_ring and not _read_slot(
             peer_ring, chunk.shared, _window(incoming.buffer, start, size)
@@ -185,7 +185,7 @@ class Transfers:
         head = chunk.SerializeToString() + field_header(chunk.DATA_FIELD_NUMBER, len(part))
         for number in (worker_pb2.Item.CHUNK_FIELD_NUMBER, ITEMS_FIELD):
             head = field_header(number, len(head) + len(part)) + head
-        pages.keep_freed_memory()
+        raw.keep_freed_memory()
         self._outbox.wait_for_room()
         self._outbox.put_framed(b"".join((head, part)), flush=True)
         return len(part)
@@ -197,7 +197,7 @@ def _no_room(incoming: _Incoming) -> ResourceExhaustedError:
 
 def _buffer(size: int, early: bytearray) -> torch.Tensor | None:
     try:
-        buffer = pages.empty([size], torch.uint8, "cpu")
+        buffer = raw.huge_page_empty([size], torch.uint8, "cpu")
     except (RuntimeError, TypeError, ValueError):
         return None
     if early:

@@ -145,7 +145,7 @@ def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
 
     # These import torch, which takes seconds: after the checks, so that bad settings fail at once,
     # and before registering, so that a worker is usable as soon as it is listed.
-    from opmesh_runtime.devices import cuda, discovery, parts
+    from opmesh_runtime.devices import configuration, cuda, discovery
     from opmesh_runtime.transport.versions import own_versions
     from opmesh_worker.servicer import WorkerServicer
 
@@ -160,7 +160,7 @@ def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
     directory.wait_ready(math.inf)
     address = advertised_address(server.address, settings.advertise, settings.coordinator)
     info = WorkerInfo(
-        settings.job, settings.task, str(address), parts.counts(devices), own_versions()
+        settings.job, settings.task, str(address), configuration.counts(devices), own_versions()
     )
     registration = Registration(directory, info, servicer)
     runner.cleanup.callback(registration.close)

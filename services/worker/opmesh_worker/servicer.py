@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
-from opmesh._execution import output, serving
+from opmesh._execution import output, runner
 from opmesh._session import process
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
@@ -18,7 +18,7 @@ from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.devices.parts import Part
+from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
@@ -39,7 +39,7 @@ class WorkerServicer:
     def __init__(
         self,
         directory: Directory,
-        parts: Sequence[Part],
+        parts: Sequence[DevicePart],
         registry: CollectorRegistry,
         log: LogFormatter,
     ) -> None:
@@ -79,7 +79,7 @@ class WorkerServicer:
         )
 
     def activate(self, endpoint: common_pb2.Endpoint) -> None:
-        engine = Engine(endpoint, lambda: self._parts, serving.run, self._directory, self._metrics)
+        engine = Engine(endpoint, lambda: self._parts, runner.run, self._directory, self._metrics)
         self._log.task = short_task(endpoint.task)
         self._task.labels(self._log.task).set(1)
         self._holder.set(engine)

@@ -15,7 +15,7 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.devices.parts import cpus
+from opmesh_runtime.devices.configuration import cpus
 from opmesh_runtime.engine import link_handler
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.rpc import validation

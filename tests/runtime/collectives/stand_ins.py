@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from opmesh_runtime.collectives.control import backend
+from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.devices.parts import Part
 
 NCCL_DTYPES = {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float, torch.double}
 
@@ -18,7 +18,7 @@ class StandInGpu(Device):
     plain = False
 
     def __init__(self, name, uuid):
-        super().__init__(name, Part("GPU"), whole=False)
+        super().__init__(name, DevicePart("GPU"), whole=False)
         self.uuid = uuid
 
 

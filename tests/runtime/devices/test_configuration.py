@@ -5,7 +5,7 @@ import torch
 
 import opmesh as om
 from opmesh_runtime.devices import discovery, xla_runtime
-from opmesh_runtime.devices.parts import Part
+from opmesh_runtime.devices.configuration import DevicePart
 from tests.runtime.devices.lagging import pretend_gpus
 
 MIB = 1 << 20
@@ -130,6 +130,9 @@ def test_a_worker_offers_what_it_is_asked_for_or_what_it_finds(
     pretend_gpus(monkeypatch, 3)
     monkeypatch.setattr(discovery.cuda, "start", lambda part: None)
     monkeypatch.setattr(xla_runtime, "is_installed", lambda: False)
-    assert discovery.offer(requested, first) == (Part("CPU"), *(Part("GPU", i) for i in indexes))
+    assert discovery.offer(requested, first) == (
+        DevicePart("CPU"),
+        *(DevicePart("GPU", i) for i in indexes),
+    )
     with pytest.raises(om.errors.InvalidArgumentError, match="gpu:4, but this worker finds 3"):
         discovery.offer([("GPU", 4)])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opmesh_runtime.devices import staging
+from opmesh_runtime.devices import cuda
 
 LAYOUTS = {
     "plain": lambda t: t,
@@ -16,8 +16,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_copy_in_pieces_keeps_values_and_order_and_waits_for_each_fence(monkeypatch, layout):
-    monkeypatch.setattr(staging, "_PIECE_BYTES", 100)
-    monkeypatch.setattr(staging, "_SMALL_BYTES", 1)
+    monkeypatch.setattr(cuda, "_PIECE_BYTES", 100)
+    monkeypatch.setattr(cuda, "_SMALL_BYTES", 1)
     open_fences = []
 
     def fence():
@@ -26,6 +26,6 @@ def test_a_copy_in_pieces_keeps_values_and_order_and_waits_for_each_fence(monkey
         return open_fences.pop
 
     source = LAYOUTS[layout](torch.randn(3, 7, 5, dtype=torch.complex64))
-    copy = staging.copy(source, torch.device("cpu"), fence, pin=False)
+    copy = cuda.staged_copy(source, torch.device("cpu"), fence, pin=False)
     assert torch.equal(copy, source) and copy.stride() == source.clone().stride()
     assert not open_fences

@@ -12,7 +12,7 @@ import torch
 from opmesh._execution import modes
 from opmesh._functions.function import ManagerToken
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.handle import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
@@ -20,10 +20,10 @@ from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, S
 from opmesh._training.protocol.messages import StepRequest
 
 
-class _RunPacker(Packer):
+class _RunPacker(PayloadPickler):
     """Leaves a slot for each argument that differs among replicas, or lives on them."""
 
-    for_a_run = read_only = excuses_hooks = True
+    for_a_run = read_only = defers_hook_errors = True
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, PackedTensor):
@@ -46,11 +46,11 @@ class RunArguments:
             shipment = copy.copy(shipment)
             shipment.captures = list(map(_frozen_if_remote, shipment.captures))
         self.shipment, self.managers = shipment, managers
-        packer = _RunPacker()
-        self._pickle = packer.pack((args, kwargs), f"An argument of {shipment.name}")
-        self._items = [_frozen(item) for item in packer.items]
+        pickler = _RunPacker()
+        self._pickle = pickler.pack((args, kwargs), f"An argument of {shipment.name}")
+        self._items = [_frozen(item) for item in pickler.items]
         #: Also keeps the handles alive, since dropping a handle drops its object.
-        self.stateful = shipment.stateful + packer.stateful
+        self.stateful = shipment.stateful + pickler.stateful
         #: They may have to be waited for, which a replay cannot do.
         self.per_replica = [item for item in self._items if isinstance(item, PerReplica)]
         self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *shipment.captures)))

@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opmesh._session import raising
+from opmesh._session import client
 from opmesh._session.ambient import current_client, current_executor
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.device_selector import DeviceSelector
 from opmesh._training.controller.dispatch import Pending
@@ -99,8 +99,8 @@ class TrainingController:
                 return run
             self._log.prepare(run, self.selector.forgettable(self.dropped))
             run.orders = arguments.orders(self.id, run.number, self._driver.places(), run.forget)
-            self.client.backlogs.add(self)
-            current_executor()._cover(self)
+            self.client.pending_work.add(self)
+            current_executor()._include(self)
             self._log.append(run)
             self._driver.take(run)
         return run
@@ -182,7 +182,7 @@ class TrainingController:
                 errors = [answer for answer in answers if isinstance(answer, common_pb2.Error)]
                 try:
                     if errors:
-                        raise raising.exception_for(errors)
+                        raise client.exception_for(errors)
                     return list(map(take, answers))
                 except UnavailableError:
                     if not self._squad.losses():
@@ -203,7 +203,7 @@ class TrainingController:
         """Keeps other threads from queuing runs."""
         return self._lock
 
-    def replicas(self) -> list[Device]:
+    def replicas(self) -> list[PeerDevice]:
         """As of the last reconfiguration, so some may be lost."""
         with self._lock:
             return list(self._squad.devices)
@@ -212,7 +212,7 @@ class TrainingController:
     def _working(self, doomed_too: bool = False) -> Iterator[None]:
         with self._lock:
             if self._doom is not None and not doomed_too:
-                raise raising.exception_for([self._doom])
+                raise client.exception_for([self._doom])
             # A closed context ends every link, which would pass for the loss of the workers.
             closed = self.client.context.token.error
             if isinstance(closed, FailedPreconditionError) and not doomed_too:
@@ -228,7 +228,7 @@ class TrainingController:
                 raise
             finally:
                 if self._log.failure is None and self._log.head() is None:
-                    self.client.backlogs.discard(self)
+                    self.client.pending_work.discard(self)
 
     def _let_it_shrink(self) -> None:
         """So that runs are issued in bursts, which costs far less than one after each answer."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opmesh._session.client import Client
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.protocol.messages import RankAssignment
 from opmesh_runtime.base.device_spec import DeviceSpec
@@ -43,7 +43,9 @@ class DeviceSelector:
     loss = ""
     timeout = 1800.0
 
-    def __init__(self, devices: Sequence[Device], elastic: bool = False, minimum: int = 1) -> None:
+    def __init__(
+        self, devices: Sequence[PeerDevice], elastic: bool = False, minimum: int = 1
+    ) -> None:
         self._devices = list(devices)
         self.elastic, self.minimum = elastic, minimum
         #: How long to wait for more devices when there are too few, in seconds.
@@ -54,7 +56,7 @@ class DeviceSelector:
         """A run's own timeout comes first, since it can say who is stuck, and where."""
         return max(COLLECTIVE_TIMEOUT, self.timeout) + _HALTING_SECONDS
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[PeerDevice]:
         """Those that are up and mean to stay, in the order of their ranks."""
         return [device for device in self._devices if device.peer.parting is None]
 
@@ -117,7 +119,7 @@ class JobSelector(DeviceSelector):
         self._seen: Mapping[str, TaskInfo] | None = None
         self._type: str | None = None
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[PeerDevice]:
         tasks = self._seen = self._client.tasks()
         offered = [
             (task, name, spec.device_type)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opmesh._functions.calls import Call
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.calls import shipment_of
 from opmesh._training.replica import cancelling, service
 from opmesh_runtime.base import threads
@@ -20,7 +20,7 @@ from opmesh_runtime.base.errors import OpmeshError
 class Interrupter:
     """Links' readers use it too, so it has a lock of its own and never waits or fails."""
 
-    def __init__(self, controller: int, key: int, devices: Sequence[Device]) -> None:
+    def __init__(self, controller: int, key: int, devices: Sequence[PeerDevice]) -> None:
         """`key` is that of the assignments of the replicas on those devices."""
         self._controller, self._key, self._devices = controller, key, devices
         self._lock = threading.Lock()  # Guards the fields below.
@@ -52,11 +52,11 @@ class Interrupter:
         for device in self._devices:
             _send(cancelling.cancel, device, manager)
 
-    def _notify(self, entry: Callable[..., Any], device: Device, *args: Any) -> None:
+    def _notify(self, entry: Callable[..., Any], device: PeerDevice, *args: Any) -> None:
         _send(entry, device, device.name, self._controller, self._key, *args)
 
 
-def _send(entry: Callable[..., Any], device: Device, *args: Any) -> None:
+def _send(entry: Callable[..., Any], device: PeerDevice, *args: Any) -> None:
     """To the host, since a call on a lazy device would cut the graph of the run in progress."""
 
     def send() -> None:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
-from opmesh._tensor.transfer import fetch, leaves_of, map_structure
+from opmesh._tensor.transfer import fetch
 from opmesh._training.protocol.structure import ROOT
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 
 class ReplicaLayout(NamedTuple):
@@ -143,18 +144,18 @@ class PerReplica(abc.ABC):
                 "replicas, and it has no rows to split again. Reduce it, and pass that instead."
             ) from None
         count = len(places.devices)
-        return Scattered([map_structure(whole, _piece(index, count)) for index in range(count)])
+        return Scattered([tree_map(_piece(index, count), whole) for index in range(count)])
 
     def _opmesh_fetch(self) -> list[Any]:
         return fetch(self.values)  # type: ignore[no-any-return]
 
-    def _opmesh_reduce(self, packer: Any) -> Any:
-        if not getattr(packer, "for_a_run", False):
+    def _opmesh_reduce(self, pickler: Any) -> Any:
+        if not getattr(pickler, "for_a_run", False):
             raise InvalidArgumentError(
                 "A PerReplica reaches the replicas only as an argument of strategy.run, and cannot "
                 "be captured or stored. Pass it as one, or use its `.values`."
             )
-        return packer.handle(self)
+        return pickler.handle(self)
 
 
 class _Item(PerReplica):
@@ -200,11 +201,11 @@ class _Item(PerReplica):
 
 def join(values: Sequence[Any], combine: Any) -> Any:
     """One structure like each of `values`, whose leaves are `combine` of the lists of theirs."""
-    columns = list(map(leaves_of, values))
+    columns = list(map(tree_leaves, values))
     if len(set(map(len, columns))) != 1:
         raise InvalidArgumentError("The replicas' values differ in structure, so they do not join.")
     leaves = zip(*columns, strict=True)
-    return map_structure(values[0], lambda _: combine(list(next(leaves))))
+    return tree_map(lambda _: combine(list(next(leaves))), values[0])
 
 
 def _piece(index: int, count: int) -> Any:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from opmesh._tensor.transfer import fetch, map_structure
+from opmesh._tensor.transfer import fetch
 from opmesh._training.controller.per_replica import ReplicaValue, join
 from opmesh._training.replica.exact import means
 from opmesh._training.replica.exact.means import Addends
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.tensors.trees import tree_map
 
 
 class _Mean:
@@ -32,7 +33,7 @@ def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
         addends = known.get(next(places))
         return leaf if addends is None else _Mean(leaf, addends)
 
-    return map_structure(value, mark) if known else value
+    return tree_map(mark, value) if known else value
 
 
 def reduce(parts: Sequence[ReplicaValue], op: str) -> Any:

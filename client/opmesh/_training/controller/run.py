@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opmesh._tensor.transfer import leaves_of
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.dispatch import awaited
 from opmesh._training.controller.per_replica import (
@@ -20,6 +19,7 @@ from opmesh._training.protocol.failures import RunFailure
 from opmesh._training.protocol.messages import StepDone, StepRequest
 from opmesh._training.replica import results
 from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.tensors.trees import tree_leaves
 
 
 class Run:
@@ -107,7 +107,7 @@ class RunResult(PerReplica):
             return deal
         if len(self._parts()) == len(places.devices):
             return deal._replace(rows=rows if len(rows) == places.total else None, inherited=True)
-        firsts = (next(iter(leaves_of(value)), ()) for value in deal.values)
+        firsts = (next(iter(tree_leaves(value)), ()) for value in deal.values)
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.
         pairs = zip(deal.values, rows, strict=True)
         return Scattered([value if count else deal.values[0] for value, count in pairs], rows, True)

@@ -16,7 +16,7 @@ from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import current_body
 from opmesh._training.replica import cancelling
 from opmesh_runtime.engine.invocation import users_code
-from opmesh_runtime.tensors.parcel import Slot
+from opmesh_runtime.tensors.codec import Slot
 
 _FUNCTIONS_KEPT = 32
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction
+from opmesh._session.ambient import executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import ReplicaCall, abandon, answer_of, shipment_of
 from opmesh._training.controller.device_selector import DeviceSelector
@@ -46,15 +46,15 @@ class Squad:
         self.id = selector.controller_id()
         self.selector = selector
         #: By rank, as of the last reconfiguration.
-        self.devices: list[Device] = []
+        self.devices: list[PeerDevice] = []
         #: The task of the latest replica that was lost.
         self.last_lost: str | None = None
         #: That of the last reconfiguration.
         self.interrupter = Interrupter(self.id, 0, ())
-        self._replicas: dict[Device, Ref[Any]] = {}
-        self._novices: list[Device] = []  # The replicas that have yet to get the state.
-        self._exclusions = Exclusions[Device]()
-        self._offered: list[Device] = selector.devices()
+        self._replicas: dict[PeerDevice, Ref[Any]] = {}
+        self._novices: list[PeerDevice] = []  # The replicas that have yet to get the state.
+        self._exclusions = Exclusions[PeerDevice]()
+        self._offered: list[PeerDevice] = selector.devices()
         self._founded = False
         self._executor = Executor()
 
@@ -66,7 +66,7 @@ class Squad:
         """Of the replicas that are gone, or are about to go."""
         return [error for d in self._replicas if (error := d.peer.parting) is not None]
 
-    def leavers(self) -> list[Device]:
+    def leavers(self) -> list[PeerDevice]:
         """The replicas that are going, or have gone, in order. It needs no lock."""
         return [device for device in list(self._replicas) if device.peer.leaving]
 
@@ -76,7 +76,7 @@ class Squad:
             return "loss"
         return "departure" if self.leavers() else None
 
-    def newcomers(self) -> list[Device]:
+    def newcomers(self) -> list[PeerDevice]:
         if self._founded and not self.selector.elastic:
             return []
         if self.selector.changed():
@@ -85,7 +85,7 @@ class Squad:
         return [device for device in unknown if self._exclusions.admits(device, time.monotonic())]
 
     def prepare(
-        self, shipment: SerializedFunction, devices: Sequence[Device], each: Iterable[Any]
+        self, shipment: SerializedFunction, devices: Sequence[PeerDevice], each: Iterable[Any]
     ) -> list[ReplicaCall | common_pb2.Error]:
         """For each device a call with its own arguments, not yet sent, or why there is none."""
         calls: list[ReplicaCall | common_pb2.Error] = []
@@ -118,7 +118,7 @@ class Squad:
     def ask(
         self,
         entry: Callable[..., Any],
-        devices: Sequence[Device],
+        devices: Sequence[PeerDevice],
         each: Iterable[Any],
         number: int | None = None,
     ) -> list[Any]:
@@ -148,7 +148,7 @@ class Squad:
             point, cause = self._meet(point, leavers, cause or "departure"), None
         return point
 
-    def _meet(self, wanted: int, dismissed: list[Device], cause: RecoveryCause | None) -> int:
+    def _meet(self, wanted: int, dismissed: list[PeerDevice], cause: RecoveryCause | None) -> int:
         attempts, deadline, excused = 0, time.monotonic() + self.selector.patience, 0.0
         cuts: set[frozenset[str]] = set()  # Pairs of tasks, of which one has missed the other.
         while True:
@@ -195,7 +195,7 @@ class Squad:
     def _any_lost(self) -> bool:
         return any(device.peer.link.error for device in self.devices)
 
-    def _cut_off(self, cuts: set[frozenset[str]]) -> list[Device]:
+    def _cut_off(self, cuts: set[frozenset[str]]) -> list[PeerDevice]:
         """Those to leave out, so that the rest may reach each other. Some state must stay."""
         holders = [device for device in self.devices if device not in self._novices]
         keepers = {_task(d) for d in [d for d in holders if not d.peer.leaving] or holders}
@@ -203,7 +203,7 @@ class Squad:
         task = worst_connected([task for task in tasks if keepers - {task}], cuts)
         return [device for device in self.devices if _task(device) == task] or self._novices
 
-    def _do_without(self, devices: Sequence[Device], error: common_pb2.Error) -> None:
+    def _do_without(self, devices: Sequence[PeerDevice], error: common_pb2.Error) -> None:
         """Raises the error instead, if that would be nobody or everybody."""
         if len(devices) in (0, len(self.devices)):
             raise Halt(error)
@@ -223,7 +223,7 @@ class Squad:
             error.message = f"{self.selector.loss or usual} {without_advice(error.message)}"
         return Halt(error, for_good=True)
 
-    def _recruit(self, wanted: int, dismissed: list[Device]) -> None:
+    def _recruit(self, wanted: int, dismissed: list[PeerDevice]) -> None:
         lost = [d for d in self._replicas if d.peer.link.error is not None or d in dismissed]
         if self.selector.stateless and len(lost) == len(self._replicas):
             self._founded = False
@@ -254,7 +254,7 @@ class Squad:
         ranks = {device: rank for rank, device in enumerate(self._offered)}
         self.devices = sorted(self._replicas, key=lambda device: ranks.get(device, len(ranks)))
 
-    def _exclude(self, device: Device, error: common_pb2.Error) -> None:
+    def _exclude(self, device: PeerDevice, error: common_pb2.Error) -> None:
         for_good, name = error.code != UNAVAILABLE, short_task(device.name)
         pause = self._exclusions.exclude(device, time.monotonic(), for_good)
         why = without_advice(error.message)
@@ -264,12 +264,12 @@ class Squad:
             _log.warning("%s is left out for %g s, and the others go on: %s", name, pause, why)
         self._forget(device)
 
-    def _forget(self, device: Device) -> None:
+    def _forget(self, device: PeerDevice) -> None:
         self._replicas.pop(device, None)
         self._novices = [other for other in self._novices if other is not device]
 
 
-def _task(device: Device) -> str:
+def _task(device: PeerDevice) -> str:
     return short_task(device.peer.link.peer.task)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from opmesh._functions.calls import Call
 from opmesh._session.ambient import current_client
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import shipment_of
 from opmesh_runtime.base.errors import OpmeshError
@@ -50,7 +50,7 @@ class StallPolicy:
         return statistics.median_low(self._durations.get(function) or (0.0,))
 
 
-def calls_on(device: Device) -> list[RunningCall] | None:
+def calls_on(device: PeerDevice) -> list[RunningCall] | None:
     """This client's running calls there, the longest first. None if the task does not answer."""
     try:
         with torch.no_grad(), scope.entered(None):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from opmesh._functions.calls import Call
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import shipment_of
 from opmesh._training.controller.dispatch import awaited, call_of
@@ -174,7 +174,7 @@ class _Replica:
 
     def _ask(self, entry: Callable[..., Any], *args: Any, timeout: float) -> Any:
         """On the host, since a call on a lazy device would cut the graph of the run."""
-        device: Device = self.call.device
+        device: PeerDevice = self.call.device
         host = device.peer.device(host_of(device.name))
         with torch.no_grad(), scope.entered(None):
             call = Call(shipment_of(entry), (device.name, self._controller, *args), {}, host)

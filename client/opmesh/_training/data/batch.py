@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opmesh._session.ambient import home_name
-from opmesh._tensor import moving, scope
+from opmesh._tensor import moves, scope
 from opmesh._training.controller.per_replica import (
     PerReplica,
     ReplicaLayout,
@@ -277,6 +277,6 @@ def copy_to(value: Any, name: str) -> Any:
     device = None if name == home_name() else scope.resolve(name)
 
     def leaf_there(leaf: Any) -> Any:
-        return moving.copy_value(leaf, device) if isinstance(leaf, torch.Tensor) else snapshot(leaf)
+        return moves.copy_value(leaf, device) if isinstance(leaf, torch.Tensor) else snapshot(leaf)
 
     return map_leaves(value, leaf_there)

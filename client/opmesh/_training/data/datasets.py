@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
@@ -39,7 +39,7 @@ def replicate_dataset(
         raise TypeError(f"om.replicate_dataset takes an iterable, not a {type(iterable).__name__}.")
     names = resolve_all(devices, "replicate_dataset")
     with scope.entered(None):
-        parts = snapshots.take_apart(iterable, "The dataset")
+        parts = pickling.take_apart(iterable, "The dataset")
     return {
         given: DatasetCopy(residents.call(scope.resolve(name), _install, parts))
         for given, name in names.items()
@@ -91,8 +91,8 @@ def _on_its_device(function: Callable[[Handle], T], handle: Handle) -> T:
         return function(handle)
 
 
-def _install(parts: snapshots.Parts) -> Handle:
-    return residents.keep(snapshots.put_together(snapshots.freeze(parts), local=True))
+def _install(parts: pickling.Parts) -> Handle:
+    return residents.keep(pickling.put_together(pickling.freeze(parts), local=True))
 
 
 def _length(handle: Handle) -> int | None:

@@ -68,7 +68,7 @@ class DistributedInput(abc.ABC):
     def __repr__(self) -> str:
         return f"<input from strategy.{self._kind}({self._origin()})>"
 
-    def _opmesh_reduce(self, packer: object) -> NoReturn:
+    def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
             "A distributed input stays in the process that made it. Iterate it there, and pass "
             "each batch: `for batch in input: strategy.run(step, batch)`."
@@ -127,8 +127,8 @@ class InputIterator:
     def __repr__(self) -> str:
         return f"<iterator of {self._source!r}>"
 
-    def _opmesh_reduce(self, packer: object) -> NoReturn:
-        self._source._opmesh_reduce(packer)
+    def _opmesh_reduce(self, pickler: object) -> NoReturn:
+        self._source._opmesh_reduce(pickler)
 
     def __iter__(self) -> InputIterator:
         return self

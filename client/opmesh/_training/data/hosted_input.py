@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opmesh._functions.serialized import name_of
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
 from opmesh._training.controller.controller import TrainingController
@@ -57,7 +57,7 @@ class HostedInput(DistributedInput):
         self._records: list[PipelineState] = []
         self._numbering: tuple[int, int] | None = None
         with scope.entered(None):
-            self._fn = snapshots.freeze(snapshots.take_apart(fn, "The input's function"))
+            self._fn = pickling.freeze(pickling.take_apart(fn, "The input's function"))
             self._despite_losses(self._build)
 
     def _origin(self) -> str:

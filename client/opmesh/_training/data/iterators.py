@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._execution.body import Body
-from opmesh._session.ambient import current_body, current_client
+from opmesh._execution.body import BodyContext
+from opmesh._session.ambient import current_body, current_client, executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError
@@ -69,7 +68,7 @@ class _PrefetchThread:
     def run(self) -> None:
         current_token.set(self.token)
         context = self._client.context
-        inside = Body(context, self._home) if self._home else contextlib.nullcontext()
+        inside = BodyContext(context, self._home) if self._home else contextlib.nullcontext()
         with inside, executor_scope(self._executor):
             while True:
                 with self.lock:

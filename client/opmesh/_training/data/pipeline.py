@@ -11,9 +11,9 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.data import loader_state, loaders, residents
@@ -76,8 +76,8 @@ class PipelineStep(NamedTuple):
 class _Pipeline:
     """Its client calls it from one thread at a time."""
 
-    def __init__(self, fn: snapshots.Parts, context: InputContext) -> None:
-        self._fn, self._context = snapshots.put_together(fn, local=True), context
+    def __init__(self, fn: pickling.Parts, context: InputContext) -> None:
+        self._fn, self._context = pickling.put_together(fn, local=True), context
         self.loader = self._call()
         self._used = False
 
@@ -111,7 +111,7 @@ class _PipelineEpoch:
 
 
 def build(
-    fn: snapshots.Parts,
+    fn: pickling.Parts,
     context: InputContext,
     origin: loader_state.States,
     now: loader_state.States,
@@ -230,7 +230,7 @@ class PipelineReader:
     """It never calls the strategy, so it can be used under the controller's lock."""
 
     def __init__(
-        self, fn: snapshots.Parts, record: PipelineState, depth: int, peers: ReaderPool
+        self, fn: pickling.Parts, record: PipelineState, depth: int, peers: ReaderPool
     ) -> None:
         self.record, self._fn, self._depth, self._peers = record, fn, depth, peers
         self._lock = threading.RLock()  # Guards the fields below.
@@ -296,7 +296,7 @@ class PipelineReader:
         host = self._pass.device
         return host.peer.leaving and host_of(host.name) not in map(host_of, places.devices)
 
-    def _move(self, host: Device) -> None:
+    def _move(self, host: PeerDevice) -> None:
         record, held = self.record, dict(self._held)
         wanted, now = sorted(held), {} if record.position["taken"] else record.now
         context = record.plan.context
@@ -326,7 +326,7 @@ class ReaderPool:
     def add(self, track: PipelineReader) -> None:
         self._tracks[id(track)] = track
 
-    def choose_host(self, places: ReplicaLayout) -> Device:
+    def choose_host(self, places: ReplicaLayout) -> PeerDevice:
         """The live host with the fewest pipelines, once those have stopped reading."""
         hosts = live_hosts(places)
         passes = {t: t._pass.device for t in self._all() if t._pass is not None and not t.ended}
@@ -335,7 +335,7 @@ class ReaderPool:
         self.settle([host])
         return host
 
-    def settle(self, hosts: Sequence[Device]) -> None:
+    def settle(self, hosts: Sequence[PeerDevice]) -> None:
         for track in self._all():
             if track._pass is not None and track._pass.device in hosts:
                 for order in track._ahead.copy():
@@ -345,7 +345,7 @@ class ReaderPool:
         return [track for ref in self._tracks.valuerefs() if (track := ref()) is not None]
 
 
-def live_hosts(places: ReplicaLayout) -> list[Device]:
+def live_hosts(places: ReplicaLayout) -> list[PeerDevice]:
     hosts, error = [], UnavailableError("No worker is left to run the input's pipelines.")
     for name in dict.fromkeys(map(host_of, places.devices)):
         try:

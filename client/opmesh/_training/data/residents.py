@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from opmesh._functions import internal
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.handle import Handle
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 
 T = TypeVar("T")
 _calls = internal.InternalCalls("the input's ", users_code=True)
@@ -30,10 +30,10 @@ def is_here(handle: Handle) -> bool:
     return peer.link.peer.incarnation == peer.client.engine.endpoint.incarnation
 
 
-def is_lost(device: Device) -> bool:
+def is_lost(device: PeerDevice) -> bool:
     return device.peer.link.error is not None
 
 
-def call(device: Device, function: Callable[..., T], *args: Any) -> T:
+def call(device: PeerDevice, function: Callable[..., T], *args: Any) -> T:
     """`function` is one of opmesh's own."""
     return _calls.run(device, function, *args)

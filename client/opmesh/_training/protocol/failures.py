@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opmesh._session import raising
+from opmesh._session import client
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, StepDone, StepStopped
 from opmesh._training.replica.run_context import BUFFERS, ENDING
 from opmesh_protos.v1 import common_pb2
@@ -44,7 +44,7 @@ class RunFailure:
         self.befall(run)
 
     def exception(self) -> BaseException:
-        exception = raising.exception_for([self._error])
+        exception = client.exception_for([self._error])
         if not self.skipped:
             return exception
         runs, were = ("run", "was") if self.skipped == 1 else ("runs", "were")

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from opmesh._execution.body import Body
+from opmesh._execution.body import BodyContext
 from opmesh._training.protocol.messages import StepStatus
 from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh_runtime.base.errors import OpmeshError
@@ -26,7 +26,7 @@ class Halted(BaseException):
 
 
 class ActiveRun:
-    def __init__(self, number: int, group: ReplicaGroup, body: Body) -> None:
+    def __init__(self, number: int, group: ReplicaGroup, body: BodyContext) -> None:
         """On the run's thread."""
         self.number, self.group, self._call = number, group, body.call
         self.run: RunContext | None = None

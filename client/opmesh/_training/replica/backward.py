@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opmesh._session.inside import current_run
+from opmesh._session.call_context import current_run
 from opmesh._training.replica import interception
 from opmesh._training.replica.exact import terms
 from opmesh._training.replica.exact.terms import TermSource
 from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy
 from opmesh._training.replica.gradients import BackwardPass, Gradients, plainly
-from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.raw import to_host
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run_context import RunContext

@@ -8,8 +8,7 @@ import torch
 
 from opmesh._training.replica.snapshot import is_lazy
 from opmesh._training.replica.spill import pieces_of
-from opmesh_runtime.devices.host import to_host
-from opmesh_runtime.tensors.raw import as_bytes
+from opmesh_runtime.tensors.raw import as_bytes, to_host
 
 # Large tensors are folded where they are: as rows of this many words, summed along both axes.
 _ROW_WORDS = 1024

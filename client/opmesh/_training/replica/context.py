@@ -12,13 +12,13 @@ import torch
 
 from opmesh._collectives.issuing import as_tensor
 from opmesh._collectives.options import check_op
-from opmesh._execution import landing
+from opmesh._execution import default_device
 from opmesh._session.ambient import current_body, home_name
-from opmesh._session.inside import current_replica
-from opmesh._tensor import moving, scope
-from opmesh._tensor.transfer import map_structure
+from opmesh._session.call_context import current_replica
+from opmesh._tensor import moves, scope
 from opmesh._training.replica.run_context import LocalRun
 from opmesh._training.replica.untraced import untraced
+from opmesh_runtime.tensors.trees import tree_map
 
 
 class ReplicaContext:
@@ -53,7 +53,7 @@ class ReplicaContext:
             return self._run.reduce(_here(number), op, value)
 
         with scope.entered(None):
-            return map_structure(t, reduce)
+            return tree_map(reduce, t)
 
     @untraced
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -104,7 +104,7 @@ class ReplicaContext:
 
 
 def _here(value: Any) -> torch.Tensor:
-    tensor, body = moving.bring(as_tensor(value), None), current_body.get()
+    tensor, body = moves.bring(as_tensor(value), None), current_body.get()
     # A list becomes a tensor of the body's device. A number mixes with those as it is.
     listed = tensor.ndim and not isinstance(value, torch.Tensor)
     return body.device.adopt(tensor) if body and listed else tensor
@@ -119,7 +119,7 @@ def _on(core: str) -> Iterator[None]:
         with scope.device(None if core == home_name() else core):
             yield
     else:
-        with scope.device(None), landing.on_core(body, near):
+        with scope.device(None), default_device.on_core(body, near):
             yield
 
 

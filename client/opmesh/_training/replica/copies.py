@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica.snapshot import version_of
 from opmesh._training.replica.state_index import StateIndex
@@ -97,7 +97,7 @@ def plain_setting(value: Any) -> Any:
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-class _Finder(Packer):
+class _Finder(PayloadPickler):
     """Looks wherever pickling does, which includes a function's globals."""
 
     def __init__(self, known: set[int]) -> None:

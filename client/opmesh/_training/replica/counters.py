@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from opmesh._session import classes
+from opmesh._session import user_code
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 # Of a larger container, only so many entries are looked at.
@@ -72,7 +72,7 @@ def _value_of(look: Callable[[], Any]) -> Any:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Callable[[], Any]]]:
-    if classes.is_pickled_whole(function):
+    if user_code.is_pickled_whole(function):
         code = function.__code__
         for name in cloudpickle.cloudpickle._extract_code_globals(code):
             yield name, functools.partial(function.__globals__.__getitem__, name)

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eve
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_update
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from opmesh._session.inside import current_replica
+from opmesh._session.call_context import current_replica
 from opmesh._training.replica import copies
 from opmesh._training.replica.exact import layers, means
 from opmesh._training.replica.untraced import untraced

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.body import Body
+from opmesh._execution.body import BodyContext
 from opmesh._execution.exceptions import describe, pickle_exception
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import current_body
-from opmesh._session.inside import current_replica
+from opmesh._session.call_context import current_replica
 from opmesh._training.protocol.election import ReplicaProgress, ResumePoint, elect
 from opmesh._training.protocol.messages import (
     RankAssignment,
@@ -205,7 +205,7 @@ class Replica:
     ) -> None:
         body, source = _body(), choice.holders[0]
         if holds:
-            given = snapshots.take_apart(self.objects, _STATE) if group.rank == source else None
+            given = pickling.take_apart(self.objects, _STATE) if group.rank == source else None
             state_transfer.share(group, body, source, given, None)
             return
         if self._open is not None and self._open.point == choice.point:
@@ -222,7 +222,7 @@ class Replica:
             self.objects = {}
             gc.collect()
         parts = state_transfer.share(group, body, source, None, self._note_size)
-        self.objects = snapshots.put_together(parts, local=False)
+        self.objects = pickling.put_together(parts, local=False)
         self._arrive(choice.point)
 
     def _execute(
@@ -275,7 +275,7 @@ class Replica:
 
     def _note_size(self, nbytes: int) -> None:
         if nbytes > _LARGE_BYTES and _body().device.plain:
-            allocator.be_frugal(self)
+            allocator.free_eagerly(self)
 
     def _note_call_failed(self) -> None:
         self._call_failed = True
@@ -314,13 +314,13 @@ def replica_of(controller: int, device: str | None = None) -> Replica:
     return replica
 
 
-def _body() -> Body:
+def _body() -> BodyContext:
     body = current_body.get()
     assert body is not None
     return body
 
 
-def _use_cores(body: Body, assignment: RankAssignment) -> None:
+def _use_cores(body: BodyContext, assignment: RankAssignment) -> None:
     """Its objects may have tensors on any of them, whether or not this call enters their scopes."""
     for name in assignment.cores[1:]:
         if (core := body.client.engine.devices.get(name)) is not None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from opmesh._collectives.options import make_spec
-from opmesh._execution.body import Body
+from opmesh._execution.body import BodyContext
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
@@ -48,7 +48,7 @@ class ReplicaGroup:
     group is of no further use.
     """
 
-    def __init__(self, assignment: RankAssignment, body: Body) -> None:
+    def __init__(self, assignment: RankAssignment, body: BodyContext) -> None:
         self.assignment = assignment
         self.rank, self.size = assignment.rank, len(assignment.devices)
         #: How many collectives the present run has begun.

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from opmesh._serialization.pickling import Packer, Unpacker
+from opmesh._serialization.pickling import PayloadPickler, PayloadUnpickler
 from opmesh._tensor import remote
-from opmesh._tensor.transfer import leaves_of
 from opmesh._training.replica.exact.means import Addends
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import check_supported
 from opmesh_runtime.tensors.raw import value_bytes
+from opmesh_runtime.tensors.trees import tree_leaves
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run_context import RunContext
@@ -31,10 +31,10 @@ def pack(value: Any, name: str, *, defer: bool = False) -> tuple[bytes, list[Any
 
     Any other is read now, so that one that cannot be sent fails its own run.
     """
-    packer = Packer()
-    data = packer.pack(value, f"The result of {name}")
+    pickler = PayloadPickler()
+    data = pickler.pack(value, f"The result of {name}")
     contents, room = [], CARRIED_BYTES
-    for item in packer.items:
+    for item in pickler.items:
         if isinstance(item, torch.Tensor) and not isinstance(item, remote.RemoteTensor):
             size, item = value_bytes(item), item.detach()
             if size > room:
@@ -51,7 +51,7 @@ def means_in(result: Any, run: RunContext) -> dict[int, Addends]:
     """What is known of its scalars, by their places among its leaves."""
     if run.passes is None or not run.exact or run.given is not None:
         return {}
-    found = enumerate(map(run.means.of, leaves_of(result)))
+    found = enumerate(map(run.means.of, tree_leaves(result)))
     return {place: addends for place, addends in found if addends}
 
 
@@ -63,7 +63,7 @@ def unpack(data: bytes, contents: list[Any]) -> Any:
     def content(item: Any) -> Any:
         return codec.decode(tensor_pb2.Tensor.FromString(item)) if isinstance(item, bytes) else item
 
-    return Unpacker(data, list(map(content, contents))).unpack()
+    return PayloadUnpickler(data, list(map(content, contents))).unpack()
 
 
 def _encoded(tensor: torch.Tensor) -> bytes:

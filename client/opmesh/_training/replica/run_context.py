@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opmesh._session.ambient import home_name
-from opmesh._session.inside import TrialEnded
+from opmesh._session.call_context import TrialEnded
 from opmesh._training.protocol.messages import Activity
 from opmesh._training.replica import collectives
 from opmesh._training.replica.backward import BackwardPasses, Judge

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opmesh._functions.reference import Ref
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._session.ambient import current_body, current_client, home_name
 from opmesh._training.protocol.messages import RankAssignment, StepRequest, StepStatus
 from opmesh._training.replica import drift, state_transfer
@@ -100,7 +100,7 @@ def install(controller: int, keys: list[int], data: bytes, items: list[Any]) -> 
         parts = state_transfer.share(
             group, body, 0, None if group.rank else parts, lambda size: None
         )
-    replica.objects.update(zip(keys, snapshots.put_together(parts, local=True), strict=True))
+    replica.objects.update(zip(keys, pickling.put_together(parts, local=True), strict=True))
 
 
 def look_up(controller: int, key: int) -> Any:
@@ -113,9 +113,9 @@ def look_up(controller: int, key: int) -> Any:
     return objects[key]
 
 
-def parts_of(value: Any) -> snapshots.Parts:
+def parts_of(value: Any) -> pickling.Parts:
     """Its tensors are the replica's own, so no run may begin until they have been copied."""
-    return snapshots.take_apart(value, "The replicated object")
+    return pickling.take_apart(value, "The replicated object")
 
 
 def nothing() -> None:

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from opmesh_runtime.devices.host import to_host
-from opmesh_runtime.tensors.raw import as_bytes
+from opmesh_runtime.tensors.raw import as_bytes, to_host
 
 PIECE_BYTES = 4 << 20
 

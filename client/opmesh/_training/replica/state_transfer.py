@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.body import Body
-from opmesh._serialization import snapshots
+from opmesh._execution.body import BodyContext
+from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
-from opmesh._tensor import moving
+from opmesh._tensor import moves
 from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
 from opmesh._training.replica.snapshot import is_lazy
 from opmesh._training.replica.spill import PIECE_BYTES, SpillFile, pieces_of
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.tensors import codec
-from opmesh_runtime.tensors.raw import as_bytes
+from opmesh_runtime.tensors.raw import as_bytes, to_host
 
 # A smaller state than this is not worth a file.
 _SHELVED_BYTES = 32 << 20
@@ -31,11 +30,11 @@ _SHELVED_BYTES = 32 << 20
 
 def share(
     group: ReplicaGroup,
-    body: Body,
+    body: BodyContext,
     source: int,
-    parts: snapshots.Parts | None,
+    parts: pickling.Parts | None,
     make_room: Callable[[int], object] | None,
-) -> snapshots.Parts:
+) -> pickling.Parts:
     """Every replica calls it, and the source gives its `parts`.
 
     Those that give `make_room` have it told the size, and get a copy.
@@ -45,7 +44,7 @@ def share(
     cores = [own.get(name, body.device) for name in group.assignment.cores]
     if parts is not None:
         body.launch()
-        items: list[Any] = [i if isinstance(i, Handle) else moving.bring(i, None) for i in parts[1]]
+        items: list[Any] = [i if isinstance(i, Handle) else moves.bring(i, None) for i in parts[1]]
         descriptions = [_describe(item, cores) for item in items]
         header = pickle.dumps((parts[0], descriptions))
         group.run(BROADCAST, torch.tensor(len(header)), source=source)
@@ -77,7 +76,7 @@ class OffloadedState:
     """A replica's objects, with their large tensors in a file if there is room for one."""
 
     def __init__(self, objects: Any, what: str) -> None:
-        self._data, self._items = snapshots.take_apart(objects, what)
+        self._data, self._items = pickling.take_apart(objects, what)
         self._spill: SpillFile | None = None
         plain = (i for i, t in enumerate(self._items) if type(t) is torch.Tensor and _is_dense(t))
         self._devices = {i: self._items[i].device for i in plain if not is_lazy(self._items[i])}
@@ -94,7 +93,7 @@ class OffloadedState:
             for index, device in self._devices.items():
                 items[index] = torch.empty_like(items[index], device=device)
             self._spill.read_into([items[index] for index in self._devices])
-        return snapshots.put_together((self._data, items), local=False)
+        return pickling.put_together((self._data, items), local=False)
 
 
 def _is_dense(item: Any) -> bool:
@@ -112,7 +111,7 @@ def _describe(item: Any, cores: Sequence[Device]) -> tuple[Any, ...]:
     return "dense", item.dtype, item.shape, torch.empty_like(layout).stride(), core
 
 
-def _make(description: tuple[Any, ...], body: Body, cores: Sequence[Device] | None) -> Any:
+def _make(description: tuple[Any, ...], body: BodyContext, cores: Sequence[Device] | None) -> Any:
     """With no `cores`, it is only a stand-in."""
     match description:
         case "dense", dtype, shape, strides, core:

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from opmesh._serialization.pickling import Unpacker
+from opmesh._serialization.pickling import PayloadUnpickler
 from opmesh._session.ambient import current_body
-from opmesh._tensor import moving, remote
-from opmesh._tensor.transfer import map_structure
+from opmesh._tensor import moves, remote
 from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import copies, interception
 from opmesh._training.replica.backward import BackwardPasses
@@ -34,6 +33,7 @@ from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.randomness import RandomStream
+from opmesh_runtime.tensors.trees import tree_map
 
 _FUNCTIONS_KEPT = 256
 
@@ -155,7 +155,7 @@ class Step:
             return value.copy() if isinstance(value, np.ndarray) else value
 
         function, kind = body.fresh_function().args[0], body.device.torch_device.type
-        args, kwargs = arguments_of(self.request._replace(contents=map_structure(contents, own)))
+        args, kwargs = arguments_of(self.request._replace(contents=tree_map(own, contents)))
         with contextlib.ExitStack() as outer:
             outer.enter_context(torch.set_grad_enabled(self._grad_enabled))
             outer.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
@@ -201,9 +201,9 @@ class Step:
 
 def arguments_of(request: StepRequest) -> Any:
     def here(value: Any) -> Any:
-        return moving.copy_value(value, None) if type(value) is remote.RemoteTensor else value
+        return moves.copy_value(value, None) if type(value) is remote.RemoteTensor else value
 
-    return Unpacker(request.arguments, map_structure(request.contents, here)).unpack()
+    return PayloadUnpickler(request.arguments, tree_map(here, request.contents)).unpack()
 
 
 def _judge(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:

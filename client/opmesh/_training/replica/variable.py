@@ -6,9 +6,9 @@ from typing import Any, Protocol, Self
 
 import torch
 
-from opmesh._serialization.pickling import Packer
-from opmesh._session.inside import current_body, current_replica
-from opmesh._tensor import moving, remote
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session.call_context import current_body, current_replica
+from opmesh._tensor import moves, remote
 from opmesh._training.replica.context import replica_context
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.collectives.control.spec import OPS
@@ -74,7 +74,7 @@ class ReplicaVariable(torch.nn.Parameter):
                 "This function has only one copy of a strategy's variable, so the others would "
                 "miss its assignment. Assign in the step itself, or in the client."
             )
-        tensor, context = moving.bring(fitted(self, value), None).to(self.device), replica_context()
+        tensor, context = moves.bring(fitted(self, value), None).to(self.device), replica_context()
         if self.aggregation == "only_first_replica":
             return context._run.from_lead(tensor)
         return context.all_reduce(tensor, self.aggregation)  # type: ignore[no-any-return]
@@ -82,9 +82,9 @@ class ReplicaVariable(torch.nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> ReplicaVariable:
         return make(self.detach().clone(), self._name, self.aggregation, self.requires_grad)
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        if packer.for_a_call:  # As itself, so that gradients come back to it.
-            rebuild, arguments, *_ = packer.tensor(self)
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        if pickler.for_a_call:  # As itself, so that gradients come back to it.
+            rebuild, arguments, *_ = pickler.tensor(self)
             return rebuild, arguments, (self._name, self.aggregation), None, None, _become
         return _arrive, (self.detach(), self._name, self.aggregation, self.requires_grad, self.grad)
 

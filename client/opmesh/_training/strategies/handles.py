@@ -6,8 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, NoReturn, TypeVar
 
-from opmesh._serialization import snapshots
-from opmesh._serialization.pickling import Packer
+from opmesh._serialization import pickling
+from opmesh._serialization.pickling import PayloadPickler
 from opmesh._state.packed import COMPOSITE
 from opmesh._tensor import scope
 from opmesh._training.controller.controller import TrainingController
@@ -82,8 +82,8 @@ class Replicated(Generic[T]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("A replicated object's handle cannot be pickled. Use om.save, or om.fetch.")
 
-    def _opmesh_reduce(self, packer: Packer) -> Any:
-        packer.varies = True
+    def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
+        pickler.varies = True
         return service.look_up, (self._controller.id, self._key)
 
     def _opmesh_fetch(self) -> T:
@@ -102,6 +102,6 @@ class Replicated(Generic[T]):
         return dict(zip(map(id, kin), values, strict=True))
 
 
-def _local(parts: snapshots.Parts) -> Any:
+def _local(parts: pickling.Parts) -> Any:
     with scope.entered(None):
-        return snapshots.put_together(snapshots.freeze(parts), local=True)
+        return pickling.put_together(pickling.freeze(parts), local=True)

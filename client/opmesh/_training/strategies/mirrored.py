@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from opmesh._functions.future import seconds
 from opmesh._session.ambient import current_client
-from opmesh._session.peer import Device
+from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.device_selector import DeviceSelector, JobSelector
 from opmesh._training.strategies.strategy import Strategy
@@ -84,7 +84,7 @@ class MirroredStrategy(Strategy):
         )
 
 
-def _resolve(names: Iterable[str | DeviceSpec], minimum: int) -> list[Device]:
+def _resolve(names: Iterable[str | DeviceSpec], minimum: int) -> list[PeerDevice]:
     if isinstance(names, str | DeviceSpec):
         raise TypeError(f"MirroredStrategy takes a list of devices, not {names!r} alone.")
     if not isinstance(names, Iterable):

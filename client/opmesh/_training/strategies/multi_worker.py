@@ -104,7 +104,9 @@ class MultiWorkerSelector(DeviceSelector):
         self._id = _FIRST_KEY + next(job.ordinals) * _KEYS_EACH
         self._keys = itertools.count(self._id + 1)
         self._agreed: list[int] = []
-        known = (backlog for backlog in list(client.backlogs) if isinstance(backlog, PeerProcesses))
+        known = (
+            backlog for backlog in list(client.pending_work) if isinstance(backlog, PeerProcesses)
+        )
         self.peers = next(known, None) or PeerProcesses(job, client, self._id)
 
     def controller_id(self) -> int:

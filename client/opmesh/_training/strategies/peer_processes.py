@@ -11,11 +11,10 @@ from typing import Any
 
 from opmesh._cluster.job import Job
 from opmesh._functions.calls import Call
-from opmesh._serialization import snapshots
-from opmesh._session import raising
-from opmesh._session.client import Client
+from opmesh._serialization import pickling
+from opmesh._session.ambient import executor_scope
+from opmesh._session.client import Client, exception_for
 from opmesh._session.executor import Executor
-from opmesh._session.executor_scope import executor_scope
 from opmesh._tensor import scope
 from opmesh._training.controller.calls import answer_of, shipment_of
 from opmesh._training.controller.controller import TrainingController
@@ -54,7 +53,7 @@ class PeerProcesses:
         self._controllers: weakref.WeakSet[TrainingController] = weakref.WeakSet()
         self._latest: TrainingController | None = None
         self._lost = False
-        client.backlogs.add(self)
+        client.pending_work.add(self)
 
     def watch(self, controller: TrainingController) -> None:
         self._controllers.add(controller)
@@ -119,14 +118,14 @@ class PeerProcesses:
             self._lost = True
             error.message = f"{LOSS} {without_advice(error.message)}"
             error.ClearField("pickled_exception")
-        return raising.exception_for([error])
+        return exception_for([error])
 
 
 def _dump(value: Any) -> bytes:
     with scope.entered(None):
-        return pickle.dumps(snapshots.freeze(snapshots.take_apart(value, "A replica's value")))
+        return pickle.dumps(pickling.freeze(pickling.take_apart(value, "A replica's value")))
 
 
 def _load(data: bytes) -> Any:
     with scope.entered(None):
-        return snapshots.put_together(pickle.loads(data), local=True)
+        return pickling.put_together(pickle.loads(data), local=True)

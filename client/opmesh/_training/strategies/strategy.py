@@ -11,9 +11,9 @@ import torch
 
 from opmesh._collectives.options import check_op
 from opmesh._functions.future import seconds
-from opmesh._serialization import snapshots
+from opmesh._serialization import pickling
 from opmesh._tensor import remote, scope
-from opmesh._tensor.transfer import fetch, map_structure
+from opmesh._tensor.transfer import fetch
 from opmesh._training.controller import reducing
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
@@ -32,6 +32,7 @@ from opmesh._training.strategies.originals import Originals
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.tensors.trees import tree_map
 
 H = TypeVar("H", bound=Replicated[Any])
 
@@ -56,7 +57,7 @@ class Strategy:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._controller.whereabouts()}>"
 
-    def _opmesh_reduce(self, packer: object) -> NoReturn:
+    def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
             "A strategy stays in the process that made it, so a function cannot capture or take "
             "one. In a step, use om.replica_context()."
@@ -214,7 +215,7 @@ class Strategy:
             return combine([ReplicaValue(fetch(leaf))] * self.num_replicas)
 
         with scope.entered(None), torch.no_grad():
-            return map_structure(value, each)
+            return tree_map(each, value)
 
     def _install(self, objects: Any, kind: type[H]) -> list[H]:
         keys = [next(self._keys) for _ in objects]
@@ -222,7 +223,7 @@ class Strategy:
             kind(self._controller, key, type(o)) for key, o in zip(keys, objects, strict=True)
         ]
         with scope.entered(None):
-            data, items = snapshots.take_apart(list(objects), "An object to replicate")
+            data, items = pickling.take_apart(list(objects), "An object to replicate")
             # A replica that is beside a remote tensor would get that very tensor, and train it.
             items = [i.clone() if isinstance(i, remote.RemoteTensor) else i for i in items]
         self.run(service.install, self._controller.id, keys, data, items)._await()

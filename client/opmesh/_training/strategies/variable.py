@@ -9,9 +9,9 @@ import torch
 
 from opmesh._state.variable import Variable, variable_of
 from opmesh._tensor import remote
-from opmesh._tensor.transfer import map_structure
 from opmesh._training.replica.variable import ReplicaVariable, fitted, plain_view, update
 from opmesh._training.strategies.handles import Replicated
+from opmesh_runtime.tensors.trees import tree_map
 
 # Of a tensor's members: the methods that would act on a copy in vain, and the values to give.
 _STATEFUL = ("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad")
@@ -96,7 +96,7 @@ class MirroredVariable(Replicated[ReplicaVariable]):
         def read(leaf: Any) -> Any:
             return leaf.read_value() if isinstance(leaf, MirroredVariable) else leaf
 
-        args, kwargs = map_structure((args, kwargs or {}), read)
+        args, kwargs = tree_map(read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _update(self, value: Any, method: str) -> Self:

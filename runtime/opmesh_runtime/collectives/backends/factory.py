@@ -22,7 +22,7 @@ from opmesh_runtime.collectives.control.backend import (
     TransportError,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
-from opmesh_runtime.tensors.segment import Segment
+from opmesh_runtime.tensors.shared_memory import Segment
 
 
 class AutoBackend:

@@ -16,9 +16,8 @@ from typing import NamedTuple
 import torch
 
 from opmesh_runtime.base.cancellation import current_token
-from opmesh_runtime.tensors import semaphore
-from opmesh_runtime.tensors.segment import Segment
-from opmesh_runtime.tensors.semaphore import Semaphore
+from opmesh_runtime.tensors import shared_memory
+from opmesh_runtime.tensors.shared_memory import Segment, Semaphore
 
 #: The most that one member can bring. With many members it is less, since each reads all.
 SLOT_BYTES = (1 << 20) + 4096
@@ -27,7 +26,9 @@ _READ_BYTES = 8 << 20
 PEER_TIMEOUT = 0.05
 
 # Each process has a entry: a semaphore, these three bytes, and then what it says.
-_STATE, _BYPASSING, _IS_SOURCE, _SIGNATURE = range(semaphore.BYTES, semaphore.BYTES + 4)
+_STATE, _BYPASSING, _IS_SOURCE, _SIGNATURE = range(
+    shared_memory.SEMAPHORE_BYTES, shared_memory.SEMAPHORE_BYTES + 4
+)
 _ENTRY_BYTES = 512
 _IDLE, _WAITING, _MATCHED, _REJECTED = range(4)
 # The first bytes of all say that the fast_path is closed, that a process has left, and that one is

@@ -25,15 +25,14 @@ from opmesh_runtime.collectives.control.backend import (
     TransportError,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
-from opmesh_runtime.tensors import pages, semaphore
-from opmesh_runtime.tensors.segment import Segment
-from opmesh_runtime.tensors.semaphore import Semaphore
+from opmesh_runtime.tensors import raw, shared_memory
+from opmesh_runtime.tensors.shared_memory import Segment, Semaphore
 
 #: Beyond this many, the semaphores of every pair and the slots take too much room.
 MAX_PROCESSES = 16
 _SLOT_BYTES = 4 << 20
 _CELLS_KEPT = 64
-_SIGNALS_BYTES = MAX_PROCESSES**2 * semaphore.BYTES
+_SIGNALS_BYTES = MAX_PROCESSES**2 * shared_memory.SEMAPHORE_BYTES
 
 
 class SharedMemoryBackend:
@@ -48,7 +47,10 @@ class SharedMemoryBackend:
         # By receiver, then by sender.
         self._signals = [
             [
-                Semaphore(segment.address + start + (to * size + by) * semaphore.BYTES, segment)
+                Semaphore(
+                    segment.address + start + (to * size + by) * shared_memory.SEMAPHORE_BYTES,
+                    segment,
+                )
                 for by in range(size)
             ]
             for to in range(size)
@@ -117,7 +119,7 @@ class SharedMemoryBackend:
         return self._launch(spread)
 
     def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
-        rows = pages.empty((self._size, len(buffer)), torch.uint8, "cpu")
+        rows = raw.huge_page_empty((self._size, len(buffer)), torch.uint8, "cpu")
 
         def gather() -> torch.Tensor:
             pieces = zip(buffer.split(_SLOT_BYTES), rows.split(_SLOT_BYTES, dim=1), strict=True)
@@ -133,7 +135,10 @@ class SharedMemoryBackend:
     def all_to_all(
         self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
-        result, step = pages.empty([sum(received)], torch.uint8, "cpu"), _SLOT_BYTES // self._size
+        result, step = (
+            raw.huge_page_empty([sum(received)], torch.uint8, "cpu"),
+            _SLOT_BYTES // self._size,
+        )
 
         def exchange() -> torch.Tensor:
             lengths = self._next_slots()[:, :8].view(torch.int64)

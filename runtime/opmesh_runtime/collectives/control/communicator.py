@@ -23,7 +23,7 @@ from opmesh_runtime.collectives.control.backend import (
     default_stream,
 )
 from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout
-from opmesh_runtime.devices.host import to_host
+from opmesh_runtime.tensors.raw import to_host
 
 
 class FormedGroup:

@@ -23,7 +23,7 @@ from opmesh_runtime.collectives.control.backend import (
 )
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.collectives.control.spec import op_of, result_shape
-from opmesh_runtime.tensors import pages
+from opmesh_runtime.tensors import raw
 from opmesh_runtime.tensors.raw import as_bytes
 
 
@@ -99,7 +99,7 @@ class _Reducing(CollectiveOp):
         large = tensor.nbytes > SLOT_BYTES and tensor.is_cpu
         if large and isinstance(self, _AllReduce) and self._reduction.needs_no_conversion(tensor):
             self.buffer, self.borrowed = (
-                pages.empty(tensor.shape, tensor.dtype, "cpu"),
+                raw.huge_page_empty(tensor.shape, tensor.dtype, "cpu"),
                 BorrowedBuffer(tensor),
             )
         else:

@@ -35,9 +35,9 @@ from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, R
 from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingSlot, OrderingTurn
 from opmesh_runtime.collectives.control.negotiation import AgreementRequest, announce_failure
 from opmesh_runtime.collectives.control.spec import op_of, reduces, result_shape
-from opmesh_runtime.devices.host import to_host
 from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
+from opmesh_runtime.tensors.raw import to_host
 
 _HERE = InProcessBackend()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
-from opmesh_runtime.tensors import pages
+from opmesh_runtime.tensors import raw
 
 _FOLDS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -79,7 +79,7 @@ class Reduction:
         if hasattr(tensor, _DONATED) and tensor.dtype is self._working:
             buffer = tensor.detach()
         else:
-            buffer = pages.empty(tensor.shape, self._working, tensor.device).copy_(tensor)
+            buffer = raw.huge_page_empty(tensor.shape, self._working, tensor.device).copy_(tensor)
         if self._compares_floats:
             # A back end keeps or drops a NaN by the order in which it meets the operands. So
             # floats are compared as integers of the same order, with NaN as the one that wins.

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from opmesh_runtime.devices.rewrites import attention, batch_norm, lstm, norms, on_host, packing
+from opmesh_runtime.devices.rewrites import norms, on_host, recomputed
 from opmesh_runtime.tensors.schema import Schema
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
-    "aten::_pack_padded_sequence": packing.pack,
-    "aten::_scaled_dot_product_flash_attention_for_cpu": attention.forward,
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": attention.backward,
-    "aten::mkldnn_rnn_layer": lstm.forward,
-    "aten::mkldnn_rnn_layer_backward": lstm.backward,
-    "aten::native_batch_norm": batch_norm.forward,
-    "aten::native_batch_norm_backward": batch_norm.backward,
+    "aten::_pack_padded_sequence": on_host.pack_padded,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": recomputed.attention,
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": recomputed.attention_backward,
+    "aten::mkldnn_rnn_layer": recomputed.lstm,
+    "aten::mkldnn_rnn_layer_backward": recomputed.lstm_backward,
+    "aten::native_batch_norm": norms.batch,
+    "aten::native_batch_norm_backward": norms.batch_backward,
     "aten::native_layer_norm": norms.layer,
     "aten::native_layer_norm_backward": norms.layer_backward,
     "aten::native_group_norm": norms.group,

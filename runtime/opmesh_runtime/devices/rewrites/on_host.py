@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from opmesh_runtime.tensors.schema import Schema, leaves
@@ -83,3 +84,10 @@ def _bring_back(schema: Schema, result: Any, args: Any, kwargs: dict[str, Any]) 
         for alias, part in zip(schema.returns, schema.split(result), strict=True)
     ]
     return schema.join(parts)
+
+
+def pack_padded(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The host packs the numbers of the rows, and the device gathers those."""
+    numbers = torch.arange(input.shape[:2].numel(), device="cpu").view(input.shape[:2])
+    order, sizes = torch.ops.aten._pack_padded_sequence(numbers, lengths.cpu(), batch_first)
+    return input.flatten(0, 1).index_select(0, order.to(input.device)), sizes.to(input.device)

@@ -10,8 +10,8 @@ from torch import nn
 import opmesh as om
 from opmesh._training.replica.rollback import RollbackPoint, SnapshotPolicy
 from opmesh._training.replica.state_index import StateIndex
+from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.devices.parts import Part
 from opmesh_runtime.engine.randomness import RandomStream
 from tests.support import split_cpu
 
@@ -22,7 +22,7 @@ class Tally:
 
 
 def undo_of(objects, policy=None):
-    stream = RandomStream(Device("device", Part("CPU"), True), True)
+    stream = RandomStream(Device("device", DevicePart("CPU"), True), True)
     return RollbackPoint(0, StateIndex(objects), stream, policy)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
-from opmesh_runtime.tensors.segment import Segment
+from opmesh_runtime.tensors.shared_memory import Segment
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for
-from opmesh_runtime.tensors.segment import Segment
+from opmesh_runtime.tensors.shared_memory import Segment
 from tests.runtime.collectives.rig import reduce, until
 
 ONES = torch.ones(4)

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opmesh._session.inside import current_replica
-from opmesh._tensor.transfer import map_structure
+from opmesh._session.call_context import current_replica
 from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.compat import torchmetrics
+from opmesh_runtime.tensors.trees import tree_map
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run_context import RunContext
@@ -153,9 +153,7 @@ class MetricSync:
                 for part in parts:
                     value = torchmetrics.merge_state(reduction, value, part, default)
             if not metric.compute_on_cpu or not isinstance(value, list):
-                value = map_structure(
-                    value, lambda x: x.to(metric.device) if torch.is_tensor(x) else x
-                )
+                value = tree_map(lambda x: x.to(metric.device) if torch.is_tensor(x) else x, value)
             setattr(metric, name, earlier[name][: kept[name]] + value if name in kept else value)
         torchmetrics.set_update_count(metric, count)
         torchmetrics.forget_result(metric)

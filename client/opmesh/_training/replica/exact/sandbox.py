@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import numpy as np
 import torch
 
-from opmesh._session.inside import TrialEnded, leaves_no_trace
+from opmesh._session.call_context import TrialEnded, leaves_no_trace
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._tensor.scope import Mode
 from opmesh._training.replica.snapshot import copy_of, write_back

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh._serialization import snapshots
-from opmesh._tensor import moving
+from opmesh._serialization import pickling
+from opmesh._tensor import moves
 from opmesh._training.protocol import structure
 from opmesh._training.protocol.structure import ROOT, concatenate, cut
 
@@ -44,12 +44,12 @@ def join(shares: Sequence[Any], axes: Axes, rows: Sequence[int]) -> Any:
 
 def dump(value: Any) -> bytes:
     """For another replica, which gets its tensors on the host."""
-    data, items = snapshots.take_apart(value, "A replica's value")
-    return pickle.dumps((data, [moving.copy_value(item, None).cpu() for item in items]))
+    data, items = pickling.take_apart(value, "A replica's value")
+    return pickle.dumps((data, [moves.copy_value(item, None).cpu() for item in items]))
 
 
 def load(data: bytes) -> Any:
-    return snapshots.put_together(pickle.loads(data), local=False)
+    return pickling.put_together(pickle.loads(data), local=False)
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:

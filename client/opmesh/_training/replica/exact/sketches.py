@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh_runtime.devices.host import to_host
+from opmesh_runtime.tensors.raw import to_host
 
 # A prime, so that it lines up with no layer's width.
 _BINS = 61

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from opmesh._session.inside import TrialEnded, current_replica
+from opmesh._session.call_context import TrialEnded, current_replica
 from opmesh._training.replica import interception
 from opmesh._training.replica.exact import sandbox, shares, terms, weighting
 from opmesh._training.replica.exact.sketches import Sketches

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from opmesh._execution import exceptions, modes, output
-from opmesh._execution.body import NOTHING, Body, retain, wait_for_uses
+from opmesh._execution.body import NOTHING, BodyContext, lock_objects, retain, wait_for_uses
+from opmesh._execution.default_device import body_scope
 from opmesh._execution.inputs import Inputs
-from opmesh._execution.landing import surroundings
-from opmesh._execution.tape import Tape
-from opmesh._execution.turns import turns
-from opmesh._serialization.pickling import Packer
-from opmesh._tensor import remote
+from opmesh._serialization import hooks
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
@@ -21,14 +22,14 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.handles import StoredObject
 from opmesh_runtime.engine.invocation import Invocation
+from opmesh_runtime.tensors.codec import Payload, Slot
 from opmesh_runtime.tensors.meta import Meta, check_supported
-from opmesh_runtime.tensors.parcel import Parcel, Slot
 from opmesh_runtime.transport.link import PendingReply
 
 
 def run(call: Invocation) -> worker_pb2.Reply:
     exceptions.check_python(call)
-    body = Body(call.context, call.device, call.link, call.request)
+    body = BodyContext(call.context, call.device, call.link, call.request)
     body.era = call.call.era
     body.call = call
     if call.call.seed:
@@ -55,7 +56,7 @@ def run(call: Invocation) -> worker_pb2.Reply:
     return reply
 
 
-def _run(call: Invocation, body: Body, retained: list[PendingReply]) -> worker_pb2.Reply:
+def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> worker_pb2.Reply:
     body.client.catch_up(call.call.server_def_version)
     inputs = body.inputs = Inputs(call, body)
     tracing = call.device.tracing()
@@ -68,15 +69,15 @@ def _run(call: Invocation, body: Body, retained: list[PendingReply]) -> worker_p
     except Exception as exception:
         raise exceptions.cannot_load(exception, call) from None
     try:
-        with turns(inputs.turns) if inputs.turns else NOTHING:
+        with lock_objects(inputs.object_locks) if inputs.object_locks else NOTHING:
             result = _in_callers_modes(call, body, function, args, kwargs)
-            taping = (inputs.leaves or inputs.turns) and call.call.grad_enabled
-            packer = _ResultPacker(inputs) if taping else Packer()
+            taping = (inputs.leaves or inputs.object_locks) and call.call.grad_enabled
+            pickler = _ResultPickler(inputs) if taping else PayloadPickler()
             with tracing:
                 gradients, written = inputs.changes()
-                data = packer.pack((result, gradients, written), f"The result of {call.call.name}")
+                data = pickler.pack((result, gradients, written), f"The result of {call.call.name}")
         body.finish()
-        kept = _at_home(call.device, packer.items) if packer.items else []
+        kept = _at_home(call.device, pickler.items) if pickler.items else []
         if not call.device.plain:
             body.launch()
     except BaseException as exception:
@@ -90,20 +91,22 @@ def _run(call: Invocation, body: Body, retained: list[PendingReply]) -> worker_p
         return worker_pb2.Reply(error=exceptions.describe(exception, call))
     body.commit()
     inputs.give_back()
-    slots = _keep(call, inputs, packer, kept, retained) if packer.items else []
+    slots = _keep(call, inputs, pickler, kept, retained) if pickler.items else []
     reply = worker_pb2.Reply()
     if gradients:
         reply.sets_gradients = True
-    Parcel(data, slots).encode_into(reply.parcel, call.link.ship)
+    Payload(data, slots).encode_into(reply.parcel, call.link.ship)
     return reply
 
 
-def _in_callers_modes(call: Invocation, body: Body, function: Any, args: Any, kwargs: Any) -> Any:
+def _in_callers_modes(
+    call: Invocation, body: BodyContext, function: Any, args: Any, kwargs: Any
+) -> Any:
     """Neither outlasts the body, whatever it sets."""
     outer, scope = torch.is_grad_enabled(), modes.scope(call)
     torch._C._set_grad_enabled(call.call.grad_enabled)  # Its context manager takes far longer.
     try:
-        with scope, surroundings(body):
+        with scope, body_scope(body):
             return call.body(function, args, kwargs)
     finally:
         torch._C._set_grad_enabled(outer)
@@ -120,7 +123,7 @@ def _at_home(device: Device, items: list[Any]) -> list[tuple[torch.Tensor, Meta]
         return [(kept := device.adopt(_ordinary(tensor)), Meta.of(kept)) for tensor in plain]
 
 
-class _ResultPacker(Packer):
+class _ResultPickler(PayloadPickler):
     """For a call that is differentiable."""
 
     def __init__(self, inputs: Inputs) -> None:
@@ -140,16 +143,16 @@ class _ResultPacker(Packer):
 def _keep(
     call: Invocation,
     inputs: Inputs,
-    packer: Packer,
+    pickler: PayloadPickler,
     kept: list[tuple[torch.Tensor, Meta]],
     retained: list[PendingReply],
 ) -> list[Slot]:
     """Gives the caller one reference to each of the result's tensors and handles."""
     slots, table, next_id = [], call.context.table, random_id()
     home = {"device": call.device.name, "owner": call.context.engine.endpoint}
-    order = packer.taped if isinstance(packer, _ResultPacker) else []
+    order = pickler.taped if isinstance(pickler, _ResultPickler) else []
     plain, taped = iter(kept), set(order)
-    for index, item in enumerate(packer.items):
+    for index, item in enumerate(pickler.items):
         if (handle := remote.find_handle(item)) is not None:
             retained.append(retain(handle))
             message = handle.describe()
@@ -162,8 +165,10 @@ def _keep(
         slots.append(Slot(message, index in taped))
     if taped:
         id = next_id + len(slots)
-        outputs = [packer.items[index] for index in order]
-        table.objects[id] = StoredObject(Tape(inputs.leaves, outputs, inputs.turns, inputs.hooks))
+        outputs = [pickler.items[index] for index in order]
+        table.objects[id] = StoredObject(
+            SavedGraph(inputs.leaves, outputs, inputs.object_locks, inputs.hooks)
+        )
         slots.append(Slot(tensor_pb2.Handle(id=id, storage=id, shared=True, **home)))  # type: ignore[arg-type]
     return slots
 
@@ -179,3 +184,66 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     torch._C._set_conj(empty, tensor.is_conj())
     torch._C._set_neg(empty, tensor.is_neg())
     return empty
+
+
+class SavedGraph:
+    def __init__(
+        self,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
+        locks: dict[int, threading.Lock],
+        callers_hooks: list[tuple[Any, list[int]]],
+    ) -> None:
+        """`locks` are the lock_objects of the objects that the call was given by reference."""
+        self.inputs = inputs
+        self.outputs = outputs
+        self._locks, self._callers_hooks = locks, callers_hooks
+
+    def backward(
+        self, seeds: Sequence[torch.Tensor | None], accumulate: bool
+    ) -> Sequence[torch.Tensor | None]:
+        """The inputs' gradients. The graph stays, and goes when the caller drops the result.
+
+        With `accumulate` it also adds to the `.grad` of the objects' own parameters, which the
+        caller's autograd cannot see.
+        """
+        pairs = [(o, s) for o, s in zip(self.outputs, seeds, strict=True) if s is not None]
+        outputs = [output for output, _ in pairs]
+        with lock_objects(self._locks), hooks.left_out(self._callers_hooks):
+            own = _other_leaves(outputs, self.inputs) if accumulate and self._locks else []
+            if not (own or self.inputs):
+                return []
+            gradients = torch.autograd.grad(
+                outputs,
+                [*self.inputs, *own],
+                [_beside(output, seed) for output, seed in pairs],
+                retain_graph=True,
+                allow_unused=True,
+            )
+            # One may be kept as a `.grad` and added to, by someone who cannot see what shares it.
+            copies = [None if gradient is None else gradient.clone() for gradient in gradients]
+            for leaf, gradient in zip(own, copies[len(self.inputs) :], strict=True):
+                if gradient is not None:
+                    leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
+                    for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
+                        hook(leaf)
+        return copies[: len(self.inputs)]
+
+
+def _beside(output: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
+    return moves.bring(seed, moves.location(output)).to(output.device)
+
+
+def _other_leaves(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that the outputs' graph reaches."""
+    known = set(map(id, inputs))
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen, leaves = {None}, []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in known:
+                leaves.append(leaf)
+    return leaves

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh_runtime.tensors.meta import dtype_name, dtype_named
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 #: One value for each setting. The first is the default dtype.
 Values = tuple[Any, ...]
@@ -122,12 +122,22 @@ def write(values: Values, present: Values) -> None:
 def describe(values: Values) -> str:
     """Those that are not PyTorch's defaults, as JSON."""
     pairs = zip(_SETTINGS, map(_first, values), strict=True)
-    return json.dumps({s.name: v for s, v in pairs if v != s.default}, default=dtype_name)
+    return json.dumps({s.name: v for s, v in pairs if v != s.default}, default=_dtype_name)
 
 
 def parse(description: str, base: Values) -> Values:
     """What it does not name stays as in `base`."""
     given = json.loads(description)
     if "dtype" in given:
-        given["dtype"] = dtype_named(given["dtype"])
+        given["dtype"] = _dtype_named(given["dtype"])
     return tuple(given.get(s.name, value) for s, value in zip(_SETTINGS, base, strict=True))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise InvalidArgumentError(f"Unknown dtype {name[:40]!r}. Use a name such as 'float32'.")
+    return dtype

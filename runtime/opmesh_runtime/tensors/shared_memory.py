@@ -12,6 +12,7 @@ import fcntl
 import mmap
 import os
 import secrets
+import time
 
 import torch
 
@@ -84,3 +85,38 @@ def _mapped(fd: int, description: SharedSegment) -> Segment | None:
         return Segment(fd, description)
     except (OSError, ValueError, OverflowError):  # No room, or a size that the file does not have.
         return None
+
+
+#: The room that one takes, with a cache line to itself.
+SEMAPHORE_BYTES = 64
+# Waking a sleeping process takes longer than most waits for one that is running.
+_SPIN_SECONDS = 0.0003
+
+# These two never block, so they keep the GIL, which could take long to get back.
+_quick, _blocking = ctypes.PyDLL(None), ctypes.CDLL(None)
+_Time = ctypes.c_long * 2
+
+
+class Semaphore:
+    def __init__(self, address: int, owner: object) -> None:
+        """`owner` keeps the memory mapped."""
+        self._address, self._owner = ctypes.c_void_p(address), owner
+
+    def initialize(self) -> None:
+        _quick.sem_init(self._address, 1, 0)
+
+    def post(self) -> None:
+        _quick.sem_post(self._address)
+
+    def take(self) -> bool:
+        return not _quick.sem_trywait(self._address)
+
+    def wait(self, seconds: float) -> bool:
+        """Takes it, unless the time runs out or a signal comes first."""
+        spin_until = time.perf_counter() + _SPIN_SECONDS
+        while _quick.sem_trywait(self._address):
+            if time.perf_counter() > spin_until:
+                deadline = _Time(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
+                return not _blocking.sem_timedwait(self._address, deadline)
+            os.sched_yield()
+        return True

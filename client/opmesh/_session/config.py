@@ -10,8 +10,8 @@ from opmesh._session.ambient import current_client
 from opmesh._session.settings import settings
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.devices.configuration import CPU, Configuration, Physical
 from opmesh_runtime.devices.discovery import hardware
-from opmesh_runtime.devices.parts import CPU, Configuration, Physical
 
 
 class DeviceName(str):

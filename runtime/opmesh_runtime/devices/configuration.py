@@ -18,7 +18,7 @@ CPU: Physical = ("CPU", 0)
 
 
 @dataclass(frozen=True)
-class Part:
+class DevicePart:
     """The hardware behind one logical device."""
 
     kind: str
@@ -28,11 +28,11 @@ class Part:
     growth: bool = False
 
 
-def cpus(count: int) -> tuple[Part, ...]:
-    return (Part("CPU"),) * count
+def cpus(count: int) -> tuple[DevicePart, ...]:
+    return (DevicePart("CPU"),) * count
 
 
-def counts(parts: Iterable[Part]) -> tuple[tuple[str, int], ...]:
+def counts(parts: Iterable[DevicePart]) -> tuple[tuple[str, int], ...]:
     """How many there are of each type, such as `(("CPU", 2),)`."""
     return tuple(Counter(part.kind for part in parts).items())
 
@@ -72,7 +72,7 @@ class Configuration:
         growing = self.growing | {device} if enable else self.growing - {device}
         return replace(self, growing=growing)
 
-    def parts(self, hardware: Sequence[Physical]) -> tuple[Part, ...]:
+    def parts(self, hardware: Sequence[Physical]) -> tuple[DevicePart, ...]:
         visible = [device for device in hardware if device not in self.hidden]
         whole = [device for device in visible if device != CPU and device not in self.splits]
         if len({device in self.growing for device in whole}) > 1:
@@ -81,7 +81,7 @@ class Configuration:
                 "all. Set it on each, or hide some with om.config.set_visible_devices."
             )
         return tuple(
-            Part(*device, _bytes(limit), device in self.growing and device in whole)
+            DevicePart(*device, _bytes(limit), device in self.growing and device in whole)
             for device in visible
             for limit in self.splits.get(device, (None,))
         )

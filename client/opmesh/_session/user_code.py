@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import io
 import os
 import pickle
 import site
@@ -12,7 +13,9 @@ import sys
 import sysconfig
 import weakref
 from collections import Counter
-from types import MemberDescriptorType, ModuleType
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -23,9 +26,9 @@ _HEAP_TYPE = 1 << 9
 #: Classes that were defined in this process and sent away by value.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
 #: Classes that came here by value.
-_guests: weakref.WeakSet[type] = weakref.WeakSet()
-#: How many classes of each name have been sent since `know_by_name`. None before that.
-_namesakes: Counter[str] | None = None
+_received: weakref.WeakSet[type] = weakref.WeakSet()
+#: How many classes of each name have been sent since `identify_by_name`. None before that.
+_name_counts: Counter[str] | None = None
 
 
 def travels_by_value(module_name: str | None) -> bool:
@@ -81,26 +84,26 @@ def _drop_others(cls: type, members: dict[str, Any]) -> None:
 
 
 def note_sent(cls: type) -> None:
-    if cls not in _guests:
+    if cls not in _received:
         _native.add(cls)
         tracker = cloudpickle.cloudpickle
         with tracker._DYNAMIC_CLASS_TRACKER_LOCK:
-            if _namesakes is not None and cls not in tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS:
+            if _name_counts is not None and cls not in tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS:
                 name = f"{cls.__module__}:{cls.__qualname__}"
-                _namesakes[name] += 1
+                _name_counts[name] += 1
                 identity = tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = (
-                    f"{name}:{_namesakes[name]}"
+                    f"{name}:{_name_counts[name]}"
                 )
                 tracker._DYNAMIC_CLASS_TRACKER_BY_ID[identity] = cls
 
 
-def know_by_name() -> None:
+def identify_by_name() -> None:
     """For processes that all run one script: a class from another of them is this one's own.
 
     cloudpickle's random ids would make it a stranger, which `isinstance` and `except` do not match.
     """
-    global _namesakes
-    _namesakes = _namesakes or Counter()
+    global _name_counts
+    _name_counts = _name_counts or Counter()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -179,9 +182,46 @@ class ClassKeepingUnpickler(pickle.Unpickler):
         def set_state(cls: type, state: Any) -> Any:
             if cls in _native:
                 return cls
-            if cls in _guests:
+            if cls in _received:
                 _drop_others(cls, state[0])
-            _guests.add(cls)
+            _received.add(cls)
             return found(cls, state)
 
         return set_state
+
+
+def send_code_by_value() -> None:
+    """It changes only what `multiprocessing` would have failed to pickle."""
+    if "reducer_override" not in vars(ForkingPickler):
+        ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+
+
+def _reduce(pickler: ForkingPickler, obj: Any) -> Any:
+    code = isinstance(obj, type | FunctionType)
+    if code and _has_its_name(obj):
+        return NotImplemented
+    # One for each pickle, so that functions go on sharing their globals.
+    helper = vars(pickler).get("_by_value")
+    if code:
+        helper = helper or vars(pickler).setdefault("_by_value", cloudpickle.Pickler(io.BytesIO()))
+        reduction = helper.reducer_override(obj)
+        if reduction is NotImplemented:
+            return reduction
+        return _rebuild, reduction[:2], *reduction[2:]
+    if helper is None:
+        return NotImplemented
+    kind = ModuleType if isinstance(obj, ModuleType) else type(obj)
+    reduce = None if kind in pickler.dispatch_table else helper.dispatch_table.get(kind)
+    return NotImplemented if reduce is None else reduce(obj)
+
+
+def _rebuild(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    send_code_by_value()  # A child may send the same class back.
+    return make(*arguments)
+
+
+def _has_its_name(code: Any) -> bool:
+    found: Any = sys.modules.get(getattr(code, "__module__", ""))
+    for name in code.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is code

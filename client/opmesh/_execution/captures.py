@@ -19,11 +19,11 @@ import cloudpickle
 import torch
 
 from opmesh._serialization import compiled
-from opmesh._serialization.pickling import Packer
-from opmesh._serialization.stamps import stamp
-from opmesh._session import classes, streams
+from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session import generators, user_code
 from opmesh._session.handle import Handle
 from opmesh._tensor import remote
+from opmesh_runtime.tensors.raw import fingerprint
 
 Prefixes = str | tuple[str, ...]
 
@@ -40,7 +40,7 @@ _BOOKKEEPING = ("_abc_", "__repr__")
 _VERBATIM_BYTES = 4096
 
 
-class Watch:
+class CaptureGuard:
     """A function as it was when this was made. Immutable.
 
     Names are compared by identity, which is all that most functions need. The values that can
@@ -62,7 +62,7 @@ class Watch:
         try:
             self._add(function)
             while self._values:
-                count, probe = len(self._values), _Probe(received)
+                count, probe = len(self._values), _FingerprintPickler(received)
                 self._fingerprint = probe.fingerprint(self._values)
                 for each in probe.identified:
                     self._whole.add(id(each))
@@ -81,7 +81,7 @@ class Watch:
         owned = (each for each in self._met.values() if isinstance(each, _CODE))
         return not self._values and all(
             isinstance(each, FunctionType) and not _stores(each.__code__)
-            for each in filter(classes.is_pickled_whole, owned)
+            for each in filter(user_code.is_pickled_whole, owned)
         )
 
     def namespaces(self) -> set[int]:
@@ -95,7 +95,9 @@ class Watch:
             if type(each) is type and id(each) not in self._whole
         )
         return {
-            id(cls) for cls in own if classes.is_pickled_whole(cls) and classes.is_namespace(cls)
+            id(cls)
+            for cls in own
+            if user_code.is_pickled_whole(cls) and user_code.is_namespace(cls)
         }
 
     def unchanged(self) -> bool:
@@ -103,17 +105,20 @@ class Watch:
             if self._fingerprint is None or not all(map(is_, map(call, self._looks), self._seen)):
                 return False
             values = self._values
-            return not values or _Probe(self._received).fingerprint(values) == self._fingerprint
+            return (
+                not values
+                or _FingerprintPickler(self._received).fingerprint(values) == self._fingerprint
+            )
         except Exception:
             return False
 
     def restore_classes(self) -> None:
         """A process has one copy of each class, which any other function may have set since."""
         for cls, members in self._classes:
-            classes.set_members(cls, members)
+            user_code.set_members(cls, members)
 
     def _may_write_unseen(self) -> bool:
-        """On an accelerator, a stamp does not show a write through `.data`."""
+        """On an accelerator, a fingerprint does not show a write through `.data`."""
         met = self._met.values()
         return any(isinstance(each, torch.Tensor) and not each.is_cpu for each in met) and any(
             isinstance(each, FunctionType) and "data" in each.__code__.co_names for each in met
@@ -153,7 +158,7 @@ class Watch:
         if id(obj) in self._met:
             return
         self._met[id(obj)] = obj
-        if not isinstance(obj, _CODE) or not classes.is_pickled_whole(obj):
+        if not isinstance(obj, _CODE) or not user_code.is_pickled_whole(obj):
             return
         if isinstance(obj, FunctionType) and compiled.is_wrapper(obj):
             self._add(compiled.parts_of(obj)[0])
@@ -164,7 +169,7 @@ class Watch:
         elif not self._received:
             self._entries(vars(obj), skip=_BOOKKEEPING, only_code="__")
             self._add(obj.__bases__)
-        elif not classes.is_native(obj):
+        elif not user_code.is_native(obj):
             self._classes.append((obj, members := dict(vars(obj))))
             self._entries(members, skip=_BOOKKEEPING, only_code="__")
             self._add(obj.__bases__)
@@ -179,7 +184,7 @@ class Watch:
             value = look()
             if (
                 type(value) is type
-                and classes.is_namespace(value)
+                and user_code.is_namespace(value)
                 and name not in _used_whole(code)
             ):
                 self._meet(value)
@@ -217,7 +222,7 @@ class _Pieces(list[Any]):
             self.append(bytes(data))
 
 
-class _Probe(Packer):
+class _FingerprintPickler(PayloadPickler):
     """Makes a pickle that is only ever compared. Code and handles stand in it by their ids."""
 
     def __init__(self, received: bool) -> None:
@@ -246,7 +251,7 @@ class _Probe(Packer):
             state = type(obj), members
         elif hasattr(type(obj), "_opmesh_reduce"):
             state = obj._opmesh_state() if hasattr(type(obj), "_opmesh_state") else None
-        elif self._received and isinstance(obj, streams.GENERATORS):
+        elif self._received and isinstance(obj, generators.KINDS):
             state = None
         else:
             return super().reducer_override(obj)
@@ -261,7 +266,7 @@ class _Probe(Packer):
                 state += (remote.gradient_now(tensor), *hooks)
             if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
                 state += (str(tensor.dtype), tuple(tensor.shape), tensor.is_conj(), tensor.is_neg())
-                state.append(stamp(tensor, self._received))
+                state.append(fingerprint(tensor, self._received))
         return state
 
 

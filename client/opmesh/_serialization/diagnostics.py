@@ -10,7 +10,7 @@ from typing import Any
 
 from cloudpickle.cloudpickle import _extract_code_globals as code_globals
 
-from opmesh._session import classes
+from opmesh._session import user_code
 
 # The search only improves a message, so it gives up in a large structure.
 _MOST_OBJECTS = 100_000
@@ -48,7 +48,7 @@ def _members(value: Any, path: str) -> Iterator[tuple[Any, str]]:
 
 
 def _captures(function: FunctionType) -> Iterator[tuple[Any, str]]:
-    if not classes.travels_by_value(function.__module__):
+    if not user_code.travels_by_value(function.__module__):
         return
     code, variables = function.__code__, function.__globals__
     yield from ((variables[name], name) for name in sorted(variables.keys() & code_globals(code)))

@@ -6,10 +6,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opmesh._execution.body import Body
+    from opmesh._execution.body import BodyContext
     from opmesh._training.replica.run_context import RunContext
 
-current_body: ContextVar[Body | None] = ContextVar("opmesh_body", default=None)
+current_body: ContextVar[BodyContext | None] = ContextVar("opmesh_body", default=None)
 current_replica: ContextVar[RunContext | None] = ContextVar("opmesh_replica", default=None)
 
 

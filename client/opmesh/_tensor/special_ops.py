@@ -1,16 +1,19 @@
-"""Issues the ops that a cached plan is not enough for."""
+"""The few ops that the client handles itself. Each may return NotImplemented to decline."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
-from opmesh._session.ambient import current_executor
+from opmesh._session.ambient import ambient, current_executor
 from opmesh._session.handle import Handle, Use
-from opmesh._session.peer import Device
-from opmesh._tensor import dispatch, plans, remote, scope
-from opmesh._tensor.ops import Op
+from opmesh._session.peer import PeerDevice
+from opmesh._tensor import dispatch, moves, plans, remote, scope
+from opmesh._tensor.plans import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.tensors import values
@@ -18,10 +21,83 @@ from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.schema import leaves
 from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
+Override = Callable[[Op, Any, dict[str, Any]], Any]
+
+
+def find_override(op: Op) -> Override | None:
+    return _BY_NAME.get(op.schema.name, _decompose if op.composite else None)
+
+
+def _decompose(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Under `inference_mode`. Run whole, `reshape` or `to` would alias without our knowing."""
+    with scope.entered(ambient.scope):
+        return op.func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _detach(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Devices know nothing of autograd, so a new wrapper is all that it takes."""
+    tensor = args[0]
+    if not isinstance(tensor, remote.RemoteTensor) or tensor._handle.meta.sparse:
+        return NotImplemented
+    return dispatch.wrap_view(tensor._handle, tensor)
+
+
+def _lift(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """How `torch.tensor` and its kin show a scope the tensor that they have made."""
+    active = scope.current_scope()
+    if active is None or isinstance(args[0], remote.RemoteTensor) or args[0].is_meta:
+        return args[0]
+    return moves.copy_value(args[0], active.device())
+
+
+def _set(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    target, source = args
+    if not any(isinstance(tensor, remote.RemoteTensor) for tensor in args):
+        return NotImplemented
+    if moves.location(target) is not moves.location(source):
+        source = moves.copy_value(source, moves.location(target))
+    if not isinstance(target, remote.RemoteTensor):
+        return op.func(target, source)
+    remote.adopt(target, source._handle)
+    return target
+
+
+def _empty(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Keeps plain the placeholders to which unpickling and `deepcopy` then give local memory."""
+    if ambient.scope is None or isinstance(args[0], remote.RemoteTensor):
+        return NotImplemented
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    rebuilding = frame is not None and frame.f_globals.get("__name__") in _REBUILDERS
+    return op.func(*args, **kwargs) if rebuilding else NotImplemented
+
+
+def _pack(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The batch sizes come here, as they do from a GPU, because RNNs read their memory directly."""
+    data, sizes = dispatch.issue(op, args, kwargs, None)
+    return data, moves.copy_value(sizes, None) if isinstance(sizes, remote.RemoteTensor) else sizes
+
+
+_REBUILDERS = ("torch._tensor", "torch._utils", "torch.serialization", "torch.storage")
+
+_BY_NAME: dict[str, Override] = {
+    "aten::_pack_padded_sequence": _pack,
+    "aten::detach": _detach,
+    "aten::detach_": lambda op, args, kwargs: args[0],
+    "aten::empty.memory_format": _empty,
+    "aten::new_empty": _empty,
+    "aten::lift_fresh": _lift,
+    "aten::set_.source_Tensor": _set,
+}
+
+
 aten = torch.ops.aten
 
 
-def issue(op: Op, plan: plans.Plan, args: Any, kwargs: dict[str, Any], device: Device) -> Any:
+def issue_unplanned(
+    op: Op, plan: plans.OpPlan, args: Any, kwargs: dict[str, Any], device: PeerDevice
+) -> Any:
     """Returns NotImplemented if the plan will do after all."""
     if plan.reshaped is not None:
         meta = plan.reshaped
@@ -53,13 +129,13 @@ def draw_ticket() -> int:
         return int(torch.randint(1, 1 << 62, (), device="cpu"))
 
 
-def _make_replayable(device: Device) -> None:
+def _make_replayable(device: PeerDevice) -> None:
     replay = worker_pb2.Replay(ticket=draw_ticket(), again=scope.in_backward())
     current_executor()._lane(device).add(worker_pb2.Item(replay=replay))
 
 
 def _with_explicit_dtype(
-    op: Op, plan: plans.Plan, args: Any, kwargs: dict[str, Any]
+    op: Op, plan: plans.OpPlan, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
     """Rewrites a call whose result has this process's default dtype, which devices do not know."""
     result = plan.outputs[0] if plan.outputs else None
@@ -79,7 +155,7 @@ def _with_explicit_dtype(
     return plans.substitute(op, args, kwargs, cast)
 
 
-def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: Device) -> Any:
+def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: PeerDevice) -> Any:
     """Runs the op and waits, to learn what it returned and how it changed what it wrote."""
     written = op.schema.written(args, kwargs)
     for tensor in written:
@@ -118,7 +194,7 @@ def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: Device) -> Any:
     return op.schema.join(parts)
 
 
-def _discard(done: Promise[DecodedReply], device: Device) -> None:
+def _discard(done: Promise[DecodedReply], device: PeerDevice) -> None:
     """Releases the results of an op whose caller stopped waiting."""
     if done.value is not None:
         ids = values.decode(done.value.message.value, lambda kind, value: [value.handle])

@@ -1,0 +1,161 @@
+"""Pickles the subclasses of tensors that users and libraries define."""
+
+from __future__ import annotations
+
+import copyreg
+import pickle
+import weakref
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+from opmesh._tensor import moves, remote
+from opmesh_runtime.base.errors import UnimplementedError
+from opmesh_runtime.tensors.raw import to_host
+from opmesh_runtime.tensors.trees import tree_map
+
+_USUAL = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+
+def is_foreign_subclass(kind: type) -> bool:
+    ours = kind in (torch.Tensor, torch.nn.Parameter) or kind.__module__.startswith("opmesh.")
+    return issubclass(kind, torch.Tensor) and not (ours or hasattr(kind, "_opmesh_reduce"))
+
+
+def is_simple_subclass(tensor: torch.Tensor) -> bool:
+    """Whether it is no more than a plain tensor with a class and attributes."""
+    return not moves.is_wrapper(tensor) and type(tensor).__reduce_ex__ in _USUAL
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory. Gradients flow back through it."""
+    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+        return tensor.as_subclass(torch.Tensor)
+
+
+def as_subclass(
+    tensor: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool
+) -> torch.Tensor:
+    """A remote tensor cannot have another class, so its value is brought here."""
+    tensor = moves.bring(tensor, None)
+    if tensor.is_leaf:
+        return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    return tensor.as_subclass(kind)
+
+
+def reduce_subclass(tensor: torch.Tensor) -> Any:
+    """One that is not simple travels by its own pickle, as a copy."""
+    name = type(tensor).__name__
+    modules = [cls.__module__ for cls in type(tensor).__mro__]
+    if any(module.startswith("torch.distributed.") for module in modules):
+        raise UnimplementedError(
+            f"A {name} cannot be sent, because it belongs to its process's groups. Send a plain "
+            "tensor instead, such as a DTensor's full_tensor() or to_local()."
+        )
+    if any(module.startswith("torch._subclasses.") for module in modules):
+        raise UnimplementedError(f"A {name} has no data to send. Send a real tensor instead.")
+    reduction: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return _rebuild_subclass, (reduction[0], reduction[1], not tensor.is_leaf), *reduction[2:]
+
+
+def no_gradient(name: str) -> UnimplementedError:
+    return UnimplementedError(
+        f"Gradients cannot flow through a call to or from a {name}, which travels as a copy. Pass "
+        "the plain tensors inside it, or call backward() inside the function."
+    )
+
+
+def _rebuild_subclass(make: Any, args: Any, had_history: bool) -> Any:
+    def here(value: Any) -> Any:
+        return moves.copy_value(value, None) if type(value) is remote.RemoteTensor else value
+
+    tensor = make(*tree_map(here, args))
+    if had_history and tensor.requires_grad:
+        name = type(tensor).__name__
+
+        def refuse(gradient: torch.Tensor) -> NoReturn:
+            raise no_gradient(name)
+
+        tensor.register_hook(torch.utils.hooks.unserializable_hook(refuse))
+    return tensor
+
+
+def is_ordinary_optimizer(optimizer: Optimizer) -> bool:
+    """Whether its class leaves pickling to PyTorch."""
+    kind = type(optimizer)
+    return (
+        kind.__getstate__ is Optimizer.__getstate__ and kind.__reduce_ex__ is object.__reduce_ex__
+    )
+
+
+def reduce_optimizer(optimizer: Optimizer) -> Any:
+    state = dict(vars(optimizer))
+    scheduled = hasattr(state.pop("step", None), "_wrapped_by_lr_sched")
+    return copyreg.__newobj__, (type(optimizer),), (state, scheduled), None, None, _set_state  # type: ignore[attr-defined]
+
+
+def reduce_custom_optimizer(optimizer: Optimizer) -> Any:
+    """For one that pickles itself in its own way."""
+    reduction: Any = optimizer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if len(reduction) < 3 or type(reduction[2]) is not dict:
+        return reduction
+    tables = {k: v for k, v in vars(optimizer).items() if k.startswith("_optimizer_") and v}
+    return *reduction[:2], tables | reduction[2], *reduction[3:]
+
+
+def _set_state(optimizer: Optimizer, packed: tuple[dict[str, Any], bool]) -> None:
+    state, scheduled = packed
+    optimizer.__setstate__(state)
+    for group in optimizer.param_groups:
+        if not (group.get("capturable") or group.get("fused")):
+            _count_on_host(optimizer.state.get(parameter) for parameter in group["params"])
+    if scheduled:
+        vars(optimizer)["step"] = _NotedStep(optimizer)
+
+
+def _count_on_host(states: Iterable[Any]) -> None:
+    """Tensors arrive on a body's device, but a step counter there would be read back each step."""
+    for state in states:
+        if isinstance(state, dict) and isinstance(step := state.get("step"), torch.Tensor):
+            state["step"] = to_host(step)
+
+
+class _NotedStep:
+    """A scheduler wraps `step` like this, and warns if it finds that wrapper gone."""
+
+    _wrapped_by_lr_sched = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        vars(optimizer)["_opt_called"] = True
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    """Whether its class is one that PyTorch has made for it alone."""
+    return type(module).__module__ == parametrize.__name__ and parametrize.is_parametrized(module)
+
+
+def reduce_parametrized(module: Any) -> Any:
+    original: Any = parametrize.type_before_parametrizations(module)
+    return (
+        _make_parametrized,
+        (original, list(module.parametrizations)),
+        original.__getstate__(module),
+    )
+
+
+def _make_parametrized(original: type[nn.Module], names: list[str]) -> nn.Module:
+    module = original.__new__(original)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module
