@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import BinaryIO
 
 import safetensors
 
@@ -75,7 +75,7 @@ def begin(folder: str, save: str) -> None:
 
 
 @contextlib.contextmanager
-def new_shard(folder: str, save: str, name: str) -> Iterator[BinaryIO]:
+def new_shard(folder: str, save: str, name: str) -> Iterator[io.BufferedIOBase]:
     """Opens a file of a pending save, on any task. The file is durable once the block ends."""
     path = os.path.join(folder, name)
     if not os.path.exists(_mark(folder, save)):
@@ -151,7 +151,7 @@ def read_index(folder: str) -> bytes:
 
 
 @contextlib.contextmanager
-def open_shard(path: str) -> Iterator[BinaryIO]:
+def open_shard(path: str) -> Iterator[io.BufferedIOBase]:
     with reading(path), open(path, "rb") as file:
         yield file
 

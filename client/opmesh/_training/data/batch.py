@@ -1,11 +1,11 @@
-"""The two ways to make shares of a batch: evenly on axis 0, and by the user's function."""
+"""A batch that this process has read, and the two ways to split it among replicas."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +21,13 @@ from opmesh._training.controller.per_replica import (
 from opmesh._training.data import layout
 from opmesh._training.data.layout import LoaderHints
 from opmesh._training.protocol.structure import (
-    ROOT,
     Columns,
-    children,
     cut,
     even_counts,
     is_array,
     is_list,
     leaves_of,
+    leaves_with_path,
     map_leaves,
     size_in_bytes,
     snapshot,
@@ -41,6 +40,8 @@ Split = Callable[[Any, int], Sequence[Any]]
 
 
 class Shares(NamedTuple):
+    """A batch that has been split among replicas."""
+
     values: Sequence[Any]
     #: None if they have no rows, and so weigh the same.
     rows: tuple[int, ...] | None
@@ -49,85 +50,87 @@ class Shares(NamedTuple):
 
 
 class RowSplitter:
-    """Immutable."""
+    """A copy of a batch, which it cuts evenly on axis 0. It is immutable."""
 
-    def __init__(self, batch: Any, clues: LoaderHints) -> None:
-        self.whole = snapshot(batch)
-        self.nbytes = size_in_bytes(self.whole)
-        self.rows, self.columns, self.fault, self.weight = layout.find(self.whole, clues)
+    def __init__(self, batch: Any, hints: LoaderHints) -> None:
+        self.batch = snapshot(batch)
+        self.nbytes = size_in_bytes(self.batch)
+        self.rows, self.columns, self.error, self.weight = layout.find(self.batch, hints)
 
     def shares(self, count: int) -> Shares:
-        if self.fault and count > 1:
-            raise InvalidArgumentError(self.fault)
+        if self.error and count > 1:
+            raise InvalidArgumentError(self.error)
         if self.rows is None:
-            return Shares([self.whole] * count, (self.weight,) if self.weight else None)
+            return Shares([self.batch] * count, (self.weight,) if self.weight else None)
         rows = even_counts(self.rows, count)
         bounds = itertools.pairwise(itertools.accumulate(rows, initial=0))
         return Shares([self.cut(start, stop) for start, stop in bounds], rows)
 
     def cut(self, start: int, stop: int) -> Any:
-        return cut(self.whole, self.columns, start, stop)
+        return cut(self.batch, self.columns, start, stop)
 
-    def spare(self, count: int) -> Any:
+    def filler(self, count: int) -> Any:
         """What a replica with no rows runs."""
         return self.cut(0, min(1, self.rows or 0))
 
-    def nothing(self) -> Any:
+    def empty_share(self) -> Any:
         """An empty share."""
-        return None if self.fault else self.cut(0, 0)
+        return None if self.error else self.cut(0, 0)
 
 
 class FunctionSplitter:
+    """A copy of a batch, which the user's `split` function cuts."""
+
     columns: Columns = frozenset()
-    fault = ""
+    error = ""
 
     def __init__(self, split: Split, batch: Any) -> None:
-        self._split, self.whole = split, snapshot(batch)
-        self.nbytes = size_in_bytes(self.whole)
+        self._split, self.batch = split, snapshot(batch)
+        self.nbytes = size_in_bytes(self.batch)
         # By their number. Threads may race to fill it, which only costs a split.
         self._made: dict[int, Shares] = {}
 
     def shares(self, count: int) -> Shares:
         if count not in self._made:
-            values = list(self._split(self.whole, count))
+            values = list(self._split(self.batch, count))
             if len(values) != count:
                 raise InvalidArgumentError(
                     f"split(batch, {count}) must return {count} shares, but returned "
                     f"{len(values)}. A share may be empty, as those of `tensor_split` can be."
                 )
             self._made[count] = Shares(
-                values, _weigh(self.whole, values), _axes(self.whole, values)
+                values, _weigh(self.batch, values), _axes(self.batch, values)
             )
         return self._made[count]
 
-    def spare(self, count: int) -> Any:
+    def filler(self, count: int) -> Any:
         values, rows, _ = self.shares(count)
         return next((value for value, n in zip(values, rows or (), strict=False) if n), values[0])
 
-    def nothing(self) -> Any:
+    def empty_share(self) -> Any:
         return None
 
 
 Splitter = RowSplitter | FunctionSplitter
 
 
-def _weigh(whole: Any, shares: list[Any]) -> tuple[int, ...] | None:
-    """By the first measure under which the shares add up to the whole, or else by their rows."""
+def _weigh(batch: Any, shares: list[Any]) -> tuple[int, ...] | None:
+    """The shares' sizes, by the first measure that adds up to the batch's, or else their rows."""
     fallback = None
     for measure in (_rows, len, _size):
         with contextlib.suppress(TypeError):
             sizes = tuple(map(measure, shares))
             fallback = sizes if measure is _rows else fallback
-            if sum(sizes) == measure(whole) > 0:
+            if sum(sizes) == measure(batch) > 0:
                 return sizes
     return fallback if fallback and any(fallback) else None
 
 
-def _axes(whole: Any, shares: list[Any]) -> dict[str, int]:
+def _axes(batch: Any, shares: list[Any]) -> dict[str, int]:
     """Empty unless all the parts that are cut have as many rows as each other, in every share."""
-    shapes = [dict(_shapes(each, ROOT)) for each in shares]
+    shapes = list(map(_shapes, shares))
     axes, lengths = {}, set()
-    for path, shape in _shapes(whole, ROOT):
+    for path, shape in _shapes(batch).items():
         parts = [each.get(path, ()) for each in shapes]
         if any(len(part) != len(shape) for part in parts):
             return {}
@@ -140,11 +143,11 @@ def _axes(whole: Any, shares: list[Any]) -> dict[str, int]:
     return axes if len(lengths) == 1 else {}
 
 
-def _shapes(value: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    if (items := children(value)) is None:
-        yield path, (len(value),) if is_list(value) else tuple(getattr(value, "shape", ()))
-    for step, item in items or ():
-        yield from _shapes(item, path + step)
+def _shapes(batch: Any) -> dict[str, tuple[int, ...]]:
+    return {
+        path: (len(leaf),) if is_list(leaf) else tuple(getattr(leaf, "shape", ()))
+        for path, leaf in leaves_with_path(batch)
+    }
 
 
 def _rows(batch: Any) -> int:
@@ -152,7 +155,7 @@ def _rows(batch: Any) -> int:
 
 
 def _size(batch: Any) -> int:
-    """It is in proportion to the rows, whichever axis they are on."""
+    """A number in proportion to the rows, whichever axis they are on."""
     return next((math.prod(leaf.shape) for leaf in leaves_of(batch) if is_array(leaf)), 0)
 
 
@@ -193,22 +196,22 @@ class InputValue(PerReplica):
 
 
 class Batch(InputValue):
-    """All the replicas share it."""
+    """A global batch, which the client keeps so that it can be split again."""
 
     def __init__(
-        self, whole: Splitter, places: Callable[[], ReplicaLayout], to_device: bool
+        self, splitter: Splitter, places: Callable[[], ReplicaLayout], to_device: bool
     ) -> None:
-        super().__init__(whole.columns, places, to_device)
-        self._whole, self._nbytes = whole, whole.nbytes
+        super().__init__(splitter.columns, places, to_device)
+        self._splitter, self._nbytes = splitter, splitter.nbytes
 
     def __repr__(self) -> str:
-        if isinstance(self._whole, RowSplitter) and self._whole.rows is not None:
-            return f"<PerReplica of a batch of {self._whole.rows} rows>"
+        if isinstance(self._splitter, RowSplitter) and self._splitter.rows is not None:
+            return f"<PerReplica of a batch of {self._splitter.rows} rows>"
         return super().__repr__()
 
     def _sample(self) -> Any:
-        return self._whole.spare(
-            1 if isinstance(self._whole, RowSplitter) else self._places().total
+        return self._splitter.filler(
+            1 if isinstance(self._splitter, RowSplitter) else self._places().total
         )
 
     def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
@@ -229,20 +232,20 @@ class Batch(InputValue):
                 f"The batch could not be split among {places.total} replicas: {error!r}"
             ) from error
         if rows is not None and not all(rows):
-            spare = self._spare(places)
+            filler = self._filler(places)
             own = zip(values, rows[places.first :], strict=False)
-            values = [value if count else spare for value, count in own]
+            values = [value if count else filler for value, count in own]
         return Scattered(
             values, rows, axes=dict.fromkeys(self._columns, 0) if axes is None else axes
         )
 
     def _shares(self, places: ReplicaLayout) -> Shares:
         """The values of this process's replicas, and the rows of all."""
-        values, rows, axes = self._whole.shares(places.total)
+        values, rows, axes = self._splitter.shares(places.total)
         return Shares(values[places.first : places.first + len(places.devices)], rows, axes)
 
-    def _spare(self, places: ReplicaLayout) -> Any:
-        return self._whole.spare(places.total)
+    def _filler(self, places: ReplicaLayout) -> Any:
+        return self._splitter.filler(places.total)
 
 
 class ProcessBatch(Batch):
@@ -250,26 +253,26 @@ class ProcessBatch(Batch):
 
     def __init__(
         self,
-        whole: Splitter,
+        splitter: Splitter,
         rows: tuple[int, ...],
         places: Callable[[], ReplicaLayout],
         to_device: bool,
     ) -> None:
-        """If `rows` gives this process none, `whole` is only there to borrow from."""
-        super().__init__(whole, places, to_device)
+        """If `rows` gives this process none, `splitter` is only there to borrow from."""
+        super().__init__(splitter, places, to_device)
         self._rows = rows
 
     def _sample(self) -> Any:
-        return self._spare(self._places())
+        return self._filler(self._places())
 
     def _shares(self, places: ReplicaLayout) -> Shares:
         count = len(places.devices)
         if any(self._rows[places.first : places.first + count]):
-            return self._whole.shares(count)._replace(rows=self._rows)
-        return Shares([self._whole.nothing()] * count, self._rows)
+            return self._splitter.shares(count)._replace(rows=self._rows)
+        return Shares([self._splitter.empty_share()] * count, self._rows)
 
-    def _spare(self, places: ReplicaLayout) -> Any:
-        return self._whole.spare(len(places.devices))
+    def _filler(self, places: ReplicaLayout) -> Any:
+        return self._splitter.filler(len(places.devices))
 
 
 def copy_to(value: Any, name: str) -> Any:
@@ -279,4 +282,4 @@ def copy_to(value: Any, name: str) -> Any:
     def leaf_there(leaf: Any) -> Any:
         return moves.copy_value(leaf, device) if isinstance(leaf, torch.Tensor) else snapshot(leaf)
 
-    return map_leaves(value, leaf_there)
+    return map_leaves(leaf_there, value)

@@ -23,8 +23,9 @@ from opmesh._training.data.batch import (
     Split,
     Splitter,
 )
-from opmesh._training.data.cursor import END, Cursor, Position
+from opmesh._training.data.cursor import Cursor, Position
 from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
+from opmesh._training.data.iterators import END
 from opmesh._training.data.layout import LoaderHints
 from opmesh._training.protocol import structure
 from opmesh._training.protocol.structure import ROOT
@@ -93,27 +94,29 @@ class ClientInput(DistributedInput):
             )
 
     def _load(self, state: State) -> None:
-        loader_state.set_own(self._batches, state["now"])
+        loader_state.set_own_states(self._batches, state["now"])
         loader_state.set_globals(state["now"])
         self._drawn |= Position(state["position"]).drawn
 
     def _begin(self, restored: State | None) -> _ClientEpoch:
         position = Position(restored and restored["position"])
-        reading = self._unfinished
-        if reading is None or reading.exhausted or reading.iterator is None:
+        cursor = self._unfinished
+        if cursor is None or cursor.exhausted or cursor.iterator is None:
             self._roles.update(position.roles)
             position.roles = self._roles
             prepare = functools.partial(_prepare, self._split)
-            reading = Cursor(self._batches, prepare, self._prefetch, position)
-        while reading.position.taken < position.taken and reading.take() is not END:
+            cursor = Cursor(self._batches, prepare, self._prefetch, position)
+        while cursor.position.taken < position.taken and cursor.take() is not END:
             pass
-        self._unfinished = reading if self._once else None
-        self._drawn |= reading.position.drawn
-        reading.position.drawn = self._drawn
-        return _ClientEpoch(self, reading)
+        self._unfinished = cursor if self._once else None
+        self._drawn |= cursor.position.drawn
+        cursor.position.drawn = self._drawn
+        return _ClientEpoch(self, cursor)
 
 
 class _ClientProgress:
+    """The state of an epoch, which can outlive the epoch. The epoch's iterator owns it."""
+
     def __init__(self, loader: Any, position: Position, drawn: set[str]) -> None:
         self._loader, self._position, self._drawn = loader, position, drawn
 
@@ -125,18 +128,18 @@ class _ClientProgress:
         now = {
             k: v for k, v in loader_state.global_states().items() if k in self._drawn - {"torch"}
         }
-        self._position.mark(self._loader)
+        self._position.note_loader_state(self._loader)
         if not self._position.taken:
             now |= loader_state.own_states(self._loader)
         return {"position": {**self._position.state(), "drawn": sorted(self._drawn)}, "now": now}
 
 
 class _ClientEpoch:
-    """Its iterator owns it."""
+    """One epoch of a `ClientInput`. Its iterator owns it."""
 
-    def __init__(self, source: ClientInput, reading: Cursor) -> None:
-        self._source, self._reading = source, reading
-        self._progress = _ClientProgress(source._batches, reading.position, source._drawn)
+    def __init__(self, source: ClientInput, cursor: Cursor) -> None:
+        self._source, self._cursor = source, cursor
+        self._progress = _ClientProgress(source._batches, cursor.position, source._drawn)
         self.state = self._progress.state
         self._lender: Splitter | None = None
         self._over = False
@@ -147,69 +150,69 @@ class _ClientEpoch:
             return None
         source, exchange = self._source, self._source._exchange
         alike = exchange is not None and not source._sharded
-        whole = self._take_alike(exchange) if exchange and alike else self._take()
+        splitter = self._take_as_chief(exchange) if exchange and alike else self._take()
         batch: PerReplica | None = None
         if exchange and not alike:
-            batch = self._shard(whole, source._places(), exchange)
-        elif whole is not None:
-            if source._split or (whole.fault and source._always_cut):
-                whole.shares(source._places().total)  # So that mistakes are raised here.
-            batch = Batch(whole, source._places, source._to_device)
+            batch = self._process_batch(splitter, source._places(), exchange)
+        elif splitter is not None:
+            if source._split or (splitter.error and source._always_cut):
+                splitter.shares(source._places().total)  # So that mistakes are raised here.
+            batch = Batch(splitter, source._places, source._to_device)
         if batch is None:
             self._over = True
             self._progress.end()
         return batch
 
-    def _take_alike(self, exchange: Exchange) -> Splitter | None:
+    def _take_as_chief(self, exchange: Exchange) -> Splitter | None:
         """Every process shuffles and augments as the chief does."""
-        source, reading = self._source, self._reading
+        source, cursor = self._source, self._cursor
         with contextlib.ExitStack() as stack:
             if self._drawing:
-                new = reading.iterator is None and not reading.position.taken
+                new = cursor.iterator is None and not cursor.position.taken
                 chief, loader = not source._places().first, source._batches if new else None
                 stack.enter_context(_chiefs_generators(exchange, chief, loader))
-            whole = self._take()
-        batch = None if whole is None else whole.whole
-        self._drawing = _check_same_batch(exchange, batch, whole is None, reading.drawing)
-        return whole
+            splitter = self._take()
+        batch = None if splitter is None else splitter.batch
+        self._drawing = _check_same_batch(exchange, batch, splitter is None, cursor.drawing)
+        return splitter
 
     def _take(self) -> Splitter | None:
-        reading, source = self._reading, self._source
-        whole: Splitter = reading.take()
-        if whole is not END:
-            return whole
-        if reading.position.taken:
-            source._spent = reading.iterator
-        elif reading.iterator is source._spent:
+        cursor, source = self._cursor, self._source
+        splitter: Splitter = cursor.take()
+        if splitter is not END:
+            return splitter
+        if cursor.position.taken:
+            source._spent = cursor.iterator
+        elif cursor.iterator is source._spent:
             raise FailedPreconditionError(
-                f"This input is a {type(reading.iterator).__name__}, which can be read only once, "
+                f"This input is a {type(cursor.iterator).__name__}, which can be read only once, "
                 "and it has ended. For several epochs, distribute a list or a DataLoader, or make "
                 "a new iterator for each."
             )
         return None
 
-    def _shard(
-        self, whole: Splitter | None, places: ReplicaLayout, exchange: Exchange
+    def _process_batch(
+        self, splitter: Splitter | None, places: ReplicaLayout, exchange: Exchange
     ) -> ProcessBatch | None:
         count, own = len(places.devices), None
-        if whole is not None:
-            if (own := whole.shares(count).rows) is None and whole.fault:
-                raise InvalidArgumentError(whole.fault)
+        if splitter is not None:
+            if (own := splitter.shares(count).rows) is None and splitter.error:
+                raise InvalidArgumentError(splitter.error)
             own = own or (1,) * count
-            self._lender = whole if any(own) or self._lender is None else self._lender
-        spare = functools.partial(self._lender.spare, count) if self._lender else None
-        rows, lent = agree_on_rows(exchange, places, own, spare)
+            self._lender = splitter if any(own) or self._lender is None else self._lender
+        filler = functools.partial(self._lender.filler, count) if self._lender else None
+        rows, lent = agree_on_rows(exchange, places, own, filler)
         if rows is None:
             return None
         if self._lender is None:
             row = RowSplitter(lent, LoaderHints(sizes=(1,)))
-            whole_only = self._source._split or row.fault
-            self._lender = FunctionSplitter(lambda b, n: [b] * n, lent) if whole_only else row
+            uncuttable = self._source._split or row.error
+            self._lender = FunctionSplitter(lambda b, n: [b] * n, lent) if uncuttable else row
         return ProcessBatch(self._lender, rows, self._source._places, self._source._to_device)
 
 
-def _prepare(split: Split | None, batch: Any, clues: LoaderHints) -> Splitter:
-    return RowSplitter(batch, clues) if split is None else FunctionSplitter(split, batch)
+def _prepare(split: Split | None, batch: Any, hints: LoaderHints) -> Splitter:
+    return RowSplitter(batch, hints) if split is None else FunctionSplitter(split, batch)
 
 
 @contextlib.contextmanager
@@ -256,7 +259,7 @@ def _checksums(batch: Any) -> dict[str, int]:
 
 
 def _checksum(value: Any) -> int:
-    """Of its data, and not of what may differ among processes, such as an address."""
+    """A checksum of the data, and not of what may differ among processes, such as an address."""
     if (items := structure.children(value)) is not None:
         summary: Any = sorted((step, _checksum(item)) for step, item in items)
     elif isinstance(value, torch.Tensor):

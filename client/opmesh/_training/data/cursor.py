@@ -1,32 +1,29 @@
-"""One pass over a loader, which knows its position and can start from a saved one."""
+"""Reads one epoch of a loader, from its start or from a saved position."""
 
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from opmesh._session.generators import text_of
 from opmesh._training.data import loader_state, loaders
-from opmesh._training.data.iterators import Pending, Prefetcher, collect
+from opmesh._training.data.iterators import END, Prefetcher, read_next
 from opmesh._training.data.layout import LoaderHints
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import FailedPreconditionError
 
-#: Stands for the element after the last.
-END: Any = object()
 _MAX_JUMPS = 64
 
 
 class Position:
-    """How far a pass has come. It holds no loader, so it can outlive the pass, whose it is."""
+    """How far a cursor has come. It holds no loader, so it can outlive its cursor."""
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         saved = saved or {"taken": 0, "failures": 0, "start": {}, "drawn": []}
         #: How many elements were handed out or raised, and how many of those raised.
         self.taken, self.failures = int(saved["taken"]), int(saved["failures"])
-        #: What decided its order.
+        #: The states that decided the epoch's order.
         self.start: loader_state.States = dict(saved["start"])
         #: The global generators that the loader has been seen to draw from.
         self.drawn: set[str] = set(saved["drawn"])
@@ -35,12 +32,12 @@ class Position:
         self.jumps: dict[int, loader_state.States] = latest_jumps(saved.get("jumps", {}))
         #: As in `LoaderHints`.
         self.roles: dict[str, str | int] = dict(saved.get("roles", {}))
-        #: The loader's own state here, as of the last `mark`, if it can go on from that.
+        #: The loader's own state here, as of `note_loader_state`, if it can go on from that.
         self.own: loader_state.States = dict(saved.get("own", {}))
         #: The loader's own state after its first batch, in this process.
         self.first: Any = None
 
-    def mark(self, loader: Any) -> None:
+    def note_loader_state(self, loader: Any) -> None:
         self.own = loader_state.mid_epoch(loader, self.first) if self.taken else {}
 
     def state(self) -> dict[str, Any]:
@@ -57,10 +54,10 @@ class Position:
 
 
 class Cursor:
-    """One thread at a time uses it.
+    """One epoch of a loader, from a `Position`. One thread at a time uses it.
 
     Only on that thread are the loader's draws from a global generator in a fixed order with the
-    program's own. So it reads ahead only for as long as neither has been seen to draw.
+    program's own. So the cursor prefetches only for as long as neither has been seen to draw.
     """
 
     def __init__(
@@ -76,15 +73,14 @@ class Cursor:
         #: Whether the next element may take draws from a global generator.
         self.drawing = True
         self._loader, self._depth = loader, depth
-        clues = loaders.clues(loader, position.roles)
-        self._prepare = lambda batch: prepare(batch, clues)
+        hints = loaders.hints(loader, position.roles)
+        self._prepare = lambda batch: prepare(batch, hints)
         self._limit = loaders.safe_to_prefetch(loader) if depth else 0
         self._late = loaders.draws_order_late(loader)
         self._has_drawn = self._late and bool(position.drawn)
         self._left: loader_state.States = {}  # The global generators' marks after its last draws.
         self._marks: loader_state.States | None = None  # As they were when it began to read ahead.
-        self._puller = Prefetcher()
-        self._ahead: deque[Pending] = deque()
+        self._prefetcher = Prefetcher()
 
     def take(self) -> Any:
         """The next element, prepared, or END."""
@@ -93,10 +89,10 @@ class Cursor:
                 self.iterator = iterator_at(self._loader, self.position)
         if self.exhausted:
             return END
-        if self._ahead:
-            self._ahead[0].wait()
+        if pending := self._prefetcher.pending:
+            pending[0].wait()  # A wait that is cancelled must not count as the loader's failure.
         try:
-            element = collect(self._ahead.popleft()) if self._ahead else self._read_here()
+            element = self._prefetcher.take() if pending else self._read_here()
         except Exception:
             if self.iterator is not None:
                 self.position.taken += 1
@@ -120,7 +116,7 @@ class Cursor:
                 self.iterator = iter(self._loader)
                 self.position.drawn |= loader_state.drawn_since(marks)
                 marks = loader_state.global_marks()
-            return _read(self.iterator, self._prepare)
+            return read_next(self.iterator, self._prepare)
         finally:
             drawn = loader_state.drawn_since(marks)
             self.position.drawn |= drawn
@@ -144,9 +140,8 @@ class Cursor:
         if drawn := loader_state.drawn_since(self._marks):
             self.position.drawn |= drawn  # It may have been the loader, or the loop.
             self._limit = 0
-        while len(self._ahead) < min(self._depth, self._limit - self.position.taken):
-            pull = functools.partial(_read, self.iterator, self._prepare)
-            self._ahead.append(self._puller.order(pull))
+        count = int(min(self._depth, self._limit - self.position.taken))
+        self._prefetcher.fill(count, functools.partial(read_next, self.iterator, self._prepare))
 
 
 def latest_jumps(jumps: Mapping[int, loader_state.States]) -> dict[int, loader_state.States]:
@@ -154,13 +149,13 @@ def latest_jumps(jumps: Mapping[int, loader_state.States]) -> dict[int, loader_s
 
 
 def iterator_at(loader: Iterable[Any], position: Position) -> Iterator[Any]:
-    """Call it with the global generators as they were at the start of the epoch.
+    """An iterator at that position. The global generators must be as at the start of the epoch.
 
     A loader that has no state of its own to go on from is read forward.
     """
     if position.own and loaders.is_stateful(loader):
         return loader_state.resume(loader, position.start, position.own)
-    loader_state.set_own(loader, position.start)
+    loader_state.set_own_states(loader, position.start)
     iterator = iter(loader)
     if position.taken:
         skip(iterator, 0, 1, position)
@@ -190,8 +185,3 @@ def skip(iterator: Iterator[Any], start: int, stop: int, position: Position) -> 
                 f"The input was to go on after batch {stop}, but it ended after {index}. It must "
                 "give the same batches as when it was first read."
             )
-
-
-def _read(iterator: Iterator[Any], prepare: Callable[[Any], Any]) -> Any:
-    element = next(iterator, END)
-    return element if element is END else prepare(element)

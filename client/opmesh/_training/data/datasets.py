@@ -1,4 +1,4 @@
-"""`om.replicate_dataset`."""
+"""`om.replicate_dataset` and `om.MultiDeviceIterator`: input for programs with no strategy."""
 
 from __future__ import annotations
 
@@ -10,14 +10,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
+from opmesh._functions import internal
 from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
-from opmesh._training.data import residents
 from opmesh._training.data.batch import copy_to
-from opmesh._training.data.cursor import END
-from opmesh._training.data.iterators import Pending, Prefetcher, collect
+from opmesh._training.data.iterators import (
+    END,
+    Pending,
+    Prefetcher,
+    RemoteIterator,
+    calls,
+    collect,
+    read_next,
+)
 from opmesh._training.protocol.structure import snapshot
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.device_spec import DeviceSpec
@@ -37,11 +44,11 @@ def replicate_dataset(
     """
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"om.replicate_dataset takes an iterable, not a {type(iterable).__name__}.")
-    names = resolve_all(devices, "replicate_dataset")
+    names = _resolve_all(devices, "replicate_dataset")
     with scope.entered(None):
         parts = pickling.take_apart(iterable, "The dataset")
     return {
-        given: DatasetCopy(residents.call(scope.resolve(name), _install, parts))
+        given: DatasetCopy(calls.run(scope.resolve(name), _install, parts))
         for given, name in names.items()
     }
 
@@ -70,14 +77,18 @@ class DatasetCopy:
 class DatasetIterator:
     """One pass over a copy. It stays on the device, so functions that are given it share it."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, iterator: RemoteIterator) -> None:
+        self._iterator = iterator
 
     def __iter__(self) -> DatasetIterator:
         return self
 
     def __next__(self) -> Any:
-        return next(iter(_on_its_device(_advance, self._handle)))
+        with scope.entered(None):
+            element = self._iterator.take(inline=self._iterator.device.name == home_name())
+        if element is END:
+            raise StopIteration
+        return element
 
     def get_next_as_optional(self) -> Any:
         """The next element, or None at the end."""
@@ -86,35 +97,34 @@ class DatasetIterator:
 
 def _on_its_device(function: Callable[[Handle], T], handle: Handle) -> T:
     if handle.device.name != home_name():
-        return residents.call(handle.device, function, handle)
+        return calls.run(handle.device, function, handle)
     with scope.entered(None):
         return function(handle)
 
 
 def _install(parts: pickling.Parts) -> Handle:
-    return residents.keep(pickling.put_together(pickling.freeze(parts), local=True))
+    return internal.keep(pickling.put_together(pickling.freeze(parts), local=True))
 
 
 def _length(handle: Handle) -> int | None:
-    dataset = residents.find(handle)
+    dataset = internal.find(handle)
     return len(dataset) if isinstance(dataset, Sized) else None
 
 
-def _iterate(handle: Handle) -> Handle:
-    return residents.keep((threading.Lock(), iter(residents.find(handle))))
+def _iterate(handle: Handle) -> RemoteIterator:
+    iterator = iter(internal.find(handle))
+    return RemoteIterator(functools.partial(_take_copy, threading.Lock(), iterator))
 
 
-def _advance(handle: Handle) -> list[Any]:
-    """One element or none. It is a copy, since the dataset may reuse its buffers."""
-    turn: threading.Lock
-    iterator: Iterator[Any]
-    turn, iterator = residents.find(handle)
-    while not turn.acquire(timeout=WAIT_SLICE):
+def _take_copy(lock: threading.Lock, iterator: Iterator[Any]) -> Any:
+    """The element is a copy, since the dataset may reuse its buffers."""
+    while not lock.acquire(timeout=WAIT_SLICE):
         check_cancelled()
     try:
-        return list(map(snapshot, users_code(list, (itertools.islice(iterator, 1),), {})))
+        element = users_code(next, (iterator, END), {})
+        return element if element is END else snapshot(element)
     finally:
-        turn.release()
+        lock.release()
 
 
 class MultiDeviceIterator:
@@ -133,11 +143,12 @@ class MultiDeviceIterator:
     ) -> None:
         if operator.index(prefetch) < 0:
             raise ValueError(f"prefetch is a number of elements, 0 or more, not {prefetch}.")
-        given = resolve_all(devices, "MultiDeviceIterator")
+        given = _resolve_all(devices, "MultiDeviceIterator")
         # In a function, a name with no job would mean a device of that function's task.
         self._names = {str(name): full for name, full in given.items()}
         with scope.entered(None):
-            self._handle = residents.keep(_Dealer(iter(iterable), list(given.values()), prefetch))
+            source = _RoundRobin(iter(iterable), list(given.values()), prefetch)
+            self._iterator = RemoteIterator(source.take)
 
     def __repr__(self) -> str:
         return f"<MultiDeviceIterator for {', '.join(self._names.values())}>"
@@ -150,32 +161,30 @@ class MultiDeviceIterator:
         Raises:
             OutOfRangeError: There is none left for it.
         """
-        for element in self._next(device):
+        if (element := self._next(device)) is not END:
             return element
         raise OutOfRangeError(f"End of sequence: the iterator has no element left for {device}.")
 
     def get_next_as_optional(self, device: str | DeviceSpec) -> Any:
         """The same, but None at the end."""
-        return next(iter(self._next(device)), None)
+        element = self._next(device)
+        return None if element is END else element
 
-    def _next(self, device: str | DeviceSpec) -> list[Any]:
+    def _next(self, device: str | DeviceSpec) -> Any:
         name = self._names.get(str(device)) or scope.resolve(device).name
         if name not in self._names.values():
             names = ", ".join(self._names.values())
             raise InvalidArgumentError(f"{device} is not among this iterator's devices: {names}.")
-        handle = self._handle
-        if residents.is_here(handle):
-            found = _scatter(handle, name)
-        else:
-            found = residents.call(handle.device, _scatter, handle, name)
+        source = self._iterator.device
+        element = self._iterator.take(name, inline=internal.is_local(source))
         # A tensor is plain on the device of the code that holds it, and remote elsewhere.
-        if home_name() == handle.device.name or name not in (home_name(), handle.device.name):
-            return found
+        if element is END or home_name() == source.name or name not in (home_name(), source.name):
+            return element
         with scope.entered(None):
-            return [copy_to(element, name) for element in found]
+            return copy_to(element, name)
 
 
-def resolve_all(devices: Iterable[str | DeviceSpec], what: str) -> dict[str | DeviceSpec, str]:
+def _resolve_all(devices: Iterable[str | DeviceSpec], what: str) -> dict[str | DeviceSpec, str]:
     """Each device as it was named, with its full name."""
     if isinstance(devices, str | DeviceSpec):
         raise TypeError(f"om.{what} takes a list of devices, not {devices!r} alone.")
@@ -186,32 +195,28 @@ def resolve_all(devices: Iterable[str | DeviceSpec], what: str) -> dict[str | De
     return dict(zip(given, names, strict=True))
 
 
-class _Dealer:
+class _RoundRobin:
+    """Prefetches an iterator's elements onto devices in turn, with a queue for each device."""
+
     def __init__(self, iterator: Iterator[Any], names: list[str], depth: int) -> None:
-        self._iterator, self._depth, self._puller = iterator, depth, Prefetcher()
+        self._iterator, self._depth, self._prefetcher = iterator, depth, Prefetcher()
         self._lock = threading.Lock()  # Guards the two fields below.
         self._turns = itertools.cycle(names)
-        self._orders: dict[str, deque[Pending]] = {name: deque() for name in names}
-        self._order(names[-1], depth)
+        self._queues: dict[str, deque[Pending]] = {name: deque() for name in names}
+        self._fill(names[-1], depth)
 
-    def claim(self, name: str) -> Pending:
+    def take(self, name: str) -> Any:
+        check_cancelled()
+        return collect(self._claim(name))
+
+    def _claim(self, name: str) -> Pending:
         with self._lock:
-            self._order(name, self._depth + 1)
-            return self._orders[name].popleft()
+            self._fill(name, self._depth + 1)
+            return self._queues[name].popleft()
 
-    def _order(self, name: str, count: int) -> None:
-        while len(self._orders[name]) < count:
+    def _fill(self, name: str, count: int) -> None:
+        while len(self._queues[name]) < count:
             turn = next(self._turns)
-            pull = functools.partial(_pull, self._iterator, turn)
-            self._orders[turn].append(self._puller.order(pull))
-
-
-def _pull(iterator: Iterator[Any], name: str) -> list[Any]:
-    element = next(iterator, END)
-    return [] if element is END else [copy_to(element, name)]
-
-
-def _scatter(handle: Handle, name: str) -> list[Any]:
-    check_cancelled()
-    found: list[Any] = collect(residents.find(handle).claim(name))
-    return found
+            move = functools.partial(copy_to, name=turn)
+            produce = functools.partial(read_next, self._iterator, move)
+            self._queues[turn].append(self._prefetcher.submit(produce))

@@ -22,8 +22,10 @@ _FORMAT = 2
 
 
 class Epoch(Protocol):
+    """One pass over an input, which an `InputIterator` drives."""
+
     def next(self) -> PerReplica | None:
-        """None at the end, and from then on."""
+        """The next batch. It is None at the end, and from then on."""
 
     @property
     def state(self) -> Callable[[], State]:
@@ -167,24 +169,24 @@ def agree_on_rows(
     exchange: Exchange,
     places: ReplicaLayout,
     rows: tuple[int, ...] | None,
-    spare: Callable[[], Any] | None,
+    filler: Callable[[], Any] | None,
 ) -> tuple[tuple[int, ...] | None, Any]:
     """Finds the rows of all processes' replicas in one step, or None if all input has ended.
 
     Args:
-        exchange: The strategy's.
-        places: Its replicas.
-        rows: Those of this process's replicas, or None if its input has ended.
-        spare: Makes a row to borrow. A process that has none is given another's, as the second
+        exchange: The strategy's way to gather a value from each process.
+        places: Where the strategy's replicas are.
+        rows: The rows of this process's replicas, or None if its input has ended.
+        filler: Makes a row to borrow. A process that has none is given another's, as the second
             result.
     """
     own = rows or (0,) * len(places.devices)
-    answers = exchange((own, rows is None, spare is not None, places.first))
+    answers = exchange((own, rows is None, filler is not None, places.first))
     if all(ended for _, ended, _, _ in answers):
         return None, None
-    lenders = [first for _, _, has_spare, first in answers if has_spare]
+    lenders = [first for _, _, has_filler, first in answers if has_filler]
     lent = None
     if lenders and len(lenders) < len(answers):
-        offers = exchange([fetch(spare())] if spare and places.first == lenders[0] else [])
+        offers = exchange([fetch(filler())] if filler and places.first == lenders[0] else [])
         (lent,) = next(filter(None, offers))
     return tuple(count for counts, *_ in answers for count in counts), lent

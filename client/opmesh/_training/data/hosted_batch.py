@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opmesh._functions import internal
 from opmesh._session.ambient import home_name
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue, Scattered
-from opmesh._training.data import residents
 from opmesh._training.data.batch import InputValue, copy_to
+from opmesh._training.data.iterators import calls
 from opmesh._training.data.pipeline import HostedElement
 from opmesh._training.protocol.structure import Columns, concatenate, even_counts
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
@@ -24,7 +25,7 @@ _Piece = tuple[HostedElement, Span]
 
 @dataclasses.dataclass(frozen=True)
 class _Share:
-    """It unpickles as the rows themselves, on the receiver's device. The client never sees them."""
+    """One replica's share. It unpickles as the rows themselves, which the client never sees."""
 
     pieces: tuple[tuple[Handle, Span], ...]
     columns: Columns
@@ -38,7 +39,7 @@ class _Share:
 
 
 class HostedBatch(InputValue):
-    """Immutable."""
+    """A batch of `distribute_from_function`, as handles to its elements. It is immutable."""
 
     def __init__(
         self,
@@ -59,14 +60,14 @@ class HostedBatch(InputValue):
         return self._lender.outline
 
     def _scatter(self, places: ReplicaLayout) -> Scattered:
-        self._mend(places)
+        self._ensure_hosts(places)
         shares, rows = self._arrange(len(places.devices))
-        spare = _spare(self._lender)
-        values = [_share(pieces if n else spare) for pieces, n in zip(shares, rows, strict=True)]
+        filler = _filler(self._lender)
+        values = [_share(pieces if n else filler) for pieces, n in zip(shares, rows, strict=True)]
         return Scattered(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
 
     def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
-        self._mend(places)
+        self._ensure_hosts(places)
         shares, rows = self._arrange(len(targets))
         nothing = [] if self._lender.rows is None else [(self._lender, (0, 0))]
         return [
@@ -80,26 +81,26 @@ class HostedBatch(InputValue):
             try:
                 return super()._parts()
             except UnavailableError:
-                lost = any(held.track.lost for held in self._elements())
+                lost = any(element.reader.lost for element in self._elements())
                 if not lost and self._places() == places:
                     raise
 
     def _elements(self) -> list[HostedElement]:
         return [self._lender, *filter(None, self._slots)]
 
-    def _mend(self, places: ReplicaLayout) -> None:
-        for held in self._elements():
-            held.track.mend(places)
+    def _ensure_hosts(self, places: ReplicaLayout) -> None:
+        for element in self._elements():
+            element.reader.ensure_host(places)
 
     def _arrange(self, count: int) -> tuple[list[list[_Piece]], tuple[int, ...]]:
         """Each replica's pieces, and its rows."""
         if count == len(self._slots):
             return [[(h, None)] if h else [] for h in self._slots], weights_of(self._slots)
-        elements = [held for held in self._slots if held is not None and held.rows != 0]
-        sizes = [held.rows or 0 for held in elements]
+        elements = [element for element in self._slots if element is not None and element.rows != 0]
+        sizes = [element.rows or 0 for element in elements]
         shares: list[list[_Piece]]
         if all(sizes):
-            spans = _apart(sizes, count) if count >= len(sizes) else _joined(sizes, count)
+            spans = _divided(sizes, count) if count >= len(sizes) else _joined(sizes, count)
             shares = [[(elements[i], (a, b)) for i, a, b in share] for share in spans]
             return shares, tuple(sum(b - a for _, a, b in share) for share in spans)
         if count < len(elements):
@@ -109,25 +110,25 @@ class HostedBatch(InputValue):
                 "tuple, dict or dataclass, or use strategy.distribute with `split=`."
             )
         slots = [*elements, *[None] * (count - len(elements))]
-        return [[(held, None)] if held else [] for held in slots], weights_of(slots)
+        return [[(element, None)] if element else [] for element in slots], weights_of(slots)
 
 
 def weights_of(slots: Sequence[HostedElement | None]) -> tuple[int, ...]:
-    """Their rows, or the same for each if any has no number of rows."""
-    counted = all(held.weight is not None for held in slots if held)
+    """The rows of each slot, or the same for each if any element has no number of rows."""
+    counted = all(element.weight is not None for element in slots if element)
     return tuple(0 if h is None or h.weight == 0 else (counted and h.weight) or 1 for h in slots)
 
 
-def fetch_spare(lender: HostedElement) -> Any:
+def fetch_filler(lender: HostedElement) -> Any:
     """A local copy of what a replica would borrow from it."""
-    return _value_on(home_name(), _spare(lender))
+    return _value_on(home_name(), _filler(lender))
 
 
-def _spare(lender: HostedElement) -> list[_Piece]:
+def _filler(lender: HostedElement) -> list[_Piece]:
     return [(lender, (0, 1) if lender.rows else None)]
 
 
-def _apart(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
+def _divided(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
     """(element, start, stop) for each replica. It joins none, as their shapes may differ."""
     if not sizes:
         return [[] for _ in range(count)]
@@ -157,9 +158,9 @@ def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _share(pieces: Sequence[_Piece]) -> _Share:
-    """A batch of one row shows the least of its layout."""
-    largest = max((held for held, _ in pieces), key=lambda held: held.rows or 0)
-    return _Share(tuple((held.handle, span) for held, span in pieces), largest.columns)
+    """The columns are those of the largest element, since one row shows little of a layout."""
+    largest = max((element for element, _ in pieces), key=lambda element: element.rows or 0)
+    return _Share(tuple((element.handle, span) for element, span in pieces), largest.columns)
 
 
 def _value_on(target: str, pieces: Sequence[_Piece]) -> Any:
@@ -168,17 +169,17 @@ def _value_on(target: str, pieces: Sequence[_Piece]) -> Any:
     share = _share(pieces)
     if target == home_name():
         return _assemble(share.pieces, share.columns, ())
-    return residents.call(scope.resolve(target), _assemble, share.pieces, share.columns, ())
+    return calls.run(scope.resolve(target), _assemble, share.pieces, share.columns, ())
 
 
 def _assemble(
     pieces: Sequence[tuple[Handle, Span]], columns: Columns, keys: tuple[Any, ...]
 ) -> Any:
-    """A copy, since a replay needs the elements unchanged."""
+    """Joins the pieces here, as a copy, since a replay needs the elements unchanged."""
     batches = []
     for handle, span in pieces:
-        here = residents.is_here(handle)
-        batch = _cut(handle, span) if here else residents.call(handle.device, _cut, handle, span)
+        here = internal.is_local(handle.device)
+        batch = _cut(handle, span) if here else calls.run(handle.device, _cut, handle, span)
         batches.append(copy_to(batch, home_name()))
     try:
         value = batches[0] if len(batches) == 1 else concatenate(batches, columns)
@@ -193,5 +194,5 @@ def _assemble(
 
 
 def _cut(handle: Handle, span: Span) -> Any:
-    element = residents.find(handle)
-    return element.whole if span is None else element.cut(*span)
+    element = internal.find(handle)
+    return element.batch if span is None else element.cut(*span)

@@ -13,18 +13,22 @@ from opmesh._session.handle import Handle
 from opmesh._tensor import scope
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
-from opmesh._training.data import pipeline, residents
+from opmesh._training.data import pipeline
 from opmesh._training.data.batch import FunctionSplitter, ProcessBatch
 from opmesh._training.data.cursor import Position
 from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
-from opmesh._training.data.hosted_batch import HostedBatch, fetch_spare, weights_of
-from opmesh._training.data.iterators import Prefetcher, collect
+from opmesh._training.data.hosted_batch import HostedBatch, fetch_filler, weights_of
+from opmesh._training.data.iterators import (
+    Prefetcher,
+    calls,
+    collect,
+)
 from opmesh._training.data.pipeline import (
     HostedElement,
     InputContext,
     PipelineReader,
+    PipelineRecord,
     PipelineSpec,
-    PipelineState,
     ReaderPool,
 )
 from opmesh_runtime.base.device_spec import host_of
@@ -50,15 +54,15 @@ class HostedInput(DistributedInput):
                 f"distribute_from_function takes a function of ctx, not a {type(fn).__name__}. "
                 "For an iterable of batches, use strategy.distribute."
             )
-        self._controller, self._exchange, self._peers = controller, exchange, ReaderPool()
+        self._controller, self._exchange, self._pool = controller, exchange, ReaderPool()
         self._name = name_of(fn)
         # The thread that iterates owns these: the latest of each pipeline, and what it is like.
         self._built: dict[PipelineSpec, Handle] = {}
-        self._records: list[PipelineState] = []
+        self._records: list[PipelineRecord] = []
         self._numbering: tuple[int, int] | None = None
         with scope.entered(None):
             self._fn = pickling.freeze(pickling.take_apart(fn, "The input's function"))
-            self._despite_losses(self._build)
+            self._retry_on_loss(self._build)
 
     def _origin(self) -> str:
         return self._name
@@ -68,21 +72,21 @@ class HostedInput(DistributedInput):
 
     def _begin(self, restored: State | None) -> _HostedEpoch:
         if restored is not None:
-            records = [PipelineState(saved) for saved in restored["pipelines"]]
+            records = [PipelineRecord.from_state(saved) for saved in restored["pipelines"]]
             if any(record.position["taken"] for record in records):
                 places = self._controller.places()
-                if _is_shared(places) and [r.plan for r in records] != list(self._plans(places)):
+                if _is_shared(places) and [r.spec for r in records] != list(self._specs(places)):
                     raise FailedPreconditionError(
                         "This input was saved in mid-epoch by another process, or with another "
                         "number of processes. Restore without it, to begin a new epoch."
                     )
                 self._records, self._built = records, {}
-                return _HostedEpoch(self, [self._track(record) for record in records])
+                return _HostedEpoch(self, [self._reader(record) for record in records])
             self._records, self._built = records, {}
-        return _HostedEpoch(self, self._despite_losses(self._start))
+        return _HostedEpoch(self, self._retry_on_loss(self._start))
 
-    def _despite_losses(self, attempt: Callable[[ReplicaLayout], Any]) -> Any:
-        """No run is in flight meanwhile, to draw from a host's generators as its pipeline does."""
+    def _retry_on_loss(self, attempt: Callable[[ReplicaLayout], Any]) -> Any:
+        """Waits for the runs first, since they would draw from the hosts' generators too."""
         while True:
             self._controller.drain()
             places = self._controller.places()
@@ -92,8 +96,8 @@ class HostedInput(DistributedInput):
                 if self._controller.places() == places:
                     raise
 
-    def _plans(self, places: ReplicaLayout) -> dict[PipelineSpec, str]:
-        """With the name of each one's host."""
+    def _specs(self, places: ReplicaLayout) -> dict[PipelineSpec, str]:
+        """The pipelines that the replicas need, each with the name of its host."""
         feeds = Counter(map(host_of, places.devices))
         first, total = 0, len(feeds)
         if _is_shared(places):
@@ -109,43 +113,43 @@ class HostedInput(DistributedInput):
 
     def _build(self, places: ReplicaLayout) -> None:
         """Has each host make its pipeline, side by side, unless it has that one already."""
-        known = {record.plan: record for record in self._records}
-        pullers, orders, built = [], {}, {}
-        for plan, name in self._plans(places).items():
-            host, record = scope.resolve(name), known.get(plan) or PipelineState.fresh(plan)
-            if plan in self._built and self._built[plan].device is host:
-                built[plan] = self._built[plan]
+        known = {record.spec: record for record in self._records}
+        prefetchers, pending, built = [], {}, {}
+        for spec, name in self._specs(places).items():
+            host, record = scope.resolve(name), known.get(spec) or PipelineRecord(spec)
+            if spec in self._built and self._built[spec].device is host:
+                built[spec] = self._built[spec]
                 continue
-            arguments = (self._fn, plan.context, record.origin, record.now)
-            pull = functools.partial(residents.call, host, pipeline.build, *arguments)
-            pullers.append(Prefetcher())
-            orders[plan] = pullers[-1].order(pull)
-        built |= {plan: collect(order) for plan, order in orders.items()}
-        self._built = {plan: built[plan] for plan in self._plans(places)}
+            arguments = (self._fn, spec.context, record.origin, record.now)
+            prefetchers.append(Prefetcher())
+            build = functools.partial(calls.run, host, pipeline.build, *arguments)
+            pending[spec] = prefetchers[-1].submit(build)
+        built |= {spec: collect(each) for spec, each in pending.items()}
+        self._built = {spec: built[spec] for spec in self._specs(places)}
 
     def _start(self, places: ReplicaLayout) -> list[PipelineReader]:
         self._build(places)
-        tracks = [self._track(PipelineState.fresh(plan)) for plan in self._built]
-        self._peers.settle([built.device for built in self._built.values()])
-        for track, built in zip(tracks, self._built.values(), strict=True):
-            track.begin(built)
-        self._records = [track.record for track in tracks]
-        return tracks
+        readers = [self._reader(PipelineRecord(spec)) for spec in self._built]
+        self._pool.wait_for_prefetch([built.device for built in self._built.values()])
+        for reader, built in zip(readers, self._built.values(), strict=True):
+            reader.begin(built)
+        self._records = [reader.record for reader in readers]
+        return readers
 
-    def _track(self, record: PipelineState) -> PipelineReader:
-        return PipelineReader(self._fn, record, self._prefetch, self._peers)
+    def _reader(self, record: PipelineRecord) -> PipelineReader:
+        return PipelineReader(self._fn, record, self._prefetch, self._pool)
 
 
 class _HostedProgress:
-    """Its epoch's iterator owns it."""
+    """The state of an epoch, which can outlive the epoch. The epoch's iterator owns it."""
 
-    def __init__(self, records: list[PipelineState]) -> None:
+    def __init__(self, records: list[PipelineRecord]) -> None:
         self._records = records
         self.ended = False
         self.mark()
 
     def mark(self) -> None:
-        """Between steps. A step that an exception has cut short is not handed out yet."""
+        """Notes the state between steps, so that a step which was cut short does not show."""
         self._state = _state(self._records, self.ended)
 
     def state(self) -> State:
@@ -153,63 +157,63 @@ class _HostedProgress:
 
 
 class _HostedEpoch:
-    """Its iterator owns it."""
+    """One epoch of a `HostedInput`. Its iterator owns it."""
 
-    def __init__(self, source: HostedInput, tracks: list[PipelineReader]) -> None:
-        self._source, self._tracks = source, tracks
-        self._progress = _HostedProgress([track.record for track in tracks])
+    def __init__(self, source: HostedInput, readers: list[PipelineReader]) -> None:
+        self._source, self._readers = source, readers
+        self._progress = _HostedProgress([reader.record for reader in readers])
         self.state = self._progress.state
-        self._taken: list[list[HostedElement]] = []  # By track, for the next step.
+        self._taken: list[list[HostedElement]] = []  # By reader, for the next step.
         self._lender: HostedElement | None = None
 
     def next(self) -> PerReplica | None:
         if self._progress.ended:
             return None
-        for track in self._tracks[len(self._taken) :]:
-            self._taken.append(self._take(track))
+        for reader in self._readers[len(self._taken) :]:
+            self._taken.append(self._take(reader))
         slots: list[HostedElement | None] = []
-        for track, taken in zip(self._tracks, self._taken, strict=True):
-            slots += [*taken, *[None] * (track.record.plan.feeds - len(taken))]
+        for reader, taken in zip(self._readers, self._taken, strict=True):
+            slots += [*taken, *[None] * (reader.record.spec.feeds - len(taken))]
         batch = self._batch(slots)
         self._taken, self._progress.ended = [], batch is None
         self._progress.mark()
         if batch is None:
-            self._source._built = {t.record.plan: t.pipeline for t in self._tracks if t.pipeline}
+            self._source._built = {t.record.spec: t.pipeline for t in self._readers if t.pipeline}
         return batch
 
-    def _take(self, track: PipelineReader) -> list[HostedElement]:
+    def _take(self, reader: PipelineReader) -> list[HostedElement]:
         controller = self._source._controller
         while True:
-            if track.lost and not track.ended:
+            if reader.lost and not reader.ended:
                 controller.drain()
-                track.mend(controller.places())
+                reader.ensure_host(controller.places())
             try:
-                return track.take()
+                return reader.take()
             except UnavailableError:
-                if not track.lost:
+                if not reader.lost:
                     raise
 
     def _batch(self, slots: list[HostedElement | None]) -> PerReplica | None:
         source, elements = self._source, list(filter(None, slots))
-        lenders = [held for held in elements if held.rows != 0]
+        lenders = [element for element in elements if element.rows != 0]
         lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
         places, rows = source._controller.places, None
         if source._numbering is not None:
-            spare = functools.partial(fetch_spare, lender) if lender else None
+            filler = functools.partial(fetch_filler, lender) if lender else None
             own = weights_of(slots) if elements else None
-            rows, lent = agree_on_rows(source._exchange, places(), own, spare)
+            rows, lent = agree_on_rows(source._exchange, places(), own, filler)
             if rows is None:
                 return None
             if lender is None:
-                whole = FunctionSplitter(lambda batch, count: [batch] * count, lent)
-                return ProcessBatch(whole, rows, places, source._to_device)
+                splitter = FunctionSplitter(lambda batch, count: [batch] * count, lent)
+                return ProcessBatch(splitter, rows, places, source._to_device)
         elif not elements:
             return None
         assert lender is not None
         return HostedBatch(slots, lender, rows, places, source._to_device)
 
 
-def _state(records: list[PipelineState], ended: bool) -> State:
+def _state(records: list[PipelineRecord], ended: bool) -> State:
     fresh = {"position": Position().state()} if ended else {}
     return {"pipelines": [{**record.state(), **fresh} for record in records]}
 

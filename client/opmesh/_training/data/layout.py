@@ -2,7 +2,7 @@
 
 A list may hold one entry for each example, as a detection model's images do, or fields that each
 have all the rows, as `[inputs, labels]` does. Each possible number of rows is tried against the
-whole batch. If several readings fit, the loader and its earlier batches decide, or else none does.
+whole batch. If several interpretations fit, the loader and its earlier batches decide, if they can.
 """
 
 from __future__ import annotations
@@ -42,17 +42,21 @@ class LoaderHints:
 
 
 class BatchLayout(NamedTuple):
+    """Where a batch has its rows."""
+
     #: None if it has none, or cannot be cut.
     rows: int | None = None
     #: The paths of the arrays and lists that have an entry for each row.
     columns: frozenset[str] = frozenset()
     #: Why it cannot be cut, if it cannot.
-    fault: str = ""
+    error: str = ""
     #: A number in proportion to its rows, which may be known even so.
     weight: int | None = None
 
 
 class _BatchNode:
+    """One container or leaf of a batch."""
+
     def __init__(self, value: Any, path: str) -> None:
         self.value, self.path = value, path
         self.is_array = structure.is_array(value) or isinstance(value, PackedSequence)
@@ -121,31 +125,31 @@ class _Interpretation:
         examples = [(node, _EXAMPLES) for node in self.columns if node.is_list]
         return examples + [(node, _FIELDS) for node in self.fields]
 
-    def spare_lists(self) -> int:
+    def uncut_lists(self) -> int:
         return sum(node.is_list for node in self.whole)
 
 
-def find(batch: Any, clues: LoaderHints) -> BatchLayout:
+def find(batch: Any, hints: LoaderHints) -> BatchLayout:
     root = _BatchNode(batch, ROOT)
-    tried = filter(None, (_read(root, rows, clues) for rows in sorted(_sizes(root))))
-    readings = [reading for reading in tried if _is_plausible(reading, root)]
-    if not readings:
+    tried = filter(None, (_interpret(root, rows, hints) for rows in sorted(_sizes(root))))
+    options = [option for option in tried if _is_plausible(option, root)]
+    if not options:
         return _without_rows(root)
-    for test in _tests(readings, clues):
-        if len(readings) > 1:
-            readings = list(filter(test, readings)) or readings
-    reading, *others = readings
+    for test in _tie_breakers(options, hints):
+        if len(options) > 1:
+            options = list(filter(test, options)) or options
+    option, *others = options
     if others:
-        node = next(n for r in readings for n, _ in r.roles() if not n.flat and n.alike)
+        node = next(n for r in options for n, _ in r.roles() if not n.flat and n.alike)
         # Only the count that is the rows can differ from one batch to the next.
-        return BatchLayout(fault=_ambiguous(node), weight=math.prod(each.rows for each in readings))
-    if fault := _fault(reading, clues):
-        return BatchLayout(fault=fault, weight=reading.rows)
-    if reading.rows > 1:
-        clues.roles.update({node.path: role for node, role in reading.roles()})
-        clues.roles.update({node.path: node.size for node in reading.whole})
+        return BatchLayout(error=_ambiguous(node), weight=math.prod(each.rows for each in options))
+    if error := _error(option, hints):
+        return BatchLayout(error=error, weight=option.rows)
+    if option.rows > 1:
+        hints.roles.update({node.path: role for node, role in option.roles()})
+        hints.roles.update({node.path: node.size for node in option.whole})
     return BatchLayout(
-        reading.rows, frozenset(node.path for node in reading.columns), "", reading.rows
+        option.rows, frozenset(node.path for node in option.columns), "", option.rows
     )
 
 
@@ -157,15 +161,15 @@ def _sizes(node: _BatchNode) -> set[int]:
     return own.union(*map(_sizes, node.children))
 
 
-def _read(node: _BatchNode, rows: int, clues: LoaderHints) -> _Interpretation | None:
-    """None if one of its arrays has another number of rows."""
+def _interpret(node: _BatchNode, rows: int, hints: LoaderHints) -> _Interpretation | None:
+    """Reads the node as having that many rows. None if one of its arrays has another number."""
     if node.is_array:
         return _Interpretation(rows, [node]) if node.size == rows else None
     if node.is_leaf and not node.size:
         return _Interpretation(rows, whole=[node] if structure.is_opaque(node.value) else [])
     fields: _Interpretation | None = _Interpretation(rows, whole=[node] if node.flat else [])
     for child in node.children:
-        if fields is None or (part := _read(child, rows, clues)) is None:
+        if fields is None or (part := _interpret(child, rows, hints)) is None:
             fields = None
             break
         fields.columns += part.columns
@@ -175,26 +179,26 @@ def _read(node: _BatchNode, rows: int, clues: LoaderHints) -> _Interpretation | 
     if not node.is_list:
         return fields
     if fields and not node.flat:
-        ragged = node.alike and not node.has_arrays and fields.spare_lists()
+        ragged = node.alike and not node.has_arrays and fields.uncut_lists()
         if fields.columns and not (ragged and node.path != ROOT):
             fields.fields.append(node)
         else:
             fields = _Interpretation(
                 rows, whole=[node, *(n for n in fields.whole if not n.is_list)]
             )
-    if node.size != rows or not _may_be_examples(node, clues):
+    if node.size != rows or not _may_be_examples(node, hints):
         return fields
     examples = _Interpretation(rows, [node])
-    if fields is None or not fields.columns or (node.alike and fields.spare_lists()):
+    if fields is None or not fields.columns or (node.alike and fields.uncut_lists()):
         return examples
-    role = clues.roles.get(node.path) or _usual_role(node, clues, tied=True)
+    role = hints.roles.get(node.path) or _usual_role(node, hints, tied=True)
     if role is None:
         examples.doubtful.append(node)
     return fields if role == _FIELDS else examples
 
 
-def _may_be_examples(node: _BatchNode, clues: LoaderHints) -> bool:
-    if clues.roles.get(node.path) == node.size or (clues.collated and not node.flat):
+def _may_be_examples(node: _BatchNode, hints: LoaderHints) -> bool:
+    if hints.roles.get(node.path) == node.size or (hints.collated and not node.flat):
         return False
     is_tuple = isinstance(node.value, tuple)
     if node.path != ROOT:
@@ -202,17 +206,17 @@ def _may_be_examples(node: _BatchNode, clues: LoaderHints) -> bool:
     if node.flat:
         return not (is_tuple and any(torch.is_tensor(each.value) for each in node.children))
     if is_tuple:
-        suspect = node.size in clues.sizes or (node.size > 3 and bool(node.images))
+        suspect = node.size in hints.sizes or (node.size > 3 and bool(node.images))
         return node.alike and suspect
     return node.alike
 
 
-def _usual_role(node: _BatchNode, clues: LoaderHints, tied: bool = False) -> str | None:
-    """For a list that fits both ways. If it is `tied`, both give the same number of rows."""
+def _usual_role(node: _BatchNode, hints: LoaderHints, tied: bool = False) -> str | None:
+    """The likelier role of a list that fits both. If `tied`, both give the same number of rows."""
     entries, at_root = node.children, node.path == ROOT
     if node.flat:
         return _EXAMPLES
-    if not node.alike or not _may_be_examples(node, clues):
+    if not node.alike or not _may_be_examples(node, hints):
         return _FIELDS
     if not node.has_arrays:
         if not any(entry.is_list for entry in entries):
@@ -223,47 +227,45 @@ def _usual_role(node: _BatchNode, clues: LoaderHints, tied: bool = False) -> str
     elif node.images:
         _, heights, widths = map(set, zip(*node.images, strict=True))
         return _EXAMPLES if len(heights) > 1 and len(widths) > 1 else None
-    elif clues.converted:
+    elif hints.converted:
         return _FIELDS
     pair = node.size <= 2 and all(e.is_array or (e.is_list and e.alike) for e in entries)
     return _FIELDS if pair and (at_root or not tied) else None
 
 
-def _is_plausible(reading: _Interpretation, root: _BatchNode) -> bool:
+def _is_plausible(option: _Interpretation, root: _BatchNode) -> bool:
     """A list of unlike arrays is no evidence of rows, and nor is one list among several."""
-    sure = any(node.is_array or node.alike or not node.has_arrays for node in reading.columns)
-    return sure and (root.has_arrays or not reading.spare_lists())
+    sure = any(node.is_array or node.alike or not node.has_arrays for node in option.columns)
+    return sure and (root.has_arrays or not option.uncut_lists())
 
 
-def _tests(
-    readings: list[_Interpretation], clues: LoaderHints
+def _tie_breakers(
+    options: list[_Interpretation], hints: LoaderHints
 ) -> Iterator[Callable[[_Interpretation], bool]]:
-    """What tells readings apart, the surest first."""
+    """The tests that tell interpretations apart, the surest first."""
 
     def usual(node: _BatchNode, role: str) -> bool:
-        return _usual_role(node, clues) in (None, role)
+        return _usual_role(node, hints) in (None, role)
 
-    yield lambda each: all(clues.roles.get(n.path, role) == role for n, role in each.roles())
-    for size in clues.sizes:
+    yield lambda each: all(hints.roles.get(n.path, role) == role for n, role in each.roles())
+    for size in hints.sizes:
         yield lambda each, size=size: each.rows == size  # type: ignore[misc]
-    yield lambda each: each.spare_lists() == min(other.spare_lists() for other in readings)
+    yield lambda each: each.uncut_lists() == min(other.uncut_lists() for other in options)
     yield lambda each: all(usual(node, role) for node, role in each.roles())
 
 
-def _fault(reading: _Interpretation, clues: LoaderHints) -> str:
-    sure = [node for node in reading.columns if node not in reading.doubtful]
+def _error(option: _Interpretation, hints: LoaderHints) -> str:
+    sure = [node for node in option.columns if node not in option.doubtful]
     # A loader that keeps some examples apart, or stacks none, keeps the doubtful ones apart too.
     apart = any(node.is_list and node.has_arrays for node in sure)
-    several = sure or len({node.form for node in reading.doubtful}) > 1
+    several = sure or len({node.form for node in option.doubtful}) > 1
     unstacked = several and not any(node.is_array for node in sure)
-    if reading.doubtful and reading.rows > 1 and not (apart or unstacked):
-        return _ambiguous(reading.doubtful[0])
-    for node in reading.whole:
+    if option.doubtful and option.rows > 1 and not (apart or unstacked):
+        return _ambiguous(option.doubtful[0])
+    for node in option.whole:
         if not node.is_list and (
             _arrays_in(node.value)
-            or (
-                node.path not in clues.roles and reading.rows > 1 and _has(node.value, reading.rows)
-            )
+            or (node.path not in hints.roles and option.rows > 1 and _has(node.value, option.rows))
         ):
             return (
                 f"{node.path} is a {type(node.value).__name__}, which may hold rows that opmesh "
@@ -278,19 +280,19 @@ def _without_rows(root: _BatchNode) -> BatchLayout:
     sized = [node for node in nodes if node.is_array or (node.flat and node.size and node.is_leaf)]
     if sized := [node for node in sized if node.is_array] or sized:
         listed = ", ".join(f"{node.path} has {node.size}" for node in sized[:_LISTED])
-        fault = (
+        error = (
             f"The parts of a batch disagree on its number of rows: {listed}. Put the rows on "
             f"axis 0 of each, or {_SPLIT}."
         )
-        return BatchLayout(fault=fault, weight=_shared_size([node.value for node in sized]))
+        return BatchLayout(error=error, weight=_shared_size([node.value for node in sized]))
     for node in nodes:
         if node.is_leaf and structure.is_opaque(value := node.value):
-            fault = (
+            error = (
                 f"A batch that is a {type(value).__name__} has no rows that opmesh can find. Use "
                 f"tensors in sequences, mappings or dataclasses, or {_SPLIT}."
             )
             size = len(value) if isinstance(value, Sized) else None
-            return BatchLayout(fault=fault, weight=_shared_size(_arrays_in(value)) or size)
+            return BatchLayout(error=error, weight=_shared_size(_arrays_in(value)) or size)
     return BatchLayout()
 
 

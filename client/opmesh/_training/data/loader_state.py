@@ -1,4 +1,4 @@
-"""What decides a loader's batches: random generators, `set_epoch`, and its own state."""
+"""Gets and sets what decides a loader's batches: generators, its epoch and its own state."""
 
 from __future__ import annotations
 
@@ -19,16 +19,24 @@ from torch.utils.data import DataLoader
 from opmesh._session import generators
 from opmesh._training.data import loaders
 from opmesh._training.protocol import structure
+from opmesh_runtime.compat.dataloader import drop_iterator, has_iterator
 
-#: By name, and all plain values. A tensor would stay on its host.
+#: States by name. All are lists and scalars, because a tensor would stay on its host.
 States = dict[str, Any]
 
 _WORKERS_RUNNING = "persistent_workers"
 _STATE = "loader.state_dict"
+_ATTRIBUTES = "carried"
+# A value with more entries than this is taken for data that has been loaded, and not for a state.
+_MAX_ENTRIES = 1 << 20
+#: By the id of a part that still lives: its attributes when it was first seen.
+_first_attributes: dict[int, dict[str, Any]] = {}
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, tuple, set)}
+_SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 def global_marks() -> States:
-    """They tell whether a global generator has been drawn from, and are quick to take."""
+    """Marks that tell whether a global generator has been drawn from, and are quick to take."""
     return {name: generators.mark(each) for name, each in generators.GLOBAL.items()}
 
 
@@ -47,7 +55,7 @@ def set_globals(states: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def globals_as(states: Mapping[str, Any]) -> Iterator[None]:
-    """Afterwards the global generators are as they were before."""
+    """A scope in which the global generators have those states. It then puts them back."""
     kept = global_states()
     try:
         set_globals(states)
@@ -76,16 +84,16 @@ def own_states(loader: Any) -> States:
         if (state := state_of(part)) is not None:
             states[f"{name}.state_dict"] = state
     if isinstance(loader, DataLoader) and loader.persistent_workers:
-        states[_WORKERS_RUNNING] = loader._iterator is not None
+        states[_WORKERS_RUNNING] = has_iterator(loader)
     return states
 
 
-def set_own(loader: Any, states: Mapping[str, Any]) -> None:
+def set_own_states(loader: Any, states: Mapping[str, Any]) -> None:
     if isinstance(loader, DataLoader) and _WORKERS_RUNNING in states and _STATE not in states:
         # Only the epoch that starts the workers draws a seed for them.
         if not states[_WORKERS_RUNNING]:
-            loader._iterator = None
-        elif loader._iterator is None:
+            drop_iterator(loader)
+        elif not has_iterator(loader):
             with globals_as({}):
                 iter(loader)
     for name, part in _stateful(loader):
@@ -101,7 +109,7 @@ def set_own(loader: Any, states: Mapping[str, Any]) -> None:
 def state_of(part: Any) -> Any:
     """Its `state_dict()` as plain values. None if it has none, or one that holds objects."""
     # Asking a `StatefulDataLoader` that has not begun would begin its epoch.
-    if not loaders.is_stateful(part) or (loaders.is_torchdata(part) and part._iterator is None):
+    if not loaders.is_stateful(part) or (loaders.is_torchdata(part) and not has_iterator(part)):
         return None
     try:
         return _pack(part.state_dict())
@@ -155,21 +163,19 @@ def _generators(loader: Any) -> dict[str, Any]:
     return dict(found.values())
 
 
-_KEY = "carried"
-# A value with more entries than this is taken for data that has been loaded, and not for a state.
-_MAX_ENTRIES = 1 << 20
-
-#: By the id of a part that still lives: its attributes when it was first seen.
-_first: dict[int, dict[str, Any]] = {}
-
-
-class _Same(NamedTuple):
+class _Uncopied(NamedTuple):
     """Stands for an object that is not copied. Holding it might keep the part alive."""
 
     identity: int
 
 
 def watch_attributes(loader: Any) -> None:
+    """Notes the loader's attributes, so that its state can hold those that change as it is read.
+
+    Such are a count of epochs, and a list that is shuffled in place. Only what differs from now is
+    saved. A part is saved whole or not at all, since a flag such as `is_open` must not come back
+    without the file that it speaks of.
+    """
     list(_watched(loader))
 
 
@@ -178,16 +184,16 @@ def _changed_attributes(loader: Any) -> dict[str, Any]:
     for path, attributes, first in _watched(loader):
         with contextlib.suppress(TypeError):
             found[path] = _changes(first, attributes)
-    return {_KEY: found}
+    return {_ATTRIBUTES: found}
 
 
 def _restore_attributes(loader: Any, states: Mapping[str, Any]) -> None:
     """What had not changed goes back to how it was first."""
     for path, attributes, first in _watched(loader):
-        if (saved := states.get(_KEY, {}).get(path)) is None:
+        if (saved := states.get(_ATTRIBUTES, {}).get(path)) is None:
             continue
         for name in first.keys() | saved.keys():
-            change, old = saved.get(name, {}), first.get(name, _Same(0))
+            change, old = saved.get(name, {}), first.get(name, _Uncopied(0))
             if "value" in change:
                 attributes[name] = _unpack(change["value"])
             elif _is_vector(old):
@@ -204,11 +210,11 @@ def _watched(loader: Any) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]
         known = type(part) is DataLoader or loaders.is_torchdata(part)
         if known or type(attributes) is not dict or not hasattr(type(part), "__iter__"):
             continue
-        if id(part) not in _first and type(part).__weakrefoffset__:
-            weakref.finalize(part, _first.pop, id(part), None)
-            _first[id(part)] = {name: _copy(value) for name, value in attributes.items()}
-        if id(part) in _first:
-            yield path, attributes, _first[id(part)]
+        if id(part) not in _first_attributes and type(part).__weakrefoffset__:
+            weakref.finalize(part, _first_attributes.pop, id(part), None)
+            _first_attributes[id(part)] = {name: _copy(value) for name, value in attributes.items()}
+        if id(part) in _first_attributes:
+            yield path, attributes, _first_attributes[id(part)]
 
 
 def _copy(value: Any) -> Any:
@@ -216,11 +222,11 @@ def _copy(value: Any) -> Any:
         return value
     if _is_vector(value) or type(value) in (dict, set):
         return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-    return _Same(id(value))
+    return _Uncopied(id(value))
 
 
 def _changes(first: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
-    """Raises TypeError if one cannot be saved."""
+    """The changes to the attributes of one part. Raises TypeError if one cannot be saved."""
     found = {}
     # An epoch makes new iterators and generators, unless a flag tells it that it has them.
     flags = any(
@@ -234,7 +240,7 @@ def _changes(first: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any
 
 
 def _change(first: dict[str, Any], name: str, now: Any) -> dict[str, Any] | None:
-    old = first.get(name, _Same(0))
+    old = first.get(name, _Uncopied(0))
     if _is_unchanged(old, now):
         return None
     if _is_vector(old) and (order := _order(old, now)) is not None:
@@ -251,7 +257,7 @@ def _entries(leaf: Any) -> int:
 
 
 def _is_unchanged(old: Any, now: Any) -> bool:
-    if isinstance(old, _Same):
+    if isinstance(old, _Uncopied):
         return old.identity == id(now)
     if type(old) is not type(now) or _is_vector(old):
         return False
@@ -261,7 +267,7 @@ def _is_unchanged(old: Any, now: Any) -> bool:
 
 
 def _is_vector(value: Any) -> bool:
-    """Whether it is what a loader shuffles."""
+    """Whether the value is a sequence that a loader may shuffle in place."""
     if type(value) is torch.Tensor:
         return value.ndim == 1 and value.dtype is torch.int64 and value.is_cpu
     if type(value) is np.ndarray:
@@ -294,12 +300,8 @@ def _reorder(attributes: dict[str, Any], name: str, first: Any, order: Any) -> N
         attributes[name][:] = entries  # Others may share it.
 
 
-_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, tuple, set)}
-_SCALARS = (type(None), bool, int, float, str, bytes)
-
-
 def _pack(value: Any) -> Any:
-    """Each container or array becomes a list that begins with its kind. Others are a TypeError."""
+    """Turns each container or array into a list that begins with its kind, or raises TypeError."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, dict):

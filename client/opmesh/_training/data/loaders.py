@@ -22,9 +22,9 @@ from torch.utils.data import (
     default_collate,
     default_convert,
 )
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from opmesh._training.data.layout import LoaderHints
+from opmesh_runtime.compat.dataloader import DataLoaderIterator, batching_of
 
 _PARTS = ("loader", "dataloader", "iterable", "sampler", "batch_sampler", "dataset", "transform")
 _DEPTH = 3
@@ -58,14 +58,11 @@ def draws_order_late(loader: Any) -> bool:
     )
 
 
-def clues(loader: Any, roles: dict[str, str | int]) -> LoaderHints:
-    """A wrapper may change its loader's batches, so then those only tip the balance."""
+def hints(loader: Any, roles: dict[str, str | int]) -> LoaderHints:
+    """What the loader says of its batches. Behind a wrapper, which may change them, it is less."""
     if (inner := _data_loader_in(loader)) is None:
         return LoaderHints(roles=roles)
-    if isinstance(inner, DataLoader):
-        collate, sampler = inner.collate_fn, inner.batch_sampler
-    else:
-        collate, sampler = inner._collate_fn, inner._index_sampler
+    collate, sampler = batching_of(inner)
     sizes: tuple[int, ...] = ()
     if isinstance(size := getattr(sampler, "batch_size", None), int):
         sizes = (size,)
@@ -105,7 +102,7 @@ def _sampler_of(loader: Any) -> Any:
 
 def _data_loader_in(wrapper: Any, depth: int = 0) -> Any:
     """A `DataLoader` or its iterator, also behind `tqdm`, `itertools` or a generator."""
-    if isinstance(wrapper, DataLoader | _BaseDataLoaderIter):
+    if isinstance(wrapper, DataLoader | DataLoaderIterator):
         return wrapper
     if isinstance(wrapper, GeneratorType | map | filter) or type(wrapper) in _ITERTOOLS:
         held = gc.get_referents(wrapper)

@@ -1,4 +1,8 @@
-"""The host's side of `distribute_from_function`: pipelines, and the elements that they made."""
+"""The pipelines of `distribute_from_function`.
+
+A pipeline runs on a host, and keeps the elements that it makes there. The client follows it with a
+`PipelineReader`, which keeps a record from which the pipeline can be made again on another host.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,19 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opmesh._functions import internal
 from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
-from opmesh._training.data import loader_state, loaders, residents
+from opmesh._training.data import loader_state, loaders
 from opmesh._training.data.batch import RowSplitter
 from opmesh._training.data.cursor import (
-    END,
     Cursor,
     Position,
     iterator_at,
@@ -27,7 +31,7 @@ from opmesh._training.data.cursor import (
     read_again,
     skip,
 )
-from opmesh._training.data.iterators import Pending, Prefetcher, collect
+from opmesh._training.data.iterators import END, Prefetcher, RemoteIterator, calls
 from opmesh._training.protocol.structure import Columns
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
@@ -54,7 +58,7 @@ class ElementInfo(NamedTuple):
     handle: Handle
     #: Its place in the epoch, from 0.
     place: int
-    #: As in its `Layout`. It needs no rows as long as it need not be cut.
+    #: As in its `BatchLayout`. An element needs no rows as long as it need not be cut.
     rows: int | None
     weight: int | None
     columns: Columns
@@ -74,7 +78,7 @@ class PipelineStep(NamedTuple):
 
 
 class _Pipeline:
-    """Its client calls it from one thread at a time."""
+    """The user's function and its loader. Its client calls it from one thread at a time."""
 
     def __init__(self, fn: pickling.Parts, context: InputContext) -> None:
         self._fn, self._context = pickling.put_together(fn, local=True), context
@@ -102,12 +106,27 @@ class _Pipeline:
 
 
 class _PipelineEpoch:
-    """One epoch of a pipeline. Its client calls it from one thread at a time."""
+    """One epoch of a pipeline, on its host. Its client calls it from one thread at a time."""
 
-    def __init__(self, loader: Iterable[Any], position: Position) -> None:
-        self.loader, self.reading = loader, Cursor(loader, RowSplitter, 0, position)
-        self.made: list[ElementInfo] = []  # Of a step that an exception has cut short.
-        self.start_sent = bool(position.taken)
+    def __init__(self, pipeline: Handle, position: Position) -> None:
+        self.loader = internal.find(pipeline).for_an_epoch()
+        self.cursor = Cursor(self.loader, RowSplitter, 0, position)
+        self._made: list[ElementInfo] = []  # Of a step that an exception has cut short.
+        self._start_sent = bool(position.taken)
+
+    def step(self, count: int) -> PipelineStep:
+        position = self.cursor.position
+        while len(self._made) < count and (element := self.cursor.take()) is not END:
+            found = (element.rows, element.weight, element.columns, _outline(element.batch))
+            self._made.append(ElementInfo(internal.keep(element), position.taken - 1, *found))
+            position.note_loader_state(self.loader)
+        made, self._made = self._made, []
+        sent = copy.copy(position)
+        if self._start_sent:
+            sent.start = {}
+        self._start_sent, position.jumps = True, {}
+        now = loader_state.own_states(self.loader) if len(made) < count else None
+        return PipelineStep(made, sent.state(), now)
 
 
 def build(
@@ -116,34 +135,33 @@ def build(
     origin: loader_state.States,
     now: loader_state.States,
 ) -> Handle:
-    """With an `origin` and a `now`, it makes again a pipeline that has given those."""
+    """Makes a pipeline on this host. Given an `origin` and a `now`, it makes one again."""
     if origin:
         with loader_state.globals_as(origin):
             pipeline = _Pipeline(fn, context)
     else:
         pipeline = _Pipeline(fn, context)
-    loader_state.set_own(pipeline.loader, now)
-    return residents.keep(pipeline)
+    loader_state.set_own_states(pipeline.loader, now)
+    return internal.keep(pipeline)
 
 
-def begin(handle: Handle) -> tuple[Handle, loader_state.States]:
-    """Returns a pass, and the pipeline's origin."""
-    pipeline: _Pipeline = residents.find(handle)
-    return residents.keep(_PipelineEpoch(pipeline.for_an_epoch(), Position())), pipeline.origin
+def _begin(pipeline: Handle) -> tuple[RemoteIterator, loader_state.States]:
+    """Returns the steps of a new epoch, and the pipeline's origin."""
+    return RemoteIterator(_PipelineEpoch(pipeline, Position()).step), internal.find(pipeline).origin
 
 
-def resume(
-    handle: Handle, since: Mapping[str, Any], saved: Mapping[str, Any], wanted: list[int]
-) -> tuple[Handle, list[Handle]]:
-    """Returns a pass at the saved position, and the elements at the wanted places before it.
+def _resume(
+    pipeline: Handle, since: Mapping[str, Any], saved: Mapping[str, Any], wanted: list[int]
+) -> tuple[RemoteIterator, list[Handle]]:
+    """Returns the steps from the saved position, and the elements at the wanted places before it.
 
     None of those comes before the position `since`.
     """
     position, elements = Position(saved), []
-    resumed = _PipelineEpoch(residents.find(handle).for_an_epoch(), position)
+    resumed = _PipelineEpoch(pipeline, position)
     if position.taken:
         loader, earlier = resumed.loader, Position({**since, "start": position.start})
-        clues = loaders.clues(loader, position.roles)
+        hints = loaders.hints(loader, position.roles)
         with loader_state.globals_as(position.start):
             iterator, at = iterator_at(loader, earlier), earlier.taken
             for place in wanted:
@@ -153,29 +171,11 @@ def resume(
                         f"A pipeline that was made again has no batch {place + 1}. The function "
                         "of distribute_from_function must give the same batches for the same ctx."
                     )
-                elements.append(residents.keep(RowSplitter(batch, clues)))
+                elements.append(internal.keep(RowSplitter(batch, hints)))
                 at = place + 1
             skip(iterator, at, position.taken, position)
-        resumed.reading.iterator, position.first = iterator, earlier.first
-    return residents.keep(resumed), elements
-
-
-def step(handle: Handle, count: int) -> PipelineStep:
-    current: _PipelineEpoch = residents.find(handle)
-    reading = current.reading
-    while len(current.made) < count and (element := reading.take()) is not END:
-        found = (element.rows, element.weight, element.columns, _outline(element.whole))
-        current.made.append(
-            ElementInfo(residents.keep(element), reading.position.taken - 1, *found)
-        )
-        reading.position.mark(current.loader)
-    made, current.made = current.made, []
-    position = copy.copy(reading.position)
-    if current.start_sent:
-        position.start = {}
-    current.start_sent, reading.position.jumps = True, {}
-    now = loader_state.own_states(current.loader) if len(made) < count else None
-    return PipelineStep(made, position.state(), now)
+        resumed.cursor.iterator, position.first = iterator, earlier.first
+    return RemoteIterator(resumed.step), elements
 
 
 def _outline(value: Any) -> Any:
@@ -192,160 +192,167 @@ class PipelineSpec(NamedTuple):
     feeds: int
 
 
-class HostedElement:
-    """An element that has been handed out. While this lives, a lost element is made again."""
+class PipelineRecord:
+    """All that it takes to make a pipeline again where it was. Its reader's lock guards it."""
 
-    def __init__(self, track: PipelineReader, made: ElementInfo, since: dict[str, Any]) -> None:
-        """`since` is the position before its step."""
-        self.track, self.since, self.outline = track, since, made.outline
-        self.rows, self.weight, self.columns = made.rows, made.weight, made.columns
-        self.handle = made.handle  # Its track's lock guards changes.
-
-
-class PipelineState:
-    """All that it takes to make a pipeline again where it was. Its track's lock guards it."""
-
-    def __init__(self, saved: dict[str, Any]) -> None:
-        self.plan = PipelineSpec(InputContext(*saved["context"]), saved["feeds"])
-        self.origin, self.position, self.now = saved["origin"], saved["position"], saved["now"]
+    def __init__(self, spec: PipelineSpec) -> None:
+        self.spec, self.position = spec, Position().state()
+        #: As `_Pipeline.origin`, and as the last `PipelineStep.now`.
+        self.origin: loader_state.States = {}
+        self.now: loader_state.States = {}
 
     @classmethod
-    def fresh(cls, plan: PipelineSpec) -> PipelineState:
-        context, position = list(vars(plan.context).values()), Position().state()
-        return cls(
-            {"context": context, "feeds": plan.feeds, "origin": {}, "position": position, "now": {}}
+    def from_state(cls, saved: dict[str, Any]) -> PipelineRecord:
+        record = cls(PipelineSpec(InputContext(*saved["context"]), saved["feeds"]))
+        record.origin, record.position, record.now = (
+            saved["origin"],
+            saved["position"],
+            saved["now"],
         )
+        return record
 
     def state(self) -> dict[str, Any]:
         return {
-            "context": list(vars(self.plan.context).values()),
-            "feeds": self.plan.feeds,
+            "context": list(vars(self.spec.context).values()),
+            "feeds": self.spec.feeds,
             "origin": self.origin,
             "position": self.position,
             "now": self.now,
         }
 
 
+class HostedElement:
+    """An element that has been handed out. While this lives, a lost element is made again."""
+
+    def __init__(self, reader: PipelineReader, info: ElementInfo, since: dict[str, Any]) -> None:
+        """`since` is the pipeline's position before the element's step."""
+        self.reader, self.since, self.outline = reader, since, info.outline
+        self.rows, self.weight, self.columns = info.rows, info.weight, info.columns
+        self.handle = info.handle  # Its reader's lock guards changes.
+
+
 class PipelineReader:
-    """It never calls the strategy, so it can be used under the controller's lock."""
+    """One epoch of one pipeline, which the client prefetches, and moves if its host is lost.
+
+    A reader never calls the strategy, so it can be used under the controller's lock.
+    """
 
     def __init__(
-        self, fn: pickling.Parts, record: PipelineState, depth: int, peers: ReaderPool
+        self, fn: pickling.Parts, record: PipelineRecord, depth: int, pool: ReaderPool
     ) -> None:
-        self.record, self._fn, self._depth, self._peers = record, fn, depth, peers
+        self.record, self._fn, self._depth, self._pool = record, fn, depth, pool
         self._lock = threading.RLock()  # Guards the fields below.
-        #: Its pipeline and its pass. None until it has a host.
+        #: The pipeline, and the iterator over its steps. Both are None until it has a host.
         self.pipeline: Handle | None = None
-        self._pass: Handle | None = None
+        self._steps: RemoteIterator | None = None
         self.ended = False
-        self._puller = Prefetcher()
-        self._ahead: deque[Pending] = deque()
-        self._held: weakref.WeakValueDictionary[int, HostedElement] = weakref.WeakValueDictionary()
-        peers.add(self)
+        self._prefetcher = Prefetcher()
+        self._in_use = weakref.WeakValueDictionary[int, HostedElement]()  # By place.
+        pool.add(self)
+
+    @property
+    def host(self) -> PeerDevice | None:
+        return None if self._steps is None else self._steps.device
 
     @property
     def lost(self) -> bool:
-        return self._pass is None or residents.is_lost(self._pass.device)
+        return (host := self.host) is None or internal.is_lost(host)
 
     def begin(self, built: Handle) -> None:
         """Starts an epoch of that pipeline, and asks for its first step."""
         with self._lock:
-            self._pass, self.record.origin = residents.call(built.device, begin, built)
+            self._steps, self.record.origin = calls.run(built.device, _begin, built)
             self.pipeline = built
-            self._order(1)
+            self._prefetch(1)
 
     def take(self) -> list[HostedElement]:
-        """The next step's elements. Raises UnavailableError if its host is lost first."""
+        """The next step's elements. Raises UnavailableError if the host is lost first."""
         with self._lock:
             if self.ended:
                 return []
-            self._order(1)
-            self._ahead[0].wait()
-            step: PipelineStep = collect(self._ahead.popleft())
+            self._prefetch(1)
+            step: PipelineStep = self._prefetcher.take()
             since = self.record.position
             start = step.position["start"] or since["start"]
             jumps = latest_jumps(since.get("jumps", {}) | step.position["jumps"])
             self.record.position = {**step.position, "start": start, "jumps": jumps}
-            held = {made.place: HostedElement(self, made, since) for made in step.elements}
-            self._held.update(held)
+            elements = {info.place: HostedElement(self, info, since) for info in step.elements}
+            self._in_use.update(elements)
             if step.now is None:
-                self._order(self._depth)
+                self._prefetch(self._depth)
             else:
                 self.ended, self.record.now = True, step.now
-            return list(held.values())
+            return list(elements.values())
 
-    def mend(self, places: ReplicaLayout) -> None:
-        """If it has no host, makes it again on a live one, with the elements that are still held.
+    def wait_for_prefetch(self) -> None:
+        """Any thread may call this, without the lock."""
+        for pending in self._prefetcher.pending.copy():
+            pending.wait()
+
+    def ensure_host(self, places: ReplicaLayout) -> None:
+        """Makes a pipeline that has no host again on a live one, with the elements still in use.
 
         That borrows the host's global generators, so no run should be in flight.
         """
-        while self._stranded(places):
-            host = self._peers.choose_host(places)
+        while self._needs_host(places):
+            host = self._pool.choose_host(places)
             with self._lock:
                 try:
-                    if self._stranded(places):
-                        self._move(host)
+                    if self._needs_host(places):
+                        self._move_to(host)
                 except UnavailableError:
-                    if not residents.is_lost(host):
+                    if not internal.is_lost(host):
                         raise
 
-    def _stranded(self, places: ReplicaLayout) -> bool:
-        """A host that is leaving may go at any moment, once the strategy has let go of it."""
-        if self._pass is None or self.lost:
+    def _needs_host(self, places: ReplicaLayout) -> bool:
+        """A host that is draining may go at any moment, once the strategy has let go of it."""
+        if (host := self.host) is None or internal.is_lost(host):
             return True
-        host = self._pass.device
         return host.peer.leaving and host_of(host.name) not in map(host_of, places.devices)
 
-    def _move(self, host: PeerDevice) -> None:
-        record, held = self.record, dict(self._held)
-        wanted, now = sorted(held), {} if record.position["taken"] else record.now
-        context = record.plan.context
-        built = residents.call(host, build, self._fn, context, record.origin, now)
-        positions = (held[wanted[0]].since if wanted else record.position, record.position)
-        resumed, handles = residents.call(host, resume, built, *positions, wanted)
+    def _move_to(self, host: PeerDevice) -> None:
+        record, in_use = self.record, dict(self._in_use)
+        wanted, now = sorted(in_use), {} if record.position["taken"] else record.now
+        built = calls.run(host, build, self._fn, record.spec.context, record.origin, now)
+        since = in_use[wanted[0]].since if wanted else record.position
+        steps, handles = calls.run(host, _resume, built, since, record.position, wanted)
         for place, handle in zip(wanted, handles, strict=True):
-            held[place].handle = handle
-        self._ahead.clear()
-        self.pipeline, self._pass = built, resumed
+            in_use[place].handle = handle
+        self._prefetcher.pending.clear()
+        self.pipeline, self._steps = built, steps
 
-    def _order(self, count: int) -> None:
-        assert self._pass is not None
-        arguments = (self._pass.device, step, self._pass, self.record.plan.feeds)
-        while len(self._ahead) < count:
-            self._ahead.append(self._puller.order(functools.partial(residents.call, *arguments)))
+    def _prefetch(self, count: int) -> None:
+        assert self._steps is not None
+        self._prefetcher.fill(count, functools.partial(self._steps.take, self.record.spec.feeds))
 
 
 class ReaderPool:
-    """The tracks of one input that are still in use. Each operation on the set is atomic."""
+    """The readers of one input that are still in use. Each operation on the set is atomic."""
 
     def __init__(self) -> None:
-        self._tracks: weakref.WeakValueDictionary[int, PipelineReader] = (
-            weakref.WeakValueDictionary()
-        )
+        self._readers = weakref.WeakValueDictionary[int, PipelineReader]()
 
-    def add(self, track: PipelineReader) -> None:
-        self._tracks[id(track)] = track
+    def add(self, reader: PipelineReader) -> None:
+        self._readers[id(reader)] = reader
 
     def choose_host(self, places: ReplicaLayout) -> PeerDevice:
         """The live host with the fewest pipelines, once those have stopped reading."""
-        hosts = live_hosts(places)
-        passes = {t: t._pass.device for t in self._all() if t._pass is not None and not t.ended}
-        load = Counter(passes.values())
+        hosts = _live_hosts(places)
+        load = Counter(reader.host for reader in self._all() if not reader.ended)
         host = min(hosts, key=load.__getitem__)
-        self.settle([host])
+        self.wait_for_prefetch([host])
         return host
 
-    def settle(self, hosts: Sequence[PeerDevice]) -> None:
-        for track in self._all():
-            if track._pass is not None and track._pass.device in hosts:
-                for order in track._ahead.copy():
-                    order.wait()
+    def wait_for_prefetch(self, hosts: Sequence[PeerDevice]) -> None:
+        for reader in self._all():
+            if reader.host in hosts:
+                reader.wait_for_prefetch()
 
     def _all(self) -> list[PipelineReader]:
-        return [track for ref in self._tracks.valuerefs() if (track := ref()) is not None]
+        return [reader for ref in self._readers.valuerefs() if (reader := ref()) is not None]
 
 
-def live_hosts(places: ReplicaLayout) -> list[PeerDevice]:
+def _live_hosts(places: ReplicaLayout) -> list[PeerDevice]:
     hosts, error = [], UnavailableError("No worker is left to run the input's pipelines.")
     for name in dict.fromkeys(map(host_of, places.devices)):
         try:

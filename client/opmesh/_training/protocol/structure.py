@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import enum
 import numbers
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -15,6 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils import rnn
+
+from opmesh_runtime.compat.pytree import GetAttrKey, KeyEntry, keystr
+from opmesh_runtime.tensors.trees import TreeWalker
 
 #: The path of a whole batch. The path of a part goes on from it, as in `batch['x'][0]`.
 ROOT = "batch"
@@ -26,39 +29,60 @@ _LEAVES = (torch.Tensor, np.ndarray, torch.Size, bytearray, type, *SCALARS)
 _ENCODINGS = "_encodings"
 
 
-def children(value: Any) -> list[tuple[str, Any]] | None:
-    """Each with the text that leads to it. None for a leaf, which a list of scalars is."""
-    if isinstance(value, _LEAVES):
-        return None
-    if isinstance(value, Mapping):
-        items = [(f"[{key!r}]", item) for key, item in value.items()]
-        return [*items, (".encodings", getattr(value, _ENCODINGS))] if _encoded(value) else items
-    if isinstance(value, Sequence):
-        if is_list(value) and all(isinstance(item, SCALARS) for item in value):
-            return None
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if dataclasses.is_dataclass(value):
-        return [(f".{name}", getattr(value, name)) for name in _fields(value)]
-    return None
+class _BatchWalker(TreeWalker):
+    """Enters any mapping, sequence or dataclass, but a list of scalars is one leaf."""
 
+    def is_container(self, value: Any) -> bool:
+        if isinstance(value, _LEAVES):
+            return False
+        if isinstance(value, Sequence):
+            return not (is_list(value) and all(isinstance(item, SCALARS) for item in value))
+        return isinstance(value, Mapping) or dataclasses.is_dataclass(value)
 
-def rebuilt(like: Any, items: list[Any]) -> Any:
-    """A container of the same type, with these children. A list may get any number."""
-    if isinstance(like, Mapping):
-        mapping = _mapping(like, dict(zip(like, items, strict=False)))
+    def children(self, container: Any) -> list[Any]:
+        items = super().children(container)
+        return [*items, getattr(container, _ENCODINGS)] if _encoded(container) else items
+
+    def keys(self, container: Any) -> list[KeyEntry]:
+        keys = super().keys(container)
+        return [*keys, GetAttrKey("encodings")] if _encoded(container) else keys
+
+    def rebuild(self, like: Any, children: list[Any]) -> Any:
+        """Gives a plain list or dict if the type cannot be made from its children."""
         if _encoded(like):
-            setattr(mapping, _ENCODINGS, items[-1])
-        return mapping
-    if isinstance(like, Sequence):
-        kind: Any = type(like)
+            mapping = super().rebuild(like, children[:-1])
+            setattr(mapping, _ENCODINGS, children[-1])
+            return mapping
+        kind = type(like)
         try:
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+            if kind is deque:  # Its `maxlen` would drop rows of a joined column.
+                return deque(children)
+            # A copy of another kind of mapping may share its entries with the original.
+            if isinstance(like, dict | UserDict) or not isinstance(like, Mapping):
+                return super().rebuild(like, children)
+            return kind(dict(zip(like, children, strict=True)))
         except TypeError:
-            return items
-    record = copy.copy(like)
-    for name, item in zip(_fields(like), items, strict=True):
-        object.__setattr__(record, name, item)
-    return record
+            if not isinstance(like, Mapping):
+                return children
+        items = dict(zip(like, children, strict=True))
+        with contextlib.suppress(TypeError):
+            return kind(**items)
+        return items
+
+
+_WALKER = _BatchWalker()
+map_leaves, leaves_of, rebuilt = _WALKER.map, _WALKER.leaves, _WALKER.rebuild
+
+
+def children(value: Any) -> list[tuple[str, Any]] | None:
+    """Each child, with the text that leads to it. None for a leaf."""
+    if not _WALKER.is_container(value):
+        return None
+    return list(zip(map(str, _WALKER.keys(value)), _WALKER.children(value), strict=True))
+
+
+def leaves_with_path(batch: Any) -> list[tuple[str, Any]]:
+    return [(ROOT + keystr(path), leaf) for path, leaf in _WALKER.leaves_with_path(batch)]
 
 
 def is_list(value: Any) -> bool:
@@ -75,25 +99,13 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim > 0
 
 
-def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if (items := children(batch)) is None:
-        return change(batch)
-    return rebuilt(batch, [map_leaves(item, change) for _, item in items])
-
-
-def leaves_of(batch: Any) -> list[Any]:
-    if (items := children(batch)) is None:
-        return [batch]
-    return [leaf for _, item in items for leaf in leaves_of(item)]
-
-
 def snapshot(batch: Any) -> Any:
     """A copy, so that a loader may reuse its buffers."""
-    return map_leaves(batch, _copy)
+    return map_leaves(_copy, batch)
 
 
 def size_in_bytes(batch: Any) -> int:
-    """That of its dense arrays."""
+    """The size of the batch's dense arrays."""
     return sum(
         leaf.nbytes
         for leaf in leaves_of(batch)
@@ -113,39 +125,17 @@ def _encoded(mapping: Any) -> bool:
     return isinstance(mapping, UserDict) and isinstance(vars(mapping).get(_ENCODINGS), list)
 
 
-def _fields(record: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-
-
-def _mapping(like: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    kind: Any = type(like)
-    if kind is dict:
-        return items
-    try:
-        if not isinstance(like, dict | UserDict):
-            return kind(items)
-        result = copy.copy(like)
-        for key, item in items.items():
-            result[key] = item
-        return result
-    except TypeError:
-        try:
-            return kind(**items)
-        except TypeError:
-            return items
-
-
 class ListOfExamples:
     """Stands for a column that no tensor can hold, so that it is never joined as a structure."""
 
 
 def cut(batch: Any, columns: Columns, start: int, stop: int) -> Any:
-    """It shares the batch's memory."""
+    """Some rows of a batch, which share its memory."""
     return _map_columns([batch], columns, lambda each: _cut(each[0], start, stop))
 
 
 def concatenate(batches: Sequence[Any], columns: Columns) -> Any:
-    """What has no rows is as in the first."""
+    """One batch with the rows of all. What has no rows is as in the first."""
     return _map_columns(batches, columns, _join)
 
 
@@ -166,7 +156,7 @@ def with_tensors(batch: Any, columns: Columns) -> Any:
             return torch.from_numpy(np.array(leaf)) if is_list(leaf) else leaf
         return leaf
 
-    return map_leaves(_map_columns([batch], columns, stacked), convert)
+    return map_leaves(convert, _map_columns([batch], columns, stacked))
 
 
 def even_counts(rows: int, shares: int) -> tuple[int, ...]:

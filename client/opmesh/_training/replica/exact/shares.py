@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ Axes = dict[str, int] | None
 
 def rows_in(share: Any, axes: Axes) -> int | None:
     """Where the user's function has cut it on another axis, its weight need not be that."""
-    for path, leaf in _leaves(share, ROOT) if axes and any(axes.values()) else ():
+    for path, leaf in structure.leaves_with_path(share) if axes and any(axes.values()) else ():
         if axes and path in axes and structure.is_array(leaf):
             return int(leaf.shape[axes[path]])
     return None
@@ -50,13 +50,6 @@ def dump(value: Any) -> bytes:
 
 def load(data: bytes) -> Any:
     return pickling.put_together(pickle.loads(data), local=False)
-
-
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if (children := structure.children(value)) is None:
-        yield path, value
-    for step, item in children or ():
-        yield from _leaves(item, path + step)
 
 
 def _join_heads(
