@@ -18,7 +18,8 @@ from opmesh_runtime.base.errors import (
     NotFoundError,
     UnavailableError,
 )
-from opmesh_runtime.collectives.control.service import Collectives
+from opmesh_runtime.collectives.backends.factory import make_backend
+from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives
 from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.devices.discovery import make_devices
@@ -51,12 +52,7 @@ class Engine:
         self.runner = runner
         self.metrics = metrics or EngineMetrics(None)
         self.metrics.contexts = self.contexts
-        self.directory = directory
-        self.collectives = Collectives(
-            endpoint, directory, self.metrics.collectives, lambda: self.devices
-        )
         self._parts = parts
-        self._unsubscribe = directory.subscribe(self._on_lost) if directory else None
         self._lock = threading.Lock()  # Guards the fields below.
         self._contexts: dict[int, Context] = {}
         self._ended: OrderedDict[int, str] = OrderedDict()
@@ -67,8 +63,7 @@ class Engine:
         #: Each running call's name, device, context, request, thread and `perf_counter` at its
         #: start, oldest first. No lock: each thread adds and removes its own.
         self.running: dict[object, tuple[str, str, int, int, int, float]] = {}
-        if directory is not None:
-            directory.reporter = self.report
+        self._use(directory, self.metrics.collectives)
 
     @functools.cached_property
     def devices(self) -> dict[str, Device]:
@@ -103,10 +98,8 @@ class Engine:
 
     def join(self, directory: Directory) -> None:
         """Gives a cluster to an engine that had none. Groups formed without it are forgotten."""
-        alone, self.directory = self.collectives, directory
-        self.collectives = Collectives(self.endpoint, directory, None, lambda: self.devices)
-        self._unsubscribe = directory.subscribe(self._on_lost)
-        directory.reporter = self.report
+        alone = self.collectives
+        self._use(directory, None)
         alone.close()
 
     def contexts(self) -> list[Context]:
@@ -167,6 +160,15 @@ class Engine:
         for context in contexts.values():
             context.close(error)
         self.collectives.close()
+
+    def _use(self, directory: Directory | None, metrics: CollectiveMetrics | None) -> None:
+        self.directory = directory
+        self.collectives = Collectives(
+            self.endpoint, directory, make_backend, metrics, lambda: self.devices
+        )
+        self._unsubscribe = directory.subscribe(self._on_lost) if directory else None
+        if directory is not None:
+            directory.reporter = self.report
 
     def _check_open(self, id: int) -> None:
         if self._end is not None:

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.trace_pb2 import TraceAnswer, TraceControl
 from opmesh_runtime.base import threads
-from opmesh_runtime.tracing import recorder
-from opmesh_runtime.tracing import recorder as recording
-from opmesh_runtime.tracing.recorder import Details, Recorder, short_device
+from opmesh_runtime.tracing.recorder import Details, Recorder, now, short_device, tensor_bytes
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
-    from opmesh_protos.v1 import worker_pb2
     from opmesh_runtime.engine.context import Context
     from opmesh_runtime.engine.invocation import Invocation
     from opmesh_runtime.engine.lane import LaneRunner
     from opmesh_runtime.engine.ops import CompiledOp
-    from opmesh_runtime.transport.link import Link
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ContextTracer:
@@ -48,7 +40,7 @@ class ContextTracer:
             return
         if control.action == TraceControl.ACTION_START:
             self.start(control.serial, control.limit)
-        answer(TraceAnswer(clock_nanos=recorder.now()))
+        answer(TraceAnswer(clock_nanos=now()))
 
     def start(self, serial: int, limit: int) -> None:
         with self._lock:
@@ -56,7 +48,7 @@ class ContextTracer:
                 return
             control = TraceControl(action=TraceControl.ACTION_START, serial=serial, limit=limit)
             self.serial, self._start, self._told = serial, worker_pb2.Item(trace=control), {}
-            self._context.recorder = recorder.Recorder(limit)
+            self._context.recorder = Recorder(limit)
             for link in self._context.links.to_engines():
                 self._tell(link)
 
@@ -103,7 +95,7 @@ class TimedOps:
 
     def __getitem__(self, id: int) -> CompiledOp:
         compiled = self._compiled_ops[id]
-        self._name, self._start = compiled.name, recording.now()
+        self._name, self._start = compiled.name, now()
         return compiled
 
     def advance(self) -> None:
@@ -128,7 +120,7 @@ def copy(
     def timed() -> T:
         with recorder.span(_track(recorder, lane), "copy", name, **details) as found:
             result = step()
-            found["bytes"] = _size(lane.context.table.tensors.get(id))
+            found["bytes"] = tensor_bytes(lane.context.table.tensors.get(id))
             return result
 
     return timed
@@ -163,40 +155,5 @@ def wait(
     return recorder.span(recorder.track or threading.current_thread().name, "wait", name, **details)
 
 
-def collective(run: F) -> F:
-    """Decorates `Collectives.run`."""
-
-    @functools.wraps(run)
-    def timed(
-        self: Any, caller: Any, device: str, spec: CollectiveSpec, input: Any, slot: Any = None
-    ) -> Any:
-        recorder: Recorder | None = getattr(caller, "recorder", None)
-        if recorder is None:
-            return run(self, caller, device, spec, input, slot)
-        known = spec.kind in CollectiveSpec.Kind.values()
-        name = CollectiveSpec.Kind.Name(spec.kind)[len("KIND_") :].lower() if known else "unknown"
-        with recorder.span(
-            recorder.track or f"{short_device(device)} collectives",
-            "collective",
-            name,
-            # As text, since a reader that keeps numbers as doubles would round them.
-            group_key=str(spec.group_key),
-            instance_key=str(spec.instance_key),
-            group_size=spec.group_size,
-            bytes=_size(input),
-        ):
-            return run(self, caller, device, spec, input, slot)
-
-    return cast(F, timed)
-
-
 def _track(recorder: Recorder, lane: LaneRunner) -> str:
     return recorder.track_of(lane.device.name, lane.id)
-
-
-def _size(tensor: object) -> int:
-    if not isinstance(tensor, torch.Tensor):
-        return 0
-    if tensor.is_sparse:
-        return tensor._indices().nbytes + tensor._values().nbytes
-    return tensor.nbytes if tensor.layout is torch.strided else 0

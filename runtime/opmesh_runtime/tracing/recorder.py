@@ -9,7 +9,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from opmesh_protos.v1 import trace_pb2
+from opmesh_runtime.compat.tensor import sparse_indices, sparse_values
 
 #: This process's clock, in nanoseconds.
 now = time.perf_counter_ns
@@ -107,6 +110,15 @@ class Recorder:
 
 def short_device(name: str) -> str:
     return name.rpartition("/device:")[2]
+
+
+def tensor_bytes(value: object) -> int:
+    """The size to show in a span, which is 0 for anything but a tensor."""
+    if not isinstance(value, torch.Tensor):
+        return 0
+    if value.is_sparse:
+        return sparse_indices(value).nbytes + sparse_values(value).nbytes
+    return value.nbytes if value.layout is torch.strided else 0
 
 
 def _printable(text: str) -> str:

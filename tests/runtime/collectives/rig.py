@@ -14,6 +14,7 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.collectives.backends.factory import make_backend
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives
 from opmesh_runtime.membership.view import TaskInfo
@@ -54,12 +55,14 @@ class Engine:
     def __init__(self, rig, task, address):
         self.rig, self.task = rig, task
         self.id, self.namespace = 1, "test"
-        self.eras = EraTracker()
+        self.eras, self.recorder = EraTracker(), None
         self.endpoint = common_pb2.Endpoint(task=task, address=address, incarnation=random_id())
         self.registry = CollectorRegistry()
         self.gpus = {}
         metrics = CollectiveMetrics(self.registry)
-        self.collectives = Collectives(self.endpoint, rig.directory, metrics, lambda: self.gpus)
+        self.collectives = Collectives(
+            self.endpoint, rig.directory, make_backend, metrics, lambda: self.gpus
+        )
         self.awake = threading.Event()
         self.awake.set()
         self.inbox = queue.SimpleQueue()

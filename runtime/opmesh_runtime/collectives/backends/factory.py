@@ -1,7 +1,8 @@
-"""Has a communicator's processes settle on shared memory if all can use it, and else on Gloo."""
+"""Chooses and makes the back end of each communicator."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,17 +13,34 @@ from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.gloo import GlooBackend, reachable_ip
+from opmesh_runtime.collectives.backends.nccl import NcclBackend, SupervisedBackend
 from opmesh_runtime.collectives.backends.process_group import CommunicatorStore
 from opmesh_runtime.collectives.backends.shared_memory import MAX_PROCESSES, SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import (
     Backend,
     BorrowedBuffer,
     CollectiveWork,
+    ConnectRequest,
     TransportError,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors.shared_memory import Segment
+
+
+def make_backend(request: ConnectRequest) -> Backend:
+    """The engine's `BackendFactory`: shared memory or Gloo between hosts, and NCCL between GPUs."""
+    coordinator, rank, size = request.coordinator, request.rank, len(request.processes)
+    peers = [process.address for process in request.processes]
+    store = functools.partial(
+        CommunicatorStore, coordinator, request.namespace, request.communicator
+    )
+    find_ip = functools.partial(reachable_ip, peers[rank], coordinator.address, peers)
+    hosts = (GlooBackend if request.ring else AutoBackend)(store(), rank, size, find_ip)
+    if request.hub is None:
+        return hosts
+    nccl = NcclBackend(store("nccl/"), rank, size)
+    return SupervisedBackend(nccl, hosts, request.hub.device.torch_device)
 
 
 class AutoBackend:
@@ -66,10 +84,7 @@ class AutoBackend:
     def _choose(self) -> None:
         try:
             shared = self._try_sharing() if self._size <= MAX_PROCESSES else None
-        except OpmeshError as error:
-            self.ready.fail(UnavailableError(error.message))
-            return
-        except TransportError as error:
+        except (OpmeshError, TransportError) as error:
             self.ready.fail(UnavailableError(str(error)))
             return
         chosen = shared or GlooBackend(self._store, self._rank, self._size, self._find_ip)

@@ -11,16 +11,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from opmesh_runtime.base.cancellation import current_token
+from opmesh_runtime.collectives.control.backend import FAST_PATH_BYTES
 from opmesh_runtime.tensors import shared_memory
 from opmesh_runtime.tensors.shared_memory import Segment, Semaphore
 
-#: The most that one member can bring. With many members it is less, since each reads all.
-SLOT_BYTES = (1 << 20) + 4096
+# With many members each can bring less than FAST_PATH_BYTES, since each reads all the buffers.
 _READ_BYTES = 8 << 20
 #: How long a process waits here for the others, in seconds.
 PEER_TIMEOUT = 0.05
@@ -38,12 +37,6 @@ _HEADER_BYTES = 64
 _VIEWS_KEPT = 256
 
 
-class Gathered(NamedTuple):
-    #: Every process's buffer, in rank order. They are valid only inside `exchange`.
-    buffers: list[torch.Tensor]
-    source: int
-
-
 class SharedMemoryFastPath:
     """A lock on the segment's file guards the entries, and is freed if its holder is killed."""
 
@@ -52,7 +45,7 @@ class SharedMemoryFastPath:
         self._entries = [_HEADER_BYTES + process * _ENTRY_BYTES for process in range(size)]
         self._entry = self._entries[rank]
         self._signals = [Semaphore(segment.address + entry, segment) for entry in self._entries]
-        self._limit = min(SLOT_BYTES, _READ_BYTES // size)
+        self._limit = min(FAST_PATH_BYTES, _READ_BYTES // size)
         self._file_lock = threading.Lock()  # The file's lock does not keep threads apart.
         self._bypass_lock = threading.Lock()  # Ctrl-C can leave the one above held for good.
         self._bypassing = 0
@@ -63,7 +56,7 @@ class SharedMemoryFastPath:
 
     @staticmethod
     def bytes_for(size: int) -> int:
-        return _slots_start(size) + 2 * size * SLOT_BYTES
+        return _slots_start(size) + 2 * size * FAST_PATH_BYTES
 
     def initialize(self) -> None:
         for signal in self._signals:
@@ -80,14 +73,10 @@ class SharedMemoryFastPath:
         self,
         signature: bytes,
         buffer: torch.Tensor,
-        sources: bool | None,
-        combine: Callable[[Gathered], torch.Tensor],
+        is_source: bool | None,
+        combine: Callable[[list[torch.Tensor], int], torch.Tensor],
         check: Callable[[], None],
     ) -> torch.Tensor | None:
-        """`sources` is None unless exactly one process must say True. None on a miss.
-
-        `check` raises to end a wait for a process that froze as it handed out the outcome.
-        """
         fits = buffer.nbytes <= self._limit and len(signature) < _ENTRY_BYTES - _SIGNATURE
         usable = fits and not self._bypassing and not self._memory[_CLOSED]
         if not usable or not self._busy.acquire(blocking=False):
@@ -95,10 +84,10 @@ class SharedMemoryFastPath:
         try:
             buffers = self._slots(buffer)
             buffers[self._rank].copy_(buffer)
-            if not self._post_and_wait(signature + b"\n", sources, check):
+            if not self._post_and_wait(signature + b"\n", is_source, check):
                 return None
             self._round ^= 1
-            return combine(Gathered(buffers, self._memory[self._entry + _IS_SOURCE]))
+            return combine(buffers, self._memory[self._entry + _IS_SOURCE])
         except BaseException:
             self._memory[_CLOSED] = 1  # Ctrl-C leaves no telling whether it has met the others.
             raise
@@ -106,7 +95,6 @@ class SharedMemoryFastPath:
             self._busy.release()
 
     def bypass(self, change: int) -> None:
-        """Counts this process's instances that wait for the leader, so that others go there too."""
         with self._bypass_lock:
             self._bypassing += change
             self._memory[self._entry + _BYPASSING] = self._bypassing > 0
@@ -114,7 +102,7 @@ class SharedMemoryFastPath:
             self._withdraw()
 
     def _post_and_wait(
-        self, signature: bytes, sources: bool | None, check: Callable[[], None]
+        self, signature: bytes, is_source: bool | None, check: Callable[[], None]
     ) -> bool:
         memory, entry, token = self._memory, self._entry, current_token.get()
         if not self._lock():
@@ -123,9 +111,9 @@ class SharedMemoryFastPath:
             if any(memory[other + _BYPASSING] for other in self._entries):
                 return False
             memory[entry + _SIGNATURE : entry + _SIGNATURE + len(signature)] = signature
-            memory[entry + _IS_SOURCE], memory[entry + _STATE] = bool(sources), _WAITING
+            memory[entry + _IS_SOURCE], memory[entry + _STATE] = bool(is_source), _WAITING
             if all(memory[other + _STATE] == _WAITING for other in self._entries):
-                self._decide(signature, sources is not None)
+                self._decide(signature, is_source is not None)
         finally:
             self._unlock()
         signal = self._signals[self._rank]
@@ -198,8 +186,11 @@ class SharedMemoryFastPath:
         if (views := self._views.get(key)) is None:
             if len(self._views) >= _VIEWS_KEPT:
                 self._views.clear()
-            first = _slots_start(size) + self._round * size * SLOT_BYTES
-            slots = (self._segment.bytes(first + n * SLOT_BYTES, SLOT_BYTES) for n in range(size))
+            first = _slots_start(size) + self._round * size * FAST_PATH_BYTES
+            slots = (
+                self._segment.bytes(first + n * FAST_PATH_BYTES, FAST_PATH_BYTES)
+                for n in range(size)
+            )
             views = [slot[: like.nbytes].view(like.dtype).view(like.shape) for slot in slots]
             self._views[key] = views
         return views

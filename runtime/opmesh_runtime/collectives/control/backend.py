@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
 
+from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
 from opmesh_runtime.collectives.control.reduction import Reduction
+from opmesh_runtime.collectives.control.rendezvous import GroupsClient
 from opmesh_runtime.devices.device import Device
+
+#: The most that one member can bring to a fast path.
+FAST_PATH_BYTES = (1 << 20) + 4096
 
 
 class TransportError(Exception):
@@ -62,7 +66,7 @@ class Backend(Protocol):
         """Resolves once it has connected, or fails. Nothing is launched before."""
 
     @property
-    def fast_path(self) -> SharedMemoryFastPath | None:
+    def fast_path(self) -> FastPath | None:
         """Where its processes can meet without their leader, if they share memory."""
 
     def all_reduce(
@@ -86,6 +90,59 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """May be called at any time, from any thread, and again."""
+
+
+@runtime_checkable
+class ReleasableBackend(Protocol):
+    """A back end that holds GPU memory, which is worth freeing once it gets no more instances."""
+
+    def close_when_done(self) -> None:
+        """Closes it once every process has finished what was launched. It never blocks."""
+
+
+class FastPath(Protocol):
+    """A way for processes to agree on a small instance and swap its data, without the leader."""
+
+    def exchange(
+        self,
+        signature: bytes,
+        buffer: torch.Tensor,
+        is_source: bool | None,
+        combine: Callable[[list[torch.Tensor], int], torch.Tensor],
+        check: Callable[[], None],
+    ) -> torch.Tensor | None:
+        """Returns what `combine` makes, or None if nothing happened and the leader must decide.
+
+        Args:
+            signature: Describes the instance. It must be the same in every process.
+            buffer: This process's input.
+            is_source: None, unless exactly one process must say True.
+            combine: Takes all buffers in rank order, which it must not keep, and the source's rank.
+            check: Raises to end the wait for a process that froze as it handed out the outcome.
+        """
+
+    def bypass(self, change: int) -> None:
+        """Counts this process's instances that wait for the leader, so that others go there too."""
+
+
+class ConnectRequest(NamedTuple):
+    """Describes one process's end of a new communicator between several processes."""
+
+    namespace: str
+    communicator: int
+    #: In rank order.
+    processes: Sequence[common_pb2.Endpoint]
+    rank: int
+    #: Whether the leader has ruled out shared memory.
+    ring: bool
+    #: The GPU on which this process's members are combined, if the data stays on GPUs.
+    hub: Gpu | None
+    #: Has the key-value store through which the processes find each other.
+    coordinator: GroupsClient
+
+
+#: Makes a back end without blocking. The engine supplies it, so that control knows no back end.
+BackendFactory = Callable[[ConnectRequest], Backend]
 
 
 class BorrowedBuffer:

@@ -13,12 +13,12 @@ from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import member_lost
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
-from opmesh_runtime.collectives.backends.nccl import SupervisedBackend
 from opmesh_runtime.collectives.control.backend import (
     Backend,
     CollectiveWork,
+    FastPath,
     Gpu,
+    ReleasableBackend,
     TransportError,
     default_stream,
 )
@@ -65,7 +65,7 @@ class FormedGroup:
         #: An instance has been agreed, so every member knows that the group has formed.
         self.confirmed = False
         #: That of the communicator which it last used, if each process has one member.
-        self.fast_path: SharedMemoryFastPath | None = None
+        self.fast_path: FastPath | None = None
         #: Keys of failed instances. Only the leader knows how often each member has used them.
         self.failed_keys: set[int] = set()
 
@@ -125,7 +125,7 @@ class Communicator:
             backend.ready.on_done(self._connected)
 
     @property
-    def fast_path(self) -> SharedMemoryFastPath | None:
+    def fast_path(self) -> FastPath | None:
         backend = self._backend
         return None if backend is None else backend.fast_path
 
@@ -206,7 +206,7 @@ class Communicator:
             backend, this = self._backend, self._pending.get(self._next_sequence)
             if self._last_sequence is not None and self._next_sequence > self._last_sequence:
                 self._last_sequence = None
-                if isinstance(backend, SupervisedBackend):
+                if isinstance(backend, ReleasableBackend):
                     backend.close_when_done()
             if (
                 backend is None

@@ -14,8 +14,8 @@ import torch
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.errors import UnimplementedError
-from opmesh_runtime.collectives.backends.fast_path import SLOT_BYTES
 from opmesh_runtime.collectives.control.backend import (
+    FAST_PATH_BYTES,
     Backend,
     BorrowedBuffer,
     CollectiveWork,
@@ -96,7 +96,7 @@ class _Reducing(CollectiveOp):
     def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
         super().__init__(spec, tensor)
         self._reduction = reduction_for(op_of(spec), tensor.dtype)
-        large = tensor.nbytes > SLOT_BYTES and tensor.is_cpu
+        large = tensor.nbytes > FAST_PATH_BYTES and tensor.is_cpu
         if large and isinstance(self, _AllReduce) and self._reduction.needs_no_conversion(tensor):
             self.buffer, self.borrowed = (
                 raw.huge_page_empty(tensor.shape, tensor.dtype, "cpu"),

@@ -19,12 +19,12 @@ import torch
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.collective_errors import listing, spec_name, timed_out, with_prefix
+from opmesh_runtime.base.collective_errors import listing, timed_out, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
-from opmesh_runtime.collectives.backends.fast_path import Gathered, SharedMemoryFastPath
 from opmesh_runtime.collectives.control import member_call, negotiation
 from opmesh_runtime.collectives.control.backend import (
+    FastPath,
     Gpu,
     InProcessBackend,
     TransportError,
@@ -39,7 +39,7 @@ from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
 from opmesh_runtime.tensors.raw import to_host
 
-_HERE = InProcessBackend()
+_IN_PROCESS = InProcessBackend()
 
 #: How long a broken connection waits for the coordinator to say who was lost, in seconds.
 BLAME_GRACE = 5.0
@@ -101,11 +101,7 @@ def _run_in_place(
     try:
         op = make_op(spec, tensor)
     except Exception as exception:
-        fail(
-            call,
-            slot,
-            classify(exception, f"{spec_name(spec)} on {call.device}"),
-        )
+        fail(call, slot, classify(exception, f"{call.name} on {call.device}"))
     if spec.group_size > 1:
         if op.borrowed is None:
             return _run_with_peers(call, slot, tensor, op)
@@ -205,7 +201,7 @@ def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
 
 
 def _try_fast_path(
-    fast_path: SharedMemoryFastPath,
+    fast_path: FastPath,
     formed: FormedGroup,
     call: MemberCall,
     tensor: torch.Tensor,
@@ -215,12 +211,12 @@ def _try_fast_path(
     spec = call.spec
     if spec.instance_key in formed.failed_keys or call.gpu or spec.implementation == "ring":
         return None
-    said = (formed.group.id, spec.instance_key, spec.kind, spec.op, tensor.dtype, tensor.shape)
+    signature = (formed.group.id, spec.instance_key, spec.kind, spec.op, tensor.dtype, tensor.shape)
 
-    def combine(gathered: Gathered) -> torch.Tensor:
+    def combine(buffers: list[torch.Tensor], source: int) -> torch.Tensor:
         # With every member's buffer at hand, it is as if all were in this process.
-        layout = RankLayout((len(gathered.buffers),), 0, 0)
-        moved = op.launch(LaunchArgs(_HERE, gathered.buffers, layout, gathered.source, 0)).wait(0)
+        layout = RankLayout((len(buffers),), 0, 0)
+        moved = op.launch(LaunchArgs(_IN_PROCESS, buffers, layout, source, 0)).wait(0)
         assert moved is not None
         return op.finish(moved, layout, formed.layout.process)
 
@@ -236,8 +232,8 @@ def _try_fast_path(
             call.report_fault(error, breaks=True)
             raise error
 
-    sources = spec.is_source if spec.kind == CollectiveSpec.KIND_BROADCAST else None
-    return fast_path.exchange(repr(said).encode(), op.buffer, sources, combine, check)
+    is_source = spec.is_source if spec.kind == CollectiveSpec.KIND_BROADCAST else None
+    return fast_path.exchange(repr(signature).encode(), op.buffer, is_source, combine, check)
 
 
 def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> torch.Tensor:

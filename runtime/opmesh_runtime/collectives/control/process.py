@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveControl, CollectiveSpec
@@ -16,18 +15,19 @@ from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.collectives.backends.factory import AutoBackend
-from opmesh_runtime.collectives.backends.gloo import GlooBackend, reachable_ip
-from opmesh_runtime.collectives.backends.nccl import NcclBackend, SupervisedBackend
-from opmesh_runtime.collectives.backends.process_group import CommunicatorStore
 from opmesh_runtime.collectives.control import backend
-from opmesh_runtime.collectives.control.backend import Backend, Gpu, InProcessBackend
+from opmesh_runtime.collectives.control.backend import (
+    Backend,
+    BackendFactory,
+    ConnectRequest,
+    Gpu,
+    InProcessBackend,
+)
 from opmesh_runtime.collectives.control.rendezvous import GroupRegistry, GroupsClient
 from opmesh_runtime.devices.device import Device
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.tracing.recorder import Recorder
 from opmesh_runtime.transport.link import Link
-
-if TYPE_CHECKING:
-    from opmesh_runtime.membership.directory import Directory
 
 
 class LocalProcess:
@@ -35,6 +35,7 @@ class LocalProcess:
         self,
         endpoint: common_pb2.Endpoint,
         directory: Directory | None,
+        make_backend: BackendFactory,
         devices: Callable[[], Mapping[str, Device]],
     ) -> None:
         self.endpoint = endpoint
@@ -45,7 +46,7 @@ class LocalProcess:
         #: since each access is atomic.
         self.withdrawing: set[Promise[Any]] = set()
         self.devices = devices
-        self._directory = directory
+        self._directory, self._make_backend = directory, make_backend
         self._gpus: dict[str, Gpu | None] = {}  # It has no lock, since each access is atomic.
 
     def gpu(self, name: str) -> Gpu | None:
@@ -89,17 +90,11 @@ class LocalProcess:
         """Makes this process's end of the route that the leader has chosen."""
         if len(processes) == 1:
             return InProcessBackend()
-        coordinator = self.rendezvous
-        assert isinstance(coordinator, GroupsClient)
-        peers, size = [process.address for process in processes], len(processes)
+        assert isinstance(self.rendezvous, GroupsClient)
         rank = [process.incarnation for process in processes].index(self.incarnation)
-        store = functools.partial(CommunicatorStore, coordinator, namespace, communicator)
-        find_ip = functools.partial(reachable_ip, self.endpoint.address, coordinator.address, peers)
-        hosts = (GlooBackend if ring else AutoBackend)(store(), rank, size, find_ip)
-        if hub is None:
-            return hosts
-        nccl = NcclBackend(store("nccl/"), rank, size)
-        return SupervisedBackend(nccl, hosts, hub.device.torch_device)
+        return self._make_backend(
+            ConnectRequest(namespace, communicator, processes, rank, ring, hub, self.rendezvous)
+        )
 
 
 class Caller(Protocol):
@@ -113,6 +108,9 @@ class Caller(Protocol):
 
     @property
     def eras(self) -> EraTracker: ...
+
+    @property
+    def recorder(self) -> Recorder | None: ...
 
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         """Does not block."""

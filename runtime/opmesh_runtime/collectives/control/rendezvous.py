@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -21,10 +21,8 @@ from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableE
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.protocol.formation import Formation, JoinResult
+from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.channel import open_channel
-
-if TYPE_CHECKING:
-    from opmesh_runtime.membership.directory import Directory
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -23,19 +22,17 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise, after_all, run_blocking
 from opmesh_runtime.collectives.control import member
+from opmesh_runtime.collectives.control.backend import BackendFactory
 from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingQueues, OrderingSlot
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.process import Caller, LocalProcess
 from opmesh_runtime.collectives.control.rendezvous import GroupRegistry
 from opmesh_runtime.collectives.control.spec import validate
 from opmesh_runtime.devices.device import Device
-from opmesh_runtime.engine import tracing
+from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.service.metrics import BUCKETS
-
-if TYPE_CHECKING:
-    from opmesh_runtime.membership.directory import Directory
-    from opmesh_runtime.membership.view import TaskInfo
-
+from opmesh_runtime.tracing.recorder import short_device, tensor_bytes
 
 _GROUPS_REPORTED = 256
 
@@ -49,10 +46,11 @@ class Collectives:
         self,
         endpoint: common_pb2.Endpoint,
         directory: Directory | None,
+        make_backend: BackendFactory,
         metrics: CollectiveMetrics | None,
         devices: Callable[[], Mapping[str, Device]] = dict,
     ) -> None:
-        self._process = LocalProcess(endpoint, directory, devices)
+        self._process = LocalProcess(endpoint, directory, make_backend, devices)
         self._metrics = metrics
         self._queues = OrderingQueues()
         self._calls: set[MemberCall] = set()  # It has no lock, since each access is atomic.
@@ -71,7 +69,6 @@ class Collectives:
         """
         return self._queues.reserve(caller.id, device, spec)
 
-    @tracing.collective
     def run(
         self,
         caller: Caller,
@@ -85,6 +82,28 @@ class Collectives:
         Blocks until the collective ends, the current cancel token is cancelled, or Ctrl-C. If
         `input` is an error, the instance fails on every member, and here with that very error.
         """
+        if (recorder := caller.recorder) is None:
+            return self._run(caller, device, spec, input, slot)
+        with recorder.span(
+            recorder.track or f"{short_device(device)} collectives",
+            "collective",
+            kind_name(spec.kind) if spec.kind in CollectiveSpec.Kind.values() else "unknown",
+            # As text, since a reader that keeps numbers as doubles would round them.
+            group_key=str(spec.group_key),
+            instance_key=str(spec.instance_key),
+            group_size=spec.group_size,
+            bytes=tensor_bytes(input),
+        ):
+            return self._run(caller, device, spec, input, slot)
+
+    def _run(
+        self,
+        caller: Caller,
+        device: str,
+        spec: CollectiveSpec,
+        input: torch.Tensor | OpmeshError,
+        slot: OrderingSlot | None,
+    ) -> torch.Tensor:
         started = time.perf_counter()
         call = None
         try:

@@ -24,7 +24,7 @@ def pair():
 
 def exchange(fast_path, value, check=lambda: None):
     total = fast_path.exchange(
-        b"key", torch.tensor([value]), None, lambda met: sum(met.buffers), check
+        b"key", torch.tensor([value]), None, lambda buffers, _: sum(buffers), check
     )
     return None if total is None else total.item()
 

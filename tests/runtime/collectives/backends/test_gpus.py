@@ -42,6 +42,7 @@ def stall(nccl, pair, **fields):
 def past_the_timeout(module):
     """A short timeout would not do: it may pass before NCCL has the operation."""
     clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 2 * PATIENCE)
+    clock.sleep = time.sleep
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "time", clock)
         yield

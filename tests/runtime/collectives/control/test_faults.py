@@ -7,9 +7,10 @@ from concurrent.futures import wait
 import pytest
 
 from opmesh_runtime.base import errors
+from opmesh_runtime.collectives.backends import factory
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.process_group import _ProcessGroupWork
-from opmesh_runtime.collectives.control import member, member_call, process
+from opmesh_runtime.collectives.control import member, member_call
 from tests.runtime.collectives.rig import Link, start_all, until
 from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works
 
@@ -141,7 +142,7 @@ def test_a_back_end_that_fails_in_one_process_fails_all_and_is_rebuilt(
     if stage == "launching":
         monkeypatch.setattr(GlooBackend, "all_reduce", failing_once(GlooBackend.all_reduce))
     else:
-        monkeypatch.setattr(process, "reachable_ip", failing_once(process.reachable_ip))
+        monkeypatch.setattr(factory, "reachable_ip", failing_once(factory.reachable_ip))
     failures = [future.exception() for future in start_all(devices, [ONES] * 2)]
     assert all(isinstance(failure, errors.OpmeshError) for failure in failures)
     assert any("out of luck" in failure.message for failure in failures)
