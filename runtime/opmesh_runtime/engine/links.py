@@ -15,6 +15,7 @@ from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.membership.attachment import summon
 from opmesh_runtime.membership.directory import Directory
@@ -239,13 +240,14 @@ class LinkRegistry:
         engine = self._context.engine
         link.ended.on_done(lambda _: dialled.resolve(None))
         reason = "it did not answer"
-        deadline = time.monotonic() + _SUMMON_TIMEOUT
-        while engine.directory is not None and time.monotonic() < deadline:
+        backoff = Backoff(1.0, timeout=_SUMMON_TIMEOUT, stop=dialled)
+        while engine.directory is not None and backoff.remaining:
             try:
                 summon(engine.directory, self._context.id, engine.endpoint)
             except OpmeshError as error:
                 reason = error.message
-            if dialled.wait(1.0):
+            backoff.wait()
+            if dialled.done:
                 return
         message = f"{engine.endpoint.task} needs its client, but cannot have it call: {reason}"
         link.end(UnavailableError(message, LOCAL_TASK))

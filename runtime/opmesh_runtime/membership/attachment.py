@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.limits import MAX_LEASE_SECONDS
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.rpc.calls import ReconnectingStream
@@ -125,15 +125,14 @@ def summon(
     While the coordinator or the client is away it tries again, for `timeout` seconds at most.
     """
     request = coordinator_pb2.SummonRequest(context=context_id, worker=endpoint)
-    deadline = time.monotonic() + timeout
+    backoff = Backoff(_SUMMON_PAUSE, timeout=timeout)
     while True:
         try:
             directory.call(directory.stub.Summon, request, timeout)
             return
         except UnavailableError:
-            if time.monotonic() + _SUMMON_PAUSE >= deadline:
+            if not backoff.wait():
                 raise
-        Promise[None]().wait(_SUMMON_PAUSE)
 
 
 def lease_of(context: common_pb2.Context) -> float:

@@ -22,6 +22,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.view import ClusterView, Loss, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import ReconnectingStream, unary_call
@@ -55,15 +56,15 @@ class Directory:
         self._watch: ReconnectingStream[coordinator_pb2.WatchResponse] = ReconnectingStream(
             "opmesh-directory", self.peer, self._open, self._apply, self._on_break
         )
-        self._losses = Losses()
-        self.subscribe, self.is_lost = self._losses.subscribe, self._losses.is_lost
-        # Only the watch's thread writes these three, and any thread may read them.
+        # Only the watch's thread writes these four, and any thread may read them.
         self.mutual_tls = False
         self._view = ClusterView()
         self._failure: OpmeshError | None = None  # Why there is no stream now.
+        self._lost = RecentIds()
+        self._closed: Promise[None] = Promise()
         self._lock = threading.Lock()  # Guards the fields below.
         self._next_change: Promise[None] = Promise()
-        self._closed = False
+        self._subscribers: dict[object, Callable[[TaskInfo, str], None]] = {}
 
     @property
     def tasks(self) -> Mapping[str, TaskInfo]:
@@ -79,6 +80,27 @@ class Directory:
     def view(self) -> ClusterView:
         """All that it knows, as of one moment."""
         return self._view
+
+    def is_lost(self, incarnation: int) -> bool:
+        """Whether it is among the latest incarnations that are known to be lost."""
+        return incarnation in self._lost
+
+    def subscribe(self, on_lost: Callable[[TaskInfo, str], None]) -> Callable[[], None]:
+        """Calls back when a live incarnation dies, is replaced or is removed.
+
+        The callback gets its last live record and a clause that says why. It runs on the
+        watch's thread, after the view has changed, and must not block. Returns the function
+        that unsubscribes.
+        """
+        key = object()
+        with self._lock:
+            self._subscribers[key] = on_lost
+
+        def unsubscribe() -> None:
+            with self._lock:
+                self._subscribers.pop(key, None)
+
+        return unsubscribe
 
     def start(self) -> None:
         """Begins to connect, without waiting."""
@@ -101,7 +123,7 @@ class Directory:
             return bool(self._view.epoch) or isinstance(self._failure, refusals)
 
         while not self.try_connect(deadline - time.monotonic()):
-            if self._closed or (left := deadline - time.monotonic()) <= 0:
+            if self._closed.done or (left := deadline - time.monotonic()) <= 0:
                 break
             self._wait(answered, min(left, _DIAGNOSIS_PAUSE))
         else:
@@ -114,7 +136,7 @@ class Directory:
         )
 
     def check_open(self) -> None:
-        if self._closed:
+        if self._closed.done:
             raise FailedPreconditionError(f"The connection to {self.peer} has been closed.")
 
     def refresh(self, timeout: float = 2.0) -> bool:
@@ -135,12 +157,8 @@ class Directory:
 
     def refresh_with_retry(self, timeout: float) -> bool:
         """Like `refresh`, but waits that long for a coordinator that is away."""
-        deadline = time.monotonic() + timeout
-        while not self.refresh(max(deadline - time.monotonic(), _REDIAL_PAUSE)):
-            if self._closed or time.monotonic() >= deadline:
-                return False
-            Promise[None]().wait(_REDIAL_PAUSE)
-        return True
+        backoff = Backoff(_REDIAL_PAUSE, timeout=timeout, stop=self._closed)
+        return any(self.refresh(max(backoff.remaining, _REDIAL_PAUSE)) for _ in backoff)
 
     def wait_for(self, predicate: Callable[[Mapping[str, TaskInfo]], bool], timeout: float) -> bool:
         """Says whether `tasks` came to satisfy the predicate in time, and before `close`."""
@@ -151,8 +169,7 @@ class Directory:
         return unary_call(method, request, self.credentials, self.peer, timeout)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        self._closed.resolve(None)
         self._watch.close()
         self._channel.close()
         self._wake()
@@ -171,7 +188,7 @@ class Directory:
         deadline = time.monotonic() + timeout
         while True:
             with self._lock:
-                change, closed = self._next_change, self._closed
+                change, closed = self._next_change, self._closed.done
             if condition():
                 return True
             if closed or not change.wait(deadline - time.monotonic()):
@@ -187,15 +204,29 @@ class Directory:
 
     def _apply(self, update: coordinator_pb2.WatchResponse) -> None:
         view, losses = self._view.apply(update)
-        self._losses.record(update, losses)
+        for task in update.tasks:  # Some were lost before this process saw them alive.
+            if not task.alive:
+                self._lost.add(task.endpoint.incarnation)
+        for info, _ in losses:
+            self._lost.add(info.incarnation)
         self.mutual_tls = update.mutual_tls
         self._view, self._failure = view, None
-        self._losses.announce(losses)
+        self._announce(losses)
         self._wake()
         if update.polls:
             threads.spawn(functools.partial(self._answer, list(update.polls)), "opmesh-report")
         if update.roll_call:
             threads.spawn(self.refresh, "opmesh-report")
+
+    def _announce(self, losses: Iterable[Loss]) -> None:
+        with self._lock:
+            subscribers = list(self._subscribers.values())
+        for info, reason in losses:
+            for on_lost in subscribers:
+                try:
+                    on_lost(info, reason)
+                except Exception:
+                    _log.exception("A subscriber failed on the loss of %s", info.name)
 
     def _answer(self, polls: list[int]) -> None:
         if (reporter := self.reporter) is not None:
@@ -226,51 +257,3 @@ def not_a_coordinator(address: str) -> UnavailableError:
         f"Something answers at {address}, but it is not an opmesh coordinator. "
         f"Use the address that opmesh-coordinator listens on, whose default port is 7470."
     )
-
-
-class Losses:
-    """Only the watch's thread records and announces. Any thread may subscribe or ask."""
-
-    def __init__(self) -> None:
-        self._lost = RecentIds()
-        self._lock = threading.Lock()  # Guards the subscribers.
-        self._subscribers: dict[object, Callable[[TaskInfo, str], None]] = {}
-
-    def is_lost(self, incarnation: int) -> bool:
-        """Whether it is among the latest incarnations that are known to be lost."""
-        return incarnation in self._lost
-
-    def subscribe(self, on_lost: Callable[[TaskInfo, str], None]) -> Callable[[], None]:
-        """Calls back when a live incarnation dies, is replaced or is removed.
-
-        The callback gets its last live record and a clause that says why. It runs on the
-        watch's thread, after the view has changed, and must not block. Returns the function
-        that unsubscribes.
-        """
-        key = object()
-        with self._lock:
-            self._subscribers[key] = on_lost
-
-        def unsubscribe() -> None:
-            with self._lock:
-                self._subscribers.pop(key, None)
-
-        return unsubscribe
-
-    def record(self, update: coordinator_pb2.WatchResponse, losses: Iterable[Loss]) -> None:
-        """Includes those that were lost before this watcher saw them alive."""
-        for task in update.tasks:
-            if not task.alive:
-                self._lost.add(task.endpoint.incarnation)
-        for info, _ in losses:
-            self._lost.add(info.incarnation)
-
-    def announce(self, losses: Iterable[Loss]) -> None:
-        with self._lock:
-            subscribers = list(self._subscribers.values())
-        for info, reason in losses:
-            for on_lost in subscribers:
-                try:
-                    on_lost(info, reason)
-                except Exception:
-                    _log.exception("A subscriber failed on the loss of %s", info.name)

@@ -13,6 +13,7 @@ import grpc
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.rpc.credentials import Credentials
 
 Response = TypeVar("Response")
@@ -71,18 +72,18 @@ class ReconnectingStream(Generic[Response]):
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._lock = threading.Lock()  # Guards `_call`, and the setting of `_closed`.
         self._call: Any = None
-        self._closed = threading.Event()
-        self._pause = _FIRST_PAUSE  # Owned by the thread.
+        self._closed: Promise[None] = Promise()
+        self._backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE, stop=self._closed)  # The thread's.
 
     def start(self) -> None:
         """Returns at once. Only the first call does anything."""
         with self._lock:
-            if self._thread.ident is None and not self._closed.is_set():
+            if self._thread.ident is None and not self._closed.done:
                 self._thread.start()
 
     def close(self) -> None:
         with self._lock:
-            self._closed.set()
+            self._closed.resolve(None)
             call = self._call
         if call is not None:
             call.cancel()
@@ -90,16 +91,14 @@ class ReconnectingStream(Generic[Response]):
             self._thread.join()
 
     def _run(self) -> None:
-        while (error := self._follow()) is not None:
-            if self._closed.is_set() or not self._on_break(error):
+        for _ in self._backoff:
+            if (error := self._follow()) is None or self._closed.done or not self._on_break(error):
                 return
-            self._closed.wait(self._pause)
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _follow(self) -> OpmeshError | None:
         """Reads one call to its end. Returns why it ended, or None if no other can follow."""
         with self._lock:
-            if self._closed.is_set():
+            if self._closed.done:
                 return None
             try:
                 call = self._call = self._open_call()
@@ -107,7 +106,7 @@ class ReconnectingStream(Generic[Response]):
                 return None
         try:
             for response in call:
-                self._pause = _FIRST_PAUSE
+                self._backoff.reset()
                 self._on_response(response)
             return UnavailableError(f"The stream from {self._peer} ended.")
         except grpc.RpcError as failure:

@@ -21,6 +21,7 @@ from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.options import RELAY_HEADER, health_name
@@ -47,6 +48,7 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
     try:
         with contextlib.ExitStack() as cleanup:
             route = (DirectRoute if hello.sender.address else ClientRoute)(link, directory, cleanup)
+            backoff = Backoff(_RETRY_PAUSE, stop=link.ended)
             deadline = time.monotonic() + _FIRST_CONTACT
             while link.error is None:
                 with route.target() as target:
@@ -59,7 +61,7 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
                 # A worker that was busy for long answers both ways at once, so it is in reach.
                 elif time.monotonic() > deadline and not superseded:
                     link.end(_unreachable(link, hello, route.explain(reason), timeout))
-                link.ended.wait(_RETRY_PAUSE)
+                backoff.wait()
     finally:
         link.end(UnavailableError(f"The link to {task} at {address} has failed.", task))
 
@@ -206,13 +208,13 @@ class ClientRoute(DirectRoute):
         return f"directly: {self._direct_error}; through the coordinator: {reason}"
 
     def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
-        pause = _FIRST_PAUSE
+        backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE, stop=superseded)
         while self._wait(probe, lambda: superseded.done):
             if not probe.value:
                 superseded.resolve(None)
-            if superseded.wait(pause):
+            if not backoff.wait():
                 return
-            probe, pause = self._probe_direct(), min(2 * pause, _LONGEST_PAUSE)
+            probe = self._probe_direct()
 
     def _wait(self, probe: Promise[str], over: Callable[[], bool]) -> bool:
         while not probe.wait(WAIT_SLICE):

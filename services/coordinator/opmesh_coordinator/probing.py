@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -20,6 +19,7 @@ from opmesh_runtime.base.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.probe import identify, is_busy
@@ -46,9 +46,9 @@ def apply_update(
     while isinstance(outcome := cluster.update(update, found), dict):
         asked = _at_once(lambda pair: _process_at(*pair, credentials), list(outcome.items()))
         found.update(zip(outcome.values(), (answer.result() for answer in asked), strict=True))
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while cluster.expects(found.values()) and time.monotonic() < deadline:
-            time.sleep(_RETURN_PAUSE)
+        backoff = Backoff(_RETURN_PAUSE, timeout=_ANSWER_SECONDS)
+        while cluster.expects(found.values()) and backoff.wait():
+            pass
 
     def confirm(task: TaskInfo) -> None:
         # The update stands either way, and a worker holds a link's start until it has heard.
@@ -76,7 +76,7 @@ def _process_at(name: str, address: str, credentials: Credentials) -> int:
 
 def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:
     """Returns when all have ended."""
-    with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-update") as pool:
+    with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-probe") as pool:
         return [pool.submit(work, item) for item in items]
 
 
@@ -99,8 +99,8 @@ class RecoveryProber:
     def _run(self) -> None:
         with contextlib.suppress(UnavailableError):  # The coordinator is stopping.
             while not self._closed.wait(self._pause):
-                with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-prober") as pool:
-                    list(pool.map(self._probe, self._cluster.awaited()))
+                for probe in _at_once(self._probe, self._cluster.awaited()):
+                    probe.result()
 
     def _probe(self, task: TaskInfo) -> None:
         if is_busy(task.address, self._credentials, min(self._pause, _LONGEST_PROBE)):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.transport.link import Link, PendingReply
@@ -25,15 +26,10 @@ _Condition = Callable[[], bool]
 
 def drain(engine: Engine, unary_calls: Iterable[Promise[None]], timeout: float) -> bool:
     """Says whether all was done in time. `unary_calls` are those that are running now."""
-    deadline = time.monotonic() + timeout
+    backoff = Backoff(WAIT_SLICE / 5, timeout=timeout)
 
     def wait(conditions: Iterable[_Condition]) -> bool:
-        for condition in list(conditions):
-            while not condition():
-                if time.monotonic() >= deadline:
-                    return False
-                time.sleep(WAIT_SLICE / 5)
-        return True
+        return all(any(condition() for _ in backoff) for condition in list(conditions))
 
     # The second notice is answered after the replies before it have arrived. It also reaches the
     # links that were made meanwhile.

@@ -20,6 +20,7 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.collectives.protocol.formation import Formation, JoinResult
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.channel import open_channel
@@ -146,10 +147,10 @@ class GroupsClient:
         on_outage: Callable[[], object] = bool,
     ) -> Promise[T]:
         promise: Promise[T] = Promise()
-        away_since = failed_at = -math.inf
+        backoff, failed_at = Backoff(_RETRY_PAUSE, stop=promise), -math.inf
 
         def answered(future: grpc.Future[Any]) -> None:
-            nonlocal away_since, failed_at
+            nonlocal failed_at
             if future.cancelled():
                 return
             failure = future.exception()
@@ -162,16 +163,9 @@ class GroupsClient:
                 return
             before, failed_at = failed_at, time.monotonic()
             if failed_at - before > _RECOVERED_SECONDS:
-                away_since = failed_at
+                backoff.reset(OUTAGE_SECONDS)
                 on_outage()
-            if failed_at - away_since >= OUTAGE_SECONDS:
-                promise.fail(error)
-            else:
-                threads.spawn(send_again, "opmesh-retry")
-
-        def send_again() -> None:
-            if not promise.wait(_RETRY_PAUSE):
-                send()
+            threads.spawn(lambda: send() if backoff.wait() else promise.fail(error), "opmesh-retry")
 
         def send() -> None:
             with self._lock:
