@@ -118,8 +118,9 @@ def _also(code: int, python_class: str) -> type[OpmeshError]:
         "TypeError": TypeError,
         "ValueError": ValueError,
     }.get(python_class)
-    if python_class == "_LinAlgError" and "torch" in sys.modules:
-        other = sys.modules["torch"].linalg.LinAlgError
+    linalg_error = getattr(sys.modules.get("torch.linalg"), "LinAlgError", None)
+    if linalg_error is not None and python_class == linalg_error.__name__:
+        other = linalg_error
     if other is None:
         return cls
 

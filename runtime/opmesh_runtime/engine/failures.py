@@ -14,6 +14,7 @@ import torch
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.compat.tensor import impl_id
 
 
 class Failure:
@@ -110,6 +111,4 @@ class FailureTracker:
 
 def memory_key(tensor: torch.Tensor) -> int:
     """Equal for live tensors that share memory."""
-    if tensor.layout is not torch.strided:
-        return tensor._cdata
-    return int(tensor.untyped_storage()._cdata)
+    return impl_id(tensor.untyped_storage() if tensor.layout is torch.strided else tensor)

@@ -21,6 +21,8 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.limits import MAX_NAME_CHARACTERS, MAX_OPERANDS
+from opmesh_runtime.compat.kernels import kernel_of
+from opmesh_runtime.compat.ops import function_schema
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import tracing
@@ -197,7 +199,7 @@ class CompiledOp:
                 f"{task} has no op {self.name!r}. {versions.comparison(task, caller)} Install the "
                 "same torch on both, with any library that defines the op."
             )
-        self.schema, self.view, self._kernel = schema, schema.view, schema.op._op
+        self.schema, self.view, self._kernel = schema, schema.view, kernel_of(schema.op)
         self._pointwise = torch.Tag.pointwise in schema.op.tags
         tensors = self.tensors or len(self.handles)
         self.written = [
@@ -209,7 +211,10 @@ class CompiledOp:
         everywhere = schemas.leaves([self._args, list(self._kwargs.values())])
         indexes = [leaf.index for leaf in everywhere if isinstance(leaf, _Operand)]
         self._flat = flat if len(flat) == len(indexes) and -1 not in indexes else None
-        single = schema.returns == (None,) and str(schema.op._schema.returns[0].type) == "Tensor"
+        single = (
+            schema.returns == (None,)
+            and str(function_schema(schema.op).returns[0].type) == "Tensor"
+        )
         self._single = self._expected[0] if single and self.outputs == 1 else None
 
 
@@ -218,7 +223,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _call(schema: schemas.Schema, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return schema.op._op(*args, **kwargs)
+    return kernel_of(schema.op)(*args, **kwargs)
 
 
 def _fill(value: Any, operands: list[Any]) -> Any:

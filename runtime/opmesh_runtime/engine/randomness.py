@@ -11,6 +11,7 @@ import torch
 
 from opmesh_runtime.base.errors import ResourceExhaustedError
 from opmesh_runtime.base.ids import RecentIds
+from opmesh_runtime.compat.ops import function_schema
 from opmesh_runtime.devices.device import Device, GeneratorLike
 from opmesh_runtime.tensors.schema import Schema, schema_of
 
@@ -118,7 +119,8 @@ def _with_generator(schema: Schema) -> Schema | None:
         return schema
 
     def arguments(of: Schema) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in of.op._schema.arguments if a.name != "generator"]
+        declared = function_schema(of.op).arguments
+        return [(a.name, str(a.type)) for a in declared if a.name != "generator"]
 
     packet = schema.op.overloadpacket
     for overload in packet.overloads():

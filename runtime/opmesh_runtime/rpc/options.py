@@ -41,13 +41,14 @@ def server_options(liveness_timeout: float) -> Options:
 def _shared(liveness_timeout: float) -> Options:
     # gRPC's own threads answer pings, without the GIL. Most of the timeout goes to waiting for the
     # answer, so that a busy machine is not taken for a dead one, and a tenth is left as a margin.
-    interval, patience = int(liveness_timeout * 200), int(liveness_timeout * 700)
+    interval, ping_timeout = int(liveness_timeout * 200), int(liveness_timeout * 700)
     return [
         ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.keepalive_time_ms", interval),
-        ("grpc.keepalive_timeout_ms", patience),
-        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_timeout_ms", ping_timeout),
+        # This one bounds the wait for the answer to a ping. gRPC publishes no name for it.
+        ("grpc.http2.ping_timeout_ms", ping_timeout),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import hashlib
 import hmac
 import socket
@@ -218,6 +219,7 @@ class RpcMetrics(grpc.ServerInterceptor):
         )
 
     def _measured(self, behaviour: Any, method: str, handler: Any) -> Any:
+        @functools.wraps(behaviour)  # gRPC reads a method's options from its attributes.
         def measured(request: Any, context: Any, *rest: Any) -> Any:
             start = time.perf_counter()
             self._open.labels(method).inc()
@@ -240,8 +242,6 @@ class RpcMetrics(grpc.ServerInterceptor):
                 record(grpc.StatusCode.OK)
             return response
 
-        # gRPC reads its per-method options, such as `experimental_non_blocking`, from here.
-        measured.__dict__.update(getattr(behaviour, "__dict__", {}))
         return measured
 
 

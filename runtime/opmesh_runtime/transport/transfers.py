@@ -27,6 +27,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.limits import MAX_TRANSFER_BYTES, MAX_UNFINISHED_TRANSFERS
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat.dispatch import no_dispatch
 from opmesh_runtime.tensors import raw
 from opmesh_runtime.tensors.shared_memory import Segment, sharing_is_on
 from opmesh_runtime.transport.outbox import ITEMS_FIELD, Outbox, field_header
@@ -93,7 +94,7 @@ class Transfers:
     def hand_over(self, data: memoryview) -> int:
         """`ship` for a link whose two ends are one: a single copy."""
         transfer = next(self._ids)
-        with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        with no_dispatch(), torch.inference_mode(False):
             buffer = raw.huge_page_empty([len(data)], torch.uint8, "cpu")
         np.copyto(_window(buffer, 0, len(data)), np.frombuffer(data, np.uint8))
         self._complete[transfer] = _Incoming(len(data), buffer, len(data))

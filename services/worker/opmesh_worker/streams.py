@@ -11,6 +11,7 @@ import grpc
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.compat.grpc_streams import writable_stream_handler
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.links import fenced
 from opmesh_runtime.rpc import validation
@@ -35,9 +36,7 @@ class EnqueueStream:
                 error_codec.abort(rpc, error)
             write(None)
 
-        # With this, gRPC passes `write`, which a lane's own thread can call too.
-        serve.experimental_non_blocking = True  # type: ignore[attr-defined]
-        return grpc.stream_stream_rpc_method_handler(serve, self._deserialize)
+        return writable_stream_handler(serve, self._deserialize)
 
     def _deserialize(self, data: bytes) -> bytes:
         return data if self._link is None else self._link.receive_if_brief(data)

@@ -15,6 +15,7 @@ from opmesh_runtime.collectives.backends.process_group import (
     ProcessGroupBackend,
 )
 from opmesh_runtime.collectives.control.backend import TransportError
+from opmesh_runtime.compat.distributed import gloo_group
 from opmesh_runtime.rpc.address import Address, local_ip
 
 
@@ -29,16 +30,9 @@ class GlooBackend(ProcessGroupBackend):
         super().__init__(store, rank, size)
 
     def form(self, store: CommunicatorStore, rank: int, size: int) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
         ip = self._find_ip()
         with exit_guard:
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname=ip, lazy_init=False)]
-            options._timeout = CONNECT_TIMEOUT
-            try:
-                return gloo(store, rank, size, options)
-            finally:
-                del options  # It holds the listening socket.
+            return gloo_group(store, rank, size, ip, CONNECT_TIMEOUT)
 
     def ends_within(self, work: dist.Work, seconds: float) -> bool:
         try:

@@ -37,6 +37,7 @@ from opmesh_runtime.collectives.control.backend import (
     default_stream,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
+from opmesh_runtime.compat.distributed import set_timeout
 
 # PyTorch reads these as it makes a group. The first leaves out its watchdog, which would end the
 # process on a fault, or stall the group for a minute. The others disarm one that runs after all.
@@ -66,7 +67,7 @@ class NcclBackend(ProcessGroupBackend):
     def form(self, store: CommunicatorStore, rank: int, size: int) -> Any:
         nccl: Any = vars(dist)["ProcessGroupNCCL"]  # Only CUDA builds have it.
         options = nccl.Options()
-        options._timeout = CONNECT_TIMEOUT
+        set_timeout(options, CONNECT_TIMEOUT)
         # If it blocks, a peer that dies while the group connects holds a thread for ever.
         options.config.blocking = int(_is_asked_to_block())
         seconds = str(round(CONNECT_TIMEOUT.total_seconds()))

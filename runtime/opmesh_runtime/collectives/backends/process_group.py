@@ -17,7 +17,6 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from opmesh_protos.v1.groups_pb2 import StoreKey
 from opmesh_runtime.base import threads
@@ -202,7 +201,7 @@ def _first_sentence(error: Exception) -> str:
     return text.rstrip(". ")
 
 
-class CommunicatorStore(Store):
+class CommunicatorStore(dist.Store):  # type: ignore[name-defined, misc]
     """One communicator's keys. Only the thread that connects uses it, but any may `abandon` it."""
 
     def __init__(

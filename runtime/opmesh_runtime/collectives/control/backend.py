@@ -15,6 +15,7 @@ from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.collectives.control.rendezvous import GroupsClient
+from opmesh_runtime.compat.dispatch import no_dispatch
 from opmesh_runtime.devices.device import Device
 
 #: The most that one member can bring to a fast path.
@@ -167,7 +168,7 @@ class BorrowedBuffer:
 
     def release(self, _: object = None) -> None:
         """Leaves a copy in its place. Any thread may call it, also inside a device scope."""
-        with self._lock, torch._C._DisableTorchDispatch():
+        with self._lock, no_dispatch():
             if self._borrowed:
                 self._values, self._borrowed = self._values.clone(), False
 

@@ -35,6 +35,7 @@ from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, R
 from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingSlot, OrderingTurn
 from opmesh_runtime.collectives.control.negotiation import AgreementRequest, announce_failure
 from opmesh_runtime.collectives.control.spec import op_of, reduces, result_shape
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
 from opmesh_runtime.tensors.raw import to_host
@@ -53,7 +54,7 @@ def run(call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor) -> to
         gpu = None
     try:
         # A body's modes would take these ops for the user's.
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with no_dispatch(), no_torch_function():
             if gpu is None or call.spec.implementation == "ring":
                 return _run_through_host(call, slot, tensor)
             return _run_on_gpu(call, slot, tensor, gpu)
