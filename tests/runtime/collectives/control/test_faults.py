@@ -177,7 +177,7 @@ def test_a_member_that_missed_its_answer_gets_it_from_the_next_coordinator(rig, 
     assert works(devices)
     workers[1].state._groups.clear()
     for eras in workers[0].state._groups.values():
-        eras[0].proven = False
+        eras[0].confirmed = False
     rig.stop_coordinator()
     rig.start_coordinator()
     assert works(devices)
