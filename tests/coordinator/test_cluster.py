@@ -31,8 +31,10 @@ def cluster(state, groups):
 
 
 def watch(cluster):
-    outbox = cluster.watch()
-    return (WatchResponse.FromString(cluster.news(outbox, batch)) for batch in outbox.batches())
+    queue = cluster.watch()
+    return (
+        WatchResponse.FromString(cluster.watch_response(queue, batch)) for batch in queue.batches()
+    )
 
 
 def test_groups_hear_of_lost_tasks_and_ended_namespaces(cluster, groups):

@@ -150,8 +150,8 @@ def test_a_worker_stays_for_a_client_that_is_between_two_streams(fresh):
     def break_the_stream():
         terminate_own_worker()
         outbox = ambient.current_body.get().link.outbox
-        assert outbox.detach(outbox._bell)
-        eventually(lambda: outbox._bell)
+        assert outbox.detach(outbox._writer)
+        eventually(lambda: outbox._writer)
         return "whole"
 
     with om.local_cluster(workers=1) as cluster:
