@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def needs_all_rows(func: Any, kwargs: dict[str, Any]) -> bool:
-    """For one of `LAYERS`. PyTorch hands their options on by keyword."""
+    """Whether this call of one of `LAYERS` mixes rows. PyTorch passes its options by keyword."""
     if func is F.batch_norm:
         return bool(kwargs.get("training"))
     if func is F.instance_norm:
@@ -36,7 +36,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """Made of differentiable ops, which keep one copy of the input for the backward pass."""
+    """Batch norm in differentiable ops, which keep one copy of the input for the backward pass."""
     axes, channels = [0, *range(2, x.ndim)], x.shape[1]
     by_channel = [1, channels] + [1] * (x.ndim - 2)
     count = x.numel() // max(channels, 1)
@@ -74,7 +74,7 @@ def _batch_norm(
 
 
 def _instance_norm(run: RunContext, x: Tensor, **options: Any) -> Tensor:
-    """Its running statistics are means over the rows."""
+    """Only the running statistics need the other replicas, since they are means over the rows."""
     result = F.instance_norm(x, **options)
     running = [options["running_mean"].data, options["running_var"].data]
     own = torch.stack([torch.full_like(running[0], len(x)), *running])

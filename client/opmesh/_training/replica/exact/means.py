@@ -66,7 +66,7 @@ OF_SCALARS, OF_TENSORS = _ARITHMETIC | _FLOORS, _CROSS_ENTROPIES | _MEANS
 
 
 class MeanTracker:
-    """One run's. Its thread owns it."""
+    """Tracks which scalars of one run are means, and over what. The run's thread owns it."""
 
     def __init__(self, hold: Callable[[Tensor], None]) -> None:
         """`hold` is told of each count, which a lazy device then computes with its next graph."""
@@ -117,7 +117,7 @@ class MeanTracker:
                 self.counts.append(count)
 
     def note_loss(self, value: float, count: float | None) -> None:
-        """For a loss whose gradients have been weighted by that count, or else added up."""
+        """Notes a loss whose gradients have been weighted by that count, or else added up."""
         if count is None:
             self._sums.add(repr(value))
         else:
@@ -160,7 +160,7 @@ class MeanTracker:
         return entry[2]
 
     def _operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Addends | None:
-        """Before the op, which may overwrite its first argument."""
+        """The addends of an op's result. Call it first, as the op may overwrite its argument."""
         first = self._known(args[0])
         if func in _COPIES or func in _READS:
             return first

@@ -30,12 +30,12 @@ _WRAPPED = ("update", "forward", "compute")
 
 
 class MetricSync:
-    """Those that one run is given. Its thread owns it."""
+    """Keeps the metrics of one run equal on all replicas. The run's thread owns it."""
 
     def __init__(self, metrics: Sequence[Any]) -> None:
         self._metrics = metrics
-        #: By the index of each that has been updated since the last merge: the lists that it had.
-        self._open: dict[int, dict[str, list[Any]]] = {}
+        #: By the index of each metric that has been updated since the last merge: its old lists.
+        self._updated: dict[int, dict[str, list[Any]]] = {}
         self._own: list[dict[str, Any]] = []
         self._in_forward = False
         self._whole: torch.Tensor | None = None  # What the last update was given in a loss's place.
@@ -58,7 +58,7 @@ class MetricSync:
             self._own.append({name: vars(metric).get(name) for name in _WRAPPED})
             for name in _WRAPPED:
                 wrapper = functools.partial(getattr(self, f"_{name}"), index, getattr(metric, name))
-                vars(metric)[name] = _Wrapper(wrapper, getattr(metric, name))
+                vars(metric)[name] = _MetricMethod(wrapper, getattr(metric, name))
 
     def __exit__(self, *exception: object) -> None:
         for metric, own in zip(self._metrics, self._own, strict=True):
@@ -67,25 +67,27 @@ class MetricSync:
                 del vars(metric)["forward"]
 
     def merge(self, run: RunContext, last: bool = False) -> None:
-        """Every replica calls it, whether or not it has updated any."""
+        """Merges the states. Every replica must call this, even one that has updated none."""
         group = run.group
         # Only rows that a replica alone has make it worth going back for one that is lost.
-        with run.ending(needed=bool(self._open)) if last else run.collective_scope(_WHAT):
-            flags = group.gather_numbers([i in self._open for i in range(len(self._metrics))])
+        with run.ending(needed=bool(self._updated)) if last else run.collective_scope(_WHAT):
+            flags = group.gather_numbers([i in self._updated for i in range(len(self._metrics))])
             updated = [i for i, column in enumerate(zip(*flags, strict=True)) if any(column)]
             if not updated:
                 return
             run.rollback.before_collective()
-            own = [self._news(run, index) for index in updated]
+            own = [self._own_states(run, index) for index in updated]
             everyone = list(map(load, group.gather_bytes(dump(own))))
-            for index, news in zip(updated, zip(*everyone, strict=True), strict=True):
-                self._combine(index, news[0], [each for each in news[1:] if each is not None])
-            self._open.clear()
+            for index, gathered in zip(updated, zip(*everyone, strict=True), strict=True):
+                self._combine(
+                    index, gathered[0], [each for each in gathered[1:] if each is not None]
+                )
+            self._updated.clear()
 
     def _update(self, index: int, update: Any, run: RunContext, args: Any, kwargs: Any) -> None:
         metric = self._metrics[index]
         if not (run.has_batch and _can_merge(metric)):
-            args, kwargs = _of_all(run, (args, kwargs))
+            args, kwargs = _gather_arguments(run, (args, kwargs))
         else:
             self._begin(run, index)
             if (whole := _whole_value(run, metric, args, kwargs)) is not None:
@@ -118,23 +120,22 @@ class MetricSync:
         return compute(*args, **kwargs)
 
     def _begin(self, run: RunContext, index: int) -> None:
-        if index not in self._open:
+        if index not in self._updated:
             metric = self._metrics[index]
-            self._open[index] = _lists_of(metric)
-            for name, default in (
-                torchmetrics.state_defaults(metric).items() if run.group.rank else ()
-            ):
+            self._updated[index] = _lists_of(metric)
+            defaults = torchmetrics.state_defaults(metric) if run.group.rank else {}
+            for name, default in defaults.items():
                 listed = isinstance(default, list)
                 setattr(metric, name, [] if listed else default.to(metric.device, copy=True))
 
-    def _news(self, run: RunContext, index: int) -> Any:
-        """The first replica's whole state, but for what all have in lists. Another's own part."""
+    def _own_states(self, run: RunContext, index: int) -> Any:
+        """What to send: on rank 0 all but the entries that all have, elsewhere only its part."""
         metric = self._metrics[index]
         states = {name: getattr(metric, name) for name in torchmetrics.state_defaults(metric)}
         if run.group.rank:
-            return states if index in self._open and not run.borrowed else None
+            return states if index in self._updated and not run.borrowed else None
         kept = {}
-        for name, old in self._open.get(index, _lists_of(metric)).items():
+        for name, old in self._updated.get(index, _lists_of(metric)).items():
             same = len(states[name]) >= len(old) and all(map(operator.is_, states[name], old))
             kept[name] = len(old) if same else 0
             states[name] = states[name][kept[name] :]
@@ -142,7 +143,7 @@ class MetricSync:
 
     def _combine(self, index: int, first: Any, others: list[dict[str, Any]]) -> None:
         metric, (states, kept, count) = self._metrics[index], first
-        earlier = self._open.get(index, _lists_of(metric))
+        earlier = self._updated.get(index, _lists_of(metric))
         for name, value in states.items():
             parts = [other[name] for other in others]
             if isinstance(value, list):
@@ -159,7 +160,7 @@ class MetricSync:
         torchmetrics.forget_result(metric)
 
 
-class _Wrapper:
+class _MetricMethod:
     """A metric's method in a run. Anywhere else, as in a trial or a copy, it is the plain one."""
 
     def __init__(self, wrapper: Callable[..., Any], plain: Callable[..., Any]) -> None:
@@ -186,7 +187,7 @@ def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.
     return run.reduce(torch.as_tensor(value).detach(), op, value).to(metric.device)
 
 
-def _of_all(run: RunContext, own: Any) -> Any:
+def _gather_arguments(run: RunContext, own: Any) -> Any:
     """The arguments of an update, with the rows of all the replicas."""
     with run.collective_scope(_WHAT):
         given = run.group.gather_bytes(dump(own))

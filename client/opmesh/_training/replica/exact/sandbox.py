@@ -17,22 +17,23 @@ from opmesh._session.call_context import TrialEnded, leaves_no_trace
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._tensor.scope import Mode
 from opmesh._training.replica.snapshot import copy_of, write_back
+from opmesh_runtime.compat.ops import OpOverload
 from opmesh_runtime.engine.failures import memory_key
 from opmesh_runtime.engine.invocation import passed_on
 from opmesh_runtime.tensors.schema import Schema, leaves, schema_of
 
 
 class Sandbox(Mode):
-    """It takes the randomness out of ops, and takes back their writes to heavy tensors."""
+    """A dispatch mode that makes random ops constant, and takes back writes to heavy tensors."""
 
     def __init__(self, heavy: Sequence[torch.Tensor], jitter: bool) -> None:
         """With `jitter`, each differentiable result is off by a little more than its rounding."""
         super().__init__()
         #: Whether the step has drawn numbers that no constant can stand in for.
         self.random = False
-        #: Those of the indexes that it has drawn. They differ with the rows if they are of rows.
+        #: The bounds of the indexes that the step has drawn. Those of rows differ in a share.
         self.bounds: set[int] = set()
-        #: That of the least precise floats that it has computed with.
+        #: The epsilon of the least precise floats that the step has computed with.
         self.epsilon = 0.0
         self._jitter = torch.Generator().manual_seed(0) if jitter else None
         self._heavy: dict[int, list[torch.Tensor]] = {}
@@ -46,7 +47,7 @@ class Sandbox(Mode):
             write_back(tensor, old)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(func, torch._ops.OpOverload) or "c10d" in func.namespace:
+        if not isinstance(func, OpOverload) or "c10d" in func.namespace:
             raise TrialEnded
         schema, kwargs = schema_of(func), kwargs or {}
         written = schema.written(args, kwargs)
@@ -126,13 +127,13 @@ def _without_dropout(schema: Schema, args: Any, kwargs: dict[str, Any]) -> tuple
 
 
 def host_randomness() -> int:
-    """It changes when Python's or NumPy's global generator is drawn from."""
+    """A number that changes when Python's or NumPy's global generator is drawn from."""
     _, keys, *rest = np.random.get_state()
     return zlib.crc32(repr((hash(random.getstate()[1]), rest)).encode() + bytes(np.asarray(keys)))
 
 
 class _MutedStream:
-    """Stands in for stdout or stderr."""
+    """Stands in for stdout or stderr, and drops what a trial writes."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -153,7 +154,7 @@ class _ProcessPatches:
         self._changes = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def trying(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         with self._lock:
             self._trials += 1
             if self._trials == 1:
@@ -179,4 +180,5 @@ def _put_back(name: str, quiet: _MutedStream) -> None:
         setattr(sys, name, quiet.stream)
 
 
-trying = _ProcessPatches().trying
+#: A scope for a trial, which mutes its output and keeps `torch.compile` from compiling for it.
+process_patches = _ProcessPatches().applied

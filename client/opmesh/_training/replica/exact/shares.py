@@ -19,7 +19,7 @@ Axes = dict[str, int] | None
 
 
 def rows_in(share: Any, axes: Axes) -> int | None:
-    """Where the user's function has cut it on another axis, its weight need not be that."""
+    """The rows of a share that the user's function has cut on an axis other than 0, or None."""
     for path, leaf in structure.leaves_with_path(share) if axes and any(axes.values()) else ():
         if axes and path in axes and structure.is_array(leaf):
             return int(leaf.shape[axes[path]])
@@ -27,7 +27,7 @@ def rows_in(share: Any, axes: Axes) -> int | None:
 
 
 def head(share: Any, axes: Axes, rows: int, count: int) -> Any:
-    """The first `count` of its `rows`. It raises if it is not clear where those are."""
+    """The first `count` of a share's `rows`. Raises if it is not clear where those are."""
     if count == rows:
         return share
     if axes and not any(axes.values()):
@@ -36,14 +36,14 @@ def head(share: Any, axes: Axes, rows: int, count: int) -> Any:
 
 
 def join(shares: Sequence[Any], axes: Axes, rows: Sequence[int]) -> Any:
-    """The batch that has the rows of all of them."""
+    """The batch that has the rows of all the shares."""
     if axes and not any(axes.values()):
         return concatenate(shares, frozenset(axes))
     return _join_heads(shares, axes, rows, rows, ROOT)
 
 
 def dump(value: Any) -> bytes:
-    """For another replica, which gets its tensors on the host."""
+    """Pickles a value for another replica, which gets its tensors on the host."""
     data, items = pickling.take_apart(value, "A replica's value")
     return pickle.dumps((data, [moves.copy_value(item, None).cpu() for item in items]))
 

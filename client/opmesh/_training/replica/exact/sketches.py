@@ -24,6 +24,8 @@ Named = Sequence[tuple[str, torch.Tensor | None]]
 
 
 class Sketches:
+    """The sketches of one attempt's gradients and buffers, and the ways to compare them."""
+
     GRADIENTS = "gradients"
 
     def __init__(
@@ -41,7 +43,7 @@ class Sketches:
         self._arrived.append((self._index[id(parameter)], fold(gradient)))
 
     def values(self, buffers: Named) -> Values:
-        """Of the gradients that have been added, and of those buffers."""
+        """The sketches of the gradients that have been added, and of those buffers."""
         numbered = enumerate(buffers, self._count)
         folds = self._arrived + [(row, fold(t)) for row, (_, t) in numbered if t is not None]
         values = np.zeros((self._count + len(buffers), _BINS + 1))
@@ -72,7 +74,7 @@ class Sketches:
         """Whether one of the gradients that have been added is all zero."""
         return any(not values[row, -1] for row, _ in self._arrived)
 
-    def tell(self, whole: Values, parts: Values) -> bool:
+    def are_informative(self, whole: Values, parts: Values) -> bool:
         """Whether the gradients can show anything: they are numbers, and not all zero."""
         both = np.stack([whole[: self._count], parts[: self._count]])
         return bool(np.isfinite(both).all() and both.any())
@@ -98,7 +100,7 @@ def _distances(first: Values, second: Values) -> Values:
 
 
 def _floor(tensor: torch.Tensor | None) -> float:
-    """A difference below this is let pass: a little under half of the digits must agree."""
+    """A difference below this is ignored: a little under half of the digits must agree."""
     inexact = tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
     return float(torch.finfo(tensor.dtype).eps ** 0.5) if tensor is not None and inexact else 1e-6
 

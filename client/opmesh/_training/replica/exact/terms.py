@@ -8,31 +8,36 @@ and `mask.sum()` for a masked mean.
 from __future__ import annotations
 
 import enum
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-# The values of `_saved_reduction`.
-_MEAN, _SUM = 1, 2
+from opmesh_runtime.compat import autograd_graph as graph
+from opmesh_runtime.compat.autograd_graph import output_metadata
+
 # How many ops may lie between scalars and the scalar made of them, as in `stack(losses).sum()`.
 _DETOUR = 3
+# These make a vector of scalars. Any other op that does so broadcasts one over the rows.
+_RESHAPES = ("Stack", "Unsqueeze", "View")
 
 
 class TermKind(enum.IntEnum):
+    """How a term reduces its tensor."""
+
     MEAN = 1
     SUM = 2
     #: The graph does not say how it treats the rows.
     OTHER = 3
-    #: It goes on from gradients that an earlier pass has made, and which have their weights.
+    #: The pass goes on from gradients that an earlier pass has made, and which have their weights.
     CONTINUED = 4
 
 
 class Term(NamedTuple):
+    """One reduction in a loss."""
+
     kind: TermKind
     weight: float
     #: The number of elements that it reduces.
@@ -96,7 +101,7 @@ def activation_bytes(roots: Sequence[Any]) -> int:
             continue
         inputs = [earlier for earlier, _ in node.next_functions if earlier is not None]
         if len(node.next_functions) > 1 or any(earlier.next_functions for earlier in inputs):
-            total += sum(_numel(each) * each.dtype.itemsize for each in node._input_metadata)
+            total += sum(_numel(each) * each.dtype.itemsize for each in output_metadata(node))
         nodes += [earlier for earlier in inputs if earlier not in seen]
         seen.update(inputs)
     return total
@@ -104,67 +109,50 @@ def activation_bytes(roots: Sequence[Any]) -> int:
 
 def _order(node: Any) -> int:
     """Higher for a node than for those that it sends gradients to. A parameter's comes last."""
-    return int(node._sequence_nr()) if node.next_functions else -1
-
-
-def _is_opaque(node: Any) -> bool:
-    """Whether reading it would run the user's code, or a checkpoint's, one time too many."""
-    kind: type = type(node)
-    saved = (getattr(node, name) for name in _saved_names(kind))
-    hooked = (getattr(each, "unpack_hook", None) for each in saved)
-    return isinstance(node, BackwardCFunction) or any(hook is not None for hook in hooked)
-
-
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    custom = issubclass(kind, BackwardCFunction)
-    return [] if custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return graph.sequence_number(node) if node.next_functions else -1
 
 
 def _combines_scalars(node: Any, detour: int) -> bool:
-    if _is_opaque(node) or len(node._input_metadata) != 1:
+    """Whether the node only combines terms. Such a node is called, so it must not be opaque."""
+    if graph.is_opaque(node) or len(output_metadata(node)) != 1:
         return False
     inputs = [(earlier, output) for earlier, output in node.next_functions if earlier is not None]
-    if not inputs or _numel(node._input_metadata[0]) > 64:
+    if not inputs or _numel(output_metadata(node)[0]) > 64:
         return False
-    if node._input_metadata[0].shape and not any(map(node.name().startswith, _RESHAPES)):
+    if output_metadata(node)[0].shape and not any(map(node.name().startswith, _RESHAPES)):
         return all(
-            earlier._input_metadata[output].shape
+            output_metadata(earlier)[output].shape
             and detour
             and _combines_scalars(earlier, detour - 1)
             for earlier, output in inputs
         )
     return all(
-        not earlier._input_metadata[output].shape
+        not output_metadata(earlier)[output].shape
         or (detour and _combines_scalars(earlier, detour - 1))
         for earlier, output in inputs
     )
 
 
-# These make a vector of scalars. Any other op that does so broadcasts one over the rows.
-_RESHAPES = ("Stack", "Unsqueeze", "View")
-
-
 def _shaped(gradient: torch.Tensor | None, node: Any, output: int) -> torch.Tensor | None:
-    """As autograd's engine would hand it on."""
+    """The gradient, in the shape and dtype in which autograd's engine would hand it on."""
     if gradient is None or node is None:
         return None
-    expected = node._input_metadata[output]
+    expected = output_metadata(node)[output]
     return gradient.sum_to_size(expected.shape).to(expected.dtype)
 
 
 def _source(node: Any, output: int, seed: torch.Tensor) -> TermSource:
     edge, name = GradientEdge(node, output), node.name()
-    inputs = [each._input_metadata[at] for each, at in node.next_functions if each is not None]
+    inputs = [output_metadata(each)[at] for each, at in node.next_functions if each is not None]
     size = max(map(_numel, inputs), default=1)
-    if seed.ndim or _is_opaque(node):
+    if seed.ndim or graph.is_opaque(node):
         return TermSource(edge, seed, TermKind.OTHER, 1, size)
-    reduction = getattr(node, "_saved_reduction", None)
-    if reduction == _MEAN and name.startswith("NllLoss"):
-        return TermSource(edge, seed, TermKind.MEAN, node._saved_total_weight, size)
-    if reduction == _MEAN or name.startswith("Mean"):
+    reduction = getattr(node, graph.SAVED_REDUCTION, None)
+    if reduction == graph.REDUCTION_MEAN and name.startswith("NllLoss"):
+        return TermSource(edge, seed, TermKind.MEAN, graph.nll_total_weight(node), size)
+    if reduction == graph.REDUCTION_MEAN or name.startswith("Mean"):
         return TermSource(edge, seed, TermKind.MEAN, size, size)
-    summed = reduction == _SUM or name.startswith(("Sum", "Nansum"))
+    summed = reduction == graph.REDUCTION_SUM or name.startswith(("Sum", "Nansum"))
     # A loss that is a leaf, such as a fresh zero, stands for no rows.
     return TermSource(
         edge, seed, TermKind.SUM if summed else TermKind.OTHER, int(bool(inputs)), size

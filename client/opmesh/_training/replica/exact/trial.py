@@ -27,6 +27,7 @@ from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
 from opmesh._training.replica.snapshot import StateSnapshot, is_lazy
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.autograd_graph import preserve_versions
 from opmesh_runtime.engine.failures import memory_key
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class TrialCache:
     rules: dict[Hashable, dict[Hashable, Rule]] = dataclasses.field(default_factory=dict)
 
     def rule(self, step: Step, run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
-        """Raises if the step gives what one process does under no rule."""
+        """The rule for a real pass. Raises if no rule gives one process's gradients."""
         if not run.has_batch:
             return table.without_batch()
         function, situation = step.identity, table.situation()
@@ -60,13 +61,13 @@ class TrialCache:
             return rule
         if len(table.live) == 1 or self.trials.get(function, 0) >= _MAX_TRIALS:
             return self.likeliest(function, table)
-        finding = _TrialResult(None)
+        result = _TrialResult(None)
         if step.start.complete:
-            finding = _Trial(step, run, table, self).find(terms.activation_bytes(roots))
-        rule = finding.rule or self.likeliest(function, table)
+            result = _Trial(step, run, table, self).find(terms.activation_bytes(roots))
+        rule = result.rule or self.likeliest(function, table)
         self.count, run.compares = self.count + 1, True
         self.trials[function] = self.trials.pop(function, 0) + 1
-        if finding.lasts and not (finding.blind and self.trials[function] == 1):
+        if result.conclusive and not (result.zero_gradients and self.trials[function] == 1):
             self.rules.setdefault(function, {})[situation] = rule
             self.rules[function][table.kinds, table.given] = rule
         if len(self.trials) > _FUNCTIONS_KEPT:
@@ -81,12 +82,12 @@ class TrialCache:
 
 
 class TrialAttempt:
-    """One go of a step in a trial, as its run sees it."""
+    """One execution of a step in a trial, as its run sees it."""
 
     def __init__(self, sketches: Sketches, focus: int, to_update: bool) -> None:
-        """It compares the pass with the index `focus`, and with `to_update` the later ones too."""
+        """The pass with the index `focus` is compared, and with `to_update` the later ones."""
         self.sketches, self.focus, self._to_update = sketches, focus, to_update
-        #: That of the pass in focus.
+        #: The reports of the pass in focus.
         self.table: ReportTable | None = None
         self.passes = 0
 
@@ -107,79 +108,80 @@ class TrialAttempt:
 
 
 class _TrialResult(NamedTuple):
+    """What a trial has found."""
+
     #: None if the trial has said nothing.
     rule: Rule | None
     #: False if another batch may say more.
-    lasts: bool = True
+    conclusive: bool = True
     #: Some gradients were all zero, as behind a layer that starts at zero.
-    blind: bool = False
+    zero_gradients: bool = False
 
 
 class _AttemptResult(NamedTuple):
-    """Of an attempt that has reached its pass."""
+    """What an attempt that has reached its pass in focus has measured."""
 
     report: LossReport
     values: np.ndarray[Any, Any]
     passes: int
     random: bool
-    #: That of the least precise floats that it has computed with.
+    #: The epsilon of the least precise floats that it has computed with.
     epsilon: float
-    blind: bool
+    zero_gradients: bool
     #: Where it has left Python's and NumPy's generators, and the bounds of its random indexes.
     drawn: int
 
 
 class _TrialRows(NamedTuple):
-    """Those that are tried."""
+    """The rows on which a step is tried."""
 
-    #: How many each replica gives, and this one's slots.
+    #: How many rows each replica gives, and the step's inputs with this replica's.
     counts: tuple[int, ...]
     own: list[Any]
-    #: On the lead, the slots with all of them.
+    #: On the lead, the inputs with the rows of all.
     whole: list[Any] | None
 
 
 class _Trial:
-    """Every replica takes the same steps, since each decides from what all have been told."""
+    """One trial. All replicas take the same path, since each decides from what all have seen."""
 
-    def __init__(
-        self, step: Step, run: RunContext, real: ReportTable, verdicts: TrialCache
-    ) -> None:
+    def __init__(self, step: Step, run: RunContext, real: ReportTable, cache: TrialCache) -> None:
         assert run.passes is not None
-        self._step, self._run, self._real, self._verdicts = step, run, real, verdicts
+        self._step, self._run, self._real, self._cache = step, run, real, cache
         self._group, self._passes = run.group, run.passes
         self._parameters = run.passes.gradients.parameters
         self._buffers = run.buffers.named
         # The rows of each replica's share, and those that this one runs.
-        self._shares, self._has = run.rows, 1
+        self._shares, self._own_rows = run.rows, 1
         self._differing = ""
         self._several_passes = False
 
     def find(self, activations: int) -> _TrialResult:
         with self._paused():
-            counts = self._choose(activations)
-            rows = self._rows(counts)
-            if (finding := self._compare(rows, to_update=False)) is None:
-                finding = self._compare(rows, to_update=True)
+            counts = self._choose_counts(activations)
+            rows = self._gather_rows(counts)
+            if (result := self._compare(rows, to_update=False)) is None:
+                result = self._compare(rows, to_update=True)
                 # A step that makes microbatches may need as many rows as it was written for.
                 pair = tuple(n if k else 0 for n, k in zip(self._shares, counts, strict=True))
                 if self._several_passes and pair != counts:
-                    finding = self._compare(self._rows(pair), to_update=True)
-        if finding is None:
+                    result = self._compare(self._gather_rows(pair), to_update=True)
+        if result is None:
             raise refusal(self._step.name, self._differing)
-        return finding
+        return result
 
-    def _choose(self, activations: int) -> tuple[int, ...]:
+    def _choose_counts(self, activations: int) -> tuple[int, ...]:
+        """How many rows each replica gives to the trial."""
         run, request, lead = self._run, self._step.request, self._run.lead
         found = (shares.rows_in(request.contents[slot], axes) for slot, axes in request.dealt)
-        self._has = next(filter(None, found), run.rows[self._group.rank] or 1)
+        self._own_rows = next(filter(None, found), run.rows[self._group.rank] or 1)
         with run.collective_scope(_WHAT):
-            table = self._group.gather_numbers([activations, 0 if run.borrowed else self._has])
+            table = self._group.gather_numbers([activations, 0 if run.borrowed else self._own_rows])
         sizes = [size for size, _ in table]
         rows = self._shares = tuple(int(count) for _, count in table)
         if sum(size for size, count in zip(sizes, rows, strict=True) if count) <= _WHOLE_BYTES:
             return rows
-        other = self._real.odd_one()
+        other = self._real.most_different()
         each = max(1, rows[lead] // 8, int(_WHOLE_BYTES * rows[lead] / max(sizes) / 2))
         # They are as even or as uneven as the shares are, on which a step may count.
         larger = max(2, each) if rows[lead] != rows[other] else each
@@ -189,12 +191,13 @@ class _Trial:
             taken = {lead: smaller, other: larger}
         return tuple(min(taken.get(rank, 0), count) for rank, count in enumerate(rows))
 
-    def _rows(self, counts: tuple[int, ...]) -> _TrialRows | None:
+    def _gather_rows(self, counts: tuple[int, ...]) -> _TrialRows | None:
+        """Cuts the shares, and joins them on the lead. None if any replica cannot cut its own."""
         run, request, rank = self._run, self._step.request, self._group.rank
         own, data = list(request.contents), b""
         with contextlib.suppress(Exception):
-            # One that gives none runs as many, at no weight, so that it makes as many passes.
-            has = self._has
+            # A replica that gives none runs as many, at no weight, so that it makes as many passes.
+            has = self._own_rows
             taken = counts[rank] or min(has, counts[run.lead])
             for slot, axes in request.dealt:
                 own[slot] = shares.head(own[slot], axes, has, taken)
@@ -207,18 +210,18 @@ class _Trial:
         whole = None
         with contextlib.suppress(Exception):
             if rank == run.lead:
-                parts_of = [
+                loaded = [
                     shares.load(data) for data, count in zip(given, counts, strict=True) if count
                 ]
                 sizes, joined = list(filter(None, counts)), list(own)
-                for (slot, axes), *parts in zip(request.dealt, *parts_of, strict=True):
+                for (slot, axes), *parts in zip(request.dealt, *loaded, strict=True):
                     joined[slot] = shares.join(parts, axes, sizes)
                 whole = joined
         return _TrialRows(counts, own, whole)
 
     def _compare(self, rows: _TrialRows | None, to_update: bool) -> _TrialResult | None:
-        """None if the gradients differ under every rule."""
-        whole = None if rows is None else self._whole(rows, to_update, jitter=False)
+        """Compares the whole with its parts. None if the gradients differ under every rule."""
+        whole = None if rows is None else self._run_whole(rows, to_update, jitter=False)
         if rows is None or whole is None:
             return _TrialResult(None)
         self._several_passes = whole.passes > 1
@@ -228,18 +231,18 @@ class _Trial:
         for index in itertools.count():
             if index and index >= len(rules):
                 break
-            parts, table = self._in_parts(rows, to_update, whole, rules, index)
+            parts, table = self._run_split(rows, to_update, whole, rules, index)
             if parts is None or table is None or not self._is_comparable(whole.report, table):
                 return _TrialResult(rules[0] if rules else None)
-            telling = sketches.tell(whole.values, parts)
+            informative = sketches.are_informative(whole.values, parts)
             noisy = whole.random or sketches.any_noisy(parts)
-            if noisy or not (telling or index):
-                return _TrialResult(rules[0], lasts=noisy)
-            if telling and not sketches.differing(whole.values, parts):
-                return _TrialResult(rules[index], table.nonzero > 1, whole.blind)
-            if telling:
+            if noisy or not (informative or index):
+                return _TrialResult(rules[0], conclusive=noisy)
+            if informative and not sketches.differing(whole.values, parts):
+                return _TrialResult(rules[index], table.nonzero > 1, whole.zero_gradients)
+            if informative:
                 tried[rules[index]] = parts
-        control = self._whole(rows, to_update, jitter=True)
+        control = self._run_whole(rows, to_update, jitter=True)
         if control is None:
             return _TrialResult(rules[0])
         differing = {r: sketches.differing(whole.values, tried[r], control.values) for r in tried}
@@ -249,20 +252,21 @@ class _Trial:
         return None
 
     def _is_comparable(self, whole: LossReport, table: ReportTable) -> bool:
-        """Weights that the step has chosen for reasons of its own are its own affair."""
+        """False if the step has set weights that do not add up, which it may have reasons for."""
         given = table.weights(weighting.GIVEN)
         return not table.given or weighting.adds_up(whole.given or 0, given)
 
-    def _whole(self, rows: _TrialRows, to_update: bool, jitter: bool) -> _AttemptResult | None:
-        outcome = None
+    def _run_whole(self, rows: _TrialRows, to_update: bool, jitter: bool) -> _AttemptResult | None:
+        """Runs all the rows on the lead alone, and tells every replica the result."""
+        measured = None
         if rows.whole is not None:
             group, total = self._group.alone(), (sum(rows.counts),)
-            outcome, _ = self._attempt(group, total, rows.whole, to_update, jitter, _by_rows)
+            measured, _ = self._attempt(group, total, rows.whole, to_update, jitter, _by_rows)
         with self._run.collective_scope(_WHAT):
-            data = self._group.gather_bytes(pickle.dumps(outcome) if outcome else b"")
+            data = self._group.gather_bytes(pickle.dumps(measured) if measured else b"")
         return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
 
-    def _in_parts(
+    def _run_split(
         self,
         rows: _TrialRows,
         to_update: bool,
@@ -270,9 +274,8 @@ class _Trial:
         rules: list[Rule],
         index: int,
     ) -> tuple[np.ndarray[Any, Any] | None, ReportTable | None]:
-        """Under the rule with that index. The first attempt finds out which `rules` there are."""
-
-        usual = self._verdicts.likeliest(self._step.identity, self._real)
+        """Runs the split rows under the rule with that index. The first attempt fills `rules`."""
+        usual = self._cache.likeliest(self._step.identity, self._real)
 
         def choose(table: ReportTable) -> Rule:
             rules[:] = rules or weighting.candidates(whole.report, table, self._real, usual)
@@ -282,10 +285,10 @@ class _Trial:
         sketches = Sketches(self._parameters, self._buffers())
         group.tolerant = True
         try:
-            outcome, table = self._attempt(group, rows.counts, rows.own, to_update, False, choose)
-            own = sketches.blank() if outcome is None else outcome.values
-            noisy = outcome is not None and (outcome.random or outcome.drawn != whole.drawn)
-            row = sketches.contribution(own, group.rank == self._run.lead, outcome is None, noisy)
+            measured, table = self._attempt(group, rows.counts, rows.own, to_update, False, choose)
+            own = sketches.blank() if measured is None else measured.values
+            noisy = measured is not None and (measured.random or measured.drawn != whole.drawn)
+            row = sketches.contribution(own, group.rank == self._run.lead, measured is None, noisy)
             while True:  # It ends the attempt of any replica that waits in a collective.
                 with contextlib.suppress(TrialEnded), self._run.collective_scope(_WHAT):
                     total = group.run(ALL_REDUCE, torch.from_numpy(row)).numpy()
@@ -307,22 +310,22 @@ class _Trial:
         jitter: bool,
         choose: Callable[[ReportTable], Rule],
     ) -> tuple[_AttemptResult | None, ReportTable | None]:
-        step, verdicts = self._step, self._verdicts
+        step, cache = self._step, self._cache
         step.start.restore()
         for parameter in self._parameters:
             parameter.grad = None
         focus = self._passes.count_at_update if to_update else self._passes.count
         attempt = TrialAttempt(Sketches(self._parameters, ()), focus, to_update)
 
-        def judge(run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
+        def rule_for(run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
             assert run.passes is not None
             if run.passes.count == focus:
                 attempt.table = table
             elif attempt.table is None or attempt.table.kinds != table.kinds:
-                return verdicts.likeliest(step.identity, table)
+                return cache.likeliest(step.identity, table)
             return choose(table)
 
-        run = self._run.for_trial(group, counts, attempt, judge)
+        run = self._run.for_trial(group, counts, attempt, rule_for)
         if step.has_process:  # Then draws for a batch as a whole are the same in every attempt.
             random.seed(0)
             np.random.seed(0)
@@ -363,10 +366,10 @@ class _Trial:
         gradients = [parameter.grad for parameter in self._parameters]
         # The real graph must not take the tensors that it has saved to have been written.
         written = tuple(tensor for tensor in state_index.tensors if not tensor.is_inference())
-        versions = torch.autograd.grad_mode._unsafe_preserve_version_counter(written)
+        versions = preserve_versions(written)
         python, numpy = random.getstate(), np.random.get_state()
         try:
-            with sandbox.trying(), interception.modes(()), versions:
+            with sandbox.process_patches(), interception.modes(()), versions:
                 yield
         finally:
             if not self._run.abandoned:

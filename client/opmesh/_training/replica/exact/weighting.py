@@ -37,7 +37,7 @@ class LossReport(NamedTuple):
     given: float | None
 
     def row(self) -> list[float]:
-        """It has the same length on every replica."""
+        """The report as numbers for a collective. Every replica's row has the same length."""
         terms, counts = self.terms[: MAX_TERMS + 1], self.counts[:MAX_COUNTS]
         row = [self.code, self.zero, -1 if self.given is None else self.given]
         row += [len(terms), len(counts), *counts, *(number for term in terms for number in term)]
@@ -72,6 +72,8 @@ class WeightBy(enum.Enum):
 
 
 class Weight(NamedTuple):
+    """What a term is weighted by. `at` is the index of a term or of a count."""
+
     by: WeightBy
     at: int = 0
 
@@ -94,9 +96,9 @@ class ReportTable:
         self.reports, self.rows = reports, rows
         self.live = [report for report, count in zip(reports, rows, strict=True) if count]
         kinds = {report.kinds for report in self.live}
-        #: Those of the terms, if they are the same on every replica, and few enough.
+        #: The kinds of the terms, if they are the same on every replica, and few enough.
         self.kinds = kinds.pop() if len(kinds) == 1 and len(self.live[0].terms) <= MAX_TERMS else ()
-        #: With fewer than two of these, a sum can look like a mean.
+        #: How many losses are not zero. With fewer than two, a sum can look like a mean.
         self.nonzero = sum(not report.zero for report in self.live)
         self.given = any(report.given is not None for report in self.live)
 
@@ -119,7 +121,7 @@ class ReportTable:
         return by_rows if _close(shares, by_rows, _ROUNDING) else shares
 
     def situation(self) -> Hashable:
-        """Equal for passes that one rule suits. It tells which weights are in proportion."""
+        """A key that is equal for passes that one rule suits. It says which weights agree."""
         columns = [Weight(WeightBy.TERM, at) for at in range(max(1, len(self.kinds)))]
         columns += [
             Weight(WeightBy.COUNT, at) for at in range(max(len(r.counts) for r in self.live))
@@ -154,11 +156,11 @@ class ReportTable:
         counted = all(len(report.counts) == len(report.terms) == 1 for report in self.live)
         return (Weight(WeightBy.COUNT) if counted else ROWS,)
 
-    def odd_one(self) -> int:
+    def most_different(self) -> int:
         """The replica whose loss is the least like that of the first one with rows."""
         first, *others = (rank for rank, count in enumerate(self.rows) if count)
 
-        def oddness(rank: int) -> tuple[bool, float, int]:
+        def difference(rank: int) -> tuple[bool, float, int]:
             a, b = self.reports[first], self.reports[rank]
             columns = [FIRST, Weight(WeightBy.COUNT)]
             each = [
@@ -167,7 +169,7 @@ class ReportTable:
             unlike = (a.code, a.zero, a.kinds) != (b.code, b.zero, b.kinds)
             return unlike, sum(abs(x - y) for x, y in each), abs(self.rows[first] - self.rows[rank])
 
-        return max(others, key=oddness)
+        return max(others, key=difference)
 
     def _guess_term(self, at: int) -> Weight:
         terms = [report.terms[at] for report in self.live]
@@ -223,7 +225,7 @@ def _rules(whole: LossReport, parts: ReportTable) -> Iterator[Sequence[Weight]]:
 
 
 def _classify(whole: Term, parts: ReportTable, at: int) -> Weight | None:
-    """None for a term that is the same size whatever the rows, which says nothing."""
+    """The weight that fits a term. None if the rows do not change it, which says nothing."""
     terms = [report.terms[at] for report in parts.live]
     if whole.kind is TermKind.CONTINUED:
         return SUM
