@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.devices import xla_runtime
 from tests.gpu.probes import need_gpus
 from tests.support import DEVICE_TYPE, ON_CPUS
@@ -48,7 +48,7 @@ def services():
         if not xla_runtime.is_installed():
             pytest.skip("torch_xla is not installed: run `make test-xla`")
         os.environ["PJRT_DEVICE"] = "CPU"
-    processes = LocalProcesses(workers=3, devices=f"{DEVICE_TYPE.lower()}:1")
+    processes = ProcessLauncher(workers=3, devices=f"{DEVICE_TYPE.lower()}:1")
     yield processes
     processes.close()
 

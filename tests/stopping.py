@@ -15,7 +15,7 @@ def terminate(cluster, task):
 
 def ending(cluster, pid):
     """Waits for that process to end, and says how it did."""
-    (service,) = (each for each in cluster._fleet.started() if each.pid == pid)
+    (service,) = (each for each in cluster._launcher.started() if each.pid == pid)
     return eventually(service.how_it_ended)
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from opmesh._cluster.membership import set_server_def as set_server_def
     from opmesh._cluster.membership import update_server_def as update_server_def
     from opmesh._cluster.resolver import ClusterResolver as ClusterResolver
-    from opmesh._collectives.whole import all_reduce as all_reduce
+    from opmesh._collectives.reducer import all_reduce as all_reduce
     from opmesh._functions.callback import py_function as py_function
     from opmesh._functions.function import CancellationManager as CancellationManager
     from opmesh._functions.function import function as function
@@ -99,7 +99,7 @@ _NAMES = {
         "update_server_def",
     ),
     "opmesh._cluster.resolver": ("ClusterResolver",),
-    "opmesh._collectives.whole": ("all_reduce",),
+    "opmesh._collectives.reducer": ("all_reduce",),
     "opmesh._session.executor": ("Executor",),
     "opmesh._session.ambient": ("async_wait", "executor_scope"),
     "opmesh._training.data.datasets": ("MultiDeviceIterator", "replicate_dataset"),

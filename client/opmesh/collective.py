@@ -5,11 +5,11 @@ a plain tensor. Inputs are never changed, and gradients do not flow through a co
 """
 
 from opmesh._collectives.eras import abort, reset
-from opmesh._collectives.groups import assign_group
 from opmesh._collectives.members import (
     all_gather,
     all_reduce,
     all_to_all,
+    assign_group,
     broadcast,
     reduce_scatter,
 )

@@ -14,8 +14,7 @@ import threading
 
 import pytest
 
-from opmesh._cluster.process_group import ProcessGroup
-from opmesh._cluster.service_process import ServiceProcess
+from opmesh._cluster.processes import ReapedProcesses, ServiceProcess
 from tests.chaos.program import Program
 from tests.chaos.usage import tidy
 from tests.coordinator.harness import environment, until
@@ -124,7 +123,7 @@ class Site(contextlib.ExitStack):
         super().__init__()
         self.seed, self.folder = seed, folder
         self.starting = threading.Lock()  # Guards `group`.
-        self.group = ProcessGroup()
+        self.group = ReapedProcesses()
         self.callback(self.group.close)
         self.state = self.group.folder / "state.db"
         #: Why no link can be cut, if none can.

@@ -16,7 +16,7 @@ import pytest
 
 import opmesh as om
 from opmesh._cluster.containers import container
-from opmesh._cluster.containers.engine import Engine
+from opmesh._cluster.containers.engine import DockerEngine
 from tests.client.cli.harness import Shell
 from tests.coordinator.harness import PATIENCE, TOKEN, gone, until
 from tests.deploy.containers import cluster_of, containers_of, leftovers
@@ -26,13 +26,13 @@ from tests.deploy.tools import run
 @pytest.fixture
 def nothing_left(engine, fresh, monkeypatch):
     """For a test that starts one cluster in this process."""
-    names, begin = [], Engine.__init__
+    names, begin = [], DockerEngine.__init__
 
     def noting(self):
         begin(self)
         names.append(self.name)
 
-    monkeypatch.setattr(Engine, "__init__", noting)
+    monkeypatch.setattr(DockerEngine, "__init__", noting)
     before = set(psutil.Process().children())
     yield
     [name] = names
@@ -134,7 +134,7 @@ def test_each_worker_is_shown_every_gpu_and_told_which_to_take(image, nothing_le
 
 def test_ctrl_c_during_a_request_for_a_container(image, nothing_left, monkeypatch):
     create, interrupted = docker.APIClient.create_container, threading.Event()
-    close = Engine.close
+    close = DockerEngine.close
 
     def slowly(api, *args, **options):
         if "name" in options:
@@ -143,7 +143,7 @@ def test_ctrl_c_during_a_request_for_a_container(image, nothing_left, monkeypatc
         return create(api, *args, **options)
 
     monkeypatch.setattr(docker.APIClient, "create_container", slowly)
-    monkeypatch.setattr(Engine, "close", lambda self: (close(self), interrupted.set()))
+    monkeypatch.setattr(DockerEngine, "close", lambda self: (close(self), interrupted.set()))
     with pytest.raises(KeyboardInterrupt):
         om.docker_cluster(image=image)
 

@@ -3,7 +3,7 @@
 import pytest
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from tests.gpu.probes import need_gpus
 
 
@@ -14,7 +14,7 @@ def a_gpu():
 
 @pytest.fixture(scope="session")
 def gpu_services(a_gpu):
-    processes = LocalProcesses(workers=3, devices="gpu:1")
+    processes = ProcessLauncher(workers=3, devices="gpu:1")
     yield processes
     processes.close()
 

@@ -21,8 +21,7 @@ from pathlib import Path
 
 import pytest
 
-from opmesh._cluster.process_group import ProcessGroup
-from opmesh._cluster.service_process import ServiceProcess
+from opmesh._cluster.processes import ReapedProcesses, ServiceProcess
 from opmesh_runtime.rpc.address import Address
 from tests.coordinator.harness import environment, until
 from tests.other_client import OtherClient
@@ -107,7 +106,7 @@ class Network(contextlib.ExitStack):
         super().__init__()
         self._ipv6 = ipv6
         self._hosts = []
-        self._group = ProcessGroup()
+        self._group = ReapedProcesses()
         self.callback(self._group.close)
         self._files = {
             "hosts": f"{'::1' if ipv6 else '127.0.0.1'} localhost\n",
@@ -181,7 +180,7 @@ class Network(contextlib.ExitStack):
 class _Starter:
     """A process group, whose new members run on one host."""
 
-    group: ProcessGroup
+    group: ReapedProcesses
     host: Host
 
     def start(self, command, environ, pass_fd):

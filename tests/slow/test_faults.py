@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from tests.coordinator.harness import environment
 from tests.other_client import OtherClient
 from tests.outages import check_loss_and_return, frozen, hold_the_gil, reduce_once
@@ -23,7 +23,7 @@ SILENCE = 11
 
 @pytest.fixture(scope="module")
 def services():
-    processes = LocalProcesses(workers=3, ps=1)
+    processes = ProcessLauncher(workers=3, ps=1)
     yield processes
     processes.close()
 

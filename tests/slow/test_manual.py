@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from tests import manual
 from tools import surface
 
@@ -40,7 +40,7 @@ def test_the_page_on_failures(fresh):
 
 def test_the_examples_of_the_docstrings(fresh, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    processes = LocalProcesses(workers=3, ps=1)
+    processes = ProcessLauncher(workers=3, ps=1)
     request.addfinalizer(processes.close)
     entries = [entry for entry in surface.flattened(surface.entries()) if ">>>" in entry.doc]
     assert len(entries) == manual.read("docs/api.md").count("```pycon")

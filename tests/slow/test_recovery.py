@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.collectives.control import rendezvous as groups_client
 from tests.client.training.faults import Fault, faulty_step
 from tests.client.training.oracle import assert_in_step, assert_same_model, batches, network
@@ -27,7 +27,7 @@ LARGE = 1_100_000
 
 @pytest.fixture(scope="module")
 def processes():
-    processes = LocalProcesses(workers=3)
+    processes = ProcessLauncher(workers=3)
     yield processes
     processes.close()
 

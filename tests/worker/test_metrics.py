@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from tests.coordinator.harness import scrape
 from tests.support import W0, W1, eventually, metric, metrics_page
 
@@ -16,7 +16,7 @@ from tests.support import W0, W1, eventually, metric, metrics_page
 @pytest.fixture(scope="module")
 def services():
     """Its own: on the shared cluster, what other files' tests left running would be counted."""
-    processes = LocalProcesses(workers=2)
+    processes = ProcessLauncher(workers=2)
     yield processes
     processes.close()
 

@@ -3,7 +3,7 @@
 import pytest
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.devices import xla_runtime
 
 
@@ -18,7 +18,7 @@ def xla_on_the_cpu():
 
 @pytest.fixture(scope="session")
 def xla_services(xla_on_the_cpu):
-    processes = LocalProcesses(workers=2, devices="xla:4")
+    processes = ProcessLauncher(workers=2, devices="xla:4")
     yield processes
     processes.close()
 

@@ -24,10 +24,10 @@ from opmesh_runtime.service.settings import read_credentials
 _ADDRESS: Flag[Address | None] = Flag(
     "--address", "HOST:PORT", Address.parse, None, "the coordinator (default: OPMESH_ADDRESS)"
 )
-_PATIENCE = 60.0
+_ANSWER_SECONDS = 60.0
 
 
-class Coordinator:
+class CoordinatorChannel:
     """A channel to the coordinator that the flags name. It opens no context."""
 
     @staticmethod
@@ -77,7 +77,7 @@ class Coordinator:
     def _call(self, method: Any, request: Any) -> Any:
         peer = f"the coordinator at {self.address}"
         try:
-            return unary_call(method, request, self._credentials, peer, _PATIENCE)
+            return unary_call(method, request, self._credentials, peer, _ANSWER_SECONDS)
         except UnimplementedError:
             raise not_a_coordinator(self.address) from None
         except UnavailableError:
@@ -85,5 +85,6 @@ class Coordinator:
             raise
         except DeadlineExceededError:
             raise UnavailableError(
-                f"Cannot reach {peer}: no answer in {_PATIENCE:g} s. Check that it is running."
+                f"Cannot reach {peer}: no answer in {_ANSWER_SECONDS:g} s. "
+                "Check that it is running."
             ) from None

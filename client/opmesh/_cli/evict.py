@@ -7,8 +7,8 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from opmesh._cli import options, tables
-from opmesh._cli.coordinator import Coordinator
+from opmesh._cli import options, status
+from opmesh._cli.coordinator import CoordinatorChannel
 from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
 from opmesh_runtime.status.summary import ContextSummary, summarise
 
@@ -23,12 +23,12 @@ def add_to(commands: options.Commands) -> None:
     parser.add_argument(
         "context", metavar="CONTEXT", help="its id as `opmesh status` shows it, or a unique prefix"
     )
-    Coordinator.add_flags(parser)
+    CoordinatorChannel.add_flags(parser)
     parser.set_defaults(command=_evict)
 
 
 def _evict(arguments: argparse.Namespace) -> int:
-    with Coordinator(arguments) as coordinator:
+    with CoordinatorChannel(arguments) as coordinator:
         contexts = summarise(coordinator.address, coordinator.status()).contexts
         context = choose(arguments.context, contexts)
         coordinator.detach(int(context.id, 16))
@@ -36,7 +36,7 @@ def _evict(arguments: argparse.Namespace) -> int:
         print(json.dumps(dataclasses.asdict(context), indent=2))
     else:
         handles = f"{context.handles} handle{'' if context.handles == 1 else 's'}"
-        print(f"Evicted {_name(context)}, which held {handles} and {tables.size(context.bytes)}.")
+        print(f"Evicted {_name(context)}, which held {handles} and {status.size(context.bytes)}.")
     return 0
 
 
@@ -56,4 +56,4 @@ def choose(text: str, contexts: Sequence[ContextSummary]) -> ContextSummary:
 
 
 def _name(context: ContextSummary) -> str:
-    return tables.printable(f"{context.id} ({context.client})") if context.client else context.id
+    return status.printable(f"{context.id} ({context.client})") if context.client else context.id

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import re
 import signal
+import subprocess
 import sys
+import time
+from collections.abc import Mapping, Sequence
 
 from opmesh._cli import options
-from opmesh._cli.script import Script
-from opmesh._cluster.processes import LocalProcesses, without_tls
+from opmesh._cluster.processes import ProcessLauncher, without_tls
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 
@@ -39,7 +42,7 @@ def _run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    cluster = LocalProcesses(arguments.workers, arguments.ps, arguments.devices)
+    cluster = ProcessLauncher(arguments.workers, arguments.ps, arguments.devices)
     with contextlib.closing(cluster):
         environ = without_tls(os.environ)
         environ |= {"OPMESH_ADDRESS": cluster.address, "OPMESH_TOKEN": cluster.token}
@@ -64,3 +67,73 @@ def _check_script(command: list[str]) -> None:
     else:
         return
     raise InvalidArgumentError(f"Cannot run {path}: {problem}. Give the path of a Python script.")
+
+
+_RELAYED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_POLL_SECONDS = 0.02
+#: How long a script has to end after SIGTERM or SIGHUP.
+_GRACE_SECONDS = 10.0
+
+
+class Script:
+    """Starts when it is made. Only the main thread may use it.
+
+    Under a terminal the script shares this process's group, so that it can read the keyboard and
+    Ctrl-C reaches it directly. Otherwise it leads a group of its own: a signal to this group then
+    reaches it only by way of this process, and its children can be ended with it.
+
+    Attributes:
+        target: What to pass to `os.kill` to reach it.
+    """
+
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        self._shares_group = _has_terminal()
+        self._process = subprocess.Popen(
+            command, env=environ, process_group=None if self._shares_group else 0
+        )
+        self.target = self._process.pid if self._shares_group else -self._process.pid
+
+    def wait(self) -> int:
+        """Returns its exit code, as a shell would give it. The relayed signals stay blocked."""
+        # They stay so because a second Ctrl-C must not interrupt the cleaning up that follows.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
+        deadline = math.inf
+        while (code := self._process.poll()) is None:
+            number, from_terminal = _next_signal()
+            if number == signal.SIGINT:
+                if not (from_terminal and self._shares_group):
+                    self._send(number)
+            elif number and signal.getsignal(number) != signal.SIG_IGN:
+                self._send(number)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                self._send(signal.SIGKILL)
+        return code if code >= 0 else 128 - code
+
+    def close(self) -> None:
+        """Kills what is left of it."""
+        if self._process.returncode is None or not self._shares_group:
+            self._send(signal.SIGKILL)
+        self._process.wait()
+
+    def _send(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(self.target, number)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _next_signal() -> tuple[int, bool]:
+    """A signal that came in the next moment, or 0, and whether the terminal sent it."""
+    if sys.platform == "darwin":  # It has no `sigtimedwait`, so the sender is not known.
+        time.sleep(_POLL_SECONDS)
+        return (signal.sigwait(_RELAYED), True) if signal.sigpending() & _RELAYED else (0, False)
+    else:
+        received = signal.sigtimedwait(_RELAYED, _POLL_SECONDS)
+        return (received.si_signo, received.si_pid == 0) if received else (0, False)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import yaml
 
 from opmesh._cli import options
-from opmesh._cli.coordinator import Coordinator
+from opmesh._cli.coordinator import CoordinatorChannel
 from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
 from opmesh_runtime.membership import cluster_file
@@ -33,7 +33,7 @@ def add_to(commands: options.Commands) -> None:
         description="Prints the server_def as YAML or JSON, which `apply` takes back.",
         allow_abbrev=False,
     )
-    Coordinator.add_flags(get)
+    CoordinatorChannel.add_flags(get)
     get.set_defaults(command=_get)
 
     apply = actions.add_parser(
@@ -52,12 +52,12 @@ def add_to(commands: options.Commands) -> None:
         type=options.checked(integer(0, 2**64 - 1)),
         help="change nothing unless this is the present version",
     )
-    Coordinator.add_flags(apply)
+    CoordinatorChannel.add_flags(apply)
     apply.set_defaults(command=_apply)
 
 
 def _get(arguments: argparse.Namespace) -> int:
-    with Coordinator(arguments) as coordinator:
+    with CoordinatorChannel(arguments) as coordinator:
         document = cluster_file.to_document(coordinator.server_def())
     if arguments.json:
         print(json.dumps(document, indent=2))
@@ -68,7 +68,7 @@ def _get(arguments: argparse.Namespace) -> int:
 
 def _apply(arguments: argparse.Namespace) -> int:
     given = _read(arguments.file)
-    with Coordinator(arguments) as coordinator:
+    with CoordinatorChannel(arguments) as coordinator:
         try:
             wanted = cluster_file.normalize(given, coordinator.server_def().cluster.as_dict())
         except ValueError as problem:
@@ -84,7 +84,7 @@ def _apply(arguments: argparse.Namespace) -> int:
 
 
 def _replace(
-    coordinator: Coordinator, wanted: ServerDef, if_version: int | None
+    coordinator: CoordinatorChannel, wanted: ServerDef, if_version: int | None
 ) -> tuple[ServerDef, ServerDef]:
     """Gives the definition that it replaced, even if others change it too, and the new one."""
     for _ in range(5 if if_version is None else 0):

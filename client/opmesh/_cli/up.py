@@ -12,8 +12,8 @@ import sys
 
 from opmesh._cli import options
 from opmesh._cluster import containers
-from opmesh._cluster.fleet import COORDINATOR, LOOPBACK, Fleet
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.launcher import COORDINATOR, LOOPBACK, ClusterLauncher
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnavailableError
@@ -67,14 +67,14 @@ def _up(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _start(arguments: argparse.Namespace, token: str | None) -> Fleet:
+def _start(arguments: argparse.Namespace, token: str | None) -> ClusterLauncher:
     size, listen = (arguments.workers, arguments.ps, arguments.devices), arguments.listen
     if arguments.docker:
         image = arguments.image or containers.DEFAULT_IMAGE
         return containers.start(*size, image=image, listen=listen, token=token, metrics=False)
     if arguments.image:
         raise InvalidArgumentError("--image is for a cluster of containers. Add --docker.")
-    return LocalProcesses(*size, listen=listen, token=token, metrics=False)
+    return ProcessLauncher(*size, listen=listen, token=token, metrics=False)
 
 
 def _stop_on_signals() -> None:
@@ -86,7 +86,7 @@ def _stop_on_signals() -> None:
             signal.signal(number, lambda *_: stop.cancel(CancelledError("It was stopped.")))
 
 
-def _announce(cluster: Fleet, token: str | None, as_json: bool) -> None:
+def _announce(cluster: ClusterLauncher, token: str | None, as_json: bool) -> None:
     services = {short_task(service.ready.task): service for service in cluster.started()}
     if as_json:
         pids = {task: service.pid for task, service in services.items()}
@@ -103,7 +103,7 @@ def _announce(cluster: Fleet, token: str | None, as_json: bool) -> None:
     sys.stdout.flush()
 
 
-def _report_deaths(cluster: Fleet, directory: Directory) -> None:
+def _report_deaths(cluster: ClusterLauncher, directory: Directory) -> None:
     running = cluster.started()
     while True:
         Promise[None]().wait(_POLL_SECONDS)

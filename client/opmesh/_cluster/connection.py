@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import NoReturn, Self
 
-from opmesh._cluster import attaching
 from opmesh._collectives.options import integer
 from opmesh._functions.future import seconds
 from opmesh._session import process
 from opmesh._session.ambient import current_body, current_client
+from opmesh._session.client import Client
 from opmesh._session.settings import settings
-from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_protos.v1 import common_pb2
+from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, short_task
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
     UnauthenticatedError,
 )
+from opmesh_runtime.membership.attachment import Attachment
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
@@ -147,7 +151,7 @@ def connect_with(
     with process.lock:
         client = current_client()
         if (directory := client.engine.directory) is None:
-            attaching.join(client, Directory(address, credentials), timeout, lease, namespace or "")
+            attach(client, Directory(address, credentials), timeout, lease, namespace or "")
             return Connection(address, client.engine.directory)
     if not Address.parse(address).resolves_like(Address.parse(directory.address)):
         raise already_connected(directory.address)
@@ -182,7 +186,7 @@ def wait_for_workers(count: int, *, job: str = "worker", timeout: float | None =
         )
     tasks = up(directory.tasks)
     if sum(not versions.mismatch_error("", task.name, task.versions) for task in tasks) < count:
-        attaching.check_versions(tasks)
+        check_versions(tasks)
 
 
 def list_devices() -> list[str]:
@@ -202,3 +206,72 @@ def reset() -> None:
         process.close(process.existing())
     finally:
         settings.forget()
+
+
+def attach(client: Client, directory: Directory, timeout: float, lease: float, name: str) -> None:
+    """The caller holds `process.lock`. If it raises, the directory is closed."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(directory.close)
+        directory.wait_ready(timeout)
+        check_versions(directory.tasks.values())
+        attachment = _attach(client, directory, timeout, lease, name)
+        undo.callback(attachment.close)
+        client.engine.join(directory)
+        process.attachment = attachment
+        undo.pop_all()
+    process.close_first_at_exit()
+
+
+def check_versions(tasks: Iterable[TaskInfo]) -> None:
+    """Raises if any that is alive has another release of opmesh."""
+    for task in tasks:
+        if task.alive and (error := versions.mismatch_error(LOCAL_TASK, task.name, task.versions)):
+            raise error
+
+
+@contextlib.contextmanager
+def fresh_client(
+    directory: Directory, timeout: float, error: FailedPreconditionError
+) -> Iterator[None]:
+    """If the block succeeds, a fresh client takes over, and the last one's work ends with `error`.
+
+    All that can fail is done before the block.
+    """
+    context, fresh = _connected(directory).context, process.new_client()
+    with contextlib.ExitStack() as undo:
+        undo.callback(fresh.engine.close, error)
+        name = context.description.namespace
+        attachment = _attach(fresh, directory, timeout, context.lease, name)
+        undo.callback(attachment.close)
+        yield
+        with process.lock:
+            _connected(directory)
+            fresh.engine.join(directory)
+            undo.pop_all()
+            old, detached = process.replace(fresh, attachment)
+            undo.callback(detached.close)
+            undo.callback(old.engine.close, error)
+
+
+def _connected(directory: Directory) -> Client:
+    client = process.existing()
+    if client is None or client.engine.directory is not directory:
+        raise FailedPreconditionError(f"The connection to {directory.peer} has been closed.")
+    return client
+
+
+def _attach(
+    client: Client, directory: Directory, timeout: float, lease: float, name: str
+) -> Attachment:
+    context = client.context
+    description = common_pb2.Context(id=context.id, namespace=name)
+    description.lease.FromNanoseconds(math.ceil(lease * 1e9))
+
+    def dial(worker: common_pb2.Endpoint) -> None:
+        context.link_to(worker)
+
+    attachment = Attachment(directory, description, dial)
+    attachment.start(timeout)
+    attachment.ended.on_done(lambda ended: context.links.close(ended.error))  # type: ignore[arg-type]
+    context.describe(description)
+    return attachment

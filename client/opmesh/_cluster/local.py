@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable, Iterable
 
 from opmesh._cluster import connection, containers
-from opmesh._cluster.fleet import COORDINATOR, Fleet
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.launcher import COORDINATOR, ClusterLauncher
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh._session import process
 from opmesh_runtime.base.device_spec import short_task, task_name
 from opmesh_runtime.rpc.credentials import Credentials
 
 # How long news of a change gets to reach this process. It takes milliseconds.
-_NEWS_SECONDS = 15.0
+_UPDATE_SECONDS = 15.0
 
 
 class LocalCluster(connection.Connection):
@@ -27,56 +27,56 @@ class LocalCluster(connection.Connection):
         token: What other processes need to connect.
     """
 
-    def __init__(self, fleet: Fleet) -> None:
-        super().__init__(fleet.address, None)
-        self.token = fleet.token
-        self._fleet = fleet
+    def __init__(self, launcher: ClusterLauncher) -> None:
+        super().__init__(launcher.address, None)
+        self.token = launcher.token
+        self._launcher = launcher
 
     def pid(self, task: str) -> int:
         """The id of the task's process, as this machine knows it."""
-        return self._holding(task).pid(task)
+        return self._launcher_for(task).pid(task)
 
     def metrics_url(self, task: str) -> str:
         """Where Prometheus can scrape the task."""
-        return self._holding(task).metrics_url(task)
+        return self._launcher_for(task).metrics_url(task)
 
     def add_worker(self, job: str = "worker") -> str:
         """Starts one more worker, and returns its task once that is usable."""
-        task = self._fleet.add_worker(job)
+        task = self._launcher.add_worker(job)
         self._catch_up()
         return short_task(task)
 
     def kill(self, task: str) -> None:
         """Sends SIGKILL. It does nothing to a task that is dead."""
-        self._holding(task).kill(task)
+        self._launcher_for(task).kill(task)
         directory = self._directory()
         # So that what the caller does next does not depend on how fast the news travels.
         if task != COORDINATOR and directory is not None and directory.refresh(timeout=1.0):
             name = task_name(task)
-            directory.wait_for(lambda now: name not in now or not now[name].alive, _NEWS_SECONDS)
+            directory.wait_for(lambda now: name not in now or not now[name].alive, _UPDATE_SECONDS)
 
     def restart(self, task: str) -> None:
         """Starts a new process under the task's name, and returns once it is usable."""
-        self._holding(task).restart(task)
+        self._launcher_for(task).restart(task)
         self._catch_up()
 
     def _catch_up(self) -> None:
         if (directory := self._directory()) is not None:
-            directory.refresh_with_retry(_NEWS_SECONDS)
+            directory.refresh_with_retry(_UPDATE_SECONDS)
 
-    def _holding(self, task: str) -> Fleet:
+    def _launcher_for(self, task: str) -> ClusterLauncher:
         """The services, under the names that updates by any client have given them."""
         if task != COORDINATOR and (directory := self._directory()) is not None:
             directory.refresh(timeout=1.0)
-            self._fleet.rename({t.own_address: t.name for t in directory.tasks.values()})
-        return self._fleet
+            self._launcher.rename({t.own_address: t.name for t in directory.tasks.values()})
+        return self._launcher
 
     def _close(self, finish: bool) -> None:
         try:
             while self._directory() is not None:
                 process.close(process.existing(), finish)
         finally:
-            self._fleet.close()
+            self._launcher.close()
 
 
 def local_cluster(workers: int = 2, ps: int = 0, devices: str = "cpu:1") -> LocalCluster:
@@ -87,7 +87,7 @@ def local_cluster(workers: int = 2, ps: int = 0, devices: str = "cpu:1") -> Loca
         ps: How many the job "ps" has.
         devices: What each offers, such as "cpu:2".
     """
-    return _connected(lambda: LocalProcesses(workers, ps, devices))
+    return _connected(lambda: ProcessLauncher(workers, ps, devices))
 
 
 def docker_cluster(
@@ -110,13 +110,13 @@ def docker_cluster(
     return _connected(lambda: containers.start(workers, ps, devices, image=image, mounts=mounts))
 
 
-def _connected(start: Callable[[], Fleet]) -> LocalCluster:
+def _connected(start: Callable[[], ClusterLauncher]) -> LocalCluster:
     client = process.client()
     if client.engine.directory is not None:
         raise connection.already_connected(client.engine.directory.address)
     with contextlib.ExitStack() as undo:
-        fleet = start()
-        undo.callback(fleet.close)
-        connection.connect_with(fleet.address, Credentials(fleet.token))
+        launcher = start()
+        undo.callback(launcher.close)
+        connection.connect_with(launcher.address, Credentials(launcher.token))
         undo.pop_all()
-    return LocalCluster(fleet)
+    return LocalCluster(launcher)

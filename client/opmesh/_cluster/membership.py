@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 
-from opmesh._cluster import attaching
+from opmesh._cluster import connection
 from opmesh._session.ambient import current_body, current_client
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.cancellation import check_cancelled
@@ -68,7 +68,7 @@ def set_server_def(server_def: ServerDef) -> ServerDef:
         "This belongs to a context that om.set_server_def has closed. Make it again, or use "
         "om.update_server_def, which keeps the state of the tasks that stay."
     )
-    with attaching.afresh(directory, _UPDATE_SECONDS, ended):
+    with connection.fresh_client(directory, _UPDATE_SECONDS, ended):
         return _update(directory, request)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from opmesh._collectives.issuing import at_hand, issue
-from opmesh._collectives.options import OrderingToken, make_spec
+from opmesh._collectives.dispatch import fetched, issue
+from opmesh._collectives.options import OrderingToken, integer, make_spec
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_runtime.base.errors import InvalidArgumentError
 
 Key = int | torch.Tensor
 
@@ -109,8 +110,37 @@ def broadcast(
     """
     keys, kind = _keys(group_size, group_key, instance_key), CollectiveSpec.KIND_BROADCAST
     spec = make_spec(kind, keys, "sum", implementation, timeout, ordering_token)
-    return issue(t, spec, at_hand(is_source))
+    return issue(t, spec, fetched(is_source))
 
 
 def _keys(group_size: Key, group_key: Key, instance_key: Key) -> tuple[Key, Key, Key]:
-    return at_hand(group_size), at_hand(group_key), at_hand(instance_key)
+    return fetched(group_size), fetched(group_key), fetched(instance_key)
+
+
+def assign_group(group_assignment: Any, device_index: Any, base_key: Any = 1) -> tuple[int, int]:
+    """The size and key of the group that a device belongs to.
+
+    Args:
+        group_assignment: A row of device indexes for each group, as lists, an array or a tensor.
+        device_index: The caller's, which must be in exactly one row.
+        base_key: The key of the first row. The others count up from it.
+
+    Example:
+        >>> om.collective.assign_group([[0, 1], [2, 3]], 2, base_key=10)
+        (2, 11)
+    """
+    wanted, base = integer("device_index", device_index), integer("base_key", base_key)
+    table = group_assignment.tolist() if hasattr(group_assignment, "tolist") else group_assignment
+    try:
+        rows = [[integer("A device index", index) for index in row] for row in table]
+    except TypeError:
+        raise InvalidArgumentError(
+            f"group_assignment must be rows of integers, like [[0, 1], [2, 3]], not {table!r}."
+        ) from None
+    places = [number for number, row in enumerate(rows) for index in row if index == wanted]
+    if len(places) != 1:
+        problem = f"appears {len(places)} times" if places else "is not"
+        raise InvalidArgumentError(
+            f"Device index {wanted} {problem} in the group assignment {rows}. Put it there once."
+        )
+    return len(rows[places[0]]), base + places[0]

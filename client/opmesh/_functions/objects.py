@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from opmesh._functions.calls import Call
-from opmesh._functions.class_watcher import ClassWatcher
-from opmesh._functions.reference import Ref
+from opmesh._functions.reference import ClassWatcher, Ref
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name

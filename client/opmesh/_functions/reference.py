@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from opmesh._functions.class_watcher import ClassWatcher
+import torch
+
+from opmesh._execution.captures import CaptureGuard
 from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
+from opmesh._session import user_code
 from opmesh._session.handle import Handle
+from opmesh._tensor import transfer
 
 T = TypeVar("T")
 
@@ -50,3 +54,28 @@ class Ref(Generic[T]):
         from opmesh._functions.objects import fetch_object  # It makes calls, which take references.
 
         return fetch_object(self)
+
+
+class ClassWatcher:
+    """Threads may race to change it, which only sends a class that did not need to be."""
+
+    def __init__(self) -> None:
+        self._unchanged: dict[type, CaptureGuard] = {}
+        self._changed: tuple[type, ...] = ()
+
+    def add(self, value: Any) -> None:
+        """The user's classes of all that it holds."""
+        met, _ = transfer.reachable(value, lambda each: isinstance(each, torch.Tensor))
+        kinds = {each if isinstance(each, type) else type(each) for each in met.values()}
+        for cls in {base for kind in kinds for base in kind.__mro__}:
+            known = cls in self._unchanged or cls in self._changed
+            if not known and user_code.travels_by_value(cls.__module__):
+                self._unchanged[cls] = CaptureGuard(cls)
+
+    def changed(self) -> tuple[type, ...]:
+        """Those that have ever changed, which each later call is to bring along."""
+        for cls, watch in list(self._unchanged.items()):
+            if not watch.unchanged():
+                self._changed += (cls,)
+                self._unchanged.pop(cls, None)
+        return self._changed

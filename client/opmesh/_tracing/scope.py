@@ -14,8 +14,8 @@ from types import FrameType
 
 from opmesh._session.ambient import current_body, current_client, current_executor
 from opmesh._session.client import Client
-from opmesh._tracing import events
-from opmesh._tracing.gathering import Part, gather
+from opmesh._tracing import timeline
+from opmesh._tracing.timeline import TaskTrace, gather
 from opmesh_runtime.base import promise
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.base.ids import random_id
@@ -77,7 +77,7 @@ class _Recording:
         self._serial = client.context.tracing.serial + 1
         self._began = recorder.now()
         self._lock = threading.RLock()  # Guards `_parts`. Any thread may close the context.
-        self._parts: list[Part] = []
+        self._parts: list[TaskTrace] = []
 
     def start(self) -> None:
         self._client.context.tracing.start(self._serial, _LIMIT)
@@ -89,9 +89,9 @@ class _Recording:
             self._end()
         finally:
             with _replacing(target) as temporary, temporary.open("w", encoding="utf-8") as file:
-                events.write(file, self._parts, self._began, self.notes)
+                timeline.write(file, self._parts, self._began, self.notes)
             for part in self._parts:
-                for note in events.notes_on(part):
+                for note in timeline.notes_on(part):
                     _log.warning("%s is incomplete. %s", target, note)
 
     def _end(self) -> None:

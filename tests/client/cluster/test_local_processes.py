@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -33,7 +33,7 @@ def test_tasks_are_started_killed_restarted_and_added(nothing_left, monkeypatch,
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("OPMESH_TASK", "7")
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(contextlib.closing(LocalProcesses(1, 1, "cpu:2")))
+        cluster = stack.enter_context(contextlib.closing(ProcessLauncher(1, 1, "cpu:2")))
         directory = Directory(cluster.address, Credentials(cluster.token))
         stack.callback(directory.close)
         directory.wait_ready(PATIENCE)
@@ -74,13 +74,13 @@ def test_tasks_are_started_killed_restarted_and_added(nothing_left, monkeypatch,
 @pytest.mark.parametrize("arguments", [(-1, 0, "cpu"), (1.5, 0, "cpu"), (1, 0, "abacus")])
 def test_bad_arguments_start_nothing(nothing_left, arguments):
     with pytest.raises((TypeError, ValueError)):
-        LocalProcesses(*arguments)
+        ProcessLauncher(*arguments)
 
 
 def test_a_service_that_refuses_to_start_gives_its_reason_once(nothing_left, monkeypatch, capfd):
     monkeypatch.setenv("OPMESH_LIVENESS_TIMEOUT", "soon")
     with pytest.raises(InvalidArgumentError, match=r"coordinator could not start.*LIVENESS"):
-        LocalProcesses()
+        ProcessLauncher()
     assert capfd.readouterr() == ("", "")
 
 
@@ -88,15 +88,15 @@ def test_a_worker_that_crashes_at_its_start_is_reported(nothing_left, monkeypatc
     (tmp_path / "torch.py").write_text("import os; os._exit(9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(UnavailableError, match=r"worker could not start.*code 9"):
-        LocalProcesses()
+        ProcessLauncher()
 
 
 OWNER = """
 import os, sys, threading
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 
 clusters = []
-starter = threading.Thread(target=lambda: clusters.append(LocalProcesses(workers=1)))
+starter = threading.Thread(target=lambda: clusters.append(ProcessLauncher(workers=1)))
 starter.start()
 starter.join()
 [cluster] = clusters

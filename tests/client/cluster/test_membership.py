@@ -16,7 +16,7 @@ import torch
 
 import opmesh as om
 from opmesh._cluster.local import LocalCluster
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from opmesh._session import process
 from tests.support import HOST, W0, W1, W2, eventually, full, metric
 
@@ -36,7 +36,7 @@ def intact():
 @pytest.fixture
 def cluster(intact, fresh):
     """Four workers, which get their names back afterwards unless the test has killed one."""
-    processes = intact.pop() if intact else LocalProcesses(workers=4)
+    processes = intact.pop() if intact else ProcessLauncher(workers=4)
     with contextlib.ExitStack() as discard:
         discard.callback(processes.close)
         om.connect(processes.address, token=processes.token)

@@ -5,13 +5,13 @@ import threading
 import pytest
 
 import opmesh as om
-from opmesh._cluster.processes import LocalProcesses
+from opmesh._cluster.processes import ProcessLauncher
 from tests.support import eventually
 
 
 @pytest.fixture(scope="module")
 def processes():
-    processes = LocalProcesses(workers=3, ps=2)
+    processes = ProcessLauncher(workers=3, ps=2)
     yield processes
     processes.close()
 

@@ -51,7 +51,7 @@ def test_a_worker_that_joins_later_is_refused_and_training_goes_on(fresh, tmp_pa
         strategy = om.MirroredStrategy()
         assert strategy.run(lambda: 1).values == [1]
         path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-        cluster._fleet._environ["PYTHONPATH"] = path
+        cluster._launcher._environ["PYTHONPATH"] = path
         cluster.add_worker()
         with refused(W1):
             om.wait_for_workers(2)

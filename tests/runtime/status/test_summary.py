@@ -4,7 +4,8 @@ import datetime
 
 import pytest
 
-from opmesh._cli import evict, tables
+from opmesh._cli import evict
+from opmesh._cli.status import render
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
@@ -69,7 +70,7 @@ def test_each_absent_member_is_named_with_what_it_is_doing():
     ]
     summary = summarise("head:1", status)
     assert [task.state for task in summary.tasks[3:]] == ["alive", "no answer", "lost"]
-    assert f"absent:  {device(2)}, which has not issued it" in tables.render(summary)
+    assert f"absent:  {device(2)}, which has not issued it" in render(summary)
 
 
 def test_a_member_that_has_finished_is_not_absent():
@@ -93,7 +94,7 @@ def test_a_forming_group_counts_devices_under_any_instance_key_but_in_one_namesp
         ("forming", 2),
         ("forming", 1),
     ]
-    assert "2 of 3 devices have come" in tables.render(summarise("head:1", status))
+    assert "2 of 3 devices have come" in render(summarise("head:1", status))
 
 
 def test_keys_that_opmesh_picked_are_hidden_and_belong_to_their_context():
@@ -103,7 +104,7 @@ def test_keys_that_opmesh_picked_are_hidden_and_belong_to_their_context():
     assert [(w.name, w.group_key, w.instance_key, w.joined) for w in merge_waits(status)] == [
         ("all_reduce", None, None, 1)
     ] * 2
-    assert "20" not in tables.render(summarise("head:1", status))
+    assert "20" not in render(summarise("head:1", status))
 
 
 @pytest.mark.parametrize("witness", [0, 1])
@@ -117,7 +118,7 @@ def test_a_group_is_listed_once_and_is_broken_if_any_member_says_so(witness):
         (2, "broken", "It timed out."),
         (1, "formed", None),
     ]
-    assert "is broken: It timed out." in tables.render(summarise("head:1", status))
+    assert "is broken: It timed out." in render(summarise("head:1", status))
 
 
 @pytest.fixture
@@ -141,7 +142,7 @@ def test_contexts_add_up_what_the_workers_hold(summary):
         ("abc", "away", 0, 0, 5),
         ("d", "unlisted", 4, 2**21, None),
     ]
-    page = tables.render(summary)
+    page = render(summary)
     assert all(text in page for text in ("spare:9", "2.0 MiB", "away: ends in 5 s", "train.py"))
     assert "\x1b" not in page
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from opmesh._cluster.fleet import LOOPBACK, Fleet
+from opmesh._cluster.launcher import LOOPBACK, ClusterLauncher
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from opmesh_runtime.rpc.address import Address
 
@@ -26,7 +26,7 @@ def start(
     listen: Address = LOOPBACK,
     token: str | None = None,
     metrics: bool = True,
-) -> Fleet:
+) -> ClusterLauncher:
     check_image(image)
     paths = _existing_paths(mounts)
     if listen.host not in (LOOPBACK.host, "localhost"):
@@ -41,9 +41,9 @@ def start(
             "A cluster of containers needs the `docker` package, which is in opmesh's extra of "
             "that name: pip install 'opmesh[docker]'."
         ) from missing
-    from opmesh._cluster.containers.fleet import Containers
+    from opmesh._cluster.containers.launcher import ContainerLauncher
 
-    return Containers(
+    return ContainerLauncher(
         workers, ps, devices, image, paths, port=listen.port, token=token, metrics=metrics
     )
 

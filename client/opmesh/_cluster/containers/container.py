@@ -16,8 +16,8 @@ from typing import Any
 from docker.errors import APIError
 
 from opmesh._cluster.containers import sweep
-from opmesh._cluster.containers.engine import Engine, explained
-from opmesh._cluster.service_process import START_SECONDS, describe_exit
+from opmesh._cluster.containers.engine import DockerEngine, explained
+from opmesh._cluster.processes import START_SECONDS, describe_exit
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -47,7 +47,9 @@ class Container:
 
     ready: readiness.Ready
 
-    def __init__(self, engine: Engine, role: str, name: str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, engine: DockerEngine, role: str, name: str, options: Mapping[str, Any]
+    ) -> None:
         self.name, self.title = name, f"container {name}"
         self.pid: int | None = None
         self._engine, self._api, self._role = engine, engine.api, role

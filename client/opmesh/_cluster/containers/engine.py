@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import platform
+import re
 import secrets
 import sys
 import threading
 import urllib.parse
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import docker
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, NotFound
 
 from opmesh._cluster.containers import sweep
-from opmesh._cluster.process_group import ProcessGroup
+from opmesh._cluster.processes import ReapedProcesses
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     InternalError,
+    NotFoundError,
     OpmeshError,
     UnavailableError,
 )
@@ -33,7 +37,7 @@ _log = logging.getLogger("opmesh")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
-class Engine:
+class DockerEngine:
     """Whatever is made with its `labels` is removed by `close`, or else when this process dies.
 
     Attributes:
@@ -43,19 +47,19 @@ class Engine:
     def __init__(self) -> None:
         self.name = f"opmesh-{secrets.token_hex(4)}"
         self.labels = {sweep.LABEL: self.name}
-        self.api = ask(_connect, "connect").result()
+        self.api = in_background(_connect, "connect").result()
         self._changed = threading.Condition()  # Guards the two fields below.
         self._running = Counter[str]()  # Requests, by kind.
         self._closed = False
-        self._reaper = ProcessGroup([sys.executable, "-P", sweep.__file__, self.name])
+        self._reaper = ReapedProcesses([sys.executable, "-P", sweep.__file__, self.name])
 
     def change(self, request: Callable[[], T], purpose: str) -> Promise[T]:
-        """Like `ask`, for a request that makes something, which `close` must not overtake."""
-        return ask(lambda: self._counted("change", request), purpose)
+        """Like `in_background`, for a request that makes something, so `close` must wait for it."""
+        return in_background(lambda: self._counted("change", request), purpose)
 
     def watch(self, request: Callable[[], T], purpose: str) -> Promise[T]:
-        """Like `ask`, for a request that ends with its container at the latest."""
-        return ask(lambda: self._counted("watch", request), purpose)
+        """Like `in_background`, for a request that ends with its container at the latest."""
+        return in_background(lambda: self._counted("watch", request), purpose)
 
     def close(self) -> None:
         """No cancel token ends it. If it fails or is interrupted, the reaper stays to try again."""
@@ -88,7 +92,7 @@ class Engine:
             self._changed.wait_for(lambda: not self._running[kind])
 
 
-def ask(request: Callable[[], T], purpose: str) -> Promise[T]:
+def in_background(request: Callable[[], T], purpose: str) -> Promise[T]:
     """Runs it on another thread, so that a wait for it can end while the request stays whole."""
     promise = Promise[T]()
 
@@ -140,3 +144,96 @@ def _root_cause(error: Exception) -> str:
             return cause.strerror
         cause = cause.__cause__ or cause.__context__
     return str(error)
+
+
+# The user of opmesh's own image.
+_UNPRIVILEGED = "10001:10001"
+_PROBE = "import os, platform; print(platform.python_version(), len(os.sched_getaffinity(0)))"
+_ANSWER = re.compile(r"^((\d+\.\d+)\S*) (\d+)$", re.MULTILINE)
+_PROBE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    #: Whom its containers run as, which is never root.
+    user: str
+    #: How many a container can use. The engine's machine may be a virtual one.
+    cores: int
+
+
+def check_runnable(engine: DockerEngine, name: str) -> Image:
+    details = in_background(lambda: _find(engine, name), f"find the image {name}").result()
+    user = details["Config"].get("User") or "root"
+    if user.partition(":")[0] in ("root", "0"):
+        user = _UNPRIVILEGED
+    output = engine.change(lambda: _probe(engine, name, user), f"run the image {name}").result()
+    if (answer := _ANSWER.search(output)) is None:
+        raise FailedPreconditionError(
+            f"The image {name} cannot run `python`: {output.strip() or 'it printed nothing'}. "
+            f"Use one that is built from opmesh's Dockerfile."
+        )
+    ours = platform.python_version()
+    minor = ".".join(ours.split(".")[:2])
+    if answer[2] != minor:
+        raise FailedPreconditionError(
+            f"The image {name} has Python {answer[1]} and this process has Python {ours}, but "
+            f"functions cannot travel between minor versions. Use Python {answer[2]} here, or "
+            f"build the image with `--build-arg BASE_IMAGE=python:{minor}-slim-bookworm`."
+        )
+    return Image(name, user, int(answer[3]))
+
+
+def _find(engine: DockerEngine, name: str) -> dict[str, Any]:
+    inspect: Callable[[str], dict[str, Any]] = engine.api.inspect_image
+    with contextlib.suppress(NotFound):
+        return inspect(name)
+    if "/" not in name:  # On a public registry it could be anybody's.
+        why = "a name with no registry or namespace is never pulled"
+    elif failure := _pull(engine, name):
+        why = f"pulling it failed: {failure}"
+    else:
+        return inspect(name)
+    raise NotFoundError(
+        f"The Docker engine has no image {name}, and {why}. To build it, run "
+        f"`docker build --tag {name} .` in a clone of opmesh."
+    )
+
+
+def _pull(engine: DockerEngine, name: str) -> str | None:
+    """Gives the reason if it fails."""
+    _log.warning("The Docker engine has no image %s, so pulling it, which may take minutes.", name)
+    try:
+        steps = list(engine.api.pull(name, stream=True, decode=True))
+    except APIError as refusal:
+        return str(refusal.explanation)
+    return next((step["error"] for step in steps if "error" in step), None)
+
+
+def _probe(engine: DockerEngine, name: str, user: str) -> str:
+    api = engine.api
+    container = api.create_container(
+        name,
+        entrypoint=["python", "-c", _PROBE],
+        user=user,
+        labels=engine.labels,
+        host_config=api.create_host_config(network_mode="none", **confinement()),
+    )["Id"]
+    api.start(container)
+    api.wait(container, timeout=_PROBE_SECONDS)
+    output = api.logs(container).decode(errors="replace")
+    sweep.remove_container(api, container)
+    return output
+
+
+def confinement() -> dict[str, Any]:
+    """The host settings that every container has."""
+    return {
+        # A namespace's first process ignores the signals that it sends itself, even SIGKILL, and
+        # would have to collect every orphan.
+        "init": True,
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        # The engine's default driver may be one that cannot be read back.
+        "log_config": {"type": "json-file", "config": {"max-size": "10m", "max-file": "2"}},
+    }

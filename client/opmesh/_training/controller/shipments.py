@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
-from opmesh._functions.class_watcher import ClassWatcher
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
+from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import current_body
 from opmesh._training.replica import cancelling

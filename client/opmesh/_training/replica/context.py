@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opmesh._collectives.issuing import as_tensor
+from opmesh._collectives.dispatch import as_tensor
 from opmesh._collectives.options import check_op
 from opmesh._execution import default_device
 from opmesh._session.ambient import current_body, home_name

@@ -7,9 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from opmesh._cluster.job import Job, join
-from opmesh._cluster.resolver import ClusterResolver
-from opmesh._cluster.role import role_of
+from opmesh._cluster.multi_worker import MultiWorkerProcess, join
+from opmesh._cluster.resolver import ClusterResolver, role_of
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
 from opmesh._training.controller.device_selector import DeviceSelector
@@ -94,7 +93,7 @@ class MultiWorkerSelector(DeviceSelector):
     shared = True
     loss = LOSS
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: MultiWorkerProcess) -> None:
         client, self.process = current_client(), job.role.process
         offered = [_gpus(task.devices) or [host_of(task.name)] for task in job.tasks]
         peer = client.peer(job.tasks[self.process].endpoint)

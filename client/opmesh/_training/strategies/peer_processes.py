@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Any
 
-from opmesh._cluster.job import Job
+from opmesh._cluster.multi_worker import MultiWorkerProcess
 from opmesh._functions.calls import Call
 from opmesh._serialization import pickling
 from opmesh._session.ambient import executor_scope
@@ -40,7 +40,7 @@ _FAREWELL_SECONDS = 30.0
 class PeerProcesses:
     """One for each client, which settles it as it closes. The user's thread owns it."""
 
-    def __init__(self, job: Job, client: Client, key: int) -> None:
+    def __init__(self, job: MultiWorkerProcess, client: Client, key: int) -> None:
         self._tasks, self._client = job.tasks, client
         hosts = tuple(host_of(task.name) for task in job.tasks)
         rank = job.role.process

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import opmesh as om
-from opmesh._cluster import job
+from opmesh._cluster import multi_worker
 from tests.client.training.oracle import (
     assert_same_model,
     batches,
@@ -308,7 +308,7 @@ def chief_crashes():
 
 
 def peer_never_comes():
-    job.PATIENCE = 5.0
+    multi_worker.JOIN_SECONDS = 5.0
     absent = "/job:worker/task:1" if RESOLVER.is_chief else "/job:worker/task:0"
     with pytest.raises(om.errors.UnavailableError, match=f"{absent}.* not come") as caught:
         om.MultiWorkerMirroredStrategy()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster import role
-from opmesh._cluster.role import device_choice, role_of
+from opmesh._cluster import resolver
+from opmesh._cluster.resolver import device_choice, role_of
 from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.client.training.strategies.launching import Launcher, outcome
 from tests.support import HOST
@@ -98,8 +98,8 @@ def test_a_worker_listens_only_as_widely_as_it_must(monkeypatch, hosts, found, l
             raise OSError
         return found
 
-    monkeypatch.setattr(role, "local_ip", local_ip)
-    monkeypatch.setattr(role, "outward_ip", lambda allow_ipv6: "192.0.2.9")
+    monkeypatch.setattr(resolver, "local_ip", local_ip)
+    monkeypatch.setattr(resolver, "outward_ip", lambda allow_ipv6: "192.0.2.9")
     jobs = {"worker": [f"{host}:{port}" for port, host in enumerate(hosts, 1)]}
     own = role_of(om.ClusterResolver(jobs, "worker", 1))
     assert tuple(map(str, own.binding(own.address))) == (listen, advertise)

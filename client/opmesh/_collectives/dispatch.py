@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._collectives import eras, overtaking
+from opmesh._collectives import eras
 from opmesh._session.ambient import (
     ambient,
     current_body,
     current_client,
     current_executor,
+    executor_scope,
     home_name,
 )
 from opmesh._session.call_context import end_any_trial
 from opmesh._session.client import Client
+from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Use
 from opmesh._session.lane import Lane
 from opmesh._session.peer import PeerDevice
@@ -55,7 +58,7 @@ def issue(value: Any, spec: CollectiveSpec, is_source: Any = False) -> torch.Ten
     tensor, spec = remote.component(tensor, name), _for_member(spec, is_source, name)
     if device is None:
         return run_here(_bring(tensor, None), spec)
-    with overtaking.member_call(device):
+    with _member_call(device):
         return queue_all([_bring(tensor, device)], [spec])[0]
 
 
@@ -68,7 +71,7 @@ def as_tensor(value: Any) -> torch.Tensor:
         return torch.tensor(value)
 
 
-def at_hand(value: Any) -> Any:
+def fetched(value: Any) -> Any:
     """A size, key or flag, which is fetched if it is a tensor on a device."""
     if not isinstance(value, remote.RemoteTensor):
         return value
@@ -119,7 +122,7 @@ def queue_all(
 def _bring(tensor: torch.Tensor, device: PeerDevice | None) -> torch.Tensor:
     if moves.location(tensor) is device:
         return tensor
-    with overtaking.reading(tensor):
+    with _reading_ahead(tensor):
         return moves.copy_value(tensor, device)
 
 
@@ -171,3 +174,48 @@ def _queue(
 def _check_dense(tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided:
         raise UnimplementedError(f"Collectives take dense tensors, not {tensor.layout}.")
+
+
+class _Stretch(NamedTuple):
+    """Between these two positions, the lane holds nothing but members' calls."""
+
+    lane: Lane
+    start: int
+    end: int
+    #: Makes the reads that pass them. It opens no lane until it has to.
+    side: Executor
+
+
+# Each executor's latest run on each device. It has no lock: each entry is replaced whole, by the
+# thread that is using that executor, and a stale one only keeps a read from passing.
+_runs: weakref.WeakKeyDictionary[Executor, dict[str, _Stretch]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _member_call(device: PeerDevice) -> Iterator[None]:
+    """A scope for queueing one member's call on that device, with the copy of its input."""
+    executor = current_executor()
+    lane = executor._open(device)
+    start = lane.position
+    yield
+    runs = _runs.setdefault(executor, {})
+    run = runs.get(device.name)
+    if run is None or run.lane is not lane:
+        run = _Stretch(lane, start, start, Executor())
+    runs[device.name] = run._replace(
+        start=run.start if run.end == start else start, end=lane.position
+    )
+
+
+@contextlib.contextmanager
+def _reading_ahead(value: object) -> Iterator[None]:
+    """A scope for _reading_ahead `value`, and for nothing else."""
+    executor = current_executor()
+    source = moves.location(value) if isinstance(value, torch.Tensor) else None
+    run = _runs.get(executor, {}).get(source.name) if source and executor._streaming else None
+    if run is None or run.lane.device is not source or run.lane.position != run.end:
+        yield
+        return
+    with executor_scope(run.side):
+        run.side._lane(run.lane.device).follow([(run.lane, run.start)])
+        yield

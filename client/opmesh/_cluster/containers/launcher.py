@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from docker.types import DeviceRequest, Mount
+from docker.errors import APIError
+from docker.types import DeviceRequest, IPAMConfig, IPAMPool, Mount
 
-from opmesh._cluster.containers import image as images
 from opmesh._cluster.containers.container import (
     COORDINATOR_PORT,
     METRICS_PORT,
     WORKER_PORT,
     Container,
 )
-from opmesh._cluster.containers.engine import Engine
-from opmesh._cluster.containers.network import Network
-from opmesh._cluster.fleet import LOOPBACK, Fleet, Service
+from opmesh._cluster.containers.engine import DockerEngine, check_runnable, confinement
+from opmesh._cluster.launcher import LOOPBACK, ClusterLauncher, LaunchedService
 from opmesh._cluster.processes import service_variables, without_tls
 from opmesh_runtime.base.device_spec import parse_devices
+from opmesh_runtime.base.errors import ResourceExhaustedError
 from opmesh_runtime.rpc.address import Address
 
 # A new volume takes the permissions of the image's folder, and any user may write to this one.
@@ -33,7 +34,7 @@ _ALL_GPUS = -1
 _NCCL_SHARED_MEMORY = "1g"
 
 
-class Containers(Fleet):
+class ContainerLauncher(ClusterLauncher):
     """Only the coordinator's port and the metrics are published, and only on loopback.
 
     A client that cannot reach the containers' network, as under Docker Desktop, uses the relay.
@@ -58,15 +59,15 @@ class Containers(Fleet):
         listen = Address(LOOPBACK.host, port)
         super().__init__(workers, ps, devices, listen=listen, token=token, metrics=metrics)
 
-    def command_to_replace(self, worker: Service) -> str:
+    def command_to_replace(self, worker: LaunchedService) -> str:
         assert isinstance(worker, Container)
         return f"docker start {worker.name}"
 
     def _prepare(self, tasks: int, cleanup: contextlib.ExitStack) -> None:
-        engine = self._engine = Engine()
+        engine = self._engine = DockerEngine()
         cleanup.callback(engine.close)
         cleanup.callback(self._drop_containers)
-        self._image = images.examine(engine, self._image_name)
+        self._image = check_runnable(engine, self._image_name)
         self._network = Network(engine)
         engine.change(
             lambda: engine.api.create_volume(engine.name, labels=engine.labels), "make a volume"
@@ -80,7 +81,7 @@ class Containers(Fleet):
         self._environ = service_variables(inherited, self.token, tasks, self._image.cores)
         self._environ["USER"] = "opmesh"  # PyTorch fails for a user that has no name.
 
-    def _launch_coordinator(self, listen: Address) -> Service:
+    def _launch_coordinator(self, listen: Address) -> LaunchedService:
         return self._launch(
             "coordinator",
             self._network.coordinator,
@@ -89,7 +90,7 @@ class Containers(Fleet):
             mounts=[Mount(_STATE_FOLDER, self._engine.name)],
         )
 
-    def _launch_worker(self, flags: Sequence[str]) -> Service:
+    def _launch_worker(self, flags: Sequence[str]) -> LaunchedService:
         coordinator = Address(self._network.coordinator, COORDINATOR_PORT)
         taken = {ip for ip, known in self._containers.items() if known.how_it_ended() is None}
         has_gpus = any(kind == "GPU" for kind, _ in parse_devices(self._devices))
@@ -107,7 +108,7 @@ class Containers(Fleet):
 
     def _launch(
         self, role: str, ip: str, flags: list[str], ports: dict[int, int], **host: Any
-    ) -> Service:
+    ) -> LaunchedService:
         """`ports` gives the port to publish each as, or 0 for any."""
         engine, api = self._engine, self._engine.api
         if self._metrics:
@@ -128,7 +129,7 @@ class Containers(Fleet):
             "host_config": api.create_host_config(
                 network_mode=engine.name,
                 port_bindings={own: (LOOPBACK.host, port or None) for own, port in ports.items()},
-                **images.confinement(),
+                **confinement(),
                 **host,
             ),
         }
@@ -140,3 +141,46 @@ class Containers(Fleet):
         """Or those that are removed last would complain about the others."""
         for container in self._containers.values():
             container.drop()
+
+
+_TRIES = 8
+# Places in the subnet.
+_GATEWAY, _COORDINATOR, _FIRST_WORKER = 1, 2, 3
+
+
+class Network:
+    """It has the cluster's name. Its caller lets in one thread at a time."""
+
+    def __init__(self, engine: DockerEngine) -> None:
+        self._subnet = engine.change(lambda: _create_network(engine), "make a network").result()
+        self.coordinator = str(self._subnet[_COORDINATOR])
+        self._places = range(_FIRST_WORKER, self._subnet.num_addresses - 1)
+        self._turns = itertools.cycle(self._places)
+
+    def next_worker(self, taken: Collection[str]) -> str:
+        for place in itertools.islice(self._turns, len(self._places)):
+            if (address := str(self._subnet[place])) not in taken:
+                return address
+        raise ResourceExhaustedError(
+            f"The network {self._subnet} has no address for another worker. Give the Docker engine "
+            f"larger subnets with its `default-address-pools` setting."
+        )
+
+
+def _create_network(engine: DockerEngine) -> ipaddress.IPv4Network:
+    for _ in range(_TRIES - 1):
+        with contextlib.suppress(APIError):  # Somebody else may take the subnet in between.
+            return _claim_a_subnet(engine)
+    return _claim_a_subnet(engine)
+
+
+def _claim_a_subnet(engine: DockerEngine) -> ipaddress.IPv4Network:
+    """Only the engine knows a free subnet, but it lets us pick addresses only in one we named."""
+    api = engine.api
+    trial = api.create_network(engine.name, labels=engine.labels)["Id"]
+    pools = api.inspect_network(trial)["IPAM"]["Config"]
+    api.remove_network(trial)
+    subnet = ipaddress.IPv4Network(next(p["Subnet"] for p in pools if ":" not in p["Subnet"]))
+    pool = IPAMPool(subnet=str(subnet), gateway=str(subnet[_GATEWAY]))
+    api.create_network(engine.name, ipam=IPAMConfig(pool_configs=[pool]), labels=engine.labels)
+    return subnet

@@ -23,7 +23,7 @@ COORDINATOR = "coordinator"
 LOOPBACK = Address("127.0.0.1", 0)
 
 
-class Service(Protocol):
+class LaunchedService(Protocol):
     """One life of a task. It starts when it is made; its maker calls `wait_ready` or `abandon`."""
 
     #: What it reported, once `wait_ready` has returned.
@@ -48,7 +48,7 @@ class Service(Protocol):
     def kill(self) -> None: ...
 
 
-class Fleet(abc.ABC):
+class ClusterLauncher(abc.ABC):
     """Returns from its constructor once every task is usable.
 
     The services end with `close`, or with this process, however that ends. A `task` is
@@ -83,8 +83,8 @@ class Fleet(abc.ABC):
         self._host, self._metrics, self._devices = listen.host, metrics, devices
         self._owner = os.getpid()
         self._lock = threading.Lock()  # Guards the fields below. Never held while a service starts.
-        self._services: dict[str, Service] = {}
-        self._started: list[Service] = []  # In order, and also those that have no name now.
+        self._services: dict[str, LaunchedService] = {}
+        self._started: list[LaunchedService] = []  # In order, and also those that have no name now.
         self._places: dict[object, int] = {}
         self._closed = False
         self._cleanup = contextlib.ExitStack()
@@ -125,7 +125,7 @@ class Fleet(abc.ABC):
         assert url is not None
         return url
 
-    def started(self) -> list[Service]:
+    def started(self) -> list[LaunchedService]:
         """Every service that has been usable, oldest first."""
         with self._lock:
             return list(self._started)
@@ -184,7 +184,7 @@ class Fleet(abc.ABC):
                 self._cleanup.close()
 
     @abc.abstractmethod
-    def command_to_replace(self, worker: Service) -> str:
+    def command_to_replace(self, worker: LaunchedService) -> str:
         """What a user can run in a shell once that worker has died."""
 
     @abc.abstractmethod
@@ -192,17 +192,17 @@ class Fleet(abc.ABC):
         """Makes what the services need. Unwinding `cleanup` must end them too."""
 
     @abc.abstractmethod
-    def _launch_coordinator(self, listen: Address) -> Service:
+    def _launch_coordinator(self, listen: Address) -> LaunchedService:
         """With the state of the one before it. Like the next, it is called under the lock."""
 
     @abc.abstractmethod
-    def _launch_worker(self, flags: Sequence[str]) -> Service: ...
+    def _launch_worker(self, flags: Sequence[str]) -> LaunchedService: ...
 
-    def _start_coordinator(self, port: int) -> Service:
+    def _start_coordinator(self, port: int) -> LaunchedService:
         with self._open():
             return self._launch_coordinator(Address(self._host, port))
 
-    def _start_worker(self, job: str, index: int | None) -> Service:
+    def _start_worker(self, job: str, index: int | None) -> LaunchedService:
         task = [] if index is None else [f"--task={index}"]
         with self._open():
             if self._gpus_each:  # Workers take the machine's GPUs in turn.
@@ -211,14 +211,14 @@ class Fleet(abc.ABC):
                 task.append(f"--first-gpu={place * self._gpus_each}")
             return self._launch_worker([f"--devices={self._devices}", f"--job={job}", *task])
 
-    def _await(self, service: Service) -> Service:
+    def _await(self, service: LaunchedService) -> LaunchedService:
         service.wait_ready()
         with self._open():
             self._services[service.ready.task] = service
             self._started.append(service)
         return service
 
-    def _find(self, task: str) -> Service:
+    def _find(self, task: str) -> LaunchedService:
         name = task if task == COORDINATOR else task_name(task)
         with self._lock:
             if name not in self._services:

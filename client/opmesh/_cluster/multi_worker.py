@@ -9,13 +9,14 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
+
+from torch._C._distributed_c10d import TCPStore
 
 from opmesh import config
-from opmesh._cluster import attaching, connection, rendezvous
-from opmesh._cluster.process_group import ProcessGroup
-from opmesh._cluster.processes import environment
-from opmesh._cluster.role import Role, device_choice
-from opmesh._cluster.service_process import ServiceProcess
+from opmesh._cluster import connection
+from opmesh._cluster.processes import ReapedProcesses, ServiceProcess, environment
+from opmesh._cluster.resolver import ProcessRole, device_choice
 from opmesh._session import process, user_code
 from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
@@ -36,22 +37,22 @@ _log = logging.getLogger("opmesh")
 
 NAMESPACE = "multi-worker"
 #: How long a process waits for the chief to come, and then for the others, in seconds.
-PATIENCE = 600.0
+JOIN_SECONDS = 600.0
 # When it says whom it is waiting for, and how long the chief's coordinator may be silent.
 _NOTICE_SECONDS = 60.0
 _SILENCE_SECONDS = 15.0
 
 #: `process.lock` guards it.
-_current: Job | None = None
+_current: MultiWorkerProcess | None = None
 
 
-class Job:
+class MultiWorkerProcess:
     """Its services last until this process exits, and the chief's until the others have left.
 
     The thread that makes the strategies owns it.
     """
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: ProcessRole) -> None:
         self.role = role
         #: Numbers the strategies, alike in every process.
         self.ordinals = itertools.count()
@@ -61,7 +62,7 @@ class Job:
         self._environ = environment(token, role.neighbours) | visible
         self._owner = os.getpid()
         self._coordinator: ServiceProcess | None = None
-        self._group = ProcessGroup()
+        self._group = ReapedProcesses()
         with contextlib.ExitStack() as undo:
             undo.callback(self._group.close)
             self._address = self._host() if role.process == 0 else self._find()
@@ -106,13 +107,13 @@ class Job:
             return role.coordinator
         self._coordinator = self._start("coordinator", f"--listen={Address(listen.host, 0)}")
         port = Address.parse(self._coordinator.ready.address).port
-        return rendezvous.announce(role.coordinator, port)
+        return _announce_port(role.coordinator, port)
 
     def _find(self) -> Address:
         if not self.role.through_store:
             return self.role.coordinator
         with self._needing_the_chief():
-            return rendezvous.find(self.role.coordinator, self._credentials, PATIENCE)
+            return _find_coordinator(self.role.coordinator, self._credentials, JOIN_SECONDS)
 
     def _connect(self) -> connection.Connection:
         address, client = self._address, process.client()
@@ -121,7 +122,7 @@ class Job:
             raise connection.already_connected(directory.address)
         with self._needing_the_chief():
             return connection.connect_with(
-                str(address), self._credentials, timeout=PATIENCE, namespace=NAMESPACE
+                str(address), self._credentials, timeout=JOIN_SECONDS, namespace=NAMESPACE
             )
 
     @contextlib.contextmanager
@@ -147,19 +148,19 @@ class Job:
             for name in names:
                 if name in tasks and not tasks[name].alive:
                     raise _lost(name, tasks[name].reason)
-            attaching.check_versions(tasks.values())
+            connection.check_versions(tasks.values())
             absent = [short_task(name) for name in names if name not in tasks]
             if not absent:
                 return [tasks[name] for name in names]
             waited = time.monotonic() - started
-            if waited > PATIENCE:
+            if waited > JOIN_SECONDS:
                 raise UnavailableError(
-                    f"{listing(absent)} did not come in {PATIENCE:g} s. Start the script for every "
-                    "task, with the same cluster and the same OPMESH_TOKEN.",
+                    f"{listing(absent)} did not come in {JOIN_SECONDS:g} s. Start the script for "
+                    "every task, with the same cluster and the same OPMESH_TOKEN.",
                     absent[0],
                 )
             if waited > _NOTICE_SECONDS and not told:
-                _log.warning("Waiting up to %g s for %s to start.", PATIENCE, listing(absent))
+                _log.warning("Waiting up to %g s for %s to start.", JOIN_SECONDS, listing(absent))
                 told = True
             directory.wait_for(lambda now, seen=tasks: now is not seen, 1.0)  # type: ignore[misc]
 
@@ -192,14 +193,14 @@ class Job:
                     return
 
 
-def join(role: Role) -> Job:
+def join(role: ProcessRole) -> MultiWorkerProcess:
     """Returns once every process has come. Later calls give the same job."""
     global _current
     with process.lock:
         if _current is None:
             if (directory := process.client().engine.directory) is not None:
                 raise connection.already_connected(directory.address)
-            _current = Job(role)
+            _current = MultiWorkerProcess(role)
         elif _current.role != role:
             raise FailedPreconditionError(
                 "This process already has its place in a multi-worker job, and cannot take "
@@ -224,3 +225,32 @@ def _lost(task: str, reason: str) -> UnavailableError:
         "why. Start every process again.",
         task,
     )
+
+
+_KEY = "opmesh/coordinator_port"
+_STORE_TIMEOUT = timedelta(seconds=60)
+_POLL_SECONDS = 0.1
+_KNOCK_SECONDS = 2.0
+
+
+def _announce_port(master: Address, port: int) -> Address:
+    """For the chief. Returns the coordinator's address."""
+    _store(master).set(_KEY, str(port))
+    return Address(master.host, port)
+
+
+def _find_coordinator(master: Address, credentials: Credentials, patience: float) -> Address:
+    """Waits for a port that answers, since the store outlives torchrun's restarts of the job."""
+    store, deadline = _store(master), time.monotonic() + patience
+    while time.monotonic() < deadline:
+        if store.check([_KEY]):
+            address = Address(master.host, int(store.get(_KEY)))
+            with contextlib.closing(Directory(str(address), credentials)) as directory:
+                if directory.try_connect(_KNOCK_SECONDS):
+                    return address
+        time.sleep(_POLL_SECONDS)
+    raise UnavailableError(f"No coordinator was announced at {master} in {patience:g} s.")
+
+
+def _store(master: Address) -> TCPStore:
+    return TCPStore(master.host, master.port, is_master=False, timeout=_STORE_TIMEOUT)
