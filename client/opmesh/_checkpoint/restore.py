@@ -87,7 +87,7 @@ def restore(
 class _LoadItem(NamedTuple):
     """One participant, with the state that it is to load."""
 
-    key: state_tree.Key
+    key: Key
     party: Participant
     saved: Any
     gradients: Gradients
@@ -159,7 +159,7 @@ def _load(item: _LoadItem) -> None:
 
 
 @contextlib.contextmanager
-def _about(key: state_tree.Key) -> Iterator[None]:
+def _about(key: Key) -> Iterator[None]:
     try:
         yield
     except OpmeshError as error:

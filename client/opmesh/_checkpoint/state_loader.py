@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from opmesh._checkpoint import state_tree, stored
-from opmesh._checkpoint import stored as layouts
 from opmesh._checkpoint.codec import component_key
 from opmesh._checkpoint.state_tree import (
     WALKER,
@@ -54,7 +53,7 @@ def pairs(current: Any, saved: Any, key: Key = ()) -> Iterator[tuple[Key, Any, A
         if isinstance(current, dict):
             _require(key, current, saved)
         elif not isinstance(saved, list | tuple | deque) or len(saved) != len(current):
-            raise _misfit(key, saved, current)
+            raise _other_kind(key, saved, current)
         for inner, item in WALKER.items(current, key):
             yield from pairs(item, _entry(saved, inner[-1], item), inner)
 
@@ -70,10 +69,10 @@ def check(key: Key, current: ObjectState, saved: Any, shapes: Shapes) -> None:
     elif current.kind == "value":
         _check_value(key, current.value, saved, shapes)
     elif isinstance(current.value, dict) and not isinstance(saved, dict):
-        raise _misfit(key, saved, current.value)
+        raise _other_kind(key, saved, current.value)
 
 
-def _misfit(key: Key, saved: Any, current: Any) -> InvalidArgumentError:
+def _other_kind(key: Key, saved: Any, current: Any) -> InvalidArgumentError:
     return _mismatch(key, f"is {_describe(saved)} in the checkpoint, but {_describe(current)} here")
 
 
@@ -90,7 +89,7 @@ def _entry(saved: Any, name: Any, current: Any) -> Any:
 
 def _require(key: Key, current: Any, saved: Any) -> None:
     if not isinstance(saved, dict):
-        raise _misfit(key, saved, current)
+        raise _other_kind(key, saved, current)
     for name in current:
         if name not in saved:
             there = ", ".join(map(repr, list(saved)[:_LISTED])) + " ..." * (len(saved) > _LISTED)
@@ -114,11 +113,10 @@ def _check_tensor(key: Key, current: Any, saved: Any) -> None:
     if not isinstance(current, torch.Tensor | np.ndarray):
         return
     if not isinstance(saved, StoredTensor) or _describe(saved) != _describe(current):
-        raise _misfit(key, saved, current)
-    if isinstance(current, torch.Tensor) and saved.layout == layouts.DENSE and current.numel():
-        axes = zip(current.shape, current.stride(), strict=True)
-        if any(size > 1 and not stride for size, stride in axes):
-            raise _mismatch(key, "is an expanded tensor, which cannot be written in place")
+        raise _other_kind(key, saved, current)
+    dense = saved.layout == stored.DENSE and all(current.shape)
+    if dense and isinstance(current, torch.Tensor) and stored.is_expanded(current):
+        raise _mismatch(key, "is an expanded tensor, which cannot be written in place")
 
 
 def _check_module(key: Key, current: dict[str, Any], saved: Any) -> None:
@@ -170,16 +168,16 @@ def _check_value(key: Key, current: Any, saved: Any, shapes: Shapes) -> None:
         if type(saved) is not type(current) or saved != current:
             raise _mismatch(key, f"holds {_describe(current)}, which cannot be changed in place")
     elif not any(isinstance(current, kind) and isinstance(saved, kind) for kind in _MUTABLE):
-        raise _misfit(key, saved, current)
+        raise _other_kind(key, saved, current)
 
 
 def _describe(value: Any) -> str:
     if isinstance(value, StoredTensor | torch.Tensor | np.ndarray):
         if isinstance(value, torch.Tensor):
-            layout = layouts.layout_of(value)
+            layout = stored.layout_of(value)
         else:
             layout = value.layout if isinstance(value, StoredTensor) else NUMPY
-        kind = {layouts.DENSE: "tensor", NUMPY: "numpy array"}.get(layout, f"{layout} tensor")
+        kind = {stored.DENSE: "tensor", NUMPY: "numpy array"}.get(layout, f"{layout} tensor")
         return f"a {kind} of {value.dtype} with shape {list(value.shape)}"
     if isinstance(value, list | tuple | deque):
         return f"a {type(value).__name__} of {len(value)}"
@@ -237,9 +235,8 @@ def filled(current: Any, saved: Any) -> Any:
     items = [filled(item, saved[name]) for (name,), item in WALKER.items(current)]
     result = WALKER.rebuild(current, items)
     if isinstance(current, dict):
-        for name, value in stored.read(
-            {n: v for n, v in saved.items() if n not in current}
-        ).items():
+        others = {name: item for name, item in saved.items() if name not in current}
+        for name, value in stored.read(others).items():
             result[name] = value
     return result
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from opmesh._checkpoint import index, shards, state_tree, storage
+from opmesh._checkpoint.state_tree import Key
 from opmesh._checkpoint.storage import calls
 from opmesh._functions.internal import is_local
 from opmesh._session.ambient import current_client
@@ -71,11 +72,9 @@ def read(saved: Any) -> Any:
     return read_onto(saved, lambda key, tensor: None)
 
 
-def read_onto(
-    saved: Any, choose: Callable[[state_tree.Key, StoredTensor], PeerDevice | None]
-) -> Any:
+def read_onto(saved: Any, choose: Callable[[Key, StoredTensor], PeerDevice | None]) -> Any:
     """Like `read`, but each tensor is read by the device chosen for it, and stays there."""
-    chosen: dict[state_tree.Key, PeerDevice | None] = {}
+    chosen: dict[Key, PeerDevice | None] = {}
     wanted: dict[PeerDevice | None, dict[StoredTensor, Any]] = {}
     for key, leaf in state_tree.leaves(saved):
         if isinstance(leaf, StoredTensor):
@@ -85,14 +84,16 @@ def read_onto(
         if device is None:
             values = list(map(_read, group))
         else:
-            values = [moves.bring(t, device) for t in calls.run_in_lane(device, load, list(group))]
+            values = [
+                moves.bring(t, device) for t in calls.run_in_lane(device, _read_here, list(group))
+            ]
         wanted[device] = dict(zip(group, values, strict=True))
     return state_tree.map_leaves(
         lambda key, leaf: wanted[chosen[key]][leaf] if key in chosen else leaf, saved
     )
 
 
-def load(tensors: list[StoredTensor]) -> list[torch.Tensor]:
+def _read_here(tensors: list[StoredTensor]) -> list[torch.Tensor]:
     return [_read(tensor).to(current_device()) for tensor in tensors]
 
 
@@ -102,10 +103,12 @@ def fits(saved: Any, tensor: Any) -> bool:
         return False
     if not saved.layout == DENSE == layout_of(tensor):
         return False
-    expanded = any(
-        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype) and not expanded
+    return (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype) and not is_expanded(tensor)
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether elements of a dense tensor share memory, so that it cannot be written in place."""
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def fill(pairs: Iterable[tuple[Any, Any]]) -> None:

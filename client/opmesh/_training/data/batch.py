@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,19 +19,8 @@ from opmesh._training.controller.per_replica import (
 )
 from opmesh._training.data import layout
 from opmesh._training.data.layout import LoaderHints
-from opmesh._training.protocol.structure import (
-    Columns,
-    cut,
-    even_counts,
-    is_array,
-    is_list,
-    leaves_of,
-    leaves_with_path,
-    map_leaves,
-    size_in_bytes,
-    snapshot,
-    with_tensors,
-)
+from opmesh._training.protocol import structure
+from opmesh._training.protocol.structure import Columns
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 
@@ -53,8 +41,8 @@ class RowSplitter:
     """A copy of a batch, which it cuts evenly on axis 0. It is immutable."""
 
     def __init__(self, batch: Any, hints: LoaderHints) -> None:
-        self.batch = snapshot(batch)
-        self.nbytes = size_in_bytes(self.batch)
+        self.batch = structure.snapshot(batch)
+        self.nbytes = structure.size_in_bytes(self.batch)
         self.rows, self.columns, self.error, self.weight = layout.find(self.batch, hints)
 
     def shares(self, count: int) -> Shares:
@@ -62,19 +50,17 @@ class RowSplitter:
             raise InvalidArgumentError(self.error)
         if self.rows is None:
             return Shares([self.batch] * count, (self.weight,) if self.weight else None)
-        rows = even_counts(self.rows, count)
-        bounds = itertools.pairwise(itertools.accumulate(rows, initial=0))
-        return Shares([self.cut(start, stop) for start, stop in bounds], rows)
+        rows = structure.even_counts(self.rows, count)
+        return Shares([self.cut(start, stop) for start, stop in structure.bounds(rows)], rows)
 
     def cut(self, start: int, stop: int) -> Any:
-        return cut(self.batch, self.columns, start, stop)
+        return structure.cut(self.batch, self.columns, start, stop)
 
     def filler(self, count: int) -> Any:
         """What a replica with no rows runs."""
         return self.cut(0, min(1, self.rows or 0))
 
     def empty_share(self) -> Any:
-        """An empty share."""
         return None if self.error else self.cut(0, 0)
 
 
@@ -85,10 +71,15 @@ class FunctionSplitter:
     error = ""
 
     def __init__(self, split: Split, batch: Any) -> None:
-        self._split, self.batch = split, snapshot(batch)
-        self.nbytes = size_in_bytes(self.batch)
+        self._split, self.batch = split, structure.snapshot(batch)
+        self.nbytes = structure.size_in_bytes(self.batch)
         # By their number. Threads may race to fill it, which only costs a split.
         self._made: dict[int, Shares] = {}
+
+    @classmethod
+    def repeating(cls, batch: Any) -> FunctionSplitter:
+        """For a borrowed share that cannot be cut: every replica gets all of it."""
+        return cls(lambda batch, count: [batch] * count, batch)
 
     def shares(self, count: int) -> Shares:
         if count not in self._made:
@@ -145,8 +136,8 @@ def _axes(batch: Any, shares: list[Any]) -> dict[str, int]:
 
 def _shapes(batch: Any) -> dict[str, tuple[int, ...]]:
     return {
-        path: (len(leaf),) if is_list(leaf) else tuple(getattr(leaf, "shape", ()))
-        for path, leaf in leaves_with_path(batch)
+        path: (len(leaf),) if structure.is_list(leaf) else tuple(getattr(leaf, "shape", ()))
+        for path, leaf in structure.leaves_with_path(batch)
     }
 
 
@@ -156,7 +147,19 @@ def _rows(batch: Any) -> int:
 
 def _size(batch: Any) -> int:
     """A number in proportion to the rows, whichever axis they are on."""
-    return next((math.prod(leaf.shape) for leaf in leaves_of(batch) if is_array(leaf)), 0)
+    return next(
+        (math.prod(leaf.shape) for leaf in structure.leaves_of(batch) if structure.is_array(leaf)),
+        0,
+    )
+
+
+class Destination(NamedTuple):
+    """Where the shares of an input's batches go."""
+
+    #: Says where the replicas are now.
+    places: Callable[[], ReplicaLayout]
+    #: Whether a batch's `.values` are on the replicas' devices, or on their hosts' CPUs.
+    to_device: bool
 
 
 class InputValue(PerReplica):
@@ -167,10 +170,8 @@ class InputValue(PerReplica):
         "device. `.values` has each share."
     )
 
-    def __init__(
-        self, columns: Columns, places: Callable[[], ReplicaLayout], to_device: bool
-    ) -> None:
-        self._columns, self._places, self._to_device = columns, places, to_device
+    def __init__(self, columns: Columns, destination: Destination) -> None:
+        self._columns, (self._places, self._to_device) = columns, destination
         # Any thread may replace it.
         self._made: tuple[ReplicaLayout, list[ReplicaValue]] | None = None
 
@@ -188,7 +189,8 @@ class InputValue(PerReplica):
     def _parts_to_combine(self) -> list[ReplicaValue]:
         """In input, a list of numbers has an entry for each row, and is no structure."""
         return [
-            part._replace(value=with_tensors(part.value, self._columns)) for part in self._parts()
+            part._replace(value=structure.with_tensors(part.value, self._columns))
+            for part in self._parts()
         ]
 
     def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
@@ -198,10 +200,8 @@ class InputValue(PerReplica):
 class Batch(InputValue):
     """A global batch, which the client keeps so that it can be split again."""
 
-    def __init__(
-        self, splitter: Splitter, places: Callable[[], ReplicaLayout], to_device: bool
-    ) -> None:
-        super().__init__(splitter.columns, places, to_device)
+    def __init__(self, splitter: Splitter, destination: Destination) -> None:
+        super().__init__(splitter.columns, destination)
         self._splitter, self._nbytes = splitter, splitter.nbytes
 
     def __repr__(self) -> str:
@@ -210,9 +210,8 @@ class Batch(InputValue):
         return super().__repr__()
 
     def _sample(self) -> Any:
-        return self._splitter.filler(
-            1 if isinstance(self._splitter, RowSplitter) else self._places().total
-        )
+        count = 1 if isinstance(self._splitter, RowSplitter) else self._places().total
+        return self._splitter.filler(count)
 
     def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
         values, rows, _ = self._shares(places)
@@ -235,9 +234,8 @@ class Batch(InputValue):
             filler = self._filler(places)
             own = zip(values, rows[places.first :], strict=False)
             values = [value if count else filler for value, count in own]
-        return Scattered(
-            values, rows, axes=dict.fromkeys(self._columns, 0) if axes is None else axes
-        )
+        axes = dict.fromkeys(self._columns, 0) if axes is None else axes
+        return Scattered(values, rows, axes=axes)
 
     def _shares(self, places: ReplicaLayout) -> Shares:
         """The values of this process's replicas, and the rows of all."""
@@ -251,15 +249,9 @@ class Batch(InputValue):
 class ProcessBatch(Batch):
     """One process's part of a batch. The replicas of several processes never change."""
 
-    def __init__(
-        self,
-        splitter: Splitter,
-        rows: tuple[int, ...],
-        places: Callable[[], ReplicaLayout],
-        to_device: bool,
-    ) -> None:
+    def __init__(self, splitter: Splitter, rows: tuple[int, ...], destination: Destination) -> None:
         """If `rows` gives this process none, `splitter` is only there to borrow from."""
-        super().__init__(splitter, places, to_device)
+        super().__init__(splitter, destination)
         self._rows = rows
 
     def _sample(self) -> Any:
@@ -280,6 +272,10 @@ def copy_to(value: Any, name: str) -> Any:
     device = None if name == home_name() else scope.resolve(name)
 
     def leaf_there(leaf: Any) -> Any:
-        return moves.copy_value(leaf, device) if isinstance(leaf, torch.Tensor) else snapshot(leaf)
+        return (
+            moves.copy_value(leaf, device)
+            if isinstance(leaf, torch.Tensor)
+            else structure.snapshot(leaf)
+        )
 
-    return map_leaves(leaf_there, value)
+    return structure.map_leaves(leaf_there, value)

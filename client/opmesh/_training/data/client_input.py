@@ -17,6 +17,7 @@ from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
 from opmesh._training.data import loader_state, loaders
 from opmesh._training.data.batch import (
     Batch,
+    Destination,
     FunctionSplitter,
     ProcessBatch,
     RowSplitter,
@@ -125,9 +126,8 @@ class _ClientProgress:
 
     def state(self) -> State:
         # A checkpoint has PyTorch's global generator already, and none of the others.
-        now = {
-            k: v for k, v in loader_state.global_states().items() if k in self._drawn - {"torch"}
-        }
+        wanted = self._drawn - {"torch"}
+        now = {k: v for k, v in loader_state.global_states().items() if k in wanted}
         self._position.note_loader_state(self._loader)
         if not self._position.taken:
             now |= loader_state.own_states(self._loader)
@@ -141,6 +141,7 @@ class _ClientEpoch:
         self._source, self._cursor = source, cursor
         self._progress = _ClientProgress(source._batches, cursor.position, source._drawn)
         self.state = self._progress.state
+        self._destination = Destination(source._places, source._to_device)
         self._lender: Splitter | None = None
         self._over = False
         self._drawing = True  # Whether the loader of any process may draw for the next batch.
@@ -150,20 +151,20 @@ class _ClientEpoch:
             return None
         source, exchange = self._source, self._source._exchange
         alike = exchange is not None and not source._sharded
-        splitter = self._take_as_chief(exchange) if exchange and alike else self._take()
+        splitter = self._take_same_as_chief(exchange) if exchange and alike else self._take()
         batch: PerReplica | None = None
         if exchange and not alike:
             batch = self._process_batch(splitter, source._places(), exchange)
         elif splitter is not None:
             if source._split or (splitter.error and source._always_cut):
                 splitter.shares(source._places().total)  # So that mistakes are raised here.
-            batch = Batch(splitter, source._places, source._to_device)
+            batch = Batch(splitter, self._destination)
         if batch is None:
             self._over = True
             self._progress.end()
         return batch
 
-    def _take_as_chief(self, exchange: Exchange) -> Splitter | None:
+    def _take_same_as_chief(self, exchange: Exchange) -> Splitter | None:
         """Every process shuffles and augments as the chief does."""
         source, cursor = self._source, self._cursor
         with contextlib.ExitStack() as stack:
@@ -207,8 +208,8 @@ class _ClientEpoch:
         if self._lender is None:
             row = RowSplitter(lent, LoaderHints(sizes=(1,)))
             uncuttable = self._source._split or row.error
-            self._lender = FunctionSplitter(lambda b, n: [b] * n, lent) if uncuttable else row
-        return ProcessBatch(self._lender, rows, self._source._places, self._source._to_device)
+            self._lender = FunctionSplitter.repeating(lent) if uncuttable else row
+        return ProcessBatch(self._lender, rows, self._destination)
 
 
 def _prepare(split: Split | None, batch: Any, hints: LoaderHints) -> Splitter:

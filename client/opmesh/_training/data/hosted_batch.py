@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opmesh._functions import internal
@@ -12,10 +11,10 @@ from opmesh._session.ambient import home_name
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue, Scattered
-from opmesh._training.data.batch import InputValue, copy_to
+from opmesh._training.data.batch import Destination, InputValue, copy_to
 from opmesh._training.data.iterators import calls
 from opmesh._training.data.pipeline import HostedElement
-from opmesh._training.protocol.structure import Columns, concatenate, even_counts
+from opmesh._training.protocol.structure import Columns, bounds, concatenate, even_counts
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
 
 #: Some rows of an element, or with None all of it.
@@ -46,14 +45,13 @@ class HostedBatch(InputValue):
         slots: Sequence[HostedElement | None],
         lender: HostedElement,
         rows: tuple[int, ...] | None,
-        places: Callable[[], ReplicaLayout],
-        to_device: bool,
+        destination: Destination,
     ) -> None:
         """`slots` has an entry for each replica that this process had when the epoch began.
 
         `rows` are those of all replicas, if other processes drive some.
         """
-        super().__init__(lender.columns, places, to_device)
+        super().__init__(lender.columns, destination)
         self._slots, self._lender, self._rows = slots, lender, rows
 
     def _sample(self) -> Any:
@@ -138,7 +136,7 @@ def _divided(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
     return [
         [(index, start, stop)]
         for index, size in enumerate(sizes)
-        for start, stop in _bounds(even_counts(size, takers[index]))
+        for start, stop in bounds(even_counts(size, takers[index]))
     ]
 
 
@@ -146,15 +144,11 @@ def _joined(sizes: list[int], count: int) -> list[list[tuple[int, int, int]]]:
     return [
         [
             (index, max(start, first) - first, min(stop, last) - first)
-            for index, (first, last) in enumerate(_bounds(sizes))
+            for index, (first, last) in enumerate(bounds(sizes))
             if max(start, first) < min(stop, last)
         ]
-        for start, stop in _bounds(even_counts(sum(sizes), count))
+        for start, stop in bounds(even_counts(sum(sizes), count))
     ]
-
-
-def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
-    return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
 def _share(pieces: Sequence[_Piece]) -> _Share:

@@ -14,15 +14,11 @@ from opmesh._tensor import scope
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
 from opmesh._training.data import pipeline
-from opmesh._training.data.batch import FunctionSplitter, ProcessBatch
+from opmesh._training.data.batch import Destination, FunctionSplitter, ProcessBatch
 from opmesh._training.data.cursor import Position
 from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
 from opmesh._training.data.hosted_batch import HostedBatch, fetch_filler, weights_of
-from opmesh._training.data.iterators import (
-    Prefetcher,
-    calls,
-    collect,
-)
+from opmesh._training.data.iterators import Prefetcher, calls, collect
 from opmesh._training.data.pipeline import (
     HostedElement,
     InputContext,
@@ -73,16 +69,16 @@ class HostedInput(DistributedInput):
     def _begin(self, restored: State | None) -> _HostedEpoch:
         if restored is not None:
             records = [PipelineRecord.from_state(saved) for saved in restored["pipelines"]]
-            if any(record.position["taken"] for record in records):
+            if mid_epoch := any(record.position["taken"] for record in records):
                 places = self._controller.places()
                 if _is_shared(places) and [r.spec for r in records] != list(self._specs(places)):
                     raise FailedPreconditionError(
                         "This input was saved in mid-epoch by another process, or with another "
                         "number of processes. Restore without it, to begin a new epoch."
                     )
-                self._records, self._built = records, {}
-                return _HostedEpoch(self, [self._reader(record) for record in records])
             self._records, self._built = records, {}
+            if mid_epoch:
+                return _HostedEpoch(self, list(map(self._reader, records)))
         return _HostedEpoch(self, self._retry_on_loss(self._start))
 
     def _retry_on_loss(self, attempt: Callable[[ReplicaLayout], Any]) -> Any:
@@ -140,34 +136,21 @@ class HostedInput(DistributedInput):
         return PipelineReader(self._fn, record, self._prefetch, self._pool)
 
 
-class _HostedProgress:
-    """The state of an epoch, which can outlive the epoch. The epoch's iterator owns it."""
-
-    def __init__(self, records: list[PipelineRecord]) -> None:
-        self._records = records
-        self.ended = False
-        self.mark()
-
-    def mark(self) -> None:
-        """Notes the state between steps, so that a step which was cut short does not show."""
-        self._state = _state(self._records, self.ended)
-
-    def state(self) -> State:
-        return self._state
-
-
 class _HostedEpoch:
     """One epoch of a `HostedInput`. Its iterator owns it."""
 
     def __init__(self, source: HostedInput, readers: list[PipelineReader]) -> None:
         self._source, self._readers = source, readers
-        self._progress = _HostedProgress([reader.record for reader in readers])
-        self.state = self._progress.state
+        self._destination = Destination(source._controller.places, source._to_device)
+        self._records, self._ended = [reader.record for reader in readers], False
+        # It is updated only between steps, so that a step which was cut short does not show.
+        self._state = _state(self._records, ended=False)
+        self.state = self._state.copy
         self._taken: list[list[HostedElement]] = []  # By reader, for the next step.
         self._lender: HostedElement | None = None
 
     def next(self) -> PerReplica | None:
-        if self._progress.ended:
+        if self._ended:
             return None
         for reader in self._readers[len(self._taken) :]:
             self._taken.append(self._take(reader))
@@ -175,10 +158,10 @@ class _HostedEpoch:
         for reader, taken in zip(self._readers, self._taken, strict=True):
             slots += [*taken, *[None] * (reader.record.spec.feeds - len(taken))]
         batch = self._batch(slots)
-        self._taken, self._progress.ended = [], batch is None
-        self._progress.mark()
+        self._taken, self._ended = [], batch is None
+        self._state.update(_state(self._records, self._ended))
         if batch is None:
-            self._source._built = {t.record.spec: t.pipeline for t in self._readers if t.pipeline}
+            self._source._built = {r.record.spec: r.pipeline for r in self._readers if r.pipeline}
         return batch
 
     def _take(self, reader: PipelineReader) -> list[HostedElement]:
@@ -197,20 +180,19 @@ class _HostedEpoch:
         source, elements = self._source, list(filter(None, slots))
         lenders = [element for element in elements if element.rows != 0]
         lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
-        places, rows = source._controller.places, None
+        rows = None
         if source._numbering is not None:
             filler = functools.partial(fetch_filler, lender) if lender else None
             own = weights_of(slots) if elements else None
-            rows, lent = agree_on_rows(source._exchange, places(), own, filler)
+            rows, lent = agree_on_rows(source._exchange, source._controller.places(), own, filler)
             if rows is None:
                 return None
             if lender is None:
-                splitter = FunctionSplitter(lambda batch, count: [batch] * count, lent)
-                return ProcessBatch(splitter, rows, places, source._to_device)
+                return ProcessBatch(FunctionSplitter.repeating(lent), rows, self._destination)
         elif not elements:
             return None
         assert lender is not None
-        return HostedBatch(slots, lender, rows, places, source._to_device)
+        return HostedBatch(slots, lender, rows, self._destination)
 
 
 def _state(records: list[PipelineRecord], ended: bool) -> State:

@@ -130,10 +130,7 @@ class _PipelineEpoch:
 
 
 def build(
-    fn: pickling.Parts,
-    context: InputContext,
-    origin: loader_state.States,
-    now: loader_state.States,
+    fn: pickling.Parts, context: InputContext, origin: loader_state.States, now: loader_state.States
 ) -> Handle:
     """Makes a pipeline on this host. Given an `origin` and a `now`, it makes one again."""
     if origin:

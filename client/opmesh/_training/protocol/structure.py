@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import itertools
 import numbers
 from collections import UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -161,6 +162,11 @@ def with_tensors(batch: Any, columns: Columns) -> Any:
 
 def even_counts(rows: int, shares: int) -> tuple[int, ...]:
     return tuple(rows // shares + (index < rows % shares) for index in range(shares))
+
+
+def bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
+    """The start and the stop of each share, from their numbers of rows."""
+    return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
 def _map_columns(
