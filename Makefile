@@ -10,7 +10,7 @@ XLA_PYTEST := PJRT_DEVICE=CPU .venv-xla/bin/pytest $(PARALLEL)
 ON_XLA := $(addprefix tests/client/,tensor/test_autograd.py tensor/test_kernels.py \
 	tensor/test_placement.py tensor/test_tensors.py functions/test_functions.py \
 	collectives/test_collective_inputs.py collectives/test_collectives.py \
-	training/replica/test_models.py)
+	training/replica/exact/test_models.py)
 # What leans most on torch, and starts few processes.
 CORE_TESTS := $(addprefix tests/runtime/,devices collectives/control/test_service.py \
 		collectives/control/test_values.py) \
@@ -18,7 +18,7 @@ CORE_TESTS := $(addprefix tests/runtime/,devices collectives/control/test_servic
 		tensor/test_autograd.py tensor/test_kernels.py tensor/test_placement.py \
 		tensor/test_tensors.py functions/test_functions.py state \
 		collectives/test_collective_inputs.py collectives/test_reducer.py \
-		training/replica/test_models.py training/replica/test_undo.py training/data \
+		training/replica/exact/test_models.py training/replica/test_undo.py training/data \
 		training/strategies/test_mirrored.py checkpoint)
 PROTOS := $(wildcard protos/opmesh_protos/v1/*.proto)
 RELEASED_PROTOS := protos/released.binpb
