@@ -142,6 +142,18 @@ class Promise(Generic[T]):
         return True
 
 
+def resolved(value: T) -> Promise[T]:
+    promise: Promise[T] = Promise()
+    promise.resolve(value)
+    return promise
+
+
+def failed(error: OpmeshError) -> Promise[Any]:
+    promise: Promise[Any] = Promise()
+    promise.fail(error)
+    return promise
+
+
 def after_all(promises: Sequence[Promise[Any]], callback: Callable[[], object]) -> None:
     """Calls back once all have settled. It must not block."""
     pending = next((promise for promise in promises if not promise.done), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from opmesh_protos.v1 import worker_pb2
@@ -19,7 +19,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.limits import MAX_CALLS_OUTSIDE_LANES, MAX_LANES, MAX_SIGNATURES
-from opmesh_runtime.base.promise import Promise, after_all
+from opmesh_runtime.base.promise import Promise, after_all, resolved
 from opmesh_runtime.engine import moves, ops, tracing
 from opmesh_runtime.engine.failures import Failure
 from opmesh_runtime.engine.handles import Content
@@ -69,16 +69,12 @@ class LinkHandler:
 
     def handle(self, item: worker_pb2.Item) -> None:
         kind = item.WhichOneof("kind")
-        if kind == "call":
-            self._on_call(item)
+        if kind in _BY_KIND:
+            _BY_KIND[kind](self, item)
         elif kind in _MOVES:
             _MOVES[kind](self._lane(item), self._link, item)
-        elif kind in BY_KIND:
-            BY_KIND[kind](self._context, self._link, item)
-        elif kind is None:
-            raise InvalidArgumentError("An item is empty, or of a kind from a newer opmesh.")
         else:
-            getattr(self, f"_on_{kind}")(item)
+            raise InvalidArgumentError("An item is empty, or of a kind from a newer opmesh.")
 
     def when_idle(self, callback: Callable[[], object]) -> None:
         """Calls back once all the work that has come so far is done."""
@@ -112,9 +108,7 @@ class LinkHandler:
     def _reached(self, place: worker_pb2.LanePosition) -> Promise[None]:
         if (lane := self._lanes.get(place.lane)) is not None:
             return lane.reached(place.position)
-        ended: Promise[None] = Promise()
-        ended.resolve(None)
-        return ended
+        return resolved(None)
 
     def _on_open_lane(self, item: worker_pb2.Item) -> None:
         if not item.lane or item.lane in self._lanes:
@@ -227,7 +221,7 @@ class LinkHandler:
             device = lane.device if lane else self._context.engine.device(item.call.device)
             call = Invocation(self._context, self._link, item, function, device, lane)
         except OpmeshError as error:
-            refuse(self._link, item, error)
+            self._link.confirm(item.request, error)
             if lane:
                 lane.put(lane.advance)
             return
@@ -318,80 +312,66 @@ class LinkHandler:
         step = functools.partial(lane.stream.prepare, item.replay.ticket, item.replay.again)
         moves.queue(lane, self._link, item.request, step)
 
+    def _on_retain(self, item: worker_pb2.Item) -> None:
+        for id in item.retain.ids:
+            self._context.table.retain(id)
+        self._link.reply(item.request)
+
+    def _on_delivery(self, item: worker_pb2.Item) -> None:
+        delivery = item.delivery
+        kind = delivery.WhichOneof("kind")
+        content: Content = delivery.error if kind == "error" else None
+        if kind == "tensor":
+            content = moves.decode(delivery.tensor, self._link)
+        elif kind == "parcel":
+            content = Payload.decode(delivery.parcel, self._link.transfers.claim)
+        self._context.inbox.deliver(delivery.key, content, delivery.only_if_awaited)
+        self._link.reply(item.request)
+
+    def _on_reported(self, item: worker_pb2.Item) -> None:
+        self._context.report(item.reported.failures)
+        self._link.reply(item.request)
+
+    def _on_leaving(self, item: worker_pb2.Item) -> None:
+        self._link.drain.announced.fail(lost_error(self._link.peer.task, TOLD_TO_STOP))
+        self._link.drain.after_holds(functools.partial(self._link.reply, item.request))
+
+    def _on_seed(self, item: worker_pb2.Item) -> None:
+        self._context.apply_seed(item.seed)
+        self._link.reply(item.request)
+
+    def _on_eras(self, item: worker_pb2.Item) -> None:
+        self._context.learn_eras(item.eras, self._link)
+        self._link.reply(item.request)
+
+    def _on_trace(self, item: worker_pb2.Item) -> None:
+        reply = functools.partial(self._link.reply, item.request)
+        self._context.tracing.handle(item.trace, lambda done: reply(worker_pb2.Reply(trace=done)))
+
+    def _on_collective_control(self, item: worker_pb2.Item) -> None:
+        def answer(done: Promise[Any]) -> None:
+            if done.error is not None:
+                self._link.confirm(item.request, done.error)
+            else:
+                self._link.reply(item.request, worker_pb2.Reply(collective=done.value))
+
+        self._context.engine.collectives.handle(self._context, item.collective_control).on_done(
+            answer
+        )
+
 
 def _sync(lane: LaneRunner) -> worker_pb2.Reply:
     lane.device.launch(wait=True)
     return _listing(lane.failures.values())
 
 
-def _listing(failures: Any) -> worker_pb2.Reply:
+def _listing(failures: Iterable[Failure]) -> worker_pb2.Reply:
     return worker_pb2.Reply(failures=[failure.error for failure in failures])
 
 
-def refuse(link: Link, item: worker_pb2.Item, error: OpmeshError) -> None:
-    link.reply(item.request, worker_pb2.Reply(error=error_codec.to_proto(error)))
-
-
-def _retain(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    for id in item.retain.ids:
-        context.table.retain(id)
-    link.reply(item.request)
-
-
-def _delivery(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    delivery = item.delivery
-    kind = delivery.WhichOneof("kind")
-    content: Content = delivery.error if kind == "error" else None
-    if kind == "tensor":
-        content = moves.decode(delivery.tensor, link)
-    elif kind == "parcel":
-        content = Payload.decode(delivery.parcel, link.transfers.claim)
-    context.inbox.deliver(delivery.key, content, delivery.only_if_awaited)
-    link.reply(item.request)
-
-
-def _reported(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    context.report(item.reported.failures)
-    link.reply(item.request)
-
-
-def _leaving(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    link.drain.announced.fail(lost_error(link.peer.task, TOLD_TO_STOP))
-    link.drain.after_holds(functools.partial(link.reply, item.request))
-
-
-def _seed(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    context.apply_seed(item.seed)
-    link.reply(item.request)
-
-
-def _eras(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    context.learn_eras(item.eras, link)
-    link.reply(item.request)
-
-
-def _trace(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    reply = functools.partial(link.reply, item.request)
-    context.tracing.handle(item.trace, lambda done: reply(worker_pb2.Reply(trace=done)))
-
-
-def _collective_control(context: Context, link: Link, item: worker_pb2.Item) -> None:
-    def answer(done: Promise[Any]) -> None:
-        if done.error is not None:
-            refuse(link, item, done.error)
-        else:
-            link.reply(item.request, worker_pb2.Reply(collective=done.value))
-
-    context.engine.collectives.handle(context, item.collective_control).on_done(answer)
-
-
-BY_KIND = {
-    "retain": _retain,
-    "delivery": _delivery,
-    "reported": _reported,
-    "leaving": _leaving,
-    "seed": _seed,
-    "eras": _eras,
-    "trace": _trace,
-    "collective_control": _collective_control,
+# `_on_x` serves the items of kind x.
+_BY_KIND = {
+    name.removeprefix("_on_"): method
+    for name, method in vars(LinkHandler).items()
+    if name.startswith("_on_")
 }

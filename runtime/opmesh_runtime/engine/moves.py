@@ -10,7 +10,7 @@ import torch
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, failed
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.handles import Content
@@ -84,23 +84,18 @@ def fetch(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
 def send(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     message, request = item.send, item.request
 
-    def confirm(delivered: Promise[DecodedReply]) -> None:
-        error = None if delivered.error is None else error_codec.to_proto(delivered.error)
-        link.reply(request, worker_pb2.Reply(error=error))
-
     def work() -> None:
         delivered: Promise[DecodedReply]
         try:
             target = lane.context.link_to(message.target)
         except OpmeshError as error:
-            delivered = Promise()
-            delivered.fail(error)
+            delivered = failed(error)
         else:
             step = functools.partial(_make_delivery, lane, message, target)
             delivery = tracing.copy(lane, "send", message.id, step, to=message.target.task)()
             delivered = target.request(worker_pb2.Item(delivery=delivery))
         lane.advance()
-        delivered.on_done(confirm)
+        delivered.on_done(lambda done: link.confirm(request, done.error))
 
     lane.put(work)
 

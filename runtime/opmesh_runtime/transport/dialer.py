@@ -20,7 +20,7 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise, resolved
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.channel import open_channel
@@ -29,9 +29,16 @@ from opmesh_runtime.transport import versions
 from opmesh_runtime.transport.link import Link
 
 _METHOD = "/opmesh.v1.Worker/Enqueue"
-# How long to try a worker that has never answered, in seconds. After that, `timeout` decides.
+# How long to try a worker that has never answered, in seconds.
 _FIRST_CONTACT = 10.0
 _RETRY_PAUSE = 0.05
+
+# After these, dialling again would not help.
+_FINAL = (
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
 
 _log = logging.getLogger("opmesh")
 
@@ -47,7 +54,7 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
     task, address = link.peer.task, link.peer.address
     try:
         with contextlib.ExitStack() as cleanup:
-            route = (DirectRoute if hello.sender.address else ClientRoute)(link, directory, cleanup)
+            route = Route(link, directory, not hello.sender.address, cleanup)
             backoff = Backoff(_RETRY_PAUSE, stop=link.ended)
             deadline = time.monotonic() + _FIRST_CONTACT
             while link.error is None:
@@ -109,9 +116,8 @@ def _carry(link: Link, target: StreamTarget, hello: worker_pb2.Hello) -> tuple[b
             if not answered:
                 answered, link.down_since = True, None
                 link.peer_versions = worker_pb2.Frame.FromString(data).hello.versions
-                if error := versions.mismatch_error(
-                    hello.sender.task, link.peer.task, link.peer_versions
-                ):
+                own, peer = hello.sender.task, link.peer.task
+                if error := versions.mismatch_error(own, peer, link.peer_versions):
                     link.end(error)
             if data:
                 link.receive(data)
@@ -131,13 +137,6 @@ def _carry(link: Link, target: StreamTarget, hello: worker_pb2.Hello) -> tuple[b
         stream.cancel()
 
 
-_FINAL = (
-    grpc.StatusCode.RESOURCE_EXHAUSTED,
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.UNIMPLEMENTED,
-)
-
-
 class StreamTarget(NamedTuple):
     channel: grpc.Channel
     metadata: tuple[tuple[str, str], ...]
@@ -145,40 +144,27 @@ class StreamTarget(NamedTuple):
     superseded: Promise[None]
 
 
-class DirectRoute:
-    """The link's reader owns it. This one is always direct, as it is between workers."""
+class Route:
+    """The choice of where each of a link's streams goes. The link's reader owns it.
 
-    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
-        self._link, self._directory, self._cleanup = link, directory, cleanup
-        self._direct = self._open(link.peer.address)
-
-    @contextlib.contextmanager
-    def target(self) -> Iterator[StreamTarget]:
-        """For one stream."""
-        yield StreamTarget(self._direct, self._directory.credentials.metadata, Promise())
-
-    def explain(self, reason: str) -> str:
-        """Why the worker cannot be reached, given why the last stream ended."""
-        return reason
-
-    def _open(self, address: str) -> grpc.Channel:
-        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
-
-
-class ClientRoute(DirectRoute):
-    """A client may be outside the workers' network, where their addresses lead elsewhere.
-
-    So it shows its token only to an address at which the health service names the right process.
+    Between workers, streams always go direct. A client may be outside the workers' network, where
+    their addresses lead elsewhere. So it shows its token only to an address at which the health
+    service names the right process, and otherwise uses the coordinator's relay.
     """
 
-    def __init__(self, link: Link, directory: Directory, cleanup: contextlib.ExitStack) -> None:
-        super().__init__(link, directory, cleanup)
+    def __init__(
+        self, link: Link, directory: Directory, may_relay: bool, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._link, self._directory, self._cleanup = link, directory, cleanup
+        self._may_relay = may_relay
+        self._direct = self._open(link.peer.address)
         self._relay: grpc.Channel | None = None
-        self._probe: Promise[str] | None = None  # One that has not been acted on.
+        self._probe: Promise[str] | None = None  # A probe that has not been acted on.
         self._direct_error = ""  # Why the latest stream was not direct.
 
     @contextlib.contextmanager
     def target(self) -> Iterator[StreamTarget]:
+        """The target of one stream, which must end inside the block."""
         metadata, begun = self._directory.credentials.metadata, time.monotonic()
         probe = self._probe = self._probe or self._probe_direct()
         self._wait(probe, lambda: time.monotonic() > begun + _HEAD_START)
@@ -199,13 +185,16 @@ class ClientRoute(DirectRoute):
             yield StreamTarget(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
         finally:
             if not superseded.resolve(None):  # The direct way has answered, so it is next.
-                self._probe = Promise()
-                self._probe.resolve("")
+                self._probe = resolved("")
 
     def explain(self, reason: str) -> str:
+        """Why the worker cannot be reached, given why the last stream ended."""
         if not self._direct_error:
             return reason
         return f"directly: {self._direct_error}; through the coordinator: {reason}"
+
+    def _open(self, address: str) -> grpc.Channel:
+        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
 
     def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
         backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE, stop=superseded)
@@ -223,8 +212,12 @@ class ClientRoute(DirectRoute):
         return True
 
     def _probe_direct(self) -> Promise[str]:
-        """Gives what is in the target, or "" if nothing is. It waits for a worker that is busy."""
-        probe, process = Promise[str](), self._process()
+        """Gives why the direct way fails, or "" if it works. It waits for a worker that is busy."""
+        if not self._may_relay:
+            return resolved("")
+        if (process := self._process()) is None:
+            return resolved("the coordinator does not list it")
+        probe = Promise[str]()
 
         def answered(call: Any) -> None:
             if call.code() == grpc.StatusCode.OK:
@@ -234,9 +227,6 @@ class ClientRoute(DirectRoute):
             else:
                 probe.resolve(call.details() or call.code().name)
 
-        if process is None:
-            probe.resolve("the coordinator does not list it")
-            return probe
         try:
             check = health_pb2_grpc.HealthStub(self._direct).Check
             request = health_pb2.HealthCheckRequest(service=health_name(process))

@@ -131,6 +131,11 @@ class Link:
         if request:
             self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), True)
 
+    def confirm(self, request: int, refusal: OpmeshError | None) -> None:
+        """Answers a request that returns nothing, with the reason if it was refused."""
+        reply = None if refusal is None else worker_pb2.Reply(error=error_codec.to_proto(refusal))
+        self.reply(request, reply)
+
     def reply_at_once(self, request: int, reply: worker_pb2.Reply | None) -> None:
         """For a lane's thread, which may wait a moment for the stream."""
         if request:
@@ -218,19 +223,15 @@ class Link:
             dropped = self.transfers.receive(item.chunk)
             if item.request:
                 self.count_bytes(item.chunk.shared.size)
-                self._confirm(item.request, dropped)
+                self.confirm(item.request, dropped)
         elif kind == "offer":
-            self._confirm(item.request, self.transfers.accept_offer(item.offer))
+            self.confirm(item.request, self.transfers.accept_offer(item.offer))
         elif kind == "output":
             request = self._requests.get(item.output.request)
             if request is not None and request.on_output is not None:
                 request.on_output(item.output)
         else:
             self.handler(item)
-
-    def _confirm(self, request: int, refusal: OpmeshError | None) -> None:
-        reply = None if refusal is None else worker_pb2.Reply(error=error_codec.to_proto(refusal))
-        self.reply(request, reply)
 
     def _settle(self, request: PendingReply, reply: worker_pb2.Reply) -> None:
         if reply.HasField("error"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-import torch
+from torch import Tensor
 
 from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import threads
@@ -58,22 +58,18 @@ class AutoBackend:
         threads.spawn(self._choose, "opmesh-connect")
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         return self.chosen.all_reduce(buffer, reduction, timeout, borrowed)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         return self.chosen.broadcast(buffer, root, timeout)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         return self.chosen.all_gather(buffer, timeout)
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         return self.chosen.all_to_all(buffer, sent, received, timeout)
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch
+from torch import Tensor
 
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.collectives.control.backend import FAST_PATH_BYTES
@@ -52,7 +52,7 @@ class SharedMemoryFastPath:
         self._busy = threading.Lock()  # Held by the thread that is meeting, and guards the rest.
         # Slots alternate, since one process may be ahead of another's reading by a round.
         self._round = 0
-        self._views: dict[object, list[torch.Tensor]] = {}
+        self._views: dict[object, list[Tensor]] = {}
 
     @staticmethod
     def bytes_for(size: int) -> int:
@@ -72,11 +72,11 @@ class SharedMemoryFastPath:
     def exchange(
         self,
         signature: bytes,
-        buffer: torch.Tensor,
+        buffer: Tensor,
         is_source: bool | None,
-        combine: Callable[[list[torch.Tensor], int], torch.Tensor],
+        combine: Callable[[list[Tensor], int], Tensor],
         check: Callable[[], None],
-    ) -> torch.Tensor | None:
+    ) -> Tensor | None:
         fits = buffer.nbytes <= self._limit and len(signature) < _ENTRY_BYTES - _SIGNATURE
         usable = fits and not self._bypassing and not self._memory[_CLOSED]
         if not usable or not self._busy.acquire(blocking=False):
@@ -181,7 +181,7 @@ class SharedMemoryFastPath:
         fcntl.flock(self._segment.fd, fcntl.LOCK_UN)
         self._file_lock.release()
 
-    def _slots(self, like: torch.Tensor) -> list[torch.Tensor]:
+    def _slots(self, like: Tensor) -> list[Tensor]:
         key, size = (self._round, like.dtype, like.shape), len(self._entries)
         if (views := self._views.get(key)) is None:
             if len(self._views) >= _VIEWS_KEPT:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
@@ -119,7 +120,7 @@ def _settings() -> Iterator[None]:
 class _QueuedLaunch(NamedTuple):
     launch: Callable[[], CollectiveWork]
     timeout: float
-    done: Promise[torch.Tensor]
+    done: Promise[Tensor]
 
 
 class SupervisedBackend:
@@ -135,24 +136,20 @@ class SupervisedBackend:
         after_all([gpus.ready, hosts.ready], self._connected)
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         return self._add(
             lambda: self.gpus.all_reduce(buffer, reduction, timeout, borrowed), timeout
         )
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         return self._add(lambda: self.gpus.broadcast(buffer, root, timeout), timeout)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         return self._add(lambda: self.gpus.all_gather(buffer, timeout), timeout)
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         return self._add(lambda: self.gpus.all_to_all(buffer, sent, received, timeout), timeout)
 
@@ -163,7 +160,7 @@ class SupervisedBackend:
         """After the operations that it has, on every process. It never blocks."""
         # The last exchange shows that all have heard how the one before it ended.
         word = torch.zeros(1, dtype=torch.uint8)
-        done: Promise[torch.Tensor] = Promise()
+        done: Promise[Tensor] = Promise()
         done.on_done(lambda _: self.close())
         self._jobs.put(
             _QueuedLaunch(
@@ -185,7 +182,7 @@ class SupervisedBackend:
             self.ready.resolve(None)
 
     def _add(self, launch: Callable[[], CollectiveWork], timeout: float) -> CollectiveWork:
-        done: Promise[torch.Tensor] = Promise()
+        done: Promise[Tensor] = Promise()
 
         def fail(failure: Promise[None]) -> None:
             assert failure.error is not None
@@ -214,7 +211,7 @@ class SupervisedBackend:
         job.done.resolve(result)
         return True
 
-    def _await(self, transfer: CollectiveWork, deadline: float) -> torch.Tensor:
+    def _await(self, transfer: CollectiveWork, deadline: float) -> Tensor:
         while True:
             result = transfer.wait(WAIT_SLICE)
             # It comes before any abort here, so a result that has passed this is not an abort's.

@@ -17,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from opmesh_protos.v1.groups_pb2 import StoreKey
 from opmesh_runtime.base import threads
@@ -50,13 +51,13 @@ CONNECT_TIMEOUT = timedelta(seconds=60)
 
 class _ProcessGroupWork:
     def __init__(
-        self, backend: ProcessGroupBackend, work: dist.Work, result: Callable[[], torch.Tensor]
+        self, backend: ProcessGroupBackend, work: dist.Work, result: Callable[[], Tensor]
     ) -> None:
         self.work = work
         self._backend = backend
         self._result = result
 
-    def wait(self, seconds: float) -> torch.Tensor | None:
+    def wait(self, seconds: float) -> Tensor | None:
         with exit_guard:
             try:
                 if not self._backend.ends_within(self.work, seconds):
@@ -95,11 +96,7 @@ class ProcessGroupBackend(abc.ABC):
         """Leaves the work running if it does not. Raises a RuntimeError if it has failed."""
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         if borrowed is not None:
             borrowed.copy_to(buffer)
@@ -112,17 +109,17 @@ class ProcessGroupBackend(abc.ABC):
         options.reduceOp, options.timeout = _COMBINERS[reduction.combiner], _limit(timeout)
         return self._launch("allreduce", ([_real(buffer)], options), lambda: buffer)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = root, _limit(timeout)
         return self._launch("broadcast", ([buffer], options), lambda: buffer)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         rows = buffer.new_empty((self._size, len(buffer)))
         return self._launch("allgather", (list(rows), buffer, _limit(timeout)), lambda: rows)
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         result = buffer.new_empty(sum(received))
         options = dist.AllToAllOptions()
@@ -140,7 +137,7 @@ class ProcessGroupBackend(abc.ABC):
                 threads.spawn(self._destroy, f"opmesh-{self.name}-close")
 
     def _launch(
-        self, method: str, arguments: Sequence[object], result: Callable[[], torch.Tensor]
+        self, method: str, arguments: Sequence[object], result: Callable[[], Tensor]
     ) -> CollectiveWork:
         with self._lock, exit_guard:
             self._check_open()
@@ -189,7 +186,7 @@ def _limit(timeout: float) -> timedelta:
     return timedelta(seconds=min(timeout + _TIMEOUT_MARGIN, _MAX_TIMEOUT))
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

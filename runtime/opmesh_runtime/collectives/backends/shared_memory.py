@@ -12,10 +12,11 @@ import queue
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise, resolved
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
 from opmesh_runtime.collectives.control.backend import (
@@ -39,8 +40,7 @@ class SharedMemoryBackend:
     """A thread of its own runs the transfers in order, whether or not anybody waits for them."""
 
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
-        self.ready: Promise[None] = Promise()
-        self.ready.resolve(None)
+        self.ready = resolved(None)
         self.fast_path = SharedMemoryFastPath(segment, rank, size)
         self._rank, self._size = rank, size
         start = SharedMemoryFastPath.bytes_for(size)
@@ -56,8 +56,8 @@ class SharedMemoryBackend:
             for to in range(size)
         ]
         slots = segment.bytes(start + _SIGNALS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
-        self._slots: list[torch.Tensor] = list(slots)  # The thread swaps them.
-        self._cells: dict[object, list[list[torch.Tensor]]] = {}  # The thread's views of them.
+        self._slots: list[Tensor] = list(slots)  # The thread swaps them.
+        self._cells: dict[object, list[list[Tensor]]] = {}  # The thread's views of them.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._started = False
 
@@ -73,17 +73,13 @@ class SharedMemoryBackend:
                 signal.initialize()
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         source, result = borrowed or BorrowedBuffer(buffer), buffer.view(-1)
         rank, size, others = self._rank, self._size, list(self._others())
         part = _SLOT_BYTES // buffer.element_size() // size
 
-        def reduce() -> torch.Tensor:
+        def reduce() -> Tensor:
             """Each process combines one part of each piece, in rank order, and shares the total."""
             for start in range(0, len(result), part * size):
                 length = min(part * size, len(result) - start)
@@ -105,8 +101,8 @@ class SharedMemoryBackend:
 
         return self._launch(reduce)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
-        def spread() -> torch.Tensor:
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
+        def spread() -> Tensor:
             for piece in buffer.split(_SLOT_BYTES):
                 slot = self._next_slots()[root, : len(piece)]
                 if self._rank == root:
@@ -118,10 +114,10 @@ class SharedMemoryBackend:
 
         return self._launch(spread)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         rows = raw.huge_page_empty((self._size, len(buffer)), torch.uint8, "cpu")
 
-        def gather() -> torch.Tensor:
+        def gather() -> Tensor:
             pieces = zip(buffer.split(_SLOT_BYTES), rows.split(_SLOT_BYTES, dim=1), strict=True)
             for piece, gathered in pieces:
                 slots = self._next_slots()[:, : len(piece)]
@@ -133,14 +129,14 @@ class SharedMemoryBackend:
         return self._launch(gather)
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         result, step = (
             raw.huge_page_empty([sum(received)], torch.uint8, "cpu"),
             _SLOT_BYTES // self._size,
         )
 
-        def exchange() -> torch.Tensor:
+        def exchange() -> Tensor:
             lengths = self._next_slots()[:, :8].view(torch.int64)
             lengths[self._rank] = max(sent)
             self._barrier()
@@ -161,8 +157,8 @@ class SharedMemoryBackend:
         self.fast_path.leave()
         self._work.put(None)
 
-    def _launch(self, move: Callable[[], torch.Tensor]) -> CollectiveWork:
-        done: Promise[torch.Tensor] = Promise()
+    def _launch(self, move: Callable[[], Tensor]) -> CollectiveWork:
+        done: Promise[Tensor] = Promise()
 
         def work() -> None:
             try:
@@ -187,12 +183,12 @@ class SharedMemoryBackend:
     def _others(self) -> Iterator[int]:
         return (other for other in range(self._size) if other != self._rank)
 
-    def _next_slots(self) -> torch.Tensor:
+    def _next_slots(self) -> Tensor:
         """A row for each process."""
         self._slots.reverse()
         return self._slots[0]
 
-    def _next_cells(self, dtype: torch.dtype, length: int) -> list[list[torch.Tensor]]:
+    def _next_cells(self, dtype: torch.dtype, length: int) -> list[list[Tensor]]:
         """The next slots as a piece of that many elements: by part, and then by process."""
         slots, size = self._next_slots(), self._size
         key = (id(slots), dtype, length)

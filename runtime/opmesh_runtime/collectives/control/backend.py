@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.cancellation import current_token
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, resolved
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.collectives.control.rendezvous import GroupsClient
 from opmesh_runtime.compat.dispatch import no_dispatch
@@ -29,25 +30,25 @@ class TransportError(Exception):
 class CollectiveWork(Protocol):
     """One instance that has been launched. It goes on even if nobody waits for it."""
 
-    def wait(self, seconds: float) -> torch.Tensor | None:
+    def wait(self, seconds: float) -> Tensor | None:
         """The result, or None if it is not there in time. Raises `TransportError`."""
 
 
 class FinishedWork(NamedTuple):
     """A transfer with nothing to wait for."""
 
-    result: torch.Tensor
+    result: Tensor
 
-    def wait(self, seconds: float) -> torch.Tensor:
+    def wait(self, seconds: float) -> Tensor:
         return self.result
 
 
 class PromisedWork(NamedTuple):
     """A transfer that another thread carries out."""
 
-    done: Promise[torch.Tensor]
+    done: Promise[Tensor]
 
-    def wait(self, seconds: float) -> torch.Tensor | None:
+    def wait(self, seconds: float) -> Tensor | None:
         self.done.wait(seconds)
         if self.done.error is not None:
             raise TransportError(self.done.error.message)
@@ -71,21 +72,17 @@ class Backend(Protocol):
         """Where its processes can meet without their leader, if they share memory."""
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         """With a `borrowed`, that has the input, and `buffer` is only for the result."""
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork: ...
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork: ...
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         """The result has a row for each process."""
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         """`sent` and `received` count the bytes for and from each process."""
 
@@ -107,11 +104,11 @@ class FastPath(Protocol):
     def exchange(
         self,
         signature: bytes,
-        buffer: torch.Tensor,
+        buffer: Tensor,
         is_source: bool | None,
-        combine: Callable[[list[torch.Tensor], int], torch.Tensor],
+        combine: Callable[[list[Tensor], int], Tensor],
         check: Callable[[], None],
-    ) -> torch.Tensor | None:
+    ) -> Tensor | None:
         """Returns what `combine` makes, or None if nothing happened and the leader must decide.
 
         Args:
@@ -149,18 +146,18 @@ BackendFactory = Callable[[ConnectRequest], Backend]
 class BorrowedBuffer:
     """A transfer goes on after its member has given up, who may then change the input."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self._lock = threading.Lock()  # Guards the fields below, and is held during a read.
         self._values = tensor.detach().view(-1)
         self._borrowed = True
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[torch.Tensor]:
+    def reading(self) -> Iterator[Tensor]:
         """The input as a vector. The block must not wait for anything."""
         with self._lock:
             yield self._values
 
-    def copy_to(self, buffer: torch.Tensor) -> None:
+    def copy_to(self, buffer: Tensor) -> None:
         """Ends the borrowed."""
         with self.reading() as values:
             buffer.view(-1).copy_(values)
@@ -190,7 +187,7 @@ class Gpu(NamedTuple):
     #: That of its hardware, which other logical devices and other processes may share.
     uuid: str
 
-    def bring(self, tensor: torch.Tensor) -> torch.Tensor:
+    def bring(self, tensor: Tensor) -> Tensor:
         """The tensor if it is on this hardware, and else a copy."""
         here = self.device.torch_device
         if tensor.device == here:
@@ -227,28 +224,23 @@ class InProcessBackend:
     fast_path = None
 
     def __init__(self) -> None:
-        self.ready: Promise[None] = Promise()
-        self.ready.resolve(None)
+        self.ready = resolved(None)
 
     def all_reduce(
-        self,
-        buffer: torch.Tensor,
-        reduction: Reduction,
-        timeout: float,
-        borrowed: BorrowedBuffer | None,
+        self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         if borrowed is not None:
             borrowed.copy_to(buffer)
         return FinishedWork(buffer)
 
-    def broadcast(self, buffer: torch.Tensor, root: int, timeout: float) -> CollectiveWork:
+    def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         return FinishedWork(buffer)
 
-    def all_gather(self, buffer: torch.Tensor, timeout: float) -> CollectiveWork:
+    def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         return FinishedWork(buffer.unsqueeze(0))
 
     def all_to_all(
-        self, buffer: torch.Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
+        self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
         return FinishedWork(buffer)
 

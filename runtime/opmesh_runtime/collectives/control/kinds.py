@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.errors import UnimplementedError
@@ -52,7 +53,7 @@ class LaunchArgs(NamedTuple):
 
     backend: Backend
     #: Those of its members, in rank order.
-    buffers: Sequence[torch.Tensor]
+    buffers: Sequence[Tensor]
     layout: RankLayout
     source: int
     timeout: float
@@ -61,11 +62,11 @@ class LaunchArgs(NamedTuple):
 class CollectiveOp(abc.ABC):
     """One member's. It copies the input, so it stays valid if the member's call is given up."""
 
-    buffer: torch.Tensor
+    buffer: Tensor
     #: The input, for as long as it has not been copied to `buffer`.
     borrowed: BorrowedBuffer | None = None
 
-    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+    def __init__(self, spec: CollectiveSpec, tensor: Tensor) -> None:
         self._members, self._dtype = spec.group_size, tensor.dtype
         self._shape = result_shape(spec, tensor.shape)
 
@@ -79,7 +80,7 @@ class CollectiveOp(abc.ABC):
         """Any one part of the process launches them all."""
         return self._launch(launch) if self.buffer.numel() else FinishedWork(self.buffer)
 
-    def finish(self, moved: torch.Tensor, layout: RankLayout, rank: int) -> torch.Tensor:
+    def finish(self, moved: Tensor, layout: RankLayout, rank: int) -> Tensor:
         """The member's result. The process's other members may be reading `moved` too."""
         if not self.buffer.numel():
             return self.buffer.new_empty(self._shape, dtype=self._dtype)
@@ -89,11 +90,11 @@ class CollectiveOp(abc.ABC):
     def _launch(self, launch: LaunchArgs) -> CollectiveWork: ...
 
     @abc.abstractmethod
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor: ...
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor: ...
 
 
 class _Reducing(CollectiveOp):
-    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+    def __init__(self, spec: CollectiveSpec, tensor: Tensor) -> None:
         super().__init__(spec, tensor)
         self._reduction = reduction_for(op_of(spec), tensor.dtype)
         large = tensor.nbytes > FAST_PATH_BYTES and tensor.is_cpu
@@ -111,7 +112,7 @@ class _AllReduce(_Reducing):
         total = self._reduction.fold(launch.buffers)
         return launch.backend.all_reduce(total, self._reduction, launch.timeout, self.borrowed)
 
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
         if moved is not self.buffer:
             self.buffer.copy_(moved)
         return self._reduction.finish(self.buffer, self._members)
@@ -126,7 +127,7 @@ class _ReduceScatter(_Reducing):
         received = [sent[layout.process]] * len(sent)
         return launch.backend.all_to_all(total, sent, received, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
         terms = moved.view(self.buffer.dtype).view(-1, layout.local, *self._shape)[:, index]
         total = self._reduction.fold(terms.unbind()) if len(terms) > 1 else terms[0].clone()
         return self._reduction.finish(total, self._members)
@@ -135,14 +136,14 @@ class _ReduceScatter(_Reducing):
 class _Copying(CollectiveOp):
     """It moves bytes, so it takes every dtype."""
 
-    def __init__(self, spec: CollectiveSpec, tensor: torch.Tensor) -> None:
+    def __init__(self, spec: CollectiveSpec, tensor: Tensor) -> None:
         super().__init__(spec, tensor)
         copy = tensor.new_empty(tensor.numel())
         if spec.is_source or spec.kind != CollectiveSpec.KIND_BROADCAST:
             copy.view(tensor.shape).copy_(tensor.detach())
         self.buffer = as_bytes(copy)
 
-    def _result(self, data: torch.Tensor, shared: bool) -> torch.Tensor:
+    def _result(self, data: Tensor, shared: bool) -> Tensor:
         if shared:
             data = data.clone(memory_format=torch.contiguous_format)
         return data.view(-1).view(self._dtype).view(self._shape).detach()
@@ -155,7 +156,7 @@ class _Broadcast(_Copying):
         buffer = launch.buffers[launch.source - layout.first if root == layout.process else 0]
         return launch.backend.broadcast(buffer, root, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
         return self._result(moved, shared=layout.local > 1)
 
 
@@ -167,7 +168,7 @@ class _AllGather(_Copying):
         row = torch.cat(buffers) if len(buffers) > 1 else buffers[0]
         return launch.backend.all_gather(row, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
         if max(layout.counts) == 1:
             return self._result(moved, shared=False)
         size = len(self.buffer)
@@ -185,7 +186,7 @@ class _AllToAll(_Copying):
         sizes = [layout.local * count * piece for count in layout.counts]
         return launch.backend.all_to_all(data, sizes, sizes, launch.timeout)
 
-    def _finish(self, moved: torch.Tensor, layout: RankLayout, index: int) -> torch.Tensor:
+    def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
         pieces = moved.view(self._members, layout.local, -1)[:, index]
         return self._result(pieces, shared=layout.local > 1)
 
@@ -199,7 +200,7 @@ _OPS: dict[int, type[CollectiveOp]] = {
 }
 
 
-def make_op(spec: CollectiveSpec, tensor: torch.Tensor) -> CollectiveOp:
+def make_op(spec: CollectiveSpec, tensor: Tensor) -> CollectiveOp:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UnimplementedError("collectives take only dense tensors. Call .to_dense() first.")
     return _OPS[spec.kind](spec, tensor)

@@ -15,11 +15,12 @@ import time
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.collective_errors import listing, timed_out, with_prefix
+from opmesh_runtime.base.collective_errors import listing, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control import member_call, negotiation
@@ -46,7 +47,7 @@ _IN_PROCESS = InProcessBackend()
 BLAME_GRACE = 5.0
 
 
-def run(call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor) -> torch.Tensor:
+def run(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
     gpu = call.process.gpu(call.device)
     if gpu is None and tensor.is_cpu:
         return _run_in_place(call, slot, tensor)
@@ -64,9 +65,7 @@ def run(call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor) -> to
         raise classify(exception, f"{call.name} on {call.device}") from None
 
 
-def _run_on_gpu(
-    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor, gpu: Gpu
-) -> torch.Tensor:
+def _run_on_gpu(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor, gpu: Gpu) -> Tensor:
     """The leader may still send the data through the host, for another member's sake."""
     call.gpu = gpu
     with default_stream(tensor.device):
@@ -74,9 +73,7 @@ def _run_on_gpu(
     return gpu.device.adopt(result)
 
 
-def _run_through_host(
-    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor
-) -> torch.Tensor:
+def _run_through_host(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
     try:
         copy = to_host(tensor)
     except Exception as exception:
@@ -93,9 +90,7 @@ def _run_through_host(
     return result.to(tensor.device)
 
 
-def _run_in_place(
-    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor
-) -> torch.Tensor:
+def _run_in_place(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
     spec = call.spec
     if (abort := call.abort) is not None:
         raise abort
@@ -115,8 +110,8 @@ def _run_in_place(
 
 
 def _run_with_peers(
-    call: MemberCall, slot: OrderingSlot | None, tensor: torch.Tensor, op: CollectiveOp
-) -> torch.Tensor:
+    call: MemberCall, slot: OrderingSlot | None, tensor: Tensor, op: CollectiveOp
+) -> Tensor:
     spec = call.spec
     formed = _enter(call, slot)
     if slot is None and formed.fast_path is not None:
@@ -193,11 +188,9 @@ def _enter(call: MemberCall, slot: OrderingSlot | None) -> FormedGroup:
 
 def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
     if not call.wait_until(turn.up, call.deadline):
-        raise timed_out(
-            call.name,
-            call.timeout,
+        raise call.timeout_error(
             f"on {call.device} for an earlier collective with its ordering token to start. "
-            "Check what that one is queued behind, or raise `timeout`.",
+            "Check what that one is queued behind, or raise `timeout`."
         )
 
 
@@ -205,16 +198,16 @@ def _try_fast_path(
     fast_path: FastPath,
     formed: FormedGroup,
     call: MemberCall,
-    tensor: torch.Tensor,
+    tensor: Tensor,
     op: CollectiveOp,
-) -> torch.Tensor | None:
+) -> Tensor | None:
     """The member's result, if all members have met there. Each is in a process of its own."""
     spec = call.spec
     if spec.instance_key in formed.failed_keys or call.gpu or spec.implementation == "ring":
         return None
     signature = (formed.group.id, spec.instance_key, spec.kind, spec.op, tensor.dtype, tensor.shape)
 
-    def combine(buffers: list[torch.Tensor], source: int) -> torch.Tensor:
+    def combine(buffers: list[Tensor], source: int) -> Tensor:
         # With every member's buffer at hand, it is as if all were in this process.
         layout = RankLayout((len(buffers),), 0, 0)
         moved = op.launch(LaunchArgs(_IN_PROCESS, buffers, layout, source, 0)).wait(0)
@@ -224,20 +217,17 @@ def _try_fast_path(
     def check() -> None:
         negotiation.check_before_announcing(call, formed)
         if time.monotonic() >= call.deadline:
-            error = timed_out(
-                call.name,
-                call.timeout,
+            raise call.timeout_error(
                 f"on {call.device} for a member that stopped just as all had issued it. "
                 "Check that their processes are running, or raise `timeout`.",
+                breaks=True,
             )
-            call.report_fault(error, breaks=True)
-            raise error
 
     is_source = spec.is_source if spec.kind == CollectiveSpec.KIND_BROADCAST else None
     return fast_path.exchange(repr(signature).encode(), op.buffer, is_source, combine, check)
 
 
-def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> torch.Tensor:
+def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> Tensor:
     communicator = _communicator(call, formed, contribution)
     launched = communicator.contribute(contribution)
     deadline = max(call.deadline, time.monotonic() + member_call.ANSWER_GRACE)
@@ -265,14 +255,11 @@ def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> 
             if now >= blame_deadline:
                 call.report_fault(_transport_failure(call, formed, communicator), breaks=False)
         elif now >= deadline:
-            stalled = timed_out(
-                call.name,
-                call.timeout,
+            raise call.timeout_error(
                 f"on {call.device} for data from {listing(_peers(call, formed))}, "
                 "though every member has issued it. Check the network, or raise `timeout`.",
+                breaks=True,
             )
-            call.report_fault(stalled, breaks=True)
-            raise stalled
 
 
 def _launch_unattended(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> None:

@@ -13,7 +13,7 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Withdrawal
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import check_cancelled, current_token
-from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name
+from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name, timed_out
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control.backend import Gpu
@@ -163,6 +163,13 @@ class MemberCall:
         assert self.formed is not None
         breaks = breaks and not self.spec.private_keys
         self.namespace.report_fault(self.caller, self.formed, error, self.communicator, breaks)
+
+    def timeout_error(self, awaited: str, breaks: bool = False) -> OpmeshError:
+        """The error to raise at the deadline. With `breaks`, it is first reported as a fault."""
+        error = timed_out(self.name, self.timeout, awaited)
+        if breaks:
+            self.report_fault(error, breaks=True)
+        return error
 
     def report(self) -> WaitReport:
         """Any thread may call it."""

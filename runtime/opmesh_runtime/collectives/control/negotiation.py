@@ -21,9 +21,9 @@ from opmesh_protos.v1.collective_pb2 import (
 )
 from opmesh_protos.v1.groups_pb2 import JoinRequest
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.collective_errors import timed_out, with_prefix
+from opmesh_runtime.base.collective_errors import with_prefix
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, failed
 from opmesh_runtime.collectives.control.communicator import FormedGroup
 from opmesh_runtime.collectives.control.member_call import MemberCall
 from opmesh_runtime.collectives.control.process import tell
@@ -101,11 +101,9 @@ def _form(call: MemberCall, on_asked: Callable[[], None]) -> Group:
 
     try:
         if not call.wait_or_withdraw(joined, request.ticket, withdraw, linger=not private):
-            raise timed_out(
-                call.name,
-                call.timeout,
+            raise call.timeout_error(
                 f"on {call.device}, waiting for other workers to join the group, and the "
-                "coordinator does not answer. Check that it is running.",
+                "coordinator does not answer. Check that it is running."
             )
     finally:
         if not kept.done:
@@ -188,14 +186,11 @@ class AgreementRequest:
         """Waits for the response, and raises unless the instance is to go ahead."""
         call, formed, response = self._call, self._formed, self.response
         if not response.done and not call.wait_or_withdraw(response, self._ticket, self._withdraw):
-            error = timed_out(
-                call.name,
-                call.timeout,
+            raise call.timeout_error(
                 f"for {formed.group.members[0].device}, whose process does not answer. "
                 "Check that it is running and can be reached, or raise `timeout`.",
+                breaks=True,
             )
-            call.report_fault(error, breaks=True)
-            raise error
 
         answer = self.answer
         if answer is not None and not answer.HasField("error"):
@@ -223,9 +218,7 @@ class AgreementRequest:
         try:
             return self._call.caller.link_to(self._formed.leader).request(item)
         except OpmeshError as error:
-            failed: Promise[None] = Promise()
-            failed.fail(error)
-            return failed
+            return failed(error)
 
     def _withdraw(self, withdrawal: Withdrawal) -> None:
         call, formed = self._call, self._formed

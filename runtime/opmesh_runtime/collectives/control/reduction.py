@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.tensors import raw
 
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+_FOLDS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
     "min": torch.minimum,
@@ -66,13 +67,13 @@ class Reduction:
         self._compares_floats = compares and dtype.is_floating_point
         self._flips_sign = compares and dtype is torch.uint64
 
-    def needs_no_conversion(self, tensor: torch.Tensor) -> bool:
+    def needs_no_conversion(self, tensor: Tensor) -> bool:
         """Whether `stage` would do nothing but copy it."""
         changed = self._compares_floats or self._flips_sign or tensor.is_conj() or tensor.is_neg()
         plain = tensor.dtype is self._working and tensor.is_contiguous()
         return plain and not changed and not hasattr(tensor, _DONATED)
 
-    def stage(self, tensor: torch.Tensor) -> torch.Tensor:
+    def stage(self, tensor: Tensor) -> Tensor:
         """A row-major copy, for the back end to overwrite."""
         if tensor.requires_grad:
             tensor = tensor.detach()
@@ -91,9 +92,7 @@ class Reduction:
             buffer ^= _SIGN_BIT
         return buffer
 
-    def fold(
-        self, buffers: Sequence[torch.Tensor], out: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def fold(self, buffers: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         """Combines buffers in order: into `out` or a new one, unless there is only one."""
         if len(buffers) == 1:
             return buffers[0]
@@ -103,7 +102,7 @@ class Reduction:
             combine(total, buffer, out=total)
         return total
 
-    def finish(self, total: torch.Tensor, members: int) -> torch.Tensor:
+    def finish(self, total: Tensor, members: int) -> Tensor:
         """Makes the result, in `total`'s memory if the dtype allows."""
         if self._compares_floats:
             total = _reorder(total).view(self._working)
@@ -120,7 +119,7 @@ class Reduction:
         return total if total.dtype is self._dtype else total.to(self._dtype)
 
 
-def donate(tensor: torch.Tensor) -> torch.Tensor:
+def donate(tensor: Tensor) -> Tensor:
     """Marks a row-major input that nothing else will use, so that `stage` need not copy it."""
     vars(tensor)[_DONATED] = True
     return tensor
@@ -131,7 +130,7 @@ def reduction_for(op: str, dtype: torch.dtype) -> Reduction:
     return Reduction(op, dtype)
 
 
-def _reorder(bits: torch.Tensor) -> torch.Tensor:
+def _reorder(bits: Tensor) -> Tensor:
     """Swaps, in place, between a float's bits and an integer that sorts as the float does."""
     limits = torch.iinfo(bits.dtype)
     return bits.bitwise_xor_((bits >> (limits.bits - 1)).bitwise_and_(limits.max))

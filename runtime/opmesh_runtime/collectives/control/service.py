@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveControl, CollectiveSpec
@@ -20,7 +21,7 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.ids import RecentIds
-from opmesh_runtime.base.promise import Promise, after_all, run_blocking
+from opmesh_runtime.base.promise import Promise, after_all, failed, resolved, run_blocking
 from opmesh_runtime.collectives.control import member
 from opmesh_runtime.collectives.control.backend import BackendFactory
 from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingQueues, OrderingSlot
@@ -74,9 +75,9 @@ class Collectives:
         caller: Caller,
         device: str,
         spec: CollectiveSpec,
-        input: torch.Tensor | OpmeshError,
+        input: Tensor | OpmeshError,
         slot: OrderingSlot | None = None,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """Takes one member's part, and returns a new row-major tensor, where the input is.
 
         Blocks until the collective ends, the current cancel token is cancelled, or Ctrl-C. If
@@ -101,9 +102,9 @@ class Collectives:
         caller: Caller,
         device: str,
         spec: CollectiveSpec,
-        input: torch.Tensor | OpmeshError,
+        input: Tensor | OpmeshError,
         slot: OrderingSlot | None,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         started = time.perf_counter()
         call = None
         try:
@@ -143,7 +144,6 @@ class Collectives:
 
     def handle(self, caller: Caller, control: CollectiveControl) -> Promise[CollectiveAnswer]:
         """Takes a `collective_control` item from another process. Never blocks."""
-        answer: Promise[CollectiveAnswer] = Promise()
         try:
             namespace = self._namespace(caller)
             match control.WhichOneof("kind"):
@@ -157,10 +157,8 @@ class Collectives:
                 case _:
                     raise InvalidArgumentError("A `collective_control` item is of no known kind.")
         except OpmeshError as error:
-            answer.fail(error)
-        else:
-            answer.resolve(CollectiveAnswer())
-        return answer
+            return failed(error)
+        return resolved(CollectiveAnswer())
 
     def report(self, report: EngineReport) -> None:
         """Fills in `groups` and `waits`."""
