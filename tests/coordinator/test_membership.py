@@ -23,7 +23,7 @@ from opmesh_runtime.base.ids import random_id
 from tests.coordinator.harness import task
 
 
-def applicant(incarnation, **fields):
+def registering(incarnation, **fields):
     process = fields.pop("process", incarnation)
     return RegisteringWorker(
         "worker", process, incarnation, fields.pop("address", f"w:{process}"), **fields
@@ -46,7 +46,7 @@ def with_workers(count):
     members = Membership(Head(), [], recovery_ends=0)
     members.tick(0)
     for i in range(count):
-        members.register(i, applicant(100 + i))
+        members.register(i, registering(100 + i))
     return members
 
 
@@ -56,7 +56,7 @@ def restarted(members):
 
 def test_a_registration_is_stored_before_it_is_acknowledged():
     members = with_workers(0)
-    commit, admit = members.register(7, applicant(1, devices=(("CPU", 1), ("GPU", 1))))
+    commit, admit = members.register(7, registering(1, devices=(("CPU", 1), ("GPU", 1))))
     assert (commit.head.version, admit) == (1, admitted(members, 7, task(0)))
     assert commit.tasks[0].devices == (f"{task(0)}/device:CPU:0", f"{task(0)}/device:GPU:0")
 
@@ -76,28 +76,28 @@ def test_a_lost_task_stays_in_the_server_def_and_its_index_is_free():
     members = with_workers(3)
     commit, lose = members.disconnect(1)
     assert (commit.head.version, lose.task.name, lose.task.alive) == (3, task(1), False)
-    assert members.register(9, applicant(1))[-1] == admitted(members, 9, task(1))
+    assert members.register(9, registering(1))[-1] == admitted(members, 9, task(1))
     assert members.head.version == 4
 
 
 def test_a_restart_at_the_same_address_leaves_the_version_alone():
     members = with_workers(1)
     members.disconnect(0)
-    members.register(9, applicant(1, address="w:100"))
+    members.register(9, registering(1, address="w:100"))
     assert members.head.version == 1
 
 
 def test_no_two_tasks_share_an_address():
     members = with_workers(1)
     with pytest.raises(AlreadyExistsError, match="address"):
-        members.register(9, applicant(1, address="w:100"))
+        members.register(9, registering(1, address="w:100"))
     members.disconnect(0)
-    assert members.register(9, applicant(1, address="w:100", index=5))[0].removed == (task(0),)
+    assert members.register(9, registering(1, address="w:100", index=5))[0].removed == (task(0),)
 
 
 def test_a_second_stream_takes_over_and_the_end_of_the_first_means_nothing():
     members = with_workers(1)
-    assert members.register(9, applicant(100)) == [Supersede(0), admitted(members, 9, task(0))]
+    assert members.register(9, registering(100)) == [Supersede(0), admitted(members, 9, task(0))]
     assert members.disconnect(0) == []
 
 
@@ -105,15 +105,15 @@ def test_a_lost_incarnation_is_fenced_even_after_a_restart():
     members = with_workers(2)
     members.disconnect(0)
     members.disconnect(1)
-    members.register(9, applicant(1))
+    members.register(9, registering(1))
     for coordinator, index in itertools.product([members, restarted(members)], [0, 1]):
         with pytest.raises(AbortedError):
-            coordinator.register(10, applicant(100 + index, last_index=index, resume=True))
+            coordinator.register(10, registering(100 + index, last_index=index, resume=True))
 
 
 def test_workers_have_until_the_end_of_recovery_to_come_back():
     members = restarted(with_workers(2))
-    assert members.register(0, applicant(100, last_index=0, resume=True)) == [
+    assert members.register(0, registering(100, last_index=0, resume=True)) == [
         admitted(members, 0, task(0))
     ]
     assert members.tick(9.9) == []
@@ -121,30 +121,30 @@ def test_workers_have_until_the_end_of_recovery_to_come_back():
     assert (lose.task.name, members.head.version, members.recovering) == (task(1), 2, False)
 
 
-def test_a_busy_worker_is_awaited_for_as_long_as_it_is_excused():
+def test_a_busy_worker_is_awaited_for_as_long_as_its_deadline_is_extended():
     members = restarted(with_workers(3))
     members.extend_deadline(100, until=15)
     members.extend_deadline(101, until=15)
     assert [lose.task.name for lose in members.tick(10)[1:]] == [task(2)]
     members.extend_deadline(100, until=20)
     assert [lose.task.name for lose in members.tick(15)[1:]] == [task(1)]
-    resumed = members.register(0, applicant(100, last_index=0, resume=True))
+    resumed = members.register(0, registering(100, last_index=0, resume=True))
     assert resumed == [admitted(members, 0, task(0))]
     assert (members.tick(20)[1:], members.recovering) == ([], False)
 
 
 def test_the_picture_is_incomplete_only_if_there_was_an_earlier_coordinator():
     members = Membership(Head(), [], recovery_ends=10)
-    members.register(0, applicant(100))
+    members.register(0, registering(100))
     assert not members.incomplete
 
     with_state = restarted(members)
     assert with_state.incomplete
-    with_state.register(0, applicant(100, last_index=0, resume=True))
+    with_state.register(0, registering(100, last_index=0, resume=True))
     assert not with_state.incomplete
 
     without = Membership(Head(), [], recovery_ends=10)
-    without.register(0, applicant(100, last_index=0, resume=True))
+    without.register(0, registering(100, last_index=0, resume=True))
     assert without.incomplete
     without.tick(10)
     assert not without.incomplete
@@ -154,11 +154,11 @@ def test_after_a_stall_workers_whose_streams_broke_have_time_to_come_back():
     members = with_workers(2)
     members.stall(recovery_ends=10)
     assert members.disconnect(0) == members.disconnect(1) == members.tick(9.9) == []
-    assert members.register(9, applicant(100, last_index=0, resume=True)) == [
+    assert members.register(9, registering(100, last_index=0, resume=True)) == [
         admitted(members, 9, task(0))
     ]
     with pytest.raises(AbortedError):
-        members.register(10, applicant(1, last_index=5, resume=True))
+        members.register(10, registering(1, last_index=5, resume=True))
     _, lose = members.tick(10)
     assert lose.task.name == task(1)
     assert members.disconnect(9)[-1].task.name == task(0)
@@ -167,25 +167,25 @@ def test_after_a_stall_workers_whose_streams_broke_have_time_to_come_back():
 def test_a_newcomer_waits_to_learn_whether_a_tasks_holder_lives():
     members = restarted(with_workers(1))
     with pytest.raises(UnavailableError):
-        members.register(9, applicant(1))
+        members.register(9, registering(1))
     members.tick(10)
-    assert members.register(9, applicant(1))[-1] == admitted(members, 9, task(0))
+    assert members.register(9, registering(1))[-1] == admitted(members, 9, task(0))
 
 
 def test_a_newcomer_at_the_holders_own_address_need_not_wait():
     members = restarted(with_workers(2))
-    _, lose, admit = members.register(9, applicant(1, address="w:101"))
+    _, lose, admit = members.register(9, registering(1, address="w:101"))
     assert (lose.task.incarnation, admit) == (101, admitted(members, 9, task(1)))
 
 
 def test_a_coordinator_with_no_state_takes_workers_back_only_while_it_recovers():
     members = Membership(Head(), [], recovery_ends=10)
-    assert members.register(0, applicant(1, last_index=4, resume=True))[-1] == admitted(
+    assert members.register(0, registering(1, last_index=4, resume=True))[-1] == admitted(
         members, 0, task(4)
     )
     members.tick(10)
     with pytest.raises(AbortedError):
-        members.register(1, applicant(2, last_index=5, resume=True))
+        members.register(1, registering(2, last_index=5, resume=True))
 
 
 def test_an_unchanged_server_def_raises_the_version_and_touches_no_task():
@@ -210,7 +210,7 @@ def test_another_name_for_a_tasks_address_keeps_its_incarnation():
     [commit] = members.update(ServerDefUpdate({task(0): "alias:1"}), {"alias:1": 100}, random_id)
     assert [(t.address, t.incarnation) for t in commit.tasks] == [("alias:1", 100)]
     members.disconnect(0)
-    members.register(9, applicant(1, address="w:100"))
+    members.register(9, registering(1, address="w:100"))
     assert (members.head.version, members.tasks[task(0)].address) == (2, "alias:1")
 
 
@@ -230,8 +230,8 @@ def test_workers_that_never_heard_of_an_update_learn_of_it_from_the_next_coordin
     members = with_workers(2)
     update(members, {5: 101})
     members = restarted(members)
-    assert members.register(0, applicant(100, last_index=0, resume=True)) == [AssignTask(0, None)]
-    [admit] = members.register(1, applicant(101, last_index=1, resume=True))
+    assert members.register(0, registering(100, last_index=0, resume=True)) == [AssignTask(0, None)]
+    [admit] = members.register(1, registering(101, last_index=1, resume=True))
     assert (admit.task.name, members.spare_addresses()) == (task(5), ["w:100"])
 
 
@@ -239,7 +239,7 @@ def test_a_task_that_was_left_out_while_lost_returns_as_a_spare():
     members = with_workers(1)
     members.disconnect(0)
     update(members, {})
-    assert members.register(9, applicant(100, last_index=0, resume=True)) == [AssignTask(9, None)]
+    assert members.register(9, registering(100, last_index=0, resume=True)) == [AssignTask(9, None)]
 
 
 def test_few_absent_spares_are_remembered_and_the_others_say_what_they_are(monkeypatch):
@@ -249,12 +249,12 @@ def test_few_absent_spares_are_remembered_and_the_others_say_what_they_are(monke
         members.disconnect(stream)
     update(members, {})
     assert members.head.spares == (100, 103, 104)
-    assert members.register(9, applicant(1, process=101, spare=True)) == [AssignTask(9, None)]
+    assert members.register(9, registering(1, process=101, spare=True)) == [AssignTask(9, None)]
 
 
 def test_an_old_backup_does_not_bring_back_an_incarnation_that_was_given_up():
     members = restarted(with_workers(1))
-    later = applicant(2, process=100, last_index=0, retired=frozenset([100]))
+    later = registering(2, process=100, last_index=0, retired=frozenset([100]))
     with pytest.raises(AbortedError):
         members.register(9, dataclasses.replace(later, resume=True))
     _, lose, admit = members.register(9, later)

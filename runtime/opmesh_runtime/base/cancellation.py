@@ -11,7 +11,7 @@ from opmesh_runtime.base.errors import OpmeshError
 
 
 class CancelToken:
-    """Cancelled at most once, with the error that the covered work then raises."""
+    """A flag that is set at most once, with the error that the covered work then raises."""
 
     __slots__ = ("_callbacks", "_lock", "error")
 

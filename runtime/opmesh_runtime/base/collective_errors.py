@@ -75,7 +75,7 @@ def cut_off(name: str, own: str, task: str) -> UnavailableError:
 
 
 def without_advice(message: str) -> str:
-    """For the loss of a member of a group that the user did not make, and cannot mend."""
+    """Strips the advice from a loss, for a group that the user did not make and cannot mend."""
     return message.replace(f" {_CONTINUE_ADVICE}", "").replace(f" {_RESET_ADVICE}", "")
 
 

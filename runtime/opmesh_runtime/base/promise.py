@@ -26,6 +26,8 @@ wait_tracer: Callable[[], AbstractContextManager[object]] | None = None
 
 
 class _Pausable(Protocol):
+    """Something that a thread holds, and gives up while it waits."""
+
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
@@ -40,7 +42,7 @@ thread_state = _ThreadState()
 
 
 def run_blocking(wait: Callable[..., T], *args: Any) -> T:
-    """Calls something that may block, without the thread's scope."""
+    """Calls something that may block, and meanwhile gives up what the thread holds."""
     if (scope := thread_state.scope) is None:
         return wait(*args)
     try:

@@ -26,7 +26,7 @@ _lock = threading.Lock()  # Keeps one caller from turning the collector back on 
 
 
 class ExitThread(BaseException):
-    """Ends a job, and keeps its thread from being used again."""
+    """The exception that ends a job and keeps its thread from being used again."""
 
 
 class _Pool:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class Context:
+    """One client's handles, lanes, links and random streams on one engine."""
+
     def __init__(self, engine: Engine, description: common_pb2.Context) -> None:
         self.engine = engine
         self.id = description.id

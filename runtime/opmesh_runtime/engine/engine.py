@@ -39,6 +39,8 @@ _ENDED_CONTEXTS_KEPT = 10_000
 
 
 class Engine:
+    """One task's devices, and the contexts that use them. Clients and workers each have one."""
+
     def __init__(
         self,
         endpoint: common_pb2.Endpoint,

@@ -18,7 +18,7 @@ from opmesh_runtime.compat.tensor import impl_id
 
 
 class Failure:
-    """The ledger's lock guards it."""
+    """One error that skips the work after it until it is reported. The tracker's lock guards it."""
 
     __slots__ = ("__weakref__", "error", "id", "origin", "pending_lanes")
 

@@ -31,7 +31,9 @@ class StoredObject:
 
 
 class HandleTable:
-    """An id is in at most one of the three dicts.
+    """The tensors, objects and failures that a context's handles stand for.
+
+    An id is in at most one of the three dicts.
 
     They have no lock: each change is one dict operation, and issuers order the uses of each id.
     Poisoned ids are kept apart so that the hot path finds them by its KeyError alone.
@@ -93,6 +95,8 @@ def _discard(garbage: list[Any]) -> None:
 
 
 class Inbox:
+    """Where deliveries meet the items that wait for them, whichever comes first."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards the fields below.
         self._early: dict[int, Content] = {}

@@ -44,7 +44,7 @@ class ReceivedFunction:
 
 
 class _CallState:
-    """Not an `Enum`, whose members take several times as long to look up."""
+    """The states of a call. An `Enum`'s members would take several times as long to look up."""
 
     QUEUED = "queued"
     RUNNING = "running"
@@ -54,7 +54,7 @@ class _CallState:
 
 
 class Invocation:
-    """Made by the link's reader, run by a lane's thread or by one of its own."""
+    """One call of a function, which the link's reader makes and a lane or its own thread runs."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class Invocation:
         return thread is not None and _in_users_code(frame_of(thread))
 
     def raise_in_body(self, exception: type[BaseException]) -> bool:
-        """One that is stuck in C code sees it when it comes out."""
+        """Raises it in the user's code, if that is running. C code sees it only when it returns."""
         thread = self._thread_in_body
         if thread is None or not self._in_users_code():
             return False

@@ -27,7 +27,10 @@ _MAX_FAILURES = 64
 
 
 class LaneRunner:
-    """Borrows a thread while it has work. That thread alone changes `position` and `failures`."""
+    """The engine's end of a lane: an ordered queue that borrows a thread while it has work.
+
+    That thread alone changes `position` and `failures`.
+    """
 
     def __init__(self, id: int, context: Context, device: Device) -> None:
         self.id = id
@@ -78,7 +81,7 @@ class LaneRunner:
             self._wake()
 
     def end(self) -> None:
-        """Its last piece of work. Only notices of reports may come later."""
+        """Runs as the lane's last piece of work. Only notices of reports may come later."""
         self.position = math.inf
         self._wake()
 

@@ -42,7 +42,7 @@ _MOVES = {
 
 
 class LinkHandler:
-    """Its methods run on the link's reader, so they only decode and queue.
+    """The server of one link's items. It runs on the link's reader, so it only decodes and queues.
 
     An OpmeshError that escapes `handle` is a breach of the protocol, and ends the link.
     """
@@ -64,7 +64,7 @@ class LinkHandler:
         return list(self._lanes.values())
 
     def calls(self) -> list[Invocation]:
-        """Those that have not ended."""
+        """The calls that have not ended."""
         return list(self._calls.values())
 
     def handle(self, item: worker_pb2.Item) -> None:

@@ -37,13 +37,15 @@ _BETWEEN_WORKERS = 30.0
 
 
 def fenced(directory: Directory | None, caller: common_pb2.Endpoint) -> UnavailableError | None:
-    """What a lost caller is told. Its client may hear of the loss first from this error."""
+    """The error for a caller that was declared lost. Its client may first hear of the loss so."""
     if directory is None or not directory.is_lost(caller.incarnation):
         return None
     return lost_error(caller.task, "the others have fenced it off")
 
 
 class LinkRegistry:
+    """The links of one context: it finds, makes and ends them."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._refused = RecentIds()  # Incarnations of another release.

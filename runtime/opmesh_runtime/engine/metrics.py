@@ -19,7 +19,7 @@ RecoveryCause = Literal["loss", "departure", "failure"]
 
 
 class EngineMetrics:
-    """Outlives engines, so that a worker which starts afresh keeps its counters."""
+    """A worker's counters. They outlive engines, so a worker that starts afresh keeps them."""
 
     def __init__(self, registry: CollectorRegistry | None) -> None:
         #: Set by the engine. Gauges are worked out when they are scraped.

@@ -46,7 +46,10 @@ class _Operand:
 
 
 class CompiledOp:
-    """Its fields only settle, so lanes share it with no lock. A fault is raised in its turn."""
+    """An op with its constant arguments, decoded once and then run on any number of operands.
+
+    Its fields only settle, so lanes share it with no lock. A fault is raised in its turn.
+    """
 
     def __init__(
         self,

@@ -68,12 +68,12 @@ class RunningCall(NamedTuple):
 
 
 def running_calls(context: Context) -> list[RunningCall]:
-    """Those of one context on this task, the longest first. It waits for no lane."""
+    """One context's calls on this task, the longest first. It waits for no lane."""
     return [call for call in long_calls(context.engine, 0.0) if call.context == context.id]
 
 
 def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list[RunningCall]:
-    """Those that have run for at least that long, the longest first.
+    """The calls that have run for at least that long, the longest first.
 
     Last come those that were cancelled in C code, and have not come out of it.
     """

@@ -35,7 +35,7 @@ class _SettingsGroup:
 
 
 class SettingsGate:
-    """Its lock guards it, and its groups."""
+    """The arbiter of whose settings are in force. Its lock guards it and its groups."""
 
     def __init__(self) -> None:
         #: Whether the process is a worker's. In any other, the settings are the program's own.

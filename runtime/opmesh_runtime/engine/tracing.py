@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class ContextTracer:
+    """The switch of one context's recording, which passes each start on to other engines."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         # Guards the fields below and the context's `recorder`. It is held while a start is passed
@@ -81,7 +83,7 @@ class ContextTracer:
 
 
 class TimedOps:
-    """Stands in for a batch's compiled_ops and its lane's `advance`, which begin and end each op.
+    """A stand-in for a batch's ops and its lane's `advance`, which begin and end each op.
 
     So the loop over ops needs no test of its own for whether it is traced.
     """

@@ -1,1 +1,1 @@
-"""The calling side of the coordinator's service."""
+"""Who is in the cluster: its definition, and each process's streams to the coordinator."""

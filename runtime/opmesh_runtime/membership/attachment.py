@@ -35,7 +35,7 @@ DEFAULT_LEASE = 60.0
 
 
 class Attachment:
-    """Keeps a context listed at the coordinator, through its restarts.
+    """A client's stream to the coordinator, which keeps its context listed through restarts.
 
     `on_summon` gets each worker that asks to be dialled. It runs on the attachment's thread and
     must not block.

@@ -58,7 +58,7 @@ def read_server_def(data: bytes | str) -> ServerDef:
 
 
 def read_unnormalized(data: bytes | str) -> ServerDef:
-    """Likewise, but each job keeps the case that it was typed in."""
+    """Like `read_server_def`, but each job keeps the case that it was typed in."""
     if len(data) > MAX_CLUSTER_FILE_BYTES:
         raise ValueError(
             f"It is over {MAX_CLUSTER_FILE_BYTES >> 20} MiB, too large for a cluster file."
@@ -78,7 +78,7 @@ def read_unnormalized(data: bytes | str) -> ServerDef:
 
 
 def normalize(given: ServerDef, running: Collection[str] = ()) -> ServerDef:
-    """Gives each job its `normalize_job`, among those that are `running`."""
+    """Applies `normalize_job` to the cluster and its filters. `running` are the known jobs."""
     cluster = normalize_jobs(given.cluster, running)
     jobs = [*running, *cluster.as_dict()]
 
@@ -95,14 +95,14 @@ def normalize(given: ServerDef, running: Collection[str] = ()) -> ServerDef:
 
 
 def normalize_job(job: str, known: Collection[str] = ()) -> str:
-    """The known job, or the one of opmesh's own, that this means, whatever its case."""
+    """The known or built-in job that differs from this one only in case, or else this one."""
     if job in known:
         return job
     return next((name for name in (*known, *_OWN_JOBS) if name.lower() == job.lower()), job)
 
 
 def normalize_jobs(cluster: ClusterSpec, known: Collection[str] = ()) -> ClusterSpec:
-    """With each job under its `normalize_job`."""
+    """Applies `normalize_job` to each job of the cluster."""
     jobs: dict[str, dict[int, str]] = {}
     for name, tasks in cluster.as_dict().items():
         if (job := normalize_job(name, known)) in jobs:

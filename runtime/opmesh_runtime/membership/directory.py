@@ -39,7 +39,7 @@ _REDIAL_PAUSE = 0.02
 
 
 class Directory:
-    """Owns a channel to the coordinator, and watches it.
+    """A process's channel to the coordinator, and the view of the cluster that it gets there.
 
     While the coordinator is away it keeps its last view, and never stops trying to reconnect.
     """
@@ -73,12 +73,12 @@ class Directory:
 
     @property
     def version(self) -> int:
-        """The server_def's."""
+        """The version of the server_def."""
         return self._view.version
 
     @property
     def view(self) -> ClusterView:
-        """All that it knows, as of one moment."""
+        """All that the directory knows, as of one moment."""
         return self._view
 
     def is_lost(self, incarnation: int) -> bool:
@@ -244,7 +244,7 @@ class Directory:
 
 
 def diagnose(address: str, credentials: Credentials) -> None:
-    """For a coordinator that cannot be reached. Raises if waiting would not help."""
+    """Probes a coordinator that cannot be reached, and raises if waiting would not help."""
     target, peer = Address.parse(address), f"the coordinator at {address}"
     if (mismatch := tls_mismatch(target, credentials.tls, peer, _PROBE_SECONDS)) is not None:
         raise mismatch

@@ -62,7 +62,7 @@ class RegistrationListener(Protocol):
 
 
 class Registration:
-    """Keeps a worker registered. It waits for a coordinator that is not up, and outlasts restarts.
+    """A worker's stream to the coordinator, which waits for it and outlasts its restarts.
 
     Attributes:
         registered: Gives the worker's endpoint once it is first active, or the refusal. One that

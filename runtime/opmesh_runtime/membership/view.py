@@ -80,6 +80,8 @@ Loss = tuple[TaskInfo, str]
 
 @dataclass(frozen=True)
 class ClusterView:
+    """The tasks and filters as of one revision. Each message of the watch gives a new view."""
+
     #: By job and then index. It stays the same object until a task changes.
     tasks: Mapping[str, TaskInfo] = field(default_factory=lambda: MappingProxyType({}))
     #: 0 before the first snapshot.

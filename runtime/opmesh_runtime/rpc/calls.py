@@ -48,7 +48,9 @@ def unary_call(
 
 
 class ReconnectingStream(Generic[Response]):
-    """Owns the thread that reads such a stream. All three callbacks run on it.
+    """A stream of responses that is opened again whenever it breaks.
+
+    It owns the thread that reads it, on which all three callbacks run.
 
     Args:
         open_call: Starts the RPC.

@@ -47,7 +47,7 @@ def _open(target: str, certificates: tls.TLS | None) -> grpc.Channel:
 
 
 class ReopeningChannel:
-    """Has the calls of a `grpc.Channel`, and replaces the real one while it cannot get through.
+    """A stand-in for a `grpc.Channel` to a host name, which is reopened while it cannot connect.
 
     After a failed look-up, gRPC waits ever longer for the next, up to two minutes, and no option
     changes that. A container's name resolves only while it runs, so a coordinator that came back

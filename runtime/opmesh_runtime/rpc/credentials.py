@@ -14,6 +14,8 @@ _TOKEN = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a process shows, and asks to be shown, on each RPC."""
+
     #: The cluster's, or None for a cluster that runs without one.
     token: str | None = field(repr=False)
     #: None for a cluster that talks in plain text.

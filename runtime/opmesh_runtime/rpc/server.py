@@ -37,7 +37,7 @@ _Continuation = Callable[[grpc.HandlerCallDetails], Any]
 
 
 class _Health(health.HealthServicer):  # type: ignore[misc]
-    """gRPC's keeps every name that was ever watched, and this service needs no token."""
+    """A health service that, unlike gRPC's, keeps no unknown name. Its callers need no token."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class _Health(health.HealthServicer):  # type: ignore[misc]
 
 
 class Server:
-    """Binds when it is made. Add services to `.grpc`, then `start` it.
+    """A gRPC server, which binds when it is made. Add services to `.grpc`, then `start` it.
 
     Attributes:
         address: What it bound, with the port that was picked for port 0.
@@ -251,7 +251,7 @@ def _digest(header: str) -> bytes:
 
 
 class UnboundedPool(ThreadPoolExecutor):
-    """Starts each job at once, on one of the process's pooled threads.
+    """An executor that starts each job at once, on one of the process's pooled threads.
 
     The standard pool has a bound, which long-lived streams would fill, and lets one stuck handler
     hold up the interpreter's exit. gRPC asks for its type, but none of it is used.

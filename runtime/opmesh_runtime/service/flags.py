@@ -16,6 +16,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True)
 class Flag(Generic[T_co]):
+    """One setting, which a command-line flag or its OPMESH_* variable gives."""
+
     name: str
     #: What its value is called in the help. A flag without one is a switch.
     value: str | None

@@ -12,7 +12,10 @@ _SHORTEST_HIDDEN = 8
 
 
 class LogFormatter(logging.Formatter):
-    """The main thread sets its attributes, and a worker's registration its `task` as it changes."""
+    """The format of a service's log. The main thread sets its attributes.
+
+    A worker's registration also sets `task`, whenever that changes.
+    """
 
     def __init__(self, role: str) -> None:
         super().__init__(f"%(asctime)s opmesh-{role} %(levelname)s %(message)s")

@@ -13,6 +13,8 @@ from opmesh_runtime.base.errors import OpmeshError
 
 @dataclass(frozen=True)
 class Ready:
+    """What a service reports once it serves."""
+
     #: A worker's full task name, or "coordinator".
     task: str
     address: str

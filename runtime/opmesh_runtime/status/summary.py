@@ -25,7 +25,7 @@ _Member = tuple[int, str]
 
 @dataclass(frozen=True)
 class TaskSummary:
-    """The figures are None for a task that did not report."""
+    """One task. Its figures are None if it did not report."""
 
     name: str
     address: str
@@ -42,7 +42,7 @@ class TaskSummary:
 
 @dataclass(frozen=True)
 class ContextSummary:
-    """The figures are sums over the workers that reported."""
+    """One client's context. Its figures are sums over the workers that reported."""
 
     id: str
     client: str | None
@@ -204,7 +204,7 @@ class _Waiters:
 
 
 def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
-    """The longest wait comes first."""
+    """Works out who waits for whom, from what each process says. The longest wait comes first."""
     instances: dict[Hashable, _Waiters] = {}
     doing: dict[_Member, WaitReport] = {}
     for member, wait in _parts(status):

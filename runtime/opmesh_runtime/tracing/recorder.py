@@ -27,7 +27,7 @@ class _ThreadTrack(threading.local):
 
 
 class Recorder:
-    """Any thread may record."""
+    """The spans of one trace on one engine. Any thread may record."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -60,7 +60,7 @@ class PendingReply(Promise[DecodedReply]):
 
 
 class TransferScope:
-    """Ships the large parts of one item, and takes them back if an exception keeps it unsent."""
+    """A scope that ships one item's large parts, and abandons them if the item is never sent."""
 
     __slots__ = ("_link", "_transfers")
 
@@ -82,7 +82,7 @@ class TransferScope:
 
 
 class Link:
-    """Delivers items in order and exactly once, in both directions, until it ends.
+    """An ordered, exactly-once channel for items, in both directions, until it ends.
 
     Nothing here blocks but `ship` and `reply_at_once`. What is sent after the end is dropped, and
     its requests fail.
@@ -103,7 +103,7 @@ class Link:
         #: Fails, with the reason, when the link ends.
         self.ended: Promise[None] = Promise()
         self.drain = DrainState()
-        # `outbox.lock` guards these three. PendingReply numbers also name failures, across links.
+        # `outbox.lock` guards these three. Request numbers also name failures, across links.
         self.error: OpmeshError | None = None
         self._requests: dict[int, PendingReply] = {}
         self._last_request = random_id()
@@ -265,7 +265,7 @@ def lost_error(task: str, reason: str) -> UnavailableError:
 
 
 class DrainState:
-    """It has no lock, since each access is atomic.
+    """Whether either end of a link is leaving in order. It has no lock: each access is atomic.
 
     Attributes:
         announced: Fails, with the error that will end the link, once the other end has said that

@@ -47,7 +47,9 @@ ITEMS_FIELD: int = worker_pb2.Frame.ITEMS_FIELD_NUMBER
 
 
 class _Writer:
-    """Wakes one waiter, now or at its next wait. Only one thread at a time may wake it.
+    """The state of one stream's writer, and the signal that wakes it now or at its next wait.
+
+    Only one thread at a time may wake it.
 
     It is a bare lock because `SimpleQueue.get` can overlook a timeout as short as the linger.
     """
@@ -69,7 +71,7 @@ class _Writer:
 
 
 class Outbox:
-    """Outlives the streams that carry it. `lock` guards every field.
+    """A link's queue of frames, which outlives the streams that carry it. `lock` guards it.
 
     Issuers hold `lock` to extend the open run and to keep their own counts in step with it.
     """
@@ -303,7 +305,7 @@ class Outbox:
         self.run_lane = 0
 
     def _wake_writer(self, urgent: bool) -> None:
-        # An urgent one always rings, in case Ctrl-C came between an earlier one's flags and wake.
+        # An urgent one always wakes it, in case Ctrl-C came after an earlier one set the flags.
         if self._writer is not None and (urgent or not self._woken):
             self._woken, self._urgent = True, urgent
             self._writer.wake()

@@ -59,7 +59,7 @@ class _Incoming:
 
 
 class Transfers:
-    """The link's reader owns what is arriving. Any thread may ship."""
+    """One link's large values. Its reader owns those that arrive, and any thread may ship."""
 
     def __init__(self, outbox: Outbox, request: Callable[[worker_pb2.Item], Promise[Any]]) -> None:
         self._outbox, self._request = outbox, request
@@ -87,7 +87,7 @@ class Transfers:
         return transfer
 
     def abandon(self, transfer: int) -> None:
-        """It does nothing to one whose item has been sent."""
+        """Has the other end drop a transfer. It does nothing to one whose item has been sent."""
         notice = worker_pb2.Chunk(transfer=transfer, abandon=True)
         self._outbox.put(worker_pb2.Item(chunk=notice), flush=True)
 
@@ -213,7 +213,10 @@ def _window(buffer: torch.Tensor, start: int, size: int) -> np.ndarray:
 
 
 class Ring:
-    """One serves all links, so that its pages are always warm. Any thread may use it."""
+    """The slots of shared memory through which this process sends to others on its host.
+
+    One serves all links, so that its pages are always warm. Any thread may use it.
+    """
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment

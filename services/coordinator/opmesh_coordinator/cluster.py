@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class ClusterListener(Protocol):
-    """Keeps state that ends with a namespace or a task. It is called under the cluster's lock."""
+    """The keeper of state that ends with a namespace or a task. The cluster's lock covers calls."""
 
     def namespace_ended(self, namespace: str) -> None: ...
 
@@ -49,7 +49,9 @@ class Updated(NamedTuple):
 
 
 class Cluster:
-    """Every method but `close` raises UnavailableError once the coordinator is stopping.
+    """The shell around the coordinator's state machines, with their lock, clock and disk.
+
+    Every method but `close` raises UnavailableError once the coordinator is stopping.
 
     Attributes:
         failed: Fails if a change could not be stored. Memory is then ahead of the disk, so the
@@ -123,7 +125,7 @@ class Cluster:
             self._members.extend_deadline(process, self._clock.now + self._timing.recovery)
 
     def stream_ended(self, queue: MessageQueue[Any]) -> None:
-        """Its RPC has ended. While stopping, that says nothing about the caller."""
+        """Takes the end of an RPC. While the coordinator stops, that says nothing of the caller."""
         queue.end()
         with contextlib.suppress(UnavailableError), self._event(heard=False):
             self._subscribers.drop_watcher(queue.stream)
@@ -158,7 +160,7 @@ class Cluster:
             return describe.server_def(self._members)
 
     def status(self) -> pb.GetStatusResponse:
-        """All but the reports."""
+        """The response to `GetStatus`, without the engines' reports."""
         with self._event():
             return describe.status(self._members, self._contexts, self._clock.now)
 

@@ -55,7 +55,10 @@ class ContextRecord:
 
 
 class Contexts:
-    """Each event returns the actions to take, in order. One that raises has changed nothing."""
+    """The state machine of live contexts.
+
+    Each event returns the actions to take, in order. One that raises has changed nothing.
+    """
 
     def __init__(self) -> None:
         self._live: dict[int, ContextRecord] = {}

@@ -19,7 +19,7 @@ def server_def(members: Membership) -> pb.ServerDef:
 
 
 def watch_header(members: Membership, revision: pb.Revision) -> pb.WatchResponse:
-    """All but the tasks."""
+    """A `WatchResponse` with everything but the tasks."""
     return pb.WatchResponse(
         revision=revision,
         recovering=members.recovering,

@@ -38,7 +38,7 @@ _Key = tuple[str, int, str]
 
 
 class GroupsServicer(groups_pb2_grpc.GroupsServicer):
-    """`Join` and `StoreGet` hold a thread while they wait, so the server's pool must not fill."""
+    """The RPCs of `Groups`. `Join` and `StoreGet` hold a thread, so the pool must be unbounded."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         groups = self._groups = GroupRegistry()
@@ -111,7 +111,7 @@ def _await(promise: Promise[T], context: grpc.ServicerContext, give_up: Callable
 
 
 class KeyValueStore:
-    """Safe to use from many threads. Nothing blocks."""
+    """The store through which a communicator's processes find each other. No method blocks."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

@@ -125,11 +125,13 @@ MembershipAction = Commit | AssignTask | Supersede | MarkLost
 
 
 class Membership:
-    """Each event returns the actions to take, in order. One that raises has changed nothing.
+    """The state machine of tasks and the processes that hold them.
+
+    Each event returns the actions to take, in order. One that raises has changed nothing.
 
     A live task is either *connected*, by exactly one stream, or *awaited*: its stream ended
     with the last coordinator, or after this one stalled, and it has until the end of recovery to
-    come back, or longer if it is excused. A connected process holds one live task, or is a spare.
+    come back, or longer if it is seen busy. A connected process holds one live task, or is a spare.
     """
 
     def __init__(self, head: Head, tasks: Iterable[TaskInfo], recovery_ends: float) -> None:
@@ -161,7 +163,7 @@ class Membership:
         return [t for t in self.tasks.values() if t.alive and t.process not in self._streams]
 
     def spare_addresses(self) -> list[str]:
-        """Of those that are connected."""
+        """The addresses of the spares that are connected."""
         holders = {task.process for task in self.tasks.values()}
         return sorted(c.address for c in self._callers.values() if c.process not in holders)
 
@@ -260,7 +262,7 @@ class Membership:
         self.deadline, self._stalled = recovery_ends, True
 
     def extend_deadline(self, process: int, until: float) -> None:
-        """It was seen running, but too busy to register."""
+        """Gives more time to a worker that was seen running, but too busy to register."""
         self._extensions[process] = until
 
     def tick(self, now: float) -> list[MembershipAction]:

@@ -12,6 +12,8 @@ _RECONNECT_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Timing:
+    """The times that follow from the coordinator's liveness timeout."""
+
     #: How many seconds workers and clients have to come back after a restart or a stall.
     recovery: float
     #: After not having run or heard from anyone for this long, connections may have timed out.
@@ -27,7 +29,9 @@ class Timing:
 
 
 class OutageDetector:
-    """Streams that break while the coordinator is frozen or cut off say nothing of their callers.
+    """The judge of whether the coordinator itself is frozen or cut off.
+
+    Streams that break at such a time say nothing of their callers.
 
     It takes itself for cut off when several callers all keep silent, although it asks them to
     speak. A single silent caller is as likely to be at fault, and gets the blame.

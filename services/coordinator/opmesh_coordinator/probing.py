@@ -81,7 +81,10 @@ def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:
 
 
 class RecoveryProber:
-    """Registering takes the GIL, so a worker whose function holds that is given more time."""
+    """A thread that probes the workers that have not come back to a recovering coordinator.
+
+    Registering takes the GIL, so a worker whose function holds that is given more time.
+    """
 
     def __init__(self, cluster: Cluster, credentials: Credentials, recovery: float) -> None:
         self._cluster = cluster

@@ -24,7 +24,7 @@ _NO_DEADLINE = 1e9
 
 
 class Relay(grpc.GenericRpcHandler):
-    """It dials only the addresses of live tasks, so it is no way into the rest of the network."""
+    """A proxy for `Worker` RPCs. It dials only live tasks, so it opens no other way in."""
 
     def __init__(
         self, cluster: Cluster, credentials: Credentials, registry: CollectorRegistry

@@ -148,6 +148,8 @@ class Poll:
 
 
 class Polls:
+    """The open polls, which gather the reports that engines send for `GetStatus`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards the open polls.
         self._open: dict[int, Poll] = {}

@@ -26,7 +26,7 @@ _SCHEMA = (
 
 
 class StateFile:
-    """Holds the file's lock from when it is made. Its caller lets in one thread at a time.
+    """The SQLite file of the server_def, locked while this is open. One thread at a time uses it.
 
     With no path, it keeps nothing beyond the process. A file that it refuses is not written to.
 

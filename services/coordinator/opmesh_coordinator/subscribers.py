@@ -33,14 +33,14 @@ _WAKE_UP = pb.WatchResponse()
 
 
 class Subscribers:
-    """The cluster's lock guards it. It only reads the state machines."""
+    """The open streams. The cluster's lock guards it, and it only reads the state machines."""
 
     def __init__(self, members: Membership, attached: contexts.Contexts) -> None:
         self._members, self._contexts = members, attached
         self._epoch, self._changes = random_id(), TaskChangeLog(members.tasks.values())
         self._stream_ids = itertools.count(1)
         self.workers: dict[int, MessageQueue[pb.RegisterResponse]] = {}
-        #: These hold only polls, roll calls and empty nudges. The rest is added as each is sent.
+        #: These hold only polls, roll calls and empty wake-ups. The rest is added as each is sent.
         self.watchers: dict[int, MessageQueue[pb.WatchResponse]] = {}
         self._told: dict[int, int] = {}  # The revision that each watcher has been sent.
         self._waiting: dict[int, MessageQueue[pb.WatchResponse]] = {}  # Those that are up to date.
@@ -127,7 +127,7 @@ def _put(queues: Iterable[MessageQueue[T]], message: T) -> None:
 
 
 class MessageQueue(Generic[T]):
-    """Putting never blocks, so a slow reader holds up nobody. One thread takes."""
+    """What waits to be sent on one stream. Putting never blocks, and one thread takes."""
 
     def __init__(self, stream: int) -> None:
         self.stream = stream
@@ -162,7 +162,10 @@ class MessageQueue(Generic[T]):
 
 
 class TaskChangeLog:
-    """Its pieces are `WatchResponse`s, which merge when they are joined."""
+    """The latest change of each task, serialized once however many watch.
+
+    Its pieces are `WatchResponse`s, which merge when they are joined.
+    """
 
     def __init__(self, tasks: Iterable[TaskInfo]) -> None:
         #: How many changes it has recorded.
@@ -204,6 +207,7 @@ class TaskChangeLog:
 
 
 def coalesce_register(batch: list[pb.RegisterResponse]) -> pb.RegisterResponse:
+    """Merges the responses that have gathered for a stream into one that means the same."""
     merged = pb.RegisterResponse(
         live_contexts=batch[-1].live_contexts,
         ended_contexts=[id for news in batch for id in news.ended_contexts],

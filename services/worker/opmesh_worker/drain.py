@@ -52,7 +52,7 @@ def _give_notice(engine: Engine) -> Iterator[_Condition]:
 
 
 def _finish_work(engine: Engine) -> Iterator[_Condition]:
-    """Only what has come so far, since a caller may well go on for ever."""
+    """Waits only for the work that has come so far, since a caller may go on for ever."""
     for link, handler in _handlers(engine):
         lanes: Promise[None] = Promise()
         handler.when_idle(functools.partial(lanes.resolve, None))

@@ -17,7 +17,7 @@ _ENDED_KEPT = 256
 
 
 class EngineHolder:
-    """A worker has a new engine for each incarnation, and none between them or as a spare."""
+    """The worker's engine: a new one for each incarnation, and none between them or as a spare."""
 
     def __init__(self, directory: Directory, process: int) -> None:
         self._directory = directory
@@ -36,7 +36,7 @@ class EngineHolder:
             self._changed.notify_all()
 
     def clear(self, reason: str, expecting: bool) -> None:
-        """Drops all that the engine held."""
+        """Closes the engine, which drops all that it held. `expecting` says if another comes."""
         with self._changed:
             engine, self.engine = self.engine, None
             self._reason, self._expecting = reason, expecting

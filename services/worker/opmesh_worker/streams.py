@@ -22,7 +22,7 @@ from opmesh_worker.engine_holder import EngineHolder
 
 
 class EnqueueStream:
-    """One RPC's. Its thread writes the link's frames, while another reads."""
+    """One `Enqueue` RPC. Its thread writes the link's frames, while another reads."""
 
     def __init__(self, holder: EngineHolder) -> None:
         self._holder = holder

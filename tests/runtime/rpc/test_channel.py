@@ -2,13 +2,13 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from opmesh_runtime.rpc import channel as renewing
+from opmesh_runtime.rpc import channel as channel_module
 from opmesh_runtime.rpc.channel import open_channel
 from tests.coordinator.harness import CREDENTIALS, PATIENCE, Stage, until
 
 
 def test_a_channel_is_replaced_while_it_fails_and_not_once_it_works(tmp_path, monkeypatch):
-    monkeypatch.setattr(renewing, "_REOPEN_SECONDS", 0)
+    monkeypatch.setattr(channel_module, "_REOPEN_SECONDS", 0)
     request, opened = health_pb2.HealthCheckRequest(), []
 
     def open_one():
@@ -23,7 +23,7 @@ def test_a_channel_is_replaced_while_it_fails_and_not_once_it_works(tmp_path, mo
 
     with Stage(tmp_path) as stage:
         address = stage.reserved_address()
-        with renewing.ReopeningChannel(open_one) as channel:
+        with channel_module.ReopeningChannel(open_one) as channel:
             stub = health_pb2_grpc.HealthStub(channel)
             assert not answers()
             address = stage.coordinator().address

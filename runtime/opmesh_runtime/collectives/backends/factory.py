@@ -44,7 +44,7 @@ def make_backend(request: ConnectRequest) -> Backend:
 
 
 class AutoBackend:
-    """Stands for the back end from before it is known."""
+    """A back end that connects as shared memory if all processes can use it, and else as Gloo."""
 
     chosen: Backend
 

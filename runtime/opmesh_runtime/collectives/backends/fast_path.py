@@ -24,13 +24,13 @@ _READ_BYTES = 8 << 20
 #: How long a process waits here for the others, in seconds.
 PEER_TIMEOUT = 0.05
 
-# Each process has a entry: a semaphore, these three bytes, and then what it says.
+# Each process has an entry: a semaphore, these three bytes, and then its signature.
 _STATE, _BYPASSING, _IS_SOURCE, _SIGNATURE = range(
     shared_memory.SEMAPHORE_BYTES, shared_memory.SEMAPHORE_BYTES + 4
 )
 _ENTRY_BYTES = 512
 _IDLE, _WAITING, _MATCHED, _REJECTED = range(4)
-# The first bytes of all say that the fast_path is closed, that a process has left, and that one is
+# The first bytes of all say that it is closed, that a process has left, and that one is
 # handing out an outcome.
 _CLOSED, _PEER_LEFT, _DECIDING = range(3)
 _HEADER_BYTES = 64
@@ -38,7 +38,10 @@ _VIEWS_KEPT = 256
 
 
 class SharedMemoryFastPath:
-    """A lock on the segment's file guards the entries, and is freed if its holder is killed."""
+    """A `FastPath` in a segment that has one entry and two slots for each process.
+
+    A lock on the segment's file guards the entries, and is freed if its holder is killed.
+    """
 
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
         self._segment, self._memory, self._rank = segment, segment.memory, rank
@@ -49,7 +52,7 @@ class SharedMemoryFastPath:
         self._file_lock = threading.Lock()  # The file's lock does not keep threads apart.
         self._bypass_lock = threading.Lock()  # Ctrl-C can leave the one above held for good.
         self._bypassing = 0
-        self._busy = threading.Lock()  # Held by the thread that is meeting, and guards the rest.
+        self._busy = threading.Lock()  # Held by the thread in `exchange`, and guards the rest.
         # Slots alternate, since one process may be ahead of another's reading by a round.
         self._round = 0
         self._views: dict[object, list[Tensor]] = {}
@@ -89,7 +92,7 @@ class SharedMemoryFastPath:
             self._round ^= 1
             return combine(buffers, self._memory[self._entry + _IS_SOURCE])
         except BaseException:
-            self._memory[_CLOSED] = 1  # Ctrl-C leaves no telling whether it has met the others.
+            self._memory[_CLOSED] = 1  # Ctrl-C leaves no telling whether the others have its data.
             raise
         finally:
             self._busy.release()
@@ -141,7 +144,7 @@ class SharedMemoryFastPath:
             memory[entry + _SIGNATURE : entry + _SIGNATURE + len(signature)] == signature
             for entry in entries
         )
-        memory[_DECIDING] = 1  # First, so that whoever leaves a closed fast_path is seen, or waits.
+        memory[_DECIDING] = 1  # First, so that whoever leaves a closed segment is seen, or waits.
         agreed = same and len(sources) == has_source and not memory[_CLOSED]
         outcome = _MATCHED if agreed else _REJECTED
         for entry, signal in zip(entries, self._signals, strict=True):
@@ -162,7 +165,7 @@ class SharedMemoryFastPath:
             self._unlock()
 
     def _lock(self) -> bool:
-        """False if the fast_path is closed, as it is once a frozen process has kept the lock."""
+        """Takes the lock. False if the fast path is closed, as once a frozen process keeps it."""
         deadline = 0.0
         while not self._memory[_CLOSED]:
             if self._file_lock.acquire(blocking=False):

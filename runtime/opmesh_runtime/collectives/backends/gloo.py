@@ -20,6 +20,8 @@ from opmesh_runtime.rpc.address import Address, local_ip
 
 
 class GlooBackend(ProcessGroupBackend):
+    """The process group between hosts. Its operations cannot be aborted."""
+
     name = "gloo"
     can_abort = False
 

@@ -60,7 +60,10 @@ _RELEASE_TIMEOUT = 60.0
 
 
 class NcclBackend(ProcessGroupBackend):
-    """The first launch of each kind connects, so it waits for the others, up to CONNECT_TIMEOUT."""
+    """The process group between GPUs.
+
+    The first launch of each kind connects, so it waits for the others, up to CONNECT_TIMEOUT.
+    """
 
     name = "nccl"
     can_abort = True
@@ -124,7 +127,10 @@ class _QueuedLaunch(NamedTuple):
 
 
 class SupervisedBackend:
-    """Buffers are on `device`. Its default stream orders their contents, and those of results."""
+    """A back end that runs NCCL on a thread of its own, and confirms results through the hosts.
+
+    Buffers are on `device`. Its default stream orders their contents, and those of results.
+    """
 
     fast_path = None
 
@@ -157,7 +163,7 @@ class SupervisedBackend:
         self._stop("the communicator was closed")
 
     def close_when_done(self) -> None:
-        """After the operations that it has, on every process. It never blocks."""
+        """Closes it once every process has finished what was launched. It never blocks."""
         # The last exchange shows that all have heard how the one before it ended.
         word = torch.zeros(1, dtype=torch.uint8)
         done: Promise[Tensor] = Promise()

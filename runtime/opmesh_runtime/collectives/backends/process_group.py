@@ -69,7 +69,7 @@ class _ProcessGroupWork:
 
 
 class ProcessGroupBackend(abc.ABC):
-    """`Reduction` brings every dtype down to those that both libraries have."""
+    """What Gloo and NCCL share. `Reduction` brings every dtype down to those that both have."""
 
     name: ClassVar[str]
     #: Whether the group's `abort` ends its operations. Their results are then undefined.
@@ -89,11 +89,11 @@ class ProcessGroupBackend(abc.ABC):
 
     @abc.abstractmethod
     def form(self, store: CommunicatorStore, rank: int, size: int) -> Any:
-        """Makes the library's group. It has a thread to itself."""
+        """Makes the library's group. It runs on a thread of its own, and may block."""
 
     @abc.abstractmethod
     def ends_within(self, work: dist.Work, seconds: float) -> bool:
-        """Leaves the work running if it does not. Raises a RuntimeError if it has failed."""
+        """Says whether the work ends in time, or leaves it running. A failure is a RuntimeError."""
 
     def all_reduce(
         self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None

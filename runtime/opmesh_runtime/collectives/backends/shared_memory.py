@@ -37,7 +37,7 @@ _SIGNALS_BYTES = MAX_PROCESSES**2 * shared_memory.SEMAPHORE_BYTES
 
 
 class SharedMemoryBackend:
-    """A thread of its own runs the transfers in order, whether or not anybody waits for them."""
+    """A back end whose own thread runs the instances in order, even if nobody waits for them."""
 
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
         self.ready = resolved(None)

@@ -1,1 +1,1 @@
-"""A member's way through a collective: join, agree, move the data."""
+"""A member's path through a collective. Start at `service.py`, and then read `member.py`."""

@@ -35,7 +35,7 @@ class CollectiveWork(Protocol):
 
 
 class FinishedWork(NamedTuple):
-    """A transfer with nothing to wait for."""
+    """An instance that has nothing to wait for."""
 
     result: Tensor
 
@@ -44,7 +44,7 @@ class FinishedWork(NamedTuple):
 
 
 class PromisedWork(NamedTuple):
-    """A transfer that another thread carries out."""
+    """An instance that another thread carries out."""
 
     done: Promise[Tensor]
 
@@ -69,12 +69,12 @@ class Backend(Protocol):
 
     @property
     def fast_path(self) -> FastPath | None:
-        """Where its processes can meet without their leader, if they share memory."""
+        """How its processes can do without their leader, if they share memory."""
 
     def all_reduce(
         self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
-        """With a `borrowed`, that has the input, and `buffer` is only for the result."""
+        """If `borrowed` is given, it holds the input, and `buffer` is only for the result."""
 
     def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork: ...
 
@@ -144,7 +144,11 @@ BackendFactory = Callable[[ConnectRequest], Backend]
 
 
 class BorrowedBuffer:
-    """A transfer goes on after its member has given up, who may then change the input."""
+    """An input that a back end reads where it lies, which saves copying a large one first.
+
+    An instance goes on after its member has given up, who may then change the input. So a member
+    that gives up must `release` it.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self._lock = threading.Lock()  # Guards the fields below, and is held during a read.
@@ -158,7 +162,7 @@ class BorrowedBuffer:
             yield self._values
 
     def copy_to(self, buffer: Tensor) -> None:
-        """Ends the borrowed."""
+        """Copies the input into the buffer, after which it is no longer borrowed."""
         with self.reading() as values:
             buffer.view(-1).copy_(values)
             self._borrowed = False
@@ -171,7 +175,7 @@ class BorrowedBuffer:
 
     @contextlib.contextmanager
     def released_on_cancel(self) -> Iterator[None]:
-        """By the canceller, since a cancelled call's lane goes on before the member has noticed."""
+        """A scope whose canceller releases it, since the lane goes on before the member notices."""
         token = current_token.get()
         try:
             if token is not None:
@@ -183,6 +187,8 @@ class BorrowedBuffer:
 
 
 class Gpu(NamedTuple):
+    """A logical device that NCCL can use."""
+
     device: Device
     #: That of its hardware, which other logical devices and other processes may share.
     uuid: str
@@ -197,7 +203,7 @@ class Gpu(NamedTuple):
 
 
 def identify_gpu(device: Device) -> Gpu | None:
-    """None unless NCCL can use it."""
+    """Describes the device's GPU, or returns None if NCCL cannot use it."""
     if device.torch_device.type != "cuda" or not dist.is_nccl_available():
         return None
     return Gpu(device, str(torch.cuda.get_device_properties(device.torch_device).uuid))
@@ -205,7 +211,11 @@ def identify_gpu(device: Device) -> Gpu | None:
 
 @contextlib.contextmanager
 def default_stream(device: torch.device) -> Iterator[None]:
-    """Work in it comes after what this thread has issued, and before what it issues next."""
+    """A scope on the device's default stream, in order with the thread's work before and after.
+
+    All of a collective's work on a GPU is on that stream, whichever thread issues it. So the
+    staging, the launch and the finish, which may be three threads', need no other order.
+    """
     if device.type != "cuda":
         yield
         return
@@ -221,6 +231,8 @@ def default_stream(device: torch.device) -> Iterator[None]:
 
 
 class InProcessBackend:
+    """The back end of a group whose members are all in one process, so that nothing moves."""
+
     fast_path = None
 
     def __init__(self) -> None:

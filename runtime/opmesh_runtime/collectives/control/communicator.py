@@ -27,6 +27,8 @@ from opmesh_runtime.tensors.raw import to_host
 
 
 class FormedGroup:
+    """A group that has formed, as one process sees it."""
+
     __slots__ = (
         "confirmed",
         "error",
@@ -70,7 +72,7 @@ class FormedGroup:
         self.failed_keys: set[int] = set()
 
     def fault(self, name: str) -> OpmeshError:
-        """Once `error` or `lost` is set: the first of them, for what is called `name`."""
+        """The error for the collective called `name`, once `error` or `lost` is set."""
         if self.error is not None:
             return error_codec.fresh(self.error)
         assert self.lost is not None
@@ -95,7 +97,10 @@ class _PendingLaunch(NamedTuple):
 
 
 class Communicator:
-    """Has no thread: whoever brings the contribution that was missing does the launching."""
+    """The queue of instances that one set of processes launches on one back end.
+
+    It has no thread: whoever brings the last contribution to an instance launches it.
+    """
 
     def __init__(
         self,
@@ -151,7 +156,7 @@ class Communicator:
             backend.close()
 
     def release(self, instances: int) -> None:
-        """It gets no more than that many. Its NCCL group is freed once they have ended."""
+        """Says how many instances it gets in all. Its NCCL group is freed once they have ended."""
         with self._lock:
             self._last_sequence = instances - 1
         self._launch_in_order()

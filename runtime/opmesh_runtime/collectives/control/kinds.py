@@ -60,7 +60,10 @@ class LaunchArgs(NamedTuple):
 
 
 class CollectiveOp(abc.ABC):
-    """One member's. It copies the input, so it stays valid if the member's call is given up."""
+    """One member's buffer for one instance, and how to launch it and make the result.
+
+    The input is copied or borrowed, so the op stays valid if the member's call is given up.
+    """
 
     buffer: Tensor
     #: The input, for as long as it has not been copied to `buffer`.
@@ -71,13 +74,13 @@ class CollectiveOp(abc.ABC):
         self._shape = result_shape(spec, tensor.shape)
 
     def stage(self) -> None:
-        """Ends any borrowed, by filling the buffer."""
+        """Fills the buffer, if the input is still only borrowed."""
         if self.borrowed is not None:
             self.borrowed.copy_to(self.buffer)
             self.borrowed = None
 
     def launch(self, launch: LaunchArgs) -> CollectiveWork:
-        """Any one part of the process launches them all."""
+        """Launches the buffers of all this process's members. Any one of their ops may do it."""
         return self._launch(launch) if self.buffer.numel() else FinishedWork(self.buffer)
 
     def finish(self, moved: Tensor, layout: RankLayout, rank: int) -> Tensor:
@@ -134,7 +137,7 @@ class _ReduceScatter(_Reducing):
 
 
 class _Copying(CollectiveOp):
-    """It moves bytes, so it takes every dtype."""
+    """An op that only moves bytes, and so takes every dtype."""
 
     def __init__(self, spec: CollectiveSpec, tensor: Tensor) -> None:
         super().__init__(spec, tensor)

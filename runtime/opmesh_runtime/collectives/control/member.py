@@ -48,6 +48,7 @@ BLAME_GRACE = 5.0
 
 
 def run(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
+    """Returns the member's result, on the device that has its input."""
     gpu = call.process.gpu(call.device)
     if gpu is None and tensor.is_cpu:
         return _run_in_place(call, slot, tensor)
@@ -156,7 +157,7 @@ def _run_with_peers(
 
 
 def fail(call: MemberCall, slot: OrderingSlot | None, error: OpmeshError) -> NoReturn:
-    """Raises it, and has the instance fail for the other members, whenever they come."""
+    """Raises the error, and has the instance fail for the other members, whenever they come."""
     if call.spec.group_size > 1 and call.abort is None:
         # Whatever else goes wrong, this is the error that must not be lost.
         with contextlib.suppress(OpmeshError):
@@ -201,7 +202,7 @@ def _try_fast_path(
     tensor: Tensor,
     op: CollectiveOp,
 ) -> Tensor | None:
-    """The member's result, if all members have met there. Each is in a process of its own."""
+    """The member's result, or None if the leader must decide. Each member has its own process."""
     spec = call.spec
     if spec.instance_key in formed.failed_keys or call.gpu or spec.implementation == "ring":
         return None

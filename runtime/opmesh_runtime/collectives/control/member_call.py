@@ -37,7 +37,10 @@ CUT_GRACE = 3.0
 
 
 class MemberCall:
-    """Belongs to the thread that runs it. Every wait is in slices, with `check` in between."""
+    """One member's call of one collective, which belongs to the thread that runs it.
+
+    Every wait is in slices, with `check` in between.
+    """
 
     def __init__(
         self, namespace: Namespace, caller: Caller, device: str, spec: CollectiveSpec
@@ -54,7 +57,7 @@ class MemberCall:
         self.communicator = 0
         #: Where its buffer is, unless that is on the host.
         self.gpu: Gpu | None = None
-        #: Called once, if the wait has become suspicious.
+        #: Called once, if the wait has lasted for LINK_CHECK_DELAY.
         self.when_slow: Callable[[], None] | None = None
         self._links: dict[int, Link] = {}
 
@@ -76,6 +79,7 @@ class MemberCall:
         return self.caller.id in self.namespace.callers and time.monotonic() < self.deadline
 
     def check(self) -> None:
+        """Raises if the call must end: on a cancellation, an abort, a loss or a cut link."""
         check_cancelled()
         if self.caller.id not in self.namespace.callers:
             raise CancelledError(f"{self.name} on {self.device} ended, as its context was closed.")
@@ -172,7 +176,7 @@ class MemberCall:
         return error
 
     def report(self) -> WaitReport:
-        """Any thread may call it."""
+        """Describes the wait for `opmesh status`. Any thread may call it."""
         report = WaitReport(
             namespace=self.namespace.name,
             context=self.caller.id,
@@ -206,6 +210,8 @@ class MemberCall:
 
 
 class OrderingTurn:
+    """One collective's position in one queue."""
+
     def __init__(self, queues: OrderingQueues, key: Hashable) -> None:
         self._queues = queues
         self.key = key
@@ -234,6 +240,8 @@ class OrderingSlot(NamedTuple):
 
 
 class OrderingQueues:
+    """The queues that start collectives with one ordering token in the order of their arrival."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards `_queues`, and each turn's `ended`.
         self._queues: dict[Hashable, deque[OrderingTurn]] = {}

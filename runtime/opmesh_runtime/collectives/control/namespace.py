@@ -45,7 +45,7 @@ class _GroupKey(NamedTuple):
 
 
 class Namespace:
-    """Nothing blocks."""
+    """One namespace's groups, communicators and leader, in one process. No method blocks."""
 
     def __init__(self, name: str, process: LocalProcess) -> None:
         self.name = name
@@ -74,7 +74,7 @@ class Namespace:
                 del self._groups[key]
 
     def find_group(self, caller: Caller, spec: CollectiveSpec) -> FormedGroup | None:
-        """None if the group has yet to be joined."""
+        """The group that the spec names, or None if it has yet to be joined."""
         known = self._groups.get(_key(caller, spec), {}).get(spec.era)
         return None if known is None or (spec.private_keys and known.lost) else known
 
@@ -256,7 +256,7 @@ def _key(caller: Caller, spec: CollectiveSpec) -> _GroupKey:
 
 
 class Leader:
-    """Nothing blocks."""
+    """The shell around `Agreement`: it locks it and carries out its actions. No method blocks."""
 
     def __init__(self, notify: Callable[[RetirementNotice], None]) -> None:
         self._notify = notify

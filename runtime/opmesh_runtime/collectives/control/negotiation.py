@@ -31,7 +31,7 @@ from opmesh_runtime.collectives.protocol.formation import misfit_error
 
 
 def join(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
-    """`on_asked` is called before it waits, if it has to."""
+    """Returns the member's group. If it has to wait for that, it first calls `on_asked`."""
     namespace, caller, spec = call.namespace, call.caller, call.spec
     formed = namespace.find_group(caller, spec)
     if formed is None:
@@ -45,7 +45,7 @@ def join(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
 
 
 def check_before_announcing(call: MemberCall, formed: FormedGroup) -> None:
-    """Before it announces. Members whose keys opmesh picked must hear that it will not."""
+    """Raises if the call must end. A group with private keys is told, since its members wait."""
     try:
         call.check()
     except OpmeshError as error:
@@ -63,7 +63,7 @@ def check_fit(call: MemberCall, formed: FormedGroup) -> None:
 
 
 def remind_coordinator(call: MemberCall, formed: FormedGroup) -> None:
-    """One that was killed as the group formed may have answered only some of its members."""
+    """Repeats a group to the coordinator, which may have died before it answered everyone."""
     call.process.rendezvous.join(_request(call, formed.group))
 
 
@@ -117,7 +117,7 @@ def _form(call: MemberCall, on_asked: Callable[[], None]) -> Group:
 
 
 def _stay_joined(call: MemberCall, joined: Promise[Group], error: OpmeshError) -> None:
-    """For a member that has given up: it tells the others once the group has formed."""
+    """Keeps the join of a member that has given up, to tell the others once the group forms."""
 
     def answered(_: object) -> None:
         if joined.value is not None:
@@ -139,7 +139,7 @@ def _announce_giving_up(call: MemberCall, formed: FormedGroup, error: OpmeshErro
 
 
 class AgreementRequest:
-    """An announcement that has been made."""
+    """A member's announcement of one instance, which is sent to the leader when this is made."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class AgreementRequest:
 
     @property
     def answer(self) -> CollectiveAnswer | None:
-        """From a leader in this process, or in a link's reply."""
+        """The leader's answer if it has come, whether from this process or in a link's reply."""
         value = self.response.value
         if value is None or isinstance(value, CollectiveAnswer):
             return value

@@ -31,6 +31,8 @@ from opmesh_runtime.transport.link import Link
 
 
 class LocalProcess:
+    """What the collectives of all namespaces in this process share."""
+
     def __init__(
         self,
         endpoint: common_pb2.Endpoint,
@@ -50,7 +52,7 @@ class LocalProcess:
         self._gpus: dict[str, Gpu | None] = {}  # It has no lock, since each access is atomic.
 
     def gpu(self, name: str) -> Gpu | None:
-        """That of one of its devices."""
+        """The GPU of one of this process's devices, if NCCL can use it."""
         if name not in self._gpus:
             device = self.devices().get(name)
             self._gpus[name] = None if device is None else backend.identify_gpu(device)
@@ -60,7 +62,7 @@ class LocalProcess:
         return self._directory is not None and self._directory.is_lost(incarnation)
 
     def lost_member(self, spec: CollectiveSpec) -> str | None:
-        """That of a member which the spec names, and whose process is lost, if there is any."""
+        """The task of a member that the spec names and whose process is lost, if there is one."""
         directory = self._directory
         if directory is None:
             return None
@@ -87,7 +89,7 @@ class LocalProcess:
         ring: bool,
         hub: Gpu | None,
     ) -> Backend:
-        """Makes this process's end of the route that the leader has chosen."""
+        """Makes this process's end of a communicator, on the data path that the leader chose."""
         if len(processes) == 1:
             return InProcessBackend()
         assert isinstance(self.rendezvous, GroupsClient)
@@ -98,7 +100,7 @@ class LocalProcess:
 
 
 class Caller(Protocol):
-    """One context's state in this process."""
+    """The context that issues a collective, as collectives see it."""
 
     @property
     def id(self) -> int: ...
@@ -123,7 +125,10 @@ def tell(caller: Caller, endpoint: common_pb2.Endpoint, control: CollectiveContr
 
 
 class EraTracker:
-    """One engine's knowledge of one context. News may come in any order, and more than once."""
+    """Which of a context's collectives have been aborted, and how often they have been reset.
+
+    Each engine has its own for each context. News may come in any order, and more than once.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards changes of `state`, which is replaced whole.

@@ -37,7 +37,10 @@ _RETRY_PAUSE = 0.1
 
 
 class GroupRegistry:
-    """Forms groups: in the coordinator, or in a client that has no cluster. Nothing blocks."""
+    """The shell around `Formation`, in the coordinator or in a client that has no cluster.
+
+    Any thread may use it, and no method blocks.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards the fields below.
@@ -97,7 +100,10 @@ class GroupRegistry:
 
 
 class GroupsClient:
-    """Nothing blocks. To give up on a call, fail its promise."""
+    """An engine's client of the coordinator's `Groups` service, which retries through outages.
+
+    No method blocks. To give up on a call, fail its promise.
+    """
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory

@@ -41,7 +41,7 @@ _CODES = (OpmeshError.code, *(error.code for error in OpmeshError.__subclasses__
 
 
 class Collectives:
-    """One for each engine. With no directory, groups form within this process."""
+    """One engine's entry to collectives. With no directory, groups form within this process."""
 
     def __init__(
         self,
@@ -239,6 +239,8 @@ class Collectives:
 
 
 class CollectiveMetrics:
+    """The counts and times of collectives. Every label has a small, fixed set of values."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         seconds = Histogram(
             "opmesh_collective_duration_seconds",

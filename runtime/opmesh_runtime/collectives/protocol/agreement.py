@@ -30,14 +30,14 @@ from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, Opmes
 
 
 class AgreementResponse(NamedTuple):
-    """Answers announcements. Each announcement gets exactly one answer."""
+    """The action that answers announcements. Each announcement gets exactly one answer."""
 
     tickets: list[int]
     answer: CollectiveAnswer
 
 
 class RetirementNotice(NamedTuple):
-    """Tells processes that their communicator is retired, or that their group is broken."""
+    """The action that tells processes of a retired communicator or a broken group."""
 
     processes: list[common_pb2.Endpoint]
     retirement: Retirement
@@ -57,7 +57,7 @@ class _Instance:
 
 
 class _CommunicatorKey(NamedTuple):
-    """Instances that are alike in this share a communicator."""
+    """What instances must have in common to share a communicator."""
 
     #: Their incarnations, in rank order.
     processes: tuple[int, ...]
@@ -309,7 +309,7 @@ def _describe(proposal: Proposal) -> str:
 
 
 class DataPath(NamedTuple):
-    """By default, through the hosts: in shared memory if all can use it, and else over Gloo."""
+    """How an instance's data moves. By default, in shared memory if possible, else over Gloo."""
 
     #: Over Gloo in any case.
     ring: bool = False
@@ -322,7 +322,7 @@ _THROUGH_HOSTS = DataPath()
 
 
 def choose_path(announcements: Sequence[Announcement]) -> DataPath:
-    """Takes every member's, in rank order."""
+    """Takes every member's announcement, in rank order. The leader decides, so that all agree."""
     if any(announcement.ring for announcement in announcements):
         return DataPath(ring=True)
     if not all(announcement.gpu for announcement in announcements):

@@ -36,7 +36,7 @@ _Key = tuple[int | None, int]
 
 
 class JoinResult(NamedTuple):
-    """Ends one join. Each join gets exactly one."""
+    """The outcome of one join. Each join gets exactly one."""
 
     ticket: int
     outcome: Group | OpmeshError
@@ -76,7 +76,7 @@ class _GroupRecord:
 
 
 class Formation:
-    """Each method takes an event, and returns the joins that it ends. Not thread-safe.
+    """The state machine of groups that form. Each method returns the joins that its event ends.
 
     A disagreement on the size, a timeout or a lost member breaks a group that is forming, so that
     those who come later fail at once instead of waiting for members that have given up. Each era
@@ -177,7 +177,7 @@ class Formation:
         record = next((record for record in reversed(records) if user in record.users), None)
         if record is None and records and records[-1].admits(request):
             record = records[-1]
-        # A private group's key stands for its devices, so a stranger is a task that has restarted.
+        # A private group's key stands for its devices, so a new member is a restarted task.
         if record and record.private and record.group and _member_id(request) not in record.joined:
             records.remove(record)
             record = None

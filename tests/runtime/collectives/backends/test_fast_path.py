@@ -1,4 +1,4 @@
-"""The fast_path, when a process stops at the worst moment."""
+"""The fast path, when a process stops at the worst moment."""
 
 import fcntl
 import threading
@@ -64,7 +64,7 @@ def test_ctrl_c_as_the_lock_is_taken_leaves_the_way_to_the_leader_open(pair, mon
     assert not bypass.is_alive()
 
 
-def test_a_closed_board_keeps_the_data_that_others_may_still_be_reading(pair, monkeypatch):
+def test_a_closed_fast_path_keeps_the_data_that_others_may_still_be_reading(pair, monkeypatch):
     def interrupted(seconds):
         raise KeyboardInterrupt
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
 from opmesh_runtime.base.cancellation import CancelToken
-from opmesh_runtime.collectives.backends import nccl as supervised
+from opmesh_runtime.collectives.backends import nccl as nccl_backend
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
 from opmesh_runtime.collectives.control import member
@@ -156,7 +156,7 @@ def test_an_operation_that_all_have_left_is_aborted_at_its_timeout(nccl, pair):
     token.cancel(STOP)
     assert all(isinstance(future.exception(), errors.CancelledError) for future in futures)
     assert not any(group.aborted for group in nccl.groups)
-    with past_the_timeout(supervised):
+    with past_the_timeout(nccl_backend):
         until(lambda: all(group.aborted for group in nccl.groups))
 
 
