@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -29,9 +29,10 @@ _VARINT_TYPES = frozenset(
 
 
 class RequestValidator(grpc.ServerInterceptor):
-    """Parses the single request of each of opmesh's RPCs, on that RPC's thread.
+    """The wrapper of each of opmesh's RPCs that takes a single request.
 
-    gRPC would parse it on the thread that serves all calls, and answer a bad one with INTERNAL.
+    It parses the request on that RPC's thread, and turns the servicer's errors into statuses.
+    gRPC would parse on the thread that serves all calls, and answer a bad request with INTERNAL.
     """
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
@@ -41,13 +42,17 @@ class RequestValidator(grpc.ServerInterceptor):
         shape = "unary_stream" if handler.response_streaming else "unary_unary"
         behaviour, kind = getattr(handler, shape), _request_class(details.method)
 
-        def validated(data: bytes, context: grpc.ServicerContext) -> Any:
+        def unary(data: bytes, context: grpc.ServicerContext) -> Any:
             with error_codec.from_errors(context):
-                request = parse(data, kind)
-            return behaviour(request, context)
+                return behaviour(parse(data, kind), context)
+
+        def stream(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
+            with error_codec.from_errors(context):
+                yield from behaviour(parse(data, kind), context)
 
         make = getattr(grpc, f"{shape}_rpc_method_handler")
-        return make(validated, response_serializer=handler.response_serializer)
+        serve = stream if handler.response_streaming else unary
+        return make(serve, response_serializer=handler.response_serializer)
 
 
 def parse(data: bytes, kind: type[M]) -> M:

@@ -14,7 +14,6 @@ from prometheus_client import CollectorRegistry, Gauge
 from opmesh_coordinator import requests
 from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
 from opmesh_protos.v1.groups_pb2 import StoreKey
-from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
@@ -71,8 +70,7 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def Join(
         self, request: groups_pb2.JoinRequest, context: grpc.ServicerContext
     ) -> groups_pb2.JoinResponse:
-        with error_codec.from_errors(context):
-            requests.check_join(request)
+        requests.check_join(request)
         joined = self._groups.join(request)
 
         def stop_waiting() -> None:
@@ -89,15 +87,13 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def StoreSet(
         self, request: groups_pb2.StoreSetRequest, context: grpc.ServicerContext
     ) -> groups_pb2.StoreSetResponse:
-        with error_codec.from_errors(context):
-            self._store.set(request.key, request.value)
+        self._store.set(request.key, request.value)
         return groups_pb2.StoreSetResponse()
 
     def StoreGet(
         self, request: groups_pb2.StoreGetRequest, context: grpc.ServicerContext
     ) -> groups_pb2.StoreGetResponse:
-        with error_codec.from_errors(context):
-            reader = self._store.get(request.key)
+        reader = self._store.get(request.key)
         value = _await(reader, context, lambda: self._store.give_up(request.key, reader))
         return groups_pb2.StoreGetResponse(value=value)
 
@@ -106,8 +102,7 @@ def _await(promise: Promise[T], context: grpc.ServicerContext, give_up: Callable
     """`give_up` is called if the RPC ends first, and must settle the promise."""
     if not promise.done and not context.add_callback(give_up):
         give_up()
-    with error_codec.from_errors(context):
-        return promise.result()
+    return promise.result()
 
 
 class KeyValueStore:

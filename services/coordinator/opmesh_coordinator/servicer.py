@@ -20,7 +20,6 @@ from opmesh_coordinator.probing import apply_update
 from opmesh_coordinator.subscribers import MessageQueue, coalesce_attach, coalesce_register
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_protos.v1 import coordinator_pb2_grpc, report_pb2
-from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.rpc.credentials import Credentials
@@ -62,42 +61,36 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Register(
         self, request: pb.RegisterRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.RegisterResponse]:
-        with error_codec.from_errors(context):
-            queue = self._cluster.register(requests.registering_worker(request))
-            yield from map(coalesce_register, self._batches(queue, context))
+        queue = self._cluster.register(requests.registering_worker(request))
+        yield from map(coalesce_register, self._batches(queue, context))
 
     def Resign(self, request: pb.ResignRequest, context: grpc.ServicerContext) -> pb.ResignResponse:
-        with error_codec.from_errors(context):
-            self._cluster.leave(request.process)
+        self._cluster.leave(request.process)
         return pb.ResignResponse()
 
     def GetRevision(
         self, request: pb.GetRevisionRequest, context: grpc.ServicerContext
     ) -> pb.GetRevisionResponse:
-        with error_codec.from_errors(context):
-            return pb.GetRevisionResponse(revision=self._cluster.revision())
+        return pb.GetRevisionResponse(revision=self._cluster.revision())
 
     def GetServerDef(
         self, request: pb.GetServerDefRequest, context: grpc.ServicerContext
     ) -> pb.GetServerDefResponse:
-        with error_codec.from_errors(context):
-            return pb.GetServerDefResponse(server_def=self._cluster.server_def())
+        return pb.GetServerDefResponse(server_def=self._cluster.server_def())
 
     def UpdateServerDef(
         self, request: pb.UpdateServerDefRequest, context: grpc.ServicerContext
     ) -> pb.UpdateServerDefResponse:
-        with error_codec.from_errors(context):
-            server_def = apply_update(self._cluster, requests.update(request), self._credentials)
+        server_def = apply_update(self._cluster, requests.update(request), self._credentials)
         return pb.UpdateServerDefResponse(server_def=server_def)
 
     def GetStatus(
         self, request: pb.GetStatusRequest, context: grpc.ServicerContext
     ) -> pb.GetStatusResponse:
-        with error_codec.from_errors(context):
-            response = self._cluster.status()
-            with self._polls.open(describe.engines(response)) as poll:
-                self._cluster.poll(poll.id)
-                poll.complete.wait(_POLL_SECONDS)
+        response = self._cluster.status()
+        with self._polls.open(describe.engines(response)) as poll:
+            self._cluster.poll(poll.id)
+            poll.complete.wait(_POLL_SECONDS)
         response.reports.extend(poll.reports())
         return response
 
@@ -108,25 +101,21 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Attach(
         self, request: pb.AttachRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.AttachResponse]:
-        with error_codec.from_errors(context):
-            queue = self._cluster.attach(*requests.attachment(request))
-            yield from map(coalesce_attach, self._batches(queue, context))
+        queue = self._cluster.attach(*requests.attachment(request))
+        yield from map(coalesce_attach, self._batches(queue, context))
 
     def Detach(self, request: pb.DetachRequest, context: grpc.ServicerContext) -> pb.DetachResponse:
-        with error_codec.from_errors(context):
-            self._cluster.detach(request.context)
+        self._cluster.detach(request.context)
         return pb.DetachResponse()
 
     def Summon(self, request: pb.SummonRequest, context: grpc.ServicerContext) -> pb.SummonResponse:
-        with error_codec.from_errors(context):
-            self._cluster.summon(*requests.summons(request))
+        self._cluster.summon(*requests.summons(request))
         return pb.SummonResponse()
 
     def _watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with error_codec.from_errors(context):
-            queue = self._cluster.watch()
-            for batch in self._batches(queue, context):
-                yield self._cluster.watch_response(queue, batch) + self._policy
+        queue = self._cluster.watch()
+        for batch in self._batches(queue, context):
+            yield self._cluster.watch_response(queue, batch) + self._policy
 
     def _batches(self, queue: MessageQueue[T], context: grpc.ServicerContext) -> Iterator[list[T]]:
         if not context.add_callback(lambda: self._cluster.stream_ended(queue)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from operator import methodcaller
 from typing import Any
 
 import grpc
@@ -13,9 +14,8 @@ from prometheus_client import CollectorRegistry, Gauge
 from opmesh._execution import output, runner
 from opmesh._session import process
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
-from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.devices.configuration import DevicePart
@@ -63,14 +63,19 @@ class WorkerServicer:
         gate.take_over()
 
     def add_to_server(self, server: grpc.Server) -> None:
-        handlers = {
-            "RemoteCall": self._unary(unary.remote_call, worker_pb2.RemoteCallRequest),
-            "CollectiveReduce": self._unary(
-                unary.collective_reduce, worker_pb2.CollectiveReduceRequest
-            ),
-            "OpenContext": self._unary(_open_context, worker_pb2.OpenContextRequest),
-            "CloseContext": self._unary(_close_context, worker_pb2.CloseContextRequest),
-            "Identify": _handler(self._identify, worker_pb2.IdentifyRequest),
+        methods = {
+            "RemoteCall": self._unary(unary.remote_call),
+            "CollectiveReduce": self._unary(unary.collective_reduce),
+            "OpenContext": self._unary(_open_context),
+            "CloseContext": self._unary(_close_context),
+            "Identify": self._identify,
+        }
+        # The server's `RequestValidator` parses their requests.
+        handlers: dict[str, Any] = {
+            name: grpc.unary_unary_rpc_method_handler(
+                method, None, methodcaller("SerializeToString")
+            )
+            for name, method in methods.items()
         }
         service = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
         enqueue = streams.EnqueueHandler(self._holder, f"/{service}/Enqueue")
@@ -120,7 +125,7 @@ class WorkerServicer:
             self._holder.for_incarnation(request.incarnation)
         return worker_pb2.IdentifyResponse(process=self.process)
 
-    def _unary(self, method: Callable[[Engine, Any, Any], Any], request_class: Any) -> Any:
+    def _unary(self, method: Callable[[Engine, Any, Any], Any]) -> Any:
         def handle(request: Any, rpc: grpc.ServicerContext) -> Any:
             ended: Promise[None] = Promise()
             self._unary_calls.add(ended)
@@ -130,19 +135,7 @@ class WorkerServicer:
             finally:
                 ended.resolve(None)
 
-        return _handler(handle, request_class)
-
-
-def _handler(method: Callable[[Any, Any], Any], request_class: Any) -> Any:
-    def handle(request: Any, rpc: grpc.ServicerContext) -> Any:
-        try:
-            return method(request, rpc)
-        except OpmeshError as error:
-            error_codec.abort(rpc, error)
-
-    return grpc.unary_unary_rpc_method_handler(
-        handle, request_class.FromString, lambda response: response.SerializeToString()
-    )
+        return handle
 
 
 def _open_context(
