@@ -27,9 +27,9 @@ from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.handles import StoredObject
-from opmesh_runtime.membership.view import ClusterView, FilteredView, TaskInfo
+from opmesh_runtime.membership.view import ClusterView, FilteredView, TaskInfo, lost_error
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.transport.link import Link, lost_error
+from opmesh_runtime.transport.link import Link
 
 # How soon a handle that is dropped while nothing else happens is released, in seconds.
 _SWEEP_SECONDS = 0.05

@@ -28,8 +28,7 @@ from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.report import engine_report
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.view import TaskInfo
-from opmesh_runtime.transport.link import lost_error
+from opmesh_runtime.membership.view import TaskInfo, lost_error
 
 #: Unpickles a call, runs it and pickles its result. It is the client's, because a body may use
 #: the whole API.

@@ -26,8 +26,9 @@ from opmesh_runtime.engine.handles import Content
 from opmesh_runtime.engine.invocation import Invocation, ReceivedFunction
 from opmesh_runtime.engine.lane import LaneRunner
 from opmesh_runtime.engine.ops import CompiledOp
+from opmesh_runtime.membership.view import TOLD_TO_STOP, lost_error
 from opmesh_runtime.tensors.codec import Payload
-from opmesh_runtime.transport.link import TOLD_TO_STOP, Link, lost_error
+from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
     from opmesh_runtime.engine.context import Context

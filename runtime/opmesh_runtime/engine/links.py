@@ -19,8 +19,9 @@ from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.membership.attachment import summon
 from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import lost_error
 from opmesh_runtime.transport.dialer import dial
-from opmesh_runtime.transport.link import Link, lost_error
+from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.outbox import Write
 from opmesh_runtime.transport.versions import mismatch_error, own_versions
 

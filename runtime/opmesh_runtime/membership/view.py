@@ -8,7 +8,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from opmesh_protos.v1 import common_pb2, coordinator_pb2
-from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches
+from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
+from opmesh_runtime.base.errors import UnavailableError
+
+#: Why a worker that has left in order is gone, as a clause.
+TOLD_TO_STOP = "it was told to stop"
 
 #: Parts of devices' names, by job or by task.
 Filters = Mapping[str, tuple[str, ...]]
@@ -144,6 +148,15 @@ def job_and_index(name: str) -> tuple[str, int]:
     """A task's job and index, by which tasks are put in order."""
     spec = DeviceSpec.from_string(name)
     return spec.job or "", spec.task or 0
+
+
+def lost_error(task: str, reason: str) -> UnavailableError:
+    hint = "" if reason == TOLD_TO_STOP else " Its log may say why."
+    return UnavailableError(
+        f"{short_task(task)} was lost ({reason}), and all that it held with it.{hint} "
+        "Once it is back, or on another task, make the values again.",
+        task,
+    )
 
 
 class FilteredView:

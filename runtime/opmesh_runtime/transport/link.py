@@ -12,12 +12,10 @@ from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     InternalError,
     OpmeshError,
     ResourceExhaustedError,
-    UnavailableError,
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise, after_all
@@ -33,9 +31,6 @@ _log = logging.getLogger(__name__)
 # items copy much, compile, or may run a finalizer of the user's.
 _BRIEF_BYTES = 16 << 10
 _BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
-
-#: Why a worker that has left in order is gone, as a clause.
-TOLD_TO_STOP = "it was told to stop"
 
 
 class DecodedReply(NamedTuple):
@@ -253,15 +248,6 @@ class Link:
 
 
 _DONE = worker_pb2.Reply()
-
-
-def lost_error(task: str, reason: str) -> UnavailableError:
-    hint = "" if reason == TOLD_TO_STOP else " Its log may say why."
-    return UnavailableError(
-        f"{short_task(task)} was lost ({reason}), and all that it held with it.{hint} "
-        "Once it is back, or on another task, make the values again.",
-        task,
-    )
 
 
 class DrainState:

@@ -12,8 +12,7 @@ from opmesh_coordinator import errors
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.ids import RecentIds
-from opmesh_runtime.membership.view import Filters, TaskInfo
-from opmesh_runtime.transport.link import TOLD_TO_STOP
+from opmesh_runtime.membership.view import TOLD_TO_STOP, Filters, TaskInfo
 
 DISCONNECTED = "its connection to the coordinator closed or went silent"
 OVERDUE = "it did not come back after the coordinator had been away"

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.transport.link import lost_error
+from opmesh_runtime.membership.view import lost_error
 
 # How long an RPC that comes just before the worker has heard of its task waits, in seconds.
 _START_WAIT = 10.0

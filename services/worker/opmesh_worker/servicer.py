@@ -23,8 +23,8 @@ from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.membership.directory import Directory
+from opmesh_runtime.membership.view import TOLD_TO_STOP
 from opmesh_runtime.service.logs import LogFormatter
-from opmesh_runtime.transport.link import TOLD_TO_STOP
 from opmesh_runtime.transport.versions import own_versions
 from opmesh_worker import streams, unary
 from opmesh_worker.drain import drain

@@ -10,7 +10,8 @@ from opmesh_worker.main import advertised_address
 
 def read(service, *argv, **variables):
     environ = {"OPMESH_TOKEN": "secret", "OPMESH_COORDINATOR": "localhost:7470", **variables}
-    return service.Settings.read(flags.read("service", "", service.FLAGS, argv, environ))
+    kind = worker.WorkerSettings if service is worker else coordinator.CoordinatorSettings
+    return kind.read(flags.read("service", "", service.FLAGS, argv, environ))
 
 
 def test_services_listen_on_loopback_by_default():

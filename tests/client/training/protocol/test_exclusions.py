@@ -8,7 +8,7 @@ from opmesh._training.protocol.exclusions import Exclusions, worst_connected
 from opmesh._training.replica import service
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import cut_off
-from opmesh_runtime.transport.link import TOLD_TO_STOP, lost_error
+from opmesh_runtime.membership.view import TOLD_TO_STOP, lost_error
 from tests.support import W0, W1, full
 
 
