@@ -16,6 +16,7 @@ from opmesh._checkpoint import storage
 from opmesh._checkpoint.index import damaged
 from opmesh._tensor import moves
 from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.tensors.raw import as_bytes
 
 # Any other dtype is stored as a vector of its bytes. The format fixes this table.
@@ -117,7 +118,7 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         # Some dtypes have no kernel even for a copy.
         tensor = tensor.view(_SAME_SIZE.get(tensor.itemsize, tensor.dtype))
     # On XLA each view would be a graph to compile.
-    if tensor.nbytes <= _CHUNK or tensor.device.type == "xla":
+    if tensor.nbytes <= _CHUNK or is_lazy(tensor):
         yield tensor
     elif len(tensor) == 1:
         yield from pieces(tensor[0])

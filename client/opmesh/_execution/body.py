@@ -1,4 +1,4 @@
-"""The surroundings of a function's body while it runs on a device."""
+"""The context of a function's body while it runs on a device."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from opmesh._session.client import Client
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Mark, Storage
 from opmesh._session.lane import Lane
-from opmesh._tensor.scope import Mode
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError
 from opmesh_runtime.base.promise import WAIT_SLICE, run_blocking
+from opmesh_runtime.compat.dispatch import DispatchMode
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation, passed_on
@@ -43,7 +43,10 @@ def client_of(context: Context) -> Client:
 
 
 class BodyContext:
-    """The thread that runs the body owns it, but for `cancel`."""
+    """What one running body has of its own: a device, executors and borrowed handles.
+
+    The thread that runs the body owns it, but for `cancel`.
+    """
 
     def __init__(
         self, context: Context, device: Device, link: Link | None = None, request: int = 0
@@ -103,7 +106,7 @@ class BodyContext:
         self._stream.seed(seed)
 
     def randomness(self) -> contextlib.AbstractContextManager[Any]:
-        """Slows every op a little, so it is used only where a seed asks for it."""
+        """A scope for its draws. The mode slows every op, so it is used only with a seed."""
         stream = self._stream
         needed = stream.seeded and not stream.is_process_stream
         return _DeviceRandomness(stream) if needed else NOTHING
@@ -195,7 +198,9 @@ def wait_for_uses(storages: Iterable[Storage]) -> None:
         request.wait()
 
 
-class _DeviceRandomness(Mode):
+class _DeviceRandomness(DispatchMode):
+    """The mode that has a body's draws come from its device's seeded stream."""
+
     def __init__(self, stream: RandomStream) -> None:
         super().__init__()
         self._stream = stream
@@ -209,7 +214,7 @@ class _DeviceRandomness(Mode):
 
 @contextlib.contextmanager
 def lock_objects(locks: dict[int, threading.Lock]) -> Iterator[None]:
-    """Holds each object's lock, by the object's id. Taking them in order rules out deadlock."""
+    """Has calls on one object run one at a time. Taking locks in order of id avoids deadlock."""
     with contextlib.ExitStack() as held:
         for _, lock in sorted(locks.items()):
             if lock.acquire(blocking=False):

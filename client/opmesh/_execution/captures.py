@@ -15,14 +15,21 @@ from operator import call, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 
-from opmesh._serialization import compiled
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import generators, user_code
 from opmesh._session.handle import Handle
 from opmesh._tensor import remote
+from opmesh_runtime.compat.compiled import (
+    compiled_parts,
+    is_compiled_function,
+    is_compiled_module,
+    original_module,
+)
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
+from opmesh_runtime.compat.pickling import code_globals
+from opmesh_runtime.compat.tensor import get_grad, hook_tables
 from opmesh_runtime.tensors.raw import fingerprint
 
 Prefixes = str | tuple[str, ...]
@@ -41,7 +48,7 @@ _VERBATIM_BYTES = 4096
 
 
 class CaptureGuard:
-    """A function as it was when this was made. Immutable.
+    """A record of a function and its captures as they were when this was made. Immutable.
 
     Names are compared by identity, which is all that most functions need. The values that can
     change in place are pickled again, without their code, and compared by that fingerprint.
@@ -50,7 +57,7 @@ class CaptureGuard:
     def __init__(self, function: Any, received: bool = False) -> None:
         """`received` is for the copy that a device has unpickled."""
         self._received = received
-        self._looks: list[Callable[[], Any]] = []
+        self._getters: list[Callable[[], Any]] = []
         self._values: list[Any] = []
         #: By id. Holding them keeps the ids in a fingerprint from being used again.
         self._met: dict[int, Any] = {}
@@ -62,9 +69,9 @@ class CaptureGuard:
         try:
             self._add(function)
             while self._values:
-                count, probe = len(self._values), _FingerprintPickler(received)
-                self._fingerprint = probe.fingerprint(self._values)
-                for each in probe.identified:
+                count, pickler = len(self._values), _FingerprintPickler(received)
+                self._fingerprint = pickler.fingerprint(self._values)
+                for each in pickler.identified:
                     self._whole.add(id(each))
                     self._meet(each)
                 if len(self._values) == count:
@@ -73,7 +80,7 @@ class CaptureGuard:
             self._fingerprint = None
         if received and self._may_write_unseen():
             self._fingerprint = None
-        self._seen = list(map(call, self._looks))
+        self._seen = list(map(call, self._getters))
 
     @property
     def constant(self) -> bool:
@@ -102,7 +109,7 @@ class CaptureGuard:
 
     def unchanged(self) -> bool:
         try:
-            if self._fingerprint is None or not all(map(is_, map(call, self._looks), self._seen)):
+            if self._fingerprint is None or not all(map(is_, map(call, self._getters), self._seen)):
                 return False
             values = self._values
             return (
@@ -160,8 +167,8 @@ class CaptureGuard:
         self._met[id(obj)] = obj
         if not isinstance(obj, _CODE) or not user_code.is_pickled_whole(obj):
             return
-        if isinstance(obj, FunctionType) and compiled.is_wrapper(obj):
-            self._add(compiled.parts_of(obj)[0])
+        if isinstance(obj, FunctionType) and is_compiled_function(obj):
+            self._add(compiled_parts(obj)[0])
         elif isinstance(obj, FunctionType):
             self._function(obj)
         elif isinstance(obj, ModuleType):
@@ -176,12 +183,12 @@ class CaptureGuard:
 
     def _function(self, function: FunctionType) -> None:
         code, variables = function.__code__, function.__globals__
-        names = cloudpickle.cloudpickle._extract_code_globals(code)
+        names = code_globals(code)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        looks = [(name, partial(variables.get, name, _ABSENT)) for name in names]
-        for name, look in looks + [(name, partial(_content, cell)) for name, cell in cells]:
-            self._looks.append(look)
-            value = look()
+        getters = [(name, partial(variables.get, name, _ABSENT)) for name in names]
+        for name, getter in getters + [(name, partial(_content, cell)) for name, cell in cells]:
+            self._getters.append(getter)
+            value = getter()
             if (
                 type(value) is type
                 and user_code.is_namespace(value)
@@ -190,30 +197,32 @@ class CaptureGuard:
                 self._meet(value)
             else:
                 self._add(value)
-        self._looks.append(partial(getattr, function, "__code__"))
-        self._look(partial(getattr, function, "__defaults__"))
-        self._look(partial(getattr, function, "__kwdefaults__"))
+        self._getters.append(partial(getattr, function, "__code__"))
+        self._add_getter(partial(getattr, function, "__defaults__"))
+        self._add_getter(partial(getattr, function, "__kwdefaults__"))
         self._entries(vars(function))
 
     def _entries(self, table: Any, skip: Prefixes = (), only_code: Prefixes = ()) -> None:
         """Looks at all of a dict, but for names that begin with `skip`.
 
-        Of those that begin with `only_code`, it looks inside none but functions.
+        Of those that begin with `only_code`, it getters inside none but functions.
         """
-        self._looks.append(partial(_has_size, table, len(table)))
+        self._getters.append(partial(_has_size, table, len(table)))
         for name, value in list(table.items()):
             if not name.startswith(skip):
-                self._looks.append(partial(table.get, name, _ABSENT))
+                self._getters.append(partial(table.get, name, _ABSENT))
                 descriptor = hasattr(type(value), "__objclass__") or name.startswith(only_code)
                 if isinstance(value, FunctionType) or not descriptor:
                     self._add(value)
 
-    def _look(self, look: Callable[[], Any]) -> None:
-        self._looks.append(look)
-        self._add(look())
+    def _add_getter(self, getter: Callable[[], Any]) -> None:
+        self._getters.append(getter)
+        self._add(getter())
 
 
 class _Pieces(list[Any]):
+    """A file that keeps what is written to it, or the checksum of a large piece."""
+
     def write(self, data: Any) -> None:
         size = memoryview(data).nbytes
         if size > _VERBATIM_BYTES:
@@ -223,7 +232,7 @@ class _Pieces(list[Any]):
 
 
 class _FingerprintPickler(PayloadPickler):
-    """Makes a pickle that is only ever compared. Code and handles stand in it by their ids."""
+    """A pickler whose output is only compared. Code and handles stand in it by their ids."""
 
     def __init__(self, received: bool) -> None:
         self._pieces, self._received = _Pieces(), received
@@ -243,8 +252,8 @@ class _FingerprintPickler(PayloadPickler):
             state = None
         elif isinstance(obj, torch.Tensor):
             state = self._tensor_state(obj)
-        elif isinstance(obj, torch.nn.Module) and compiled.is_module(obj):
-            state = [obj._orig_mod]
+        elif isinstance(obj, torch.nn.Module) and is_compiled_module(obj):
+            state = [original_module(obj)]
         elif isinstance(obj, torch.nn.Module) and _is_ordinary(obj):
             # Most of its tables are empty, and would take most of the time.
             members = {k: v for k, v in vars(obj).items() if k not in _MODULE_TABLES or v}
@@ -259,11 +268,10 @@ class _FingerprintPickler(PayloadPickler):
         return tuple, (id(obj),), state
 
     def _tensor_state(self, tensor: torch.Tensor) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with no_torch_function(), no_dispatch():
             state = [type(tensor), tensor.requires_grad, remote.attributes(tensor)]
             if tensor.is_leaf:
-                hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-                state += (remote.gradient_now(tensor), *hooks)
+                state += (get_grad(tensor), *hook_tables(tensor))
             if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
                 state += (str(tensor.dtype), tuple(tensor.shape), tensor.is_conj(), tensor.is_neg())
                 state.append(fingerprint(tensor, self._received))

@@ -1,4 +1,4 @@
-"""Has a body's ops run on its accelerator, where PyTorch alone would not put them."""
+"""Makes a body's accelerator its default device, and brings inputs there from other devices."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_map_only
 
 from opmesh._execution.body import NOTHING, BodyContext
 from opmesh._session.ambient import ambient, current_body
 from opmesh._tensor import dispatch, moves, scope
 from opmesh._tensor.remote import RemoteTensor
-from opmesh_runtime.devices.device import Device
+from opmesh_runtime.compat.callers import expects_cpu, is_optimizer
+from opmesh_runtime.compat.dispatch import factory_functions, no_dispatch
+from opmesh_runtime.compat.ops import OpOverload, OpOverloadPacket
+from opmesh_runtime.compat.pytree import tree_map_only
+from opmesh_runtime.devices.device import Device, is_lazy
 from opmesh_runtime.engine.invocation import passed_on, users_code
 from opmesh_runtime.tensors.schema import leaves
 
-_FACTORIES = frozenset(_device_constructors())
+_FACTORIES = frozenset(factory_functions())
 # TorchDynamo cannot look into a set that holds the others.
 _TRACEABLE = frozenset(factory for factory in _FACTORIES if "sparse" not in factory.__name__)
-# These count on their own tensors, such as an optimizer's step counter, being on the CPU.
-_HOST_CODE = ("opmesh.", "opmesh_", "torch.optim", "torch.random", "torch._")
 # These take a tensor's values to the host.
 _READS = frozenset(
     {"allclose", "cpu", "equal", "is_nonzero", "item", "numpy", "tolist"}
@@ -54,7 +54,7 @@ def _accelerated(body: BodyContext) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_core(body: BodyContext, core: Device) -> Iterator[None]:
-    """A scope whose ops run on plain tensors of another XLA device of the body's task."""
+    """A scope whose ops run on plain tensors of another lazy device of the body's task."""
     outer, body.core = body.core, core
     body.cores.add(core)
     try:
@@ -64,6 +64,8 @@ def on_core(body: BodyContext, core: Device) -> Iterator[None]:
 
 
 class _DefaultDeviceMode(TorchFunctionMode):
+    """The mode through which every call of PyTorch in an accelerator's body passes."""
+
     def __init__(self, body: BodyContext) -> None:
         super().__init__()
         self._body = body
@@ -78,13 +80,14 @@ class _DefaultDeviceMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if current_body.get() is None:  # A forked child, which cannot use the device.
             return func(*args, **kwargs)
-        if _is_factory(func, args, kwargs) and _is_unplaced(kwargs) and _lands(sys._getframe(1)):
-            kwargs = {**kwargs, "device": device.torch_device}
-        if func is torch.zeros_like and device.lazy and _is_optimizer(sys._getframe(1)):
+        if _is_factory(func, args, kwargs) and _is_unplaced(kwargs):
+            if scope.current_scope() is None and not expects_cpu(_caller(), users_code.__code__):
+                kwargs = {**kwargs, "device": device.torch_device}
+        elif func is torch.zeros_like and device.lazy and is_optimizer(_caller()):
             func = _uploaded_zeros_like
         if device.lazy and _reads_values(func, args, kwargs):
             args = tree_map_only(torch.Tensor, device.readable, args)
-        if ambient.scope or body.cores or has_remote(args) or has_remote(kwargs.values()):
+        if ambient.scope or body.cores or _has_remote(args) or _has_remote(kwargs.values()):
             with device.tracing():
                 result = _call_across_devices(body, func, args, kwargs)
         elif device.lazy:
@@ -94,7 +97,7 @@ class _DefaultDeviceMode(TorchFunctionMode):
             result = passed_on(func, args, kwargs)
         if device.lazy or device.part.memory_limit is not None:
             # A graph's results also include the first argument, which may have been written.
-            for tensor in tensors_in([result, args[:1]] if device.lazy else result):
+            for tensor in _tensors_in([result, args[:1]] if device.lazy else result):
                 device.hold(tensor)
         return result
 
@@ -109,15 +112,11 @@ def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _is_optimizer(caller: FrameType) -> bool:
-    return _module_of(caller).startswith("torch.optim")
-
-
 def _uploaded_zeros_like(tensor: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    """New state is then an input, so an optimizer's first step has the graph of later ones."""
-    if tensor.device.type != "xla" or kwargs.keys() - {"memory_format"}:
+    """Makes new state an input, so that an optimizer's first step has the graph of later ones."""
+    if not is_lazy(tensor) or kwargs.keys() - {"memory_format"}:
         return torch.zeros_like(tensor, **kwargs)
-    return torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device)
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu").to(tensor.device)
 
 
 def _is_factory(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -135,24 +134,12 @@ def _is_unplaced(kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _lands(caller: FrameType) -> bool:
-    """Whether a factory that this frame calls belongs on the device."""
-    if scope.current_scope() is not None:
-        return False
-    # A factory that `users_code` calls is itself the body.
-    if caller.f_code is not users_code.__code__ and _module_of(caller).startswith(_HOST_CODE):
-        return False
-    # A dataset's code makes CPU tensors in a loader's processes, and so it must without them.
-    frame: FrameType | None = caller
-    while frame is not None and frame.f_code is not users_code.__code__:
-        if _module_of(frame).startswith("torch.utils.data"):
-            return False
+def _caller() -> FrameType:
+    """The frame that has called PyTorch, past those of modes like this one that handed it on."""
+    frame = sys._getframe(1)
+    while frame.f_code in _HANDING_ON and frame.f_back is not None:
         frame = frame.f_back
-    return True
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    return frame
 
 
 _ARITHMETIC = re.compile(r"__r?(add|sub|mul|(true|floor)?div|mod|pow|matmul|and|x?or|[lr]shift)__")
@@ -161,12 +148,12 @@ _METHODS = frozenset(name for cls in torch.Tensor.__mro__ for name in vars(cls))
 _LITERAL = frozenset({"to", "type_as", "backward", "grad", "__set__"})
 
 
-def has_remote(values: Any) -> bool:
-    """It runs for every call of PyTorch in a body, so it is written flat."""
+def _has_remote(values: Any) -> bool:
+    """This runs for every call of PyTorch in a body, so it is written flat."""
     for value in values:
         kind = type(value)
         if kind is list or kind is tuple:
-            if has_remote(value):
+            if _has_remote(value):
                 return True
         elif issubclass(kind, RemoteTensor):
             return True
@@ -174,12 +161,18 @@ def has_remote(values: Any) -> bool:
 
 
 def _call_across_devices(body: BodyContext, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Places a call whose inputs, or whose scope, are on several devices.
+
+    It works above autograd, unlike the placement of other ops, because a hook cannot give a
+    gradient another type of device. Also, an op on tensors of two XLA devices ends the process, and
+    XLA's tensors unwrap themselves before the dispatch of remote tensors sees them.
+    """
     active = scope.current_scope()
-    tensors = tensors_in([args, list(kwargs.values())])
+    tensors = _tensors_in([args, list(kwargs.values())])
     if not tensors:
         return func(*args, **kwargs)
     name = getattr(func, "__name__", "")
-    anchors = tensors_in(kwargs.get("out")) or (tensors_in(args[:1]) if _anchored(func) else [])
+    anchors = _tensors_in(kwargs.get("out")) or (_tensors_in(args[:1]) if _anchored(func) else [])
     # Another device, or None for plain tensors on `place`.
     target = moves.location(anchors[0]) if anchors else active.device() if active else None
     place = anchors[0].device if anchors else (body.core or body.device).torch_device
@@ -195,17 +188,23 @@ def _call_across_devices(body: BodyContext, func: Any, args: Any, kwargs: dict[s
             args, kwargs = tree_map_only(torch.Tensor, bring, (args, kwargs))
     if target is not None:
         return func(*args, **kwargs)
-    with scope.entered(None), NOTHING if name in _LITERAL else torch._C._DisableTorchDispatch():
+    with scope.entered(None), NOTHING if name in _LITERAL else no_dispatch():
         return func(*args, **kwargs)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+_HANDING_ON = tuple(
+    function.__code__
+    for function in (_DefaultDeviceMode.__torch_function__, _call_across_devices, passed_on)
+)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _anchored(func: Any) -> bool:
     """Whether a call writes, views or only asks about its first argument, and so runs there."""
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, OpOverload):
         return func.namespace == "opmesh" or dispatch.op_of(func)[0].anchored
     return _anchored_by_name(getattr(func, "__name__", ""))
 
@@ -215,7 +214,7 @@ def _anchored_by_name(name: str) -> bool:
     if name.endswith("_"):
         return not _ARITHMETIC.fullmatch(name)
     packet = getattr(torch.ops.aten, name, None) if name else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return name in _METHODS
     ops = [dispatch.op_of(getattr(packet, overload))[0] for overload in packet.overloads()]
     return all(op.query for op in ops) or any(op.schema.view for op in ops)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import traceback
 from typing import Any
 
-import cloudpickle
 import torch
 
 from opmesh._session import user_code
@@ -27,7 +25,7 @@ def describe(exception: BaseException, call: Invocation) -> common_pb2.Error:
     if isinstance(exception, torch.OutOfMemoryError):
         exception = faults.classify(exception, where).with_traceback(exception.__traceback__)
     if isinstance(exception, ImportError) and isinstance(exception.msg, str):
-        exception.msg = f"{exception.msg}. {_contrast(call)}"
+        exception.msg = f"{exception.msg}. {_versions(call)}"
         exception.args = (exception.msg,)
     summary = "".join(traceback.format_exception_only(exception)).strip()
     lines = traceback.format_exception(type(exception), exception, _from_body(exception))
@@ -46,7 +44,7 @@ def cannot_load(exception: Exception, call: Invocation) -> OpmeshError:
         return faults.classify(exception, f"Loading {call.call.name} on {call.device.name}")
     error = FailedPreconditionError(
         f"{call.call.name} could not be loaded on {call.device.name}: "
-        f"{type(exception).__name__}: {exception}. {_contrast(call)} Install the same packages on "
+        f"{type(exception).__name__}: {exception}. {_versions(call)} Install the same packages on "
         "both."
     )
     message = error_codec.to_proto(error, "".join(traceback.format_exception(exception)))
@@ -58,11 +56,11 @@ def check_python(call: Invocation) -> None:
     if not versions.same_python(call.link.peer_versions):
         raise FailedPreconditionError(
             f"{call.call.name} cannot run on {call.device.name}, because code does not travel "
-            f"between minor versions of Python. {_contrast(call)} Use the same on both."
+            f"between minor versions of Python. {_versions(call)} Use the same on both."
         )
 
 
-def _contrast(call: Invocation) -> str:
+def _versions(call: Invocation) -> str:
     return versions.comparison(call.context.engine.endpoint.task, call.link.peer_versions)
 
 
@@ -92,10 +90,8 @@ def pickle_exception(exception: BaseException) -> bytes:
     )
     for form in forms:
         try:
-            file = io.BytesIO()
-            _HostPickler(file).dump(form)
-            data = file.getvalue()
-            again = user_code.ClassKeepingUnpickler(io.BytesIO(data)).load()
+            data = _HostPickler().dumps(form)
+            again = user_code.BaseUnpickler(data).load()
             faithful = form is not exception or str(again) == str(exception)
             if len(data) <= _MAX_PICKLE and type(again) is cls and faithful:
                 return data
@@ -104,8 +100,8 @@ def pickle_exception(exception: BaseException) -> bytes:
     return b""
 
 
-class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The caller may have no accelerator on which to load an exception's tensors."""
+class _HostPickler(user_code.BasePickler):
+    """A pickler that takes tensors to the CPU, since the caller may have no accelerator."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor) and not obj.is_cpu and not obj.is_meta:
@@ -114,6 +110,8 @@ class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Rebuilt:
+    """A value that unpickles as an exception, without a call of that one's `__init__`."""
+
     def __init__(self, cls: type[BaseException], args: Any, state: dict[str, Any]) -> None:
         self._parts = (cls, args, state)
 

@@ -18,6 +18,8 @@ from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import NotFoundError, UnimplementedError
+from opmesh_runtime.compat.pickling import make_function
+from opmesh_runtime.compat.tensor import lazy_clone, version
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.tensors.codec import Payload, Slot
@@ -27,23 +29,23 @@ _COPIES_KEPT = 4
 _COMPILED_KEPT = 16
 
 
-class _Copy(NamedTuple):
+class _LoadedFunction(NamedTuple):
     """An unpickled function. One call at a time has it."""
 
     function: Callable[..., Any]
     leaves: Sequence[torch.Tensor]
     #: Tells whether a call has changed it. None if it is not to be used again.
-    watch: CaptureGuard | None
+    guard: CaptureGuard | None
 
     def make_ready(self) -> bool:
-        if self.watch is None or not self.watch.unchanged():
+        if self.guard is None or not self.guard.unchanged():
             return False
-        self.watch.restore_classes()
+        self.guard.restore_classes()
         return True
 
 
 class Inputs:
-    """One call's. The thread that runs the call owns it."""
+    """The function and the arguments of one call. The thread that runs the call owns it."""
 
     def __init__(self, call: Invocation, body: BodyContext) -> None:
         self.call, self.body = call, body
@@ -62,14 +64,14 @@ class Inputs:
         self.hooks: list[tuple[Any, list[int]]] = []
         # The tensors that require grad in the results of futures, by the keys of their deliveries.
         self._awaited: dict[int, list[torch.Tensor]] = {}
-        self._copy: _Copy | None = None
+        self._copy: _LoadedFunction | None = None
         self._lazy = True
         self._function_pool: compiled.FunctionPool | None = None
 
     def function(self) -> Callable[..., Any]:
         call = self.call
         # Even CPUs do not share a copy: replicas that train one module at once can crash PyTorch.
-        copy: _Copy | None = None
+        copy: _LoadedFunction | None = None
         if call.call.compiles:
             last = self.body.client.compiled.pop((call.device.name, call.call.name), None)
             number, copy, self._function_pool = last or (0, None, compiled.FunctionPool())
@@ -87,9 +89,9 @@ class Inputs:
 
     def fresh_function(self) -> Callable[..., Any]:
         assert self._copy is not None
-        if self._copy.watch is not None and self._copy.watch.constant:
+        if self._copy.guard is not None and self._copy.guard.constant:
             return self._copy.function
-        return Inputs(self.call, self.body)._load(apart=True)
+        return Inputs(self.call, self.body)._load(own_generators=True)
 
     def unchanged_function(self) -> Callable[..., Any]:
         assert self._copy is not None
@@ -115,16 +117,16 @@ class Inputs:
                 if len(copies) > _COPIES_KEPT:
                     copies.pop(min(copies.copy(), default=0), None)
 
-    def _new_copy(self) -> _Copy:
+    def _new_copy(self) -> _LoadedFunction:
         function = self._load()
-        watch = CaptureGuard(function, received=True) if self._is_kept() else None
-        return _Copy(function, tuple(self.leaves), watch)
+        guard = CaptureGuard(function, received=True) if self._is_kept() else None
+        return _LoadedFunction(function, tuple(self.leaves), guard)
 
     def _is_kept(self) -> bool:
         """What holds handles is unpickled for each call, so that it holds them no longer."""
         return bool(self.call.call.copy) and not self.call.captures
 
-    def _load(self, apart: bool = False) -> Callable[..., Any]:
+    def _load(self, own_generators: bool = False) -> Callable[..., Any]:
         known, captures = self.call.function, self.call.captures
         with known.lock:
             own = [
@@ -132,7 +134,9 @@ class Inputs:
                 for slot in known.parcel.slots
             ]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
-        unpickler = _InputUnpickler(self, known.parcel.pickle, own + captures[::-1], False, apart)
+        unpickler = _InputUnpickler(
+            self, known.parcel.pickle, own + captures[::-1], False, own_generators
+        )
         unpickler.function_pool = self._function_pool
         return self._unpack(unpickler, order, 0)  # type: ignore[no-any-return]
 
@@ -161,7 +165,7 @@ class Inputs:
         leaves = self.leaves
         return (
             {i: leaves[i].grad for i, old in self.gradients.items() if leaves[i].grad is not old},
-            [slot for slot, (t, version, _) in self._remote.items() if t._version != version],
+            [slot for slot, (t, was, _) in self._remote.items() if version(t) != was],
         )
 
     def _keep_new_data(self) -> None:
@@ -191,7 +195,7 @@ class Inputs:
             if index in unpickler.copied:
                 continue
             if tensor is not None and isinstance(content, tensor_pb2.Handle):
-                self._remote[number] = (tensor, tensor._version, content)
+                self._remote[number] = (tensor, version(tensor), content)
             if slots[index].requires_grad:
                 leaf = unpickler.tensors[index]
                 if isinstance(slots[index].content, tensor_pb2.Handle):
@@ -208,35 +212,37 @@ class Inputs:
         assert isinstance(content, Payload)
         unpickler = _InputUnpickler(self, content.pickle, content.slots, open_references)
         value = unpickler.unpack()[0]
-        taped = [index for index, slot in enumerate(content.slots) if slot.requires_grad]
-        self._awaited[key] = [unpickler.tensors[index] for index in taped]
+        with_history = [index for index, slot in enumerate(content.slots) if slot.requires_grad]
+        self._awaited[key] = [unpickler.tensors[index] for index in with_history]
         return value
 
 
 def _private(tensor: Any, lazy: bool) -> Any:
     """A `lazy` copy costs nothing until it is written."""
-    return torch._lazy_clone(tensor) if lazy and not tensor.is_sparse else tensor.clone()
+    return lazy_clone(tensor) if lazy and not tensor.is_sparse else tensor.clone()
 
 
 class _InputUnpickler(PayloadUnpickler):
+    """The unpickler of a call's function and arguments."""
+
     def __init__(
         self,
         inputs: Inputs,
         data: Any,
         slots: Sequence[Slot],
         open_references: bool,
-        apart: bool = False,
+        own_generators: bool = False,
     ) -> None:
         super().__init__(data, [slot.content for slot in slots])
         self._inputs, self.slots, self._open_references = inputs, slots, open_references
-        self._apart = apart
+        self._own_generators = own_generators
         self.function_pool: compiled.FunctionPool | None = None
         #: The slots whose handles arrive as copies.
         self.copied: set[int] = set()
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if self.function_pool and name == "_make_function" and module.startswith("cloudpickle"):
+        if self.function_pool and found is make_function:
             return self.function_pool.maker(found)
         return found
 
@@ -246,7 +252,7 @@ class _InputUnpickler(PayloadUnpickler):
 
     def stream(self, name: int, state: bytes) -> Any:
         body = self._inputs.body
-        return body.client.generators.find(body.home, name, state, self._apart)
+        return body.client.generators.find(body.home, name, state, self._own_generators)
 
     def handle(self, index: int) -> Handle:
         return self._inputs.body.borrow(self.contents[index])

@@ -1,4 +1,4 @@
-"""The modes and settings of a caller, which a body takes on."""
+"""The modes, settings and log levels of a caller, which a body takes on."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from opmesh._execution.body import NOTHING
 from opmesh._session.ambient import current_body
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.compat import torch_settings
-from opmesh_runtime.devices.device import Device
+from opmesh_runtime.compat.dispatch import is_any_autocast_enabled
+from opmesh_runtime.devices.device import TORCH_TYPES, Device
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.settings_gate import SettingsScope, gate
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
 Scope = contextlib.AbstractContextManager[object]
 
-_AUTOCAST_TYPES = ("cpu", "cuda", "xla")
 
 #: Set for a call that is made on behalf of an earlier moment, such as a run that is replayed.
 _recalled: ContextVar[Modes | None] = ContextVar("opmesh_modes", default=None)
 
 
 class Modes(NamedTuple):
-    """See the fields of `worker_pb2.Call`."""
+    """A caller's modes at one moment. The fields are those of `worker_pb2.Call`."""
 
     grad_enabled: bool
     inference_mode: bool = False
@@ -68,9 +68,9 @@ def present(for_users_code: bool) -> Modes:
         return modes
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     settings, levels = torch_settings.describe(torch_settings.read()), describe_log_levels()
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return Modes(grad, inference, "", (), False, settings, levels)
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_TYPES)
+    enabled = filter(torch.is_autocast_enabled, TORCH_TYPES)
     dtypes = {kind: dtype_name(torch.get_autocast_dtype(kind)) for kind in enabled}
     body = current_body.get()
     own = dtypes.get("cpu" if body is None else body.device.torch_device.type)
@@ -96,7 +96,7 @@ def scope(call: Invocation) -> Scope:
     if message.autocast or message.autocast_by_type:
         found.append(_autocast(message, call.device))
     if message.inference_mode:
-        found.append(inference_mode(call.device))
+        found.append(call.device.inference_mode())
     return found[0] if len(found) == 1 else _all_of(found) if found else NOTHING
 
 
@@ -106,11 +106,6 @@ def _all_of(scopes: list[Scope]) -> Iterator[None]:
         for each in scopes:
             entered.enter_context(each)
         yield
-
-
-def inference_mode(device: Device) -> Scope:
-    """XLA cannot take views of ordinary tensors in it."""
-    return torch.no_grad() if device.lazy else torch.inference_mode()
 
 
 @contextlib.contextmanager
@@ -156,7 +151,7 @@ def describe_log_levels() -> str:
 
 
 def apply_log_levels(description: str) -> None:
-    """They stay until another call brings others, since each change visits every logger."""
+    """The levels stay until another call brings others, since each change visits every logger."""
     cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
     if cache.get(_IN_FORCE) != description:
         with _lock:

@@ -17,7 +17,7 @@ _LONGEST_LINE = 1 << 16
 
 
 class _Redirected:
-    """Stands in for stdout or stderr. Outside a body it is the real stream."""
+    """A replacement for stdout or stderr. Outside a body it is the real stream."""
 
     def __init__(self, stream: TextIO, stderr: bool) -> None:
         self._stream, self._stderr = stream, stderr
@@ -45,7 +45,7 @@ class _Redirected:
 
 
 def capture() -> None:
-    """For a worker's process."""
+    """Redirects the output of a worker's process."""
     if not isinstance(sys.stdout, _Redirected):
         sys.stdout, sys.stderr = _Redirected(sys.stdout, False), _Redirected(sys.stderr, True)
 

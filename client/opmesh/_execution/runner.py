@@ -1,4 +1,4 @@
-"""Runs one call on a device: the engine's runner."""
+"""Runs one call on a device, and keeps its result and its graph there."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from opmesh._execution.default_device import body_scope
 from opmesh._execution.inputs import Inputs
 from opmesh._serialization import hooks
 from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session import process
 from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.devices.device import Device
+from opmesh_runtime.compat.dispatch import set_grad_enabled
+from opmesh_runtime.compat.tensor import post_accumulate_hooks, set_conj, set_neg
+from opmesh_runtime.devices.device import Device, is_lazy
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.handles import StoredObject
 from opmesh_runtime.engine.invocation import Invocation
@@ -71,8 +74,8 @@ def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> w
     try:
         with lock_objects(inputs.object_locks) if inputs.object_locks else NOTHING:
             result = _in_callers_modes(call, body, function, args, kwargs)
-            taping = (inputs.leaves or inputs.object_locks) and call.call.grad_enabled
-            pickler = _ResultPickler(inputs) if taping else PayloadPickler()
+            differentiable = (inputs.leaves or inputs.object_locks) and call.call.grad_enabled
+            pickler = _ResultPickler(inputs) if differentiable else PayloadPickler()
             with tracing:
                 gradients, written = inputs.changes()
                 data = pickler.pack((result, gradients, written), f"The result of {call.call.name}")
@@ -102,14 +105,14 @@ def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> w
 def _in_callers_modes(
     call: Invocation, body: BodyContext, function: Any, args: Any, kwargs: Any
 ) -> Any:
-    """Neither outlasts the body, whatever it sets."""
+    """Runs the body in its caller's modes, and restores this thread's whatever the body sets."""
     outer, scope = torch.is_grad_enabled(), modes.scope(call)
-    torch._C._set_grad_enabled(call.call.grad_enabled)  # Its context manager takes far longer.
+    set_grad_enabled(call.call.grad_enabled)
     try:
         with scope, body_scope(body):
             return call.body(function, args, kwargs)
     finally:
-        torch._C._set_grad_enabled(outer)
+        set_grad_enabled(outer)
 
 
 def _at_home(device: Device, items: list[Any]) -> list[tuple[torch.Tensor, Meta]]:
@@ -124,19 +127,19 @@ def _at_home(device: Device, items: list[Any]) -> list[tuple[torch.Tensor, Meta]
 
 
 class _ResultPickler(PayloadPickler):
-    """For a call that is differentiable."""
+    """The pickler for the result of a call that is differentiable."""
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self._leaves = {id(leaf) for leaf in inputs.leaves}
         #: The slots through which gradients can flow back to the inputs.
-        self.taped: list[int] = []
+        self.with_history: list[int] = []
 
     def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
         if tensor.requires_grad and rebuild is None:
             passed_on = id(tensor) in self._leaves and not remote.is_parameter(tensor)
             if passed_on or not tensor.is_leaf:
-                self.taped.append(len(self.items))
+                self.with_history.append(len(self.items))
         return super().tensor(tensor, rebuild)
 
 
@@ -150,8 +153,8 @@ def _keep(
     """Gives the caller one reference to each of the result's tensors and handles."""
     slots, table, next_id = [], call.context.table, random_id()
     home = {"device": call.device.name, "owner": call.context.engine.endpoint}
-    order = pickler.taped if isinstance(pickler, _ResultPickler) else []
-    plain, taped = iter(kept), set(order)
+    order = pickler.with_history if isinstance(pickler, _ResultPickler) else []
+    plain, with_history = iter(kept), set(order)
     for index, item in enumerate(pickler.items):
         if (handle := remote.find_handle(item)) is not None:
             retained.append(retain(handle))
@@ -162,8 +165,8 @@ def _keep(
             storage, _ = inputs.storages.setdefault(memory_key(item), (id, item))
             table.tensors[id] = tensor
             message = tensor_pb2.Handle(id=id, meta=meta.proto, storage=storage, **home)  # type: ignore[arg-type]
-        slots.append(Slot(message, index in taped))
-    if taped:
+        slots.append(Slot(message, index in with_history))
+    if with_history:
         id = next_id + len(slots)
         outputs = [pickler.items[index] for index in order]
         table.objects[id] = StoredObject(
@@ -177,16 +180,18 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without a history, in a tensor that any later op may write."""
     if not tensor.is_inference() or tensor.is_sparse:
         return tensor.detach()
-    if tensor.device.type == "xla":  # Its memory cannot be given to another tensor.
+    if is_lazy(tensor):  # Its memory cannot be given to another tensor.
         return tensor.clone()
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-    torch._C._set_conj(empty, tensor.is_conj())
-    torch._C._set_neg(empty, tensor.is_neg())
+    set_conj(empty, tensor.is_conj())
+    set_neg(empty, tensor.is_neg())
     return empty
 
 
 class SavedGraph:
+    """The autograd graph that a device keeps of a call, for the call's backward pass."""
+
     def __init__(
         self,
         inputs: list[torch.Tensor],
@@ -225,7 +230,7 @@ class SavedGraph:
             for leaf, gradient in zip(own, copies[len(self.inputs) :], strict=True):
                 if gradient is not None:
                     leaf.grad = gradient if leaf.grad is None else leaf.grad + gradient
-                    for hook in list((leaf._post_accumulate_grad_hooks or {}).values()):
+                    for hook in list((post_accumulate_hooks(leaf) or {}).values()):
                         hook(leaf)
         return copies[: len(self.inputs)]
 
@@ -235,7 +240,7 @@ def _beside(output: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
 
 
 def _other_leaves(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that the outputs' graph reaches."""
+    """The leaves, other than the inputs, that the outputs' graph reaches."""
     known = set(map(id, inputs))
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen, leaves = {None}, []
@@ -247,3 +252,6 @@ def _other_leaves(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> li
             if isinstance(leaf, torch.Tensor) and id(leaf) not in known:
                 leaves.append(leaf)
     return leaves
+
+
+process.runner = run

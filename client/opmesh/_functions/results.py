@@ -23,6 +23,7 @@ from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnimplementedError
+from opmesh_runtime.compat.tensor import get_grad, set_grad
 from opmesh_runtime.transport.link import DecodedReply
 
 
@@ -36,9 +37,7 @@ class CallersGraph:
         self.leaves, self._tensors = arguments.leaves, arguments.tensors
         self._cut_off = arguments.cut_off
         if self.leaves:
-            self.gradients = [
-                remote.gradient_now(leaf) if leaf.is_leaf else None for leaf in self.leaves
-            ]
+            self.gradients = [get_grad(leaf) if leaf.is_leaf else None for leaf in self.leaves]
         # A tape has these only as handles, so its device cannot see later writes to them.
         self._lent: dict[int, tuple[remote.RemoteTensor, int]] = {}
         for index, tensor in self._tensors.items() if arguments.grad_enabled else ():
@@ -153,10 +152,8 @@ def _set_gradient(leaf: torch.Tensor, sent: torch.Tensor | None, new: torch.Tens
     with scope.entered(None), torch.no_grad():
         new = None if new is None else moves.bring(new, moves.location(leaf)).to(leaf.device)
         # Calls that were queued together each began with no gradient, and theirs add up.
-        now = remote.gradient_now(leaf)
-        remote.set_gradient(
-            leaf, now + new if sent is None and now is not None and new is not None else new
-        )
+        now = get_grad(leaf)
+        set_grad(leaf, now + new if sent is None and now is not None and new is not None else new)
 
 
 class _RemoteGraph(torch.autograd.Function):

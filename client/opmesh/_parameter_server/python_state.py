@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from opmesh._parameter_server.messages import Delta, Field, Key
 from opmesh._parameter_server.traced_numbers import plain as plain_number
 from opmesh._serialization import hooks
-from opmesh._session.user_code import ClassKeepingUnpickler
+from opmesh._session.user_code import BaseUnpickler
 from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica.snapshot import set_state, state_of
@@ -237,9 +237,9 @@ def _decode_tensor(data: bytes) -> torch.Tensor:
     return codec.decode(tensor_pb2.Tensor.FromString(data)).to(current_device())
 
 
-class _FieldUnpickler(ClassKeepingUnpickler):
+class _FieldUnpickler(BaseUnpickler):
     def __init__(self, data: bytes, originals: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
+        super().__init__(data)
         self._originals = originals
 
     def persistent_load(self, pid: int) -> Any:

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cloudpickle.cloudpickle import _extract_code_globals as code_globals
-
 from opmesh._session import user_code
+from opmesh_runtime.compat.pickling import code_globals
 
 # The search only improves a message, so it gives up in a large structure.
 _MOST_OBJECTS = 100_000

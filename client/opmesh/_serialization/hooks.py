@@ -12,6 +12,11 @@ from torch.utils.hooks import RemovableHandle
 
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.tensor import (
+    HOOK_TABLES,
+    backward_hooks,
+    hook_tables,
+)
 
 #: A tensor's tables of hooks, by attribute.
 Hooks = dict[str, Any]
@@ -23,9 +28,9 @@ _MODULE_TABLES = frozenset(
 
 def of(leaf: torch.Tensor) -> Hooks:
     """The tables themselves, so that a handle that travels with them still removes its hook."""
-    if leaf._backward_hooks is None and leaf._post_accumulate_grad_hooks is None:
+    if hook_tables(leaf) == (None, None):
         return {}
-    tables = {name: getattr(leaf, name) or {} for name in moves.HOOK_TABLES}
+    tables = {name: getattr(leaf, name) or {} for name in HOOK_TABLES}
     return {name: t for name, t in tables.items() if not all(map(moves.is_own_hook, t.values()))}
 
 
@@ -50,7 +55,7 @@ def reduce_table(table: OrderedDict[int, Any]) -> Any:
 
 def callers(leaves: Iterable[torch.Tensor]) -> list[tuple[Any, list[int]]]:
     """The hooks with which a call's inputs have come, for `left_out`."""
-    return [(table, list(table)) for leaf in leaves if (table := leaf._backward_hooks)]
+    return [(table, list(table)) for leaf in leaves if (table := backward_hooks(leaf))]
 
 
 @contextlib.contextmanager
@@ -75,7 +80,7 @@ def tables_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor
         if name in _MODULE_TABLES
     ]
     for tensor in filter(remote.is_parameter, tensors):
-        for name in moves.HOOK_TABLES:
+        for name in HOOK_TABLES:
             if getattr(tensor, name) is None:
                 setattr(tensor, name, OrderedDict())
             tables.append(getattr(tensor, name))

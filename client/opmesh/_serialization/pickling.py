@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import io
 import pickle
 import sys
 from collections import OrderedDict
@@ -13,9 +12,7 @@ from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
-from torch._utils import _get_obj_state, _set_obj_state
 from torch.amp.grad_scaler import GradScaler
 
 from opmesh._serialization import compiled, diagnostics, hooks, reducers
@@ -24,15 +21,25 @@ from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.compat.compiled import (
+    COMPILED_FORWARD,
+    is_compiled_function,
+    is_compiled_module,
+)
+from opmesh_runtime.compat.pickling import reduce_untracked_class
+from opmesh_runtime.compat.tensor import (
+    get_attributes,
+    get_grad,
+    set_attributes,
+)
 from opmesh_runtime.tensors.raw import fingerprint
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
-_UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
 _NO_FILE = "<dynamic-code>"
 
 
-class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one value. What it takes out is in `items`: tensors, handles and futures.
+class PayloadPickler(user_code.BasePickler):
+    """A pickler for one value, which takes out tensors, handles and futures into `items`.
 
     A class takes part by defining `_opmesh_reduce(pickler)`, which works like `__reduce__`.
     """
@@ -47,8 +54,7 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
         self.for_a_call = for_a_call
-        self._file = io.BytesIO() if file is None else file
-        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self._met_hooks = self._refuses_hooks = False
         self._begin()
 
@@ -69,12 +75,10 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def pack(self, value: Any, what: str) -> bytes:
         try:
-            self.dump(value)
-        except _UNPICKLABLE as error:
+            return self.dumps(value)
+        except user_code.UNPICKLABLE as error:
             if self.defers_hook_errors and self._met_hooks and not self._refuses_hooks:
                 self._refuses_hooks = True
-                self._file.truncate(self._file.seek(0))
-                self.clear_memo()
                 self._begin()
                 return self.pack(value, what)
             raise InvalidArgumentError(
@@ -82,9 +86,6 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{error}. Make that part where it is needed, inside the function or with "
                 "om.create."
             ) from error
-        finally:
-            self.clear_memo()
-        return self._file.getvalue()
 
     def slot(self, item: Any) -> int:
         self.items.append(item)
@@ -97,14 +98,14 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def tensor(self, tensor: torch.Tensor, rebuild: Any = None) -> Any:
         """`rebuild` makes the wrapper from a handle. Without it, one at home is a plain tensor."""
         leaf, kind = tensor.is_leaf, type(tensor)
-        grad = remote.gradient_now(tensor) if leaf else None
+        grad = get_grad(tensor) if leaf else None
         flags = (tensor.requires_grad and leaf, remote.is_parameter(tensor))
         extras, own_hooks = remote.attributes(tensor), hooks.of(tensor) if leaf else None
         if own_hooks:
             self._met_hooks = True
             own_hooks = hooks.refusing(own_hooks) if self._refuses_hooks else own_hooks
         if kind not in _PLAIN and reducers.is_foreign_subclass(kind):
-            extras, tensor, rebuild = _get_obj_state(tensor), reducers.as_plain(tensor), kind
+            extras, tensor, rebuild = get_attributes(tensor), reducers.as_plain(tensor), kind
         state = (extras, own_hooks) if extras or own_hooks else None
         method = "read_only" if self.read_only and kind is remote.RemoteTensor else "tensor"
         return (
@@ -131,10 +132,10 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is torch.Generator and obj.device.type == "cpu":
             return _generator, (obj.get_state().numpy().tobytes(),)
-        if kind is FunctionType and compiled.is_wrapper(obj) and user_code.is_pickled_whole(obj):
+        if kind is FunctionType and is_compiled_function(obj) and user_code.is_pickled_whole(obj):
             return self._compiled(obj)
         if id(obj) in self.namespaces:
-            return user_code.reduce_apart(obj)
+            return reduce_untracked_class(obj)
         if kind is FunctionType or isinstance(obj, type):
             if user_code.travels_by_value(obj.__module__):
                 self.by_value(obj)
@@ -173,10 +174,10 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def _module(self, module: torch.nn.Module) -> Any:
-        if compiled.is_module(module):
+        if is_compiled_module(module):
             return self._compiled(module)
         self.stateful.append(module)
-        forward = vars(module).get("_compiled_call_impl")
+        forward = vars(module).get(COMPILED_FORWARD)
         if reducers.is_parametrized(module):
             reduction = reducers.reduce_parametrized(module)
         elif forward is None:
@@ -184,7 +185,7 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             reduction = module.__reduce_ex__(self.proto)
         if forward is not None and len(reduction) > 2 and isinstance(reduction[2], dict):
-            reduction[2]["_compiled_call_impl"] = forward  # `Module.__getstate__` drops it.
+            reduction[2][COMPILED_FORWARD] = forward
         return reduction
 
     def _compiled(self, obj: Any) -> Any:
@@ -192,14 +193,14 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return compiled.reduce(obj)
 
     def by_value(self, code: Any) -> None:
-        """Told of each function, class and module of the user's own."""
+        """Is called with each function, class and module of the user's own."""
         if isinstance(code, type):
             user_code.note_sent(code)
             self.compiles |= compiled.may_be_compiled(code)
 
 
 class _DiagnosingPickler(PayloadPickler):
-    """Pickles again what has failed, to see at which object."""
+    """A pickler for what has failed once, to see at which object."""
 
     last: Any = None
 
@@ -211,12 +212,12 @@ class _DiagnosingPickler(PayloadPickler):
 
 
 def _unpicklable_part(value: Any) -> str:
-    witness = _DiagnosingPickler()
+    pickler = _DiagnosingPickler()
     with contextlib.suppress(Exception):
         try:
-            witness.dump(value)
-        except _UNPICKLABLE:
-            if path := diagnostics.path_to(witness.last, value):
+            pickler.dump(value)
+        except user_code.UNPICKLABLE:
+            if path := diagnostics.path_to(pickler.last, value):
                 return f"`{path}`"
     return "part of it"
 
@@ -231,7 +232,7 @@ def is_plain(data: bytes | memoryview) -> bool:
 
 
 class CurrentUnpickler:
-    """Unpickles as the `PayloadUnpickler` that is at work."""
+    """A placeholder that unpickles as the `PayloadUnpickler` that is at work."""
 
 
 def ask(unpickler: PayloadUnpickler, method: str, *args: Any) -> Any:
@@ -248,24 +249,24 @@ def _generator(state: bytes) -> torch.Generator:
     return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def _set_attributes(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:
+def _restore_state(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:
     extras, own_hooks = state
     if extras and reducers.is_foreign_subclass(type(tensor)):
-        _set_obj_state(tensor, extras)
+        set_attributes(tensor, extras)
     elif extras:
         vars(tensor).update(extras)
     if own_hooks:
         hooks.install(tensor, own_hooks)
 
 
-_SET = (None, None, _set_attributes)
+_SET = (None, None, _restore_state)
 
 
-class PayloadUnpickler(user_code.ClassKeepingUnpickler):
-    """`contents` has an entry for each slot: a tensor or a handle."""
+class PayloadUnpickler(user_code.BaseUnpickler):
+    """The inverse of `PayloadPickler`. `contents` has a tensor or a handle for each slot."""
 
     def __init__(self, data: bytes | memoryview, contents: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
+        super().__init__(data)
         self.contents = contents
         #: The tensors that it has made, by slot.
         self.tensors: dict[int, torch.Tensor] = {}
@@ -331,6 +332,7 @@ Parts = tuple[bytes, list[Any]]
 
 
 def take_apart(value: Any, what: str) -> Parts:
+    """A value as its pickle and its tensors, so that those can be copied apart from the rest."""
     pickler = PayloadPickler()
     data = pickler.pack(value, what)
     return data, [_content(item) for item in pickler.items]

@@ -1,4 +1,7 @@
-"""Pickles the subclasses of tensors that users and libraries define."""
+"""Reductions for what PyTorch pickles only in part, or not at all.
+
+These are subclasses of tensors, optimizers, and modules with parametrizations such as weight norm.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,14 @@ from torch.optim import Optimizer
 
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import UnimplementedError
+from opmesh_runtime.compat.dispatch import no_subclass_torch_function
+from opmesh_runtime.compat.modules import (
+    WRAPPED_BY_SCHEDULER,
+    is_optimizer_hook_table,
+    mark_stepped,
+    new_parametrized,
+)
+from opmesh_runtime.compat.tensor import is_tracing_subclass, make_subclass
 from opmesh_runtime.tensors.raw import to_host
 from opmesh_runtime.tensors.trees import tree_map
 
@@ -33,7 +44,7 @@ def is_simple_subclass(tensor: torch.Tensor) -> bool:
 
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory. Gradients flow back through it."""
-    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+    with no_subclass_torch_function(), torch.enable_grad():
         return tensor.as_subclass(torch.Tensor)
 
 
@@ -43,20 +54,19 @@ def as_subclass(
     """A remote tensor cannot have another class, so its value is brought here."""
     tensor = moves.bring(tensor, None)
     if tensor.is_leaf:
-        return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+        return make_subclass(kind, tensor, requires_grad)  # type: ignore[no-any-return]
     return tensor.as_subclass(kind)
 
 
 def reduce_subclass(tensor: torch.Tensor) -> Any:
-    """One that is not simple travels by its own pickle, as a copy."""
+    """A subclass that is not simple travels by its own pickle, as a copy."""
     name = type(tensor).__name__
-    modules = [cls.__module__ for cls in type(tensor).__mro__]
-    if any(module.startswith("torch.distributed.") for module in modules):
+    if any(cls.__module__.startswith("torch.distributed.") for cls in type(tensor).__mro__):
         raise UnimplementedError(
             f"A {name} cannot be sent, because it belongs to its process's groups. Send a plain "
             "tensor instead, such as a DTensor's full_tensor() or to_local()."
         )
-    if any(module.startswith("torch._subclasses.") for module in modules):
+    if is_tracing_subclass(type(tensor)):
         raise UnimplementedError(f"A {name} has no data to send. Send a real tensor instead.")
     reduction: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     return _rebuild_subclass, (reduction[0], reduction[1], not tensor.is_leaf), *reduction[2:]
@@ -85,7 +95,7 @@ def _rebuild_subclass(make: Any, args: Any, had_history: bool) -> Any:
 
 
 def is_ordinary_optimizer(optimizer: Optimizer) -> bool:
-    """Whether its class leaves pickling to PyTorch."""
+    """Whether its class leaves pickling to PyTorch, which keeps only state, groups and defaults."""
     kind = type(optimizer)
     return (
         kind.__getstate__ is Optimizer.__getstate__ and kind.__reduce_ex__ is object.__reduce_ex__
@@ -94,16 +104,16 @@ def is_ordinary_optimizer(optimizer: Optimizer) -> bool:
 
 def reduce_optimizer(optimizer: Optimizer) -> Any:
     state = dict(vars(optimizer))
-    scheduled = hasattr(state.pop("step", None), "_wrapped_by_lr_sched")
+    scheduled = hasattr(state.pop("step", None), WRAPPED_BY_SCHEDULER)
     return copyreg.__newobj__, (type(optimizer),), (state, scheduled), None, None, _set_state  # type: ignore[attr-defined]
 
 
 def reduce_custom_optimizer(optimizer: Optimizer) -> Any:
-    """For one that pickles itself in its own way."""
+    """Adds the hooks to the reduction of an optimizer that pickles itself in its own way."""
     reduction: Any = optimizer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     if len(reduction) < 3 or type(reduction[2]) is not dict:
         return reduction
-    tables = {k: v for k, v in vars(optimizer).items() if k.startswith("_optimizer_") and v}
+    tables = {k: v for k, v in vars(optimizer).items() if is_optimizer_hook_table(k) and v}
     return *reduction[:2], tables | reduction[2], *reduction[3:]
 
 
@@ -114,7 +124,7 @@ def _set_state(optimizer: Optimizer, packed: tuple[dict[str, Any], bool]) -> Non
         if not (group.get("capturable") or group.get("fused")):
             _count_on_host(optimizer.state.get(parameter) for parameter in group["params"])
     if scheduled:
-        vars(optimizer)["step"] = _NotedStep(optimizer)
+        vars(optimizer)["step"] = _ScheduledStep(optimizer)
 
 
 def _count_on_host(states: Iterable[Any]) -> None:
@@ -124,38 +134,29 @@ def _count_on_host(states: Iterable[Any]) -> None:
             state["step"] = to_host(step)
 
 
-class _NotedStep:
-    """A scheduler wraps `step` like this, and warns if it finds that wrapper gone."""
-
-    _wrapped_by_lr_sched = True
+class _ScheduledStep:
+    """A copy of the wrapper that a scheduler puts on `step`, and warns if it finds gone."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
+        setattr(self, WRAPPED_BY_SCHEDULER, True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = self._optimizer()
         assert optimizer is not None
-        vars(optimizer)["_opt_called"] = True
+        mark_stepped(optimizer)
         return type(optimizer).step(optimizer, *args, **kwargs)
 
 
 def is_parametrized(module: nn.Module) -> bool:
-    """Whether its class is one that PyTorch has made for it alone."""
+    """Whether PyTorch has made a class for this module alone, which it refuses to pickle."""
     return type(module).__module__ == parametrize.__name__ and parametrize.is_parametrized(module)
 
 
 def reduce_parametrized(module: Any) -> Any:
     original: Any = parametrize.type_before_parametrizations(module)
     return (
-        _make_parametrized,
+        new_parametrized,
         (original, list(module.parametrizations)),
         original.__getstate__(module),
     )
-
-
-def _make_parametrized(original: type[nn.Module], names: list[str]) -> nn.Module:
-    module = original.__new__(original)
-    parametrize._inject_new_class(module)
-    for name in names:
-        parametrize._inject_property(module, name)
-    return module

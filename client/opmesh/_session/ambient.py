@@ -6,27 +6,52 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from opmesh._session import process
 from opmesh._session.call_context import current_body as current_body
 from opmesh._session.client import Client
 from opmesh._session.executor import Executor
-from opmesh_runtime.base.device_spec import LOCAL_TASK
-
-if TYPE_CHECKING:
-    from opmesh._state.parallel import ParallelDevice
-    from opmesh._tensor.scope import Scope
+from opmesh._session.peer import PeerDevice
+from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec
+from opmesh_runtime.compat.dispatch import current_graph_task_id
 
 LOCAL_HOST = f"{LOCAL_TASK}/device:CPU:0"
 
 
+class Scope:
+    """One entry into `om.device`. Immutable."""
+
+    __slots__ = ("graph_task", "spec")
+
+    def __init__(self, spec: DeviceSpec) -> None:
+        self.spec = spec
+        #: The backward pass in which it was entered, or -1.
+        self.graph_task = current_graph_task_id()
+
+    def device(self) -> PeerDevice:
+        return current_client().resolve(self.spec)
+
+
+class ParallelScope(Protocol):
+    """What other modules need of the `ParallelDevice` that has been entered."""
+
+    @property
+    def components(self) -> list[str]: ...
+
+    def unpack(self, x: Any) -> list[Any]: ...
+
+    def _each(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
 class _Ambient(threading.local):
-    """Kept by thread, as PyTorch keeps the dispatch mode that a scope needs."""
+    """The scopes of one thread. PyTorch keeps the dispatch mode of a scope by thread too."""
 
     scope: Scope | None = None
     #: Set while the innermost scope is a `ParallelDevice`. `scope` is then None.
-    parallel: ParallelDevice | None = None
+    parallel: ParallelScope | None = None
     executor: Executor | None = None
 
 

@@ -8,8 +8,6 @@ so importing this wraps those two.
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from opmesh._session.call_context import current_body
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.compat import amp
 
 #: A scaler's attribute: whether it is to be enabled on a GPU.
 _WANTED = "_enabled_on_a_gpu"
@@ -25,7 +24,7 @@ _WANTED = "_enabled_on_a_gpu"
 def is_disabled_here(scaler: GradScaler) -> bool:
     """Whether it may be disabled only for want of a GPU."""
     known = vars(scaler).get(_WANTED, not torch.cuda.is_available())
-    return scaler._device == "cuda" and not scaler._enabled and known
+    return amp.is_disabled_for_cuda(scaler) and known
 
 
 def set_scaler_state(scaler: GradScaler, state: dict[str, Any]) -> None:
@@ -37,7 +36,7 @@ def set_scaler_state(scaler: GradScaler, state: dict[str, Any]) -> None:
                 "opmesh could see whether it was meant to be enabled. Import torch before opmesh, "
                 "and make the scaler after both."
             )
-        scaler._enabled = True
+        amp.enable(scaler)
 
 
 def _is_for_a_gpu() -> bool:
@@ -45,32 +44,18 @@ def _is_for_a_gpu() -> bool:
     return body is not None and body.device.torch_device.type == "cuda"
 
 
-def _follow(cls: Any, after: Callable[[Any, Any, dict[str, Any]], None]) -> None:
-    init = cls.__init__
-    signature = inspect.signature(init)
-
-    @functools.wraps(init)
-    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        if not self._enabled:
-            after(self, init, signature.bind(self, *args, **kwargs).arguments)
-
-    cls.__init__ = noting
+def _after_autocast(region: Any, call: functools.partial[None]) -> None:
+    """Enabling the region changes no op of this process, since none is on a GPU."""
+    if region.device == "cuda" and call.keywords.get("enabled", True):
+        amp.enable(region)
 
 
-def _after_autocast(region: Any, init: Any, given: dict[str, Any]) -> None:
-    """It changes no op of this process, since none is on a GPU."""
-    if region.device == "cuda" and given.get("enabled", True):
-        region._enabled = True
-
-
-def _after_scaler(scaler: GradScaler, init: Any, given: dict[str, Any]) -> None:
-    if scaler._device == "cuda":
-        vars(scaler)[_WANTED] = wanted = given.get("enabled", True)
+def _after_scaler(scaler: GradScaler, call: functools.partial[None]) -> None:
+    if amp.is_disabled_for_cuda(scaler):
+        vars(scaler)[_WANTED] = wanted = call.keywords.get("enabled", True)
         if wanted:
-            init(**{**given, "device": "cpu"})  # Only an enabled one keeps its arguments.
-            scaler._device, scaler._enabled = "cuda", False
+            amp.keep_arguments(scaler, call)
 
 
-_follow(torch.autocast, _after_autocast)
-_follow(GradScaler, _after_scaler)
+amp.after_disabled(torch.autocast, _after_autocast)
+amp.after_disabled(GradScaler, _after_scaler)

@@ -1,9 +1,8 @@
-"""The issuing side of one context: finds devices, and keeps a peer for each engine."""
+"""The issuing side of one context: finds devices, keeps their peers, and raises their failures."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import linecache
 import re
 import threading
@@ -19,7 +18,7 @@ from opmesh._session.handle import OBJECT, Handle, Storage
 from opmesh._session.lane import Lane
 from opmesh._session.peer import Peer, PeerDevice
 from opmesh._session.settings import settings
-from opmesh._session.user_code import ClassKeepingUnpickler
+from opmesh._session.user_code import BaseUnpickler
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
@@ -40,7 +39,10 @@ _DEVICES_LISTED = 32
 
 
 class Client:
-    """The user's process has one. So does a worker, for the functions of each context."""
+    """The issuer of one context's work.
+
+    The user's process has one. So does a worker, for the functions of each context.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -55,7 +57,7 @@ class Client:
         self._sweeping = False
         #: Lanes that were lost with submitted calls in them, and the position of the last.
         self.lost_calls: dict[Lane, int] = {}
-        #: Those that have work pending or a failure to report.
+        #: The queues of its own that have work pending or a failure to report.
         self.pending_work: set[PendingWork] = set()
         #: A trace's last chance to ask the workers for their spans.
         self.before_close: Callable[[], None] | None = None
@@ -168,7 +170,7 @@ class Client:
             self.context.notices.discard(request)
 
     def _forget_heard_losses(self) -> None:
-        """Or a client would keep the peer of every worker that it has ever lost."""
+        """Without this, a client would keep the peer of every worker that it has ever lost."""
         for lane in list(self.lost_calls):
             if not lane.unheard:
                 del self.lost_calls[lane]
@@ -246,7 +248,7 @@ def exception_for(errors: Sequence[common_pb2.Error]) -> BaseException:
         # If its class does not exist here, the message names it.
         with contextlib.suppress(Exception):
             cause = exception.__cause__
-            exception = ClassKeepingUnpickler(io.BytesIO(first.pickled_exception)).load()
+            exception = BaseUnpickler(first.pickled_exception).load()
             exception.__cause__ = cause
     for message in dict.fromkeys(error.message for error in errors):
         if message != first.message:

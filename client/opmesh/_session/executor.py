@@ -70,14 +70,14 @@ class Executor:
         return bool(self._lanes or self._cancellations or self._pending_work)
 
     def _limit_here(self) -> WaitLimit:
-        """The place that its work has come to."""
+        """A limit at the place that its work has come to."""
         return WaitLimit(self._serial, self._lanes.values())
 
-    def _include(self, backlog: PendingWork) -> None:
+    def _include(self, work: PendingWork) -> None:
         """Has its waits include that work too."""
-        if backlog not in self._pending_work:
+        if work not in self._pending_work:
             with self._lock:
-                self._pending_work = weakref.WeakSet([*self._pending_work, backlog])
+                self._pending_work = weakref.WeakSet([*self._pending_work, work])
 
     def _defer_cancellation(self, call: object, device: PeerDevice, error: OpmeshError) -> None:
         """Has its next wait report that call's cancellation, unless that is dropped first."""
@@ -90,8 +90,8 @@ class Executor:
 
     def _drain(self) -> None:
         """Waits for all that has been queued, and leaves its failures to be reported later."""
-        for backlog in list(self._pending_work):
-            backlog.drain()
+        for work in list(self._pending_work):
+            work.drain()
         for done in [lane.reached(lane.position) for lane in self._lanes.values()]:
             done.wait()
 
@@ -200,6 +200,8 @@ def _finished(lane: Lane) -> bool:
 
 
 class PendingWork(Protocol):
+    """Work that the client keeps queued itself, which waits for an executor must cover too."""
+
     def drain(self) -> None:
         """Waits for all of it, and leaves its failure to be reported later."""
 
@@ -208,4 +210,4 @@ class PendingWork(Protocol):
 
 
 def settle(pending_work: Iterable[PendingWork]) -> list[BaseException]:
-    return [error for backlog in list(pending_work) if (error := backlog.settle()) is not None]
+    return [error for work in list(pending_work) if (error := work.settle()) is not None]

@@ -1,4 +1,4 @@
-"""The states of PyTorch's, Python's and NumPy's random generators, as text."""
+"""Saves and restores random generators, and keeps those that functions have captured."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.compat.dispatch import no_dispatch
 
 GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.random}
 KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -69,7 +70,7 @@ def is_host_generator(obj: Any) -> bool:
 
 
 def describe_captured(generator: Any) -> tuple[int, bytes]:
-    """Its name, and its state."""
+    """The name and the state by which a device finds its copy of a generator."""
     with _lock:
         entry = _names.get(id(generator)) or (generator, random_id())
         _keep(_names, id(generator), entry)
@@ -77,13 +78,17 @@ def describe_captured(generator: Any) -> tuple[int, bytes]:
 
 
 class CapturedGenerators:
-    """The generators that have come to one engine's devices for one client."""
+    """The generators that one client's functions have brought to one engine's devices.
+
+    Each goes on from one call to the next. The caller's own does not advance, so a fresh copy would
+    give every call the same draws.
+    """
 
     def __init__(self) -> None:
         self._known: OrderedDict[tuple[str, int], tuple[bytes, Any]] = OrderedDict()
 
     def find(self, device: str, name: int, state: bytes, apart: bool) -> Any:
-        """It starts again if its caller's state has changed. With `apart`, the result is a copy."""
+        """The device's generator, or with `apart` a copy. A new state from its caller resets it."""
         with _lock:
             entry = self._known.get((device, name))
             if entry is None or entry[0] != state:
@@ -101,7 +106,7 @@ def _keep(table: OrderedDict[Any, Any], key: Any, entry: Any) -> None:
 
 def _pickle_generator(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             return pickle.dumps(bytearray(generator.get_state().numpy()))
     return pickle.dumps(generator)
 

@@ -20,6 +20,8 @@ Mark = tuple["Lane", int]
 
 
 class Use(enum.Enum):
+    """What an item does with a handle."""
+
     READ = enum.auto()
     WRITE = enum.auto()
     #: By a function on another device, which may do either.

@@ -37,7 +37,7 @@ class WaitLimit:
 
 
 class Lane:
-    """The peer's lock guards it."""
+    """The issuing end of one executor's queue on one device. The peer's lock guards it."""
 
     def __init__(self, device: PeerDevice, owner: int, wait_limit: WaitLimit | None) -> None:
         self.device = device

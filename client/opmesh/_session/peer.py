@@ -31,7 +31,7 @@ class PeerDevice:
 
 
 class Peer:
-    """It lasts as long as its link. `lock`, which is the link's, guards it."""
+    """One engine as a client knows it. It lasts as long as its link, whose `lock` guards it."""
 
     def __init__(self, client: Client, link: Link) -> None:
         self.client = client

@@ -10,7 +10,9 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 
+from opmesh._session import amp  # noqa: F401 - Importing it wraps the constructors.
 from opmesh._session.client import Client
 from opmesh._session.executor import settle
 from opmesh._session.settings import settings
@@ -26,11 +28,13 @@ from opmesh_runtime.membership.attachment import Attachment
 
 _log = logging.getLogger("opmesh")
 
-_PATIENCE = 10.0
+_WARN_AFTER_SECONDS = 10.0
 
 #: Guards `_current` and `attachment`. Held while connecting, but never while waiting for work.
 lock = threading.RLock()
 _current: Client | None = None
+#: Runs the calls that come to this process's engine. Importing `_execution.runner` sets it.
+runner: Callable[[Invocation], worker_pb2.Reply] | None = None
 #: A worker has no client of its own, only one for each context. It sets this when it starts.
 is_worker = False
 #: The current client's, if it is connected. It and the directory close with the client.
@@ -121,7 +125,7 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
     peers = closing.peers()
     requests = [peer.link.request(worker_pb2.Item(sync=worker_pb2.Sync())) for peer in peers]
     for peer, request in zip(peers, requests, strict=True):
-        if not request.wait(_PATIENCE):
+        if not request.wait(_WARN_AFTER_SECONDS):
             _log.warning("Waiting for work on %s to finish. Ctrl-C drops it.", peer.link.peer.task)
             request.wait()
     lost = [lane for lane, at in list(closing.lost_calls.items()) if lane.heard < at]
@@ -131,9 +135,8 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
 
 
 def _run(call: Invocation) -> worker_pb2.Reply:
-    from opmesh._execution import runner
-
-    return runner.run(call)
+    assert runner is not None, "A call has come before anything that can make one was imported."
+    return runner(call)
 
 
 def crashed() -> bool:

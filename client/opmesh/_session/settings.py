@@ -10,7 +10,7 @@ from opmesh_runtime.devices.configuration import Configuration
 
 @dataclass
 class ClientSettings:
-    """Any thread may set a field. None depends on another."""
+    """The settings of this process. Any thread may set a field, and none depends on another."""
 
     devices: Configuration = field(default_factory=Configuration)
     soft_placement: bool = False

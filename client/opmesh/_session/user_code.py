@@ -1,4 +1,4 @@
-"""Decides which of the user's code travels by value, and guards it on its way back."""
+"""Decides which of the user's code travels by value, and has the base of all picklers."""
 
 from __future__ import annotations
 
@@ -20,8 +20,17 @@ from typing import Any
 
 import cloudpickle
 
+from opmesh_runtime.compat.pickling import (
+    is_pickled_by_reference,
+    set_class_state,
+    set_function_state,
+    track_class,
+)
+
 _OWN_PACKAGES = ("opmesh", "opmesh_protos", "opmesh_runtime", "opmesh_worker")
 _HEAP_TYPE = 1 << 9
+#: What a pickler raises for a value that it cannot pickle.
+UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
 
 #: Classes that were defined in this process and sent away by value.
 _native: weakref.WeakSet[type] = weakref.WeakSet()
@@ -41,7 +50,7 @@ def is_pickled_whole(code: Any) -> bool:
     """Whether a function, a class or a module travels by value. An installed lambda does too."""
     travels_by_value(code.__name__ if isinstance(code, ModuleType) else code.__module__)
     built_in = isinstance(code, type) and not code.__flags__ & _HEAP_TYPE
-    return not (built_in or cloudpickle.cloudpickle._should_pickle_by_reference(code))
+    return not (built_in or is_pickled_by_reference(code))
 
 
 def is_namespace(cls: type) -> bool:
@@ -55,18 +64,12 @@ def is_namespace(cls: type) -> bool:
     )
 
 
-def reduce_apart(cls: type) -> Any:
-    """Each unpickling makes a class of its own, even in the process that defined this one."""
-    make, arguments, *rest = cloudpickle.cloudpickle._dynamic_class_reduce(cls)
-    return make, (*arguments[:4], None, *arguments[5:]), *rest
-
-
 def is_native(cls: type) -> bool:
     return cls in _native
 
 
 def set_members(cls: type, members: dict[str, Any]) -> None:
-    """Gives a guest the members that it once had."""
+    """Gives a received class the members that it once had."""
     present = vars(cls)
     if len(present) != len(members):
         _drop_others(cls, members)
@@ -86,21 +89,20 @@ def _drop_others(cls: type, members: dict[str, Any]) -> None:
 def note_sent(cls: type) -> None:
     if cls not in _received:
         _native.add(cls)
-        tracker = cloudpickle.cloudpickle
-        with tracker._DYNAMIC_CLASS_TRACKER_LOCK:
-            if _name_counts is not None and cls not in tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS:
-                name = f"{cls.__module__}:{cls.__qualname__}"
-                _name_counts[name] += 1
-                identity = tracker._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = (
-                    f"{name}:{_name_counts[name]}"
-                )
-                tracker._DYNAMIC_CLASS_TRACKER_BY_ID[identity] = cls
+        if _name_counts is not None:
+            track_class(cls, functools.partial(_next_id, cls, _name_counts))
+
+
+def _next_id(cls: type, counts: Counter[str]) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    counts[name] += 1
+    return f"{name}:{counts[name]}"
 
 
 def identify_by_name() -> None:
     """For processes that all run one script: a class from another of them is this one's own.
 
-    cloudpickle's random ids would make it a stranger, which `isinstance` and `except` do not match.
+    cloudpickle's random ids would make it another class to `isinstance` and `except`.
     """
     global _name_counts
     _name_counts = _name_counts or Counter()
@@ -161,37 +163,61 @@ class _NameOfNoModule(str):
 
 
 def _set_function_state(function: Any, state: Any) -> None:
-    cloudpickle.cloudpickle._function_setstate(function, state)
+    set_function_state(function, state)
     if type(name := function.__globals__.get("__name__")) is str:
         function.__globals__["__name__"] = _NameOfNoModule(name)
 
 
-class ClassKeepingUnpickler(pickle.Unpickler):
+def _set_class_state(cls: type, state: Any) -> Any:
     """Leaves a class as it is when it comes back to the process that defined it.
 
     cloudpickle would replace its methods with copies, which no longer see their module's globals.
     """
+    if cls in _native:
+        return cls
+    if cls in _received:
+        _drop_others(cls, state[0])
+    _received.add(cls)
+    return set_class_state(cls, state)
+
+
+class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The base of every pickler of a user's values. It writes to memory unless given a file."""
+
+    def __init__(self, file: Any = None) -> None:
+        self._file = io.BytesIO() if file is None else file
+        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+
+    def dumps(self, value: Any) -> bytes:
+        """Pickles a value afresh, and keeps no reference to its parts."""
+        self._file.truncate(self._file.seek(0))
+        try:
+            self.dump(value)
+        finally:
+            self.clear_memo()
+        return self._file.getvalue()
+
+
+class BaseUnpickler(pickle.Unpickler):
+    """The base of every unpickler of a user's values. It guards the code that comes by value."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if name == "_function_setstate" and module.startswith("cloudpickle"):
+        if found is set_function_state:
             return _set_function_state
-        if name != "_class_setstate" or not module.startswith("cloudpickle"):
-            return found
-
-        def set_state(cls: type, state: Any) -> Any:
-            if cls in _native:
-                return cls
-            if cls in _received:
-                _drop_others(cls, state[0])
-            _received.add(cls)
-            return found(cls, state)
-
-        return set_state
+        return _set_class_state if found is set_class_state else found
 
 
 def send_code_by_value() -> None:
-    """It changes only what `multiprocessing` would have failed to pickle."""
+    """Lets `multiprocessing` send the user's code, which came to this process by value.
+
+    It pickles a class or a function as its name, which means nothing here. A `DataLoader` sends its
+    dataset to its workers under `spawn` and `forkserver`, and its batches back under any method.
+    Only what `multiprocessing` would have failed to pickle is changed.
+    """
     if "reducer_override" not in vars(ForkingPickler):
         ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
 
@@ -201,9 +227,9 @@ def _reduce(pickler: ForkingPickler, obj: Any) -> Any:
     if code and _has_its_name(obj):
         return NotImplemented
     # One for each pickle, so that functions go on sharing their globals.
-    helper = vars(pickler).get("_by_value")
+    helper = vars(pickler).get("by_value_pickler")
     if code:
-        helper = helper or vars(pickler).setdefault("_by_value", cloudpickle.Pickler(io.BytesIO()))
+        helper = helper or vars(pickler).setdefault("by_value_pickler", BasePickler())
         reduction = helper.reducer_override(obj)
         if reduction is NotImplemented:
             return reduction

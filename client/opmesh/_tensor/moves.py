@@ -1,4 +1,4 @@
-"""Copies a tensor's value to a device, from one, and between two. None of it is differentiable."""
+"""Copies a tensor to a device, from one, and between two, with or without a gradient."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from opmesh._session.peer import PeerDevice
 from opmesh._tensor import remote
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.errors import UnimplementedError
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
+from opmesh_runtime.compat.tensor import backward_hooks
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.transport.link import PendingReply, TransferScope
 
 
 def put(tensor: torch.Tensor, device: PeerDevice) -> Handle:
-    """The value is taken now, so the caller may change the tensor at once."""
+    """Sends a plain tensor's present value, so the caller may change the tensor at once."""
     meta = Meta.of(tensor).compact()
     executor = current_executor()
     lane = executor._lane(device)
@@ -40,7 +42,7 @@ def fetch(handle: Handle) -> torch.Tensor:
 
 
 def copy(handle: Handle, device: PeerDevice) -> Handle:
-    """The bytes go straight from one engine to the other."""
+    """Copies a handle's tensor straight from its engine to the device's."""
     if handle.device.peer.client is not device.peer.client:
         return put(fetch(handle), device)
     executor = current_executor()
@@ -52,7 +54,7 @@ def copy(handle: Handle, device: PeerDevice) -> Handle:
 
 
 def new_handle(device: PeerDevice, meta: Meta) -> Handle:
-    """For an item that is about to write it."""
+    """A handle for an item that is about to write it."""
     id = device.peer.new_id()
     return Handle(device, id, meta, Storage(id))
 
@@ -68,10 +70,6 @@ def _send(source: Lane, handle: Handle, target: Lane, result: Handle) -> None:
         target.add(receive, [(result, Use.WRITE)], nbytes=result.meta.nbytes)
     finally:
         target.expect(result.id, sent)
-
-
-#: The attributes in which a tensor keeps its hooks.
-HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def location(tensor: torch.Tensor) -> PeerDevice | None:
@@ -103,12 +101,12 @@ def copy_value(tensor: torch.Tensor, device: PeerDevice | None) -> torch.Tensor:
     elif device is not None:
         return remote.wrap(put(tensor, device))
     else:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             tensor = tensor.detach().clone()
     body = current_body.get()
     if body is None or body.device.plain:
         return tensor
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with no_dispatch(), no_torch_function():
         return body.device.adopt(tensor)
 
 
@@ -125,6 +123,8 @@ def bring(tensor: torch.Tensor, device: PeerDevice | None) -> torch.Tensor:
 
 
 class _Move(torch.autograd.Function):
+    """A copy whose gradient is copied back."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, device: PeerDevice | None) -> torch.Tensor:
         ctx.source, ctx.hardware = location(tensor), tensor.device
@@ -137,7 +137,10 @@ class _Move(torch.autograd.Function):
 
 
 class _GradientPlacementHook:
-    """Ops copy their inputs below autograd, which therefore would not copy gradients back."""
+    """The hook that brings a gradient to its tensor's device.
+
+    Ops copy their inputs below autograd, which therefore would not copy gradients back.
+    """
 
     __torch_unserializable__ = True  # Or saving the tensor would warn of this hook.
 
@@ -166,7 +169,7 @@ def is_own_hook(hook: Any) -> bool:
 
 
 def keep_gradient_placed(tensor: torch.Tensor) -> None:
-    """For a tensor that requires grad."""
+    """Gives a tensor that requires grad the hook that brings its gradient to its device."""
     if not _placement_hooks(tensor):
         tensor.register_hook(_GradientPlacementHook(location(tensor)))
     if isinstance(tensor, remote.RemoteTensor):
@@ -174,7 +177,7 @@ def keep_gradient_placed(tensor: torch.Tensor) -> None:
 
 
 def update_placement_hooks(tensor: torch.Tensor) -> None:
-    """For a tensor that has been given data on another device."""
+    """Points the hooks of a tensor at the device on which it now has its data."""
     for home in _placement_hooks(tensor):
         home.device = location(tensor)
 
@@ -182,6 +185,6 @@ def update_placement_hooks(tensor: torch.Tensor) -> None:
 def _placement_hooks(tensor: torch.Tensor) -> list[_GradientPlacementHook]:
     return [
         hook
-        for hook in (tensor._backward_hooks or {}).values()
+        for hook in (backward_hooks(tensor) or {}).values()
         if isinstance(hook, _GradientPlacementHook)
     ]

@@ -61,7 +61,7 @@ def _choose(
 
 
 def _body_takes_it() -> bool:
-    """An accelerator's body has already taken the ops that are its own, in `mixing`."""
+    """An accelerator's body has already taken the ops that are its own, in its own mode."""
     body = current_body.get()
     return body is not None and body.device.plain and not scope.in_backward()
 

@@ -1,4 +1,4 @@
-"""Predicts an op's results, so that its caller need not wait for them."""
+"""Describes each op and predicts its results, so that its caller need not wait for them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
+from opmesh_runtime.compat.dispatch import no_dispatch
+from opmesh_runtime.compat.ops import OpOverload, custom_op_module, function_schema, is_composite
+from opmesh_runtime.compat.tensor import set_conj, set_neg
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.tensors import faults, values
 from opmesh_runtime.tensors.meta import Meta
@@ -27,7 +29,7 @@ INT64 = range(-(1 << 63), 1 << 63)
 
 
 class OpPlan:
-    """One op on inputs of given layouts. Immutable once made."""
+    """The predicted results of one op on inputs of given layouts. Immutable once made."""
 
     __slots__ = (
         "count",
@@ -42,7 +44,7 @@ class OpPlan:
     )
 
     def __init__(self) -> None:
-        #: It needs a look from `unplanned`.
+        #: It needs a look from `special_ops`.
         self.unusual = True
         #: Nothing below is known: the device must be asked.
         self.waits = True
@@ -110,10 +112,10 @@ def _predict(op: Op, args: Any, kwargs: dict[str, Any], where: str) -> OpPlan:
     metas = [leaf._handle.meta for leaf in every if isinstance(leaf, torch.Tensor)]  # type: ignore[attr-defined]
     if op.waits or any(meta.sparse for meta in metas):
         return plan
-    trial = _try(op, args, kwargs, metas, where)
-    if trial is None:
+    dry_run = _dry_run(op, args, kwargs, metas, where)
+    if dry_run is None:
         return plan
-    result, inputs, written = trial
+    result, inputs, written = dry_run
     outputs = op.schema.outputs(result)
     if any(output is not None and output.layout is not torch.strided for output in outputs):
         return plan
@@ -128,9 +130,9 @@ def _predict(op: Op, args: Any, kwargs: dict[str, Any], where: str) -> OpPlan:
     plan.waits = False
     plan.outputs = [None if output is None else Meta.of(output) for output in outputs]
     if op.schema.base_name in _BATCH_NORMS:
-        _mend_batch_norm(plan, op, args, kwargs)
+        _correct_batch_norm(plan, op, args, kwargs)
     elif op.schema.base_name in _NORMS:
-        _mend_norm(plan, op, args, kwargs)
+        _correct_norm(plan, op, args, kwargs)
     parts = op.schema.split(result)
     plan.shape = [len(part) if isinstance(part, list | tuple) else None for part in parts]
     if op.schema.returns == (None,) and plan.shape == [None] and not op.schema.view:
@@ -139,10 +141,12 @@ def _predict(op: Op, args: Any, kwargs: dict[str, Any], where: str) -> OpPlan:
     return plan
 
 
-_Trial = tuple[Any, list[torch.Tensor], list[torch.Tensor]]
+_DryRun = tuple[Any, list[torch.Tensor], list[torch.Tensor]]
 
 
-def _try(op: Op, args: Any, kwargs: dict[str, Any], metas: list[Meta], where: str) -> _Trial | None:
+def _dry_run(
+    op: Op, args: Any, kwargs: dict[str, Any], metas: list[Meta], where: str
+) -> _DryRun | None:
     """Runs the op on stand-ins. None if that tells nothing."""
     size = _size(op, metas)
     # Most meta kernels are written in Python, and the first imports torch._dynamo: 2 seconds.
@@ -180,7 +184,7 @@ def _span(meta: Meta) -> int:
     return meta.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in axes)
 
 
-def _run(op: Op, args: Any, kwargs: dict[str, Any], device: str) -> _Trial:
+def _run(op: Op, args: Any, kwargs: dict[str, Any], device: str) -> _DryRun:
     inputs: list[torch.Tensor] = []
 
     def stand_in(tensor: Any) -> torch.Tensor:
@@ -192,11 +196,11 @@ def _run(op: Op, args: Any, kwargs: dict[str, Any], device: str) -> _Trial:
             fill = torch.ones if op.dry_runnable else torch.zeros
             memory = fill(_span(meta), dtype=meta.dtype, device=device)
         inputs.append(memory.as_strided(meta.shape, meta.strides, meta.offset))
-        torch._C._set_conj(inputs[-1], meta.conjugate)
-        torch._C._set_neg(inputs[-1], meta.negative)
+        set_conj(inputs[-1], meta.conjugate)
+        set_neg(inputs[-1], meta.negative)
         return inputs[-1]
 
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
+    with no_dispatch(), torch.no_grad():
         args, kwargs = substitute(op, args, kwargs, stand_in)
         if "device" in op.schema.argument_names[len(args) :]:
             kwargs["device"] = torch.device(device)
@@ -210,7 +214,7 @@ _BATCH_NORMS = {
 }
 
 
-def _mend_batch_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+def _correct_batch_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
     """The meta kernel describes CUDA's saved statistics. The CPU's are empty unless training."""
     schema = op.schema
     training = "training" in schema.argument_names and schema.argument("training", args, kwargs)
@@ -227,7 +231,7 @@ _NORMS = {
 }
 
 
-def _mend_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+def _correct_norm(plan: OpPlan, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
     """On the CPU the first result has the input's dtype, and the others have the parameters'."""
     names = [name for name in ("weight", "bias", "mean") if name in op.schema.argument_names]
     tensors = [op.schema.argument(name, args, kwargs) for name in (*names, "input")]
@@ -313,13 +317,16 @@ _ALSO_DRY_RUNNABLE = {
 
 
 class Op:
-    """Immutable. There is one for each overload, and it compares by identity."""
+    """What the client knows of an op before it has seen any arguments. Immutable.
+
+    There is one for each overload, and it compares by identity.
+    """
 
     def __init__(self, func: OpOverload) -> None:
         self.func = func
         self.schema = schema = schema_of(func)
         name, tags = schema.base_name, func.tags
-        arguments = func._schema.arguments
+        arguments = function_schema(func).arguments
         #: For each argument, whether numbers in it are sent with each use. If they were part of
         #: the signature, a learning rate that changes would miss the cache at every step.
         self.varying = tuple(
@@ -328,7 +335,7 @@ class Op:
         )
         self.varying_by_name = dict(zip(schema.argument_names, self.varying, strict=True))
         self.writes = any(a.alias_info and a.alias_info.is_write for a in arguments)
-        returns = [str(result.type) for result in func._schema.returns]
+        returns = [str(result.type) for result in function_schema(func).returns]
         #: It only tells something about its inputs, so it runs where they are.
         self.query = not self.writes and not any("Tensor" in kind for kind in returns)
         #: It runs where its first argument, or the one that it writes, lives.
@@ -354,18 +361,11 @@ class Op:
         )
         #: The module that a worker imports if it lacks the op.
         self.library = "" if func.namespace == "aten" else _library_of(func, name)
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         #: It is made of other ops. It gets this far only where autograd is off altogether.
-        self.composite = (
-            torch._C._dispatch_has_kernel(schema.name)
-            and has_kernel(schema.name, "CompositeImplicitAutograd")
-            and not has_kernel(schema.name, "CPU")
-            and not has_kernel(schema.name, "CompositeExplicitAutograd")
-        )
+        self.composite = is_composite(func)
 
 
 def _library_of(func: OpOverload, name: str) -> str:
     """That of a `torch.library.custom_op`, and else the namespace, as for torchvision."""
-    definition = torch._library.custom_ops.OPDEFS.get(name)
-    module = str(definition._init_fn.__module__ if definition else func.namespace)
+    module = custom_op_module(name) or func.namespace
     return module if module != "__main__" and module in sys.modules else ""

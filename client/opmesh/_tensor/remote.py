@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,20 +12,27 @@ from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
 from opmesh._tensor import dispatch, moves, scope
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.compat.dispatch import disabled_torch_function, no_dispatch, no_torch_function
+from opmesh_runtime.compat.ops import refuse_data_from
+from opmesh_runtime.compat.tensor import (
+    IS_PARAMETER,
+    get_data,
+    get_grad,
+    make_wrapper_subclass,
+    set_conj,
+    set_data,
+    set_grad,
+    set_neg,
+)
 from opmesh_runtime.tensors.meta import Meta
 
 #: In a `deepcopy` memo, asks for local copies.
 FETCH = id(Handle)
 _OWN_ATTRIBUTES = frozenset(
-    {"_gradient_writers", "_handle", "_has_placement_hook", "_is_param", "_variable"}
+    {"_gradient_writers", "_handle", "_has_placement_hook", IS_PARAMETER, "_variable"}
 )
 
-_make_wrapper = torch.Tensor._make_wrapper_subclass
 _to = torch.Tensor.to
-_grad: Any = vars(torch._C.TensorBase)["grad"]
-#: Unlike a remote tensor's `.grad`, these do not wait for the calls that have been submitted.
-gradient_now: Callable[[torch.Tensor], torch.Tensor | None] = _grad.__get__
-set_gradient: Callable[[torch.Tensor, torch.Tensor | None], None] = _grad.__set__
 
 
 class RemoteTensor(torch.Tensor):
@@ -37,7 +44,7 @@ class RemoteTensor(torch.Tensor):
     #: The submitted calls that may yet set its gradient, oldest first.
     _gradient_writers: Collection[Any] = ()
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -139,7 +146,7 @@ class RemoteTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return torch._C.TensorBase.data.__get__(self)  # type: ignore[attr-defined,no-any-return]
+        return get_data(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -152,28 +159,41 @@ class RemoteTensor(torch.Tensor):
     def grad(self) -> torch.Tensor | None:
         if self._gradient_writers:
             self._collect_gradients()
-        return gradient_now(self)
+        return get_grad(self)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if self._gradient_writers:
             self._collect_gradients()
-        set_gradient(self, value)
+        set_grad(self, value)
 
     def _collect_gradients(self) -> None:
         body = current_body.get()
-        if (
-            body is None or body.executor._wait_limit is None
-        ):  # A callback must not wait for its caller.
+        # A callback must not wait for its caller.
+        if body is None or body.executor._wait_limit is None:
             for call in list(self._gradient_writers):
                 call.pay_gradients()
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A tensor with no elements that is given a storage becomes a plain tensor.
+
+        Unpickling makes each tensor so, and inside a device scope `torch.empty` is remote.
+        """
+        source = args[0] if args else kwargs.get("source")
+        is_placeholder = type(self) is RemoteTensor and not self.numel()
+        if not (is_placeholder and isinstance(source, torch.UntypedStorage | torch.TypedStorage)):
+            return super().set_(*args, **kwargs)
+        with no_dispatch(), no_torch_function():
+            plain = torch.empty(0, dtype=self.dtype, device=source.device).set_(*args, **kwargs)
+            torch.utils.swap_tensors(self, plain.requires_grad_(self.requires_grad))
+        return self
 
     def share_memory_(self) -> Any:
         raise UnimplementedError("A remote tensor cannot be put in shared memory. Fetch it first.")
 
     def _read(self, method: str, *args: Any, **kwargs: Any) -> Any:
         local = moves.fetch(self._handle)
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             return getattr(local, method)(*args, **kwargs)
 
     def _with_attributes(self, data: torch.Tensor, extras: dict[str, Any]) -> torch.Tensor:
@@ -193,12 +213,12 @@ def _not_moved(tensor: RemoteTensor, call: str) -> InvalidArgumentError:
 def wrap(handle: Handle, cls: type[RemoteTensor] = RemoteTensor) -> RemoteTensor:
     meta = handle.meta
     if meta.sparse:
-        tensor = _make_wrapper(cls, meta.shape, dtype=meta.dtype, layout=torch.sparse_coo)
+        tensor = make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, layout=torch.sparse_coo)
     else:
-        tensor = _make_wrapper(cls, meta.shape, meta.strides, meta.offset, None, meta.dtype)
+        tensor = make_wrapper_subclass(cls, meta.shape, meta.strides, meta.offset, None, meta.dtype)
         if meta.special:
-            torch._C._set_conj(tensor, meta.conjugate)
-            torch._C._set_neg(tensor, meta.negative)
+            set_conj(tensor, meta.conjugate)
+            set_neg(tensor, meta.negative)
     tensor._handle = handle
     return tensor
 
@@ -220,8 +240,8 @@ def reshape(tensor: RemoteTensor, meta: Meta) -> None:
 
 
 def _take_layout(tensor: RemoteTensor, handle: Handle) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch._C._DisableTorchDispatch():
-        torch._C.TensorBase.data.__set__(tensor, wrap(handle))  # type: ignore[attr-defined]
+    with torch.inference_mode(tensor.is_inference()), no_dispatch():
+        set_data(tensor, wrap(handle))
 
 
 def handle_of(tensor: torch.Tensor) -> Handle:
@@ -263,9 +283,9 @@ def restore_attributes(
 ) -> torch.Tensor:
     """Gives a new tensor, local or remote, what its value does not carry."""
     if parameter and isinstance(data, RemoteTensor):
-        vars(data)["_is_param"] = True
+        vars(data)[IS_PARAMETER] = True
     elif parameter:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             data = torch.nn.Parameter(data, requires_grad=False)
     if requires_grad:
         data.requires_grad_()
@@ -273,17 +293,4 @@ def restore_attributes(
     return data
 
 
-def _can_share_data(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if isinstance(first, RemoteTensor) != isinstance(second, RemoteTensor):
-        return False
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return bool(
-        torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk(composite, first, second)
-    )
-
-
-# Without this, `local.data = remote` is accepted and the next op on `local` ends the process.
-# With it that raises, and `Module.cpu()` knows to replace its parameters.
-_library = torch.library.Library("aten", "IMPL")
-for _key in ("CPU", "AutogradCPU"):
-    _library.impl("_has_compatible_shallow_copy_type", _can_share_data, _key)
+_data_guard = refuse_data_from(RemoteTensor)

@@ -7,60 +7,27 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opmesh._session.ambient import Scope as Scope
 from opmesh._session.ambient import ambient, current_client, home_name
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import dispatch
 from opmesh_runtime.base.device_spec import DeviceSpec
-
-_graph_task = torch._C._current_graph_task_id
-
-
-class Scope:
-    """Immutable."""
-
-    __slots__ = ("graph_task", "spec")
-
-    def __init__(self, spec: DeviceSpec) -> None:
-        self.spec = spec
-        #: The backward pass in which it was entered, or -1.
-        self.graph_task = _graph_task()
-
-    def device(self) -> PeerDevice:
-        return current_client().resolve(self.spec)
+from opmesh_runtime.compat.dispatch import DispatchMode, current_graph_task_id, dispatch_modes
 
 
 def current_scope() -> Scope | None:
     """A backward pass runs where its forward pass did, so it ignores the scope around it."""
     scope = ambient.scope
-    return scope if scope is not None and scope.graph_task == _graph_task() else None
+    return scope if scope is not None and scope.graph_task == current_graph_task_id() else None
 
 
 def in_backward() -> bool:
-    return bool(_graph_task() != -1)
+    return bool(current_graph_task_id() != -1)
 
 
-class Mode(TorchDispatchMode):
-    """A base for dispatch modes that belong to one thread and cost no import of torch._dynamo."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    # The base class also sets process-wide flags, which threads would restore out of order.
-    def __enter__(self) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *exception: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
-class ScopeMode(Mode):
-    """Catches the ops that have no remote input, such as factories."""
+class ScopeMode(DispatchMode):
+    """The mode that shows a device scope the ops with no remote input, such as factories."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch.dispatch(func, args, kwargs or {})
@@ -69,8 +36,9 @@ class ScopeMode(Mode):
 @contextlib.contextmanager
 def entered(scope: Scope | None) -> Iterator[None]:
     outer = ambient.scope, ambient.parallel
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    needs_mode = scope is not None and not any(isinstance(mode, ScopeMode) for mode in modes)
+    needs_mode = scope is not None and not any(
+        isinstance(mode, ScopeMode) for mode in dispatch_modes()
+    )
     try:
         ambient.scope, ambient.parallel = scope, None
         with ScopeMode() if needs_mode else contextlib.nullcontext():

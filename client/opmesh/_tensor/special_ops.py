@@ -1,10 +1,12 @@
-"""The few ops that the client handles itself. Each may return NotImplemented to decline."""
+"""The ops that leave the hot path.
+
+An *override* handles an op on the client, or returns NotImplemented to decline. An *unplanned* op
+needs more than its cached plan, such as a wait for the device's answer.
+"""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from opmesh._tensor import dispatch, moves, plans, remote, scope
 from opmesh._tensor.plans import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat.dispatch import has_saved_tensor_hooks, in_custom_function, no_dispatch
+from opmesh_runtime.compat.ops import decompose, to_copy
 from opmesh_runtime.tensors import values
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.schema import leaves
@@ -29,9 +33,12 @@ def find_override(op: Op) -> Override | None:
 
 
 def _decompose(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Under `inference_mode`. Run whole, `reshape` or `to` would alias without our knowing."""
+    """For `inference_mode`, where composite ops get this far.
+
+    Run whole, `reshape` or `to` would alias without our knowing.
+    """
     with scope.entered(ambient.scope):
-        return op.func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return decompose(op.func, *args, **kwargs)
 
 
 def _detach(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,14 +70,21 @@ def _set(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _empty(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Keeps plain the placeholders to which unpickling and `deepcopy` then give local memory."""
-    if ambient.scope is None or isinstance(args[0], remote.RemoteTensor):
-        return NotImplemented
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    rebuilding = frame is not None and frame.f_globals.get("__name__") in _REBUILDERS
-    return op.func(*args, **kwargs) if rebuilding else NotImplemented
+    """Keeps plain the tensor through which PyTorch's C++ reads or copies a local storage.
+
+    That tensor has no bytes. A call from Python differs, since it always says whether to pin.
+    """
+    of_no_bytes = args[0] == [0] and kwargs.get("dtype") is torch.uint8
+    return (
+        op.func(*args, **kwargs) if of_no_bytes and "pin_memory" not in kwargs else NotImplemented
+    )
+
+
+def _new_empty(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Keeps plain the scalar to which `deepcopy` then gives a copy of a plain tensor's memory."""
+    like, shape = args
+    is_placeholder = not (shape or torch.is_grad_enabled() or isinstance(like, remote.RemoteTensor))
+    return op.func(*args, **kwargs) if is_placeholder else NotImplemented
 
 
 def _pack(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,14 +93,12 @@ def _pack(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return data, moves.copy_value(sizes, None) if isinstance(sizes, remote.RemoteTensor) else sizes
 
 
-_REBUILDERS = ("torch._tensor", "torch._utils", "torch.serialization", "torch.storage")
-
 _BY_NAME: dict[str, Override] = {
     "aten::_pack_padded_sequence": _pack,
     "aten::detach": _detach,
     "aten::detach_": lambda op, args, kwargs: args[0],
     "aten::empty.memory_format": _empty,
-    "aten::new_empty": _empty,
+    "aten::new_empty": _new_empty,
     "aten::lift_fresh": _lift,
     "aten::set_.source_Tensor": _set,
 }
@@ -111,21 +123,17 @@ def issue_unplanned(
             return dispatch.issue(op, *explicit, device)
     if op.draws and may_be_recomputed():
         _make_replayable(device)
-    return _ask(op, args, kwargs, device) if plan.waits else NotImplemented
+    return _run_and_wait(op, args, kwargs, device) if plan.waits else NotImplemented
 
 
 def may_be_recomputed() -> bool:
     """True in either kind of `torch.utils.checkpoint`, and in the backward pass that reruns it."""
-    in_custom_function = (
-        not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    )
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return in_custom_function or hooks is not None or scope.in_backward()
+    return in_custom_function() or has_saved_tensor_hooks() or scope.in_backward()
 
 
 def draw_ticket() -> int:
     """A checkpoint rewinds only this process's generator, so a draw from it names a device's."""
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         return int(torch.randint(1, 1 << 62, (), device="cpu"))
 
 
@@ -148,14 +156,12 @@ def _with_explicit_dtype(
         return None
 
     def cast(tensor: remote.RemoteTensor) -> Any:
-        return remote.run_where_it_lives(
-            aten._to_copy.default, tensor, dtype=torch.get_default_dtype()
-        )
+        return remote.run_where_it_lives(to_copy, tensor, dtype=torch.get_default_dtype())
 
     return plans.substitute(op, args, kwargs, cast)
 
 
-def _ask(op: Op, args: Any, kwargs: dict[str, Any], device: PeerDevice) -> Any:
+def _run_and_wait(op: Op, args: Any, kwargs: dict[str, Any], device: PeerDevice) -> Any:
     """Runs the op and waits, to learn what it returned and how it changed what it wrote."""
     written = op.schema.written(args, kwargs)
     for tensor in written:

@@ -19,6 +19,8 @@ from opmesh._session.peer import PeerDevice
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.compat.modules import drop_flat_weights, find_flat_weights, own_buffers
+from opmesh_runtime.compat.tensor import HOOK_TABLES, hook_tables
 from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 T = TypeVar("T")
@@ -86,7 +88,7 @@ def fetch(x: Any) -> Any:
 
 
 def _copy_hooks(tensor: torch.Tensor, twin: torch.Tensor) -> None:
-    for name in moves.HOOK_TABLES if twin is not tensor else ():
+    for name in HOOK_TABLES if twin is not tensor else ():
         table = getattr(tensor, name) or {}
         if hooks := {key: hook for key, hook in table.items() if not moves.is_own_hook(hook)}:
             setattr(twin, name, collections.OrderedDict(hooks))
@@ -136,7 +138,7 @@ def _move_module(module: nn.Module, target: PeerDevice | None) -> None:
         }
     recurrent = [part for part in module.modules() if isinstance(part, nn.RNNBase)]
     for part in recurrent:
-        part._flat_weight_refs = []  # swap_tensors refuses a tensor that has weak references.
+        drop_flat_weights(part)
     swapped: list[tuple[str, nn.Parameter]] = []
     try:
         for name, parameter in module.named_parameters():
@@ -149,10 +151,10 @@ def _move_module(module: nn.Module, target: PeerDevice | None) -> None:
         raise
     finally:
         for part in recurrent:
-            part._init_flat_weights()
+            find_flat_weights(part)
     for owner in module.modules():
-        for name, buffer in owner._buffers.items():
-            owner._buffers[name] = moved.get(id(buffer), buffer)
+        for name, buffer in own_buffers(owner).items():
+            own_buffers(owner)[name] = moved.get(id(buffer), buffer)
 
 
 def _moved_copy(tensor: torch.Tensor, target: PeerDevice | None) -> torch.Tensor:
@@ -168,7 +170,7 @@ def _moved_copy(tensor: torch.Tensor, target: PeerDevice | None) -> torch.Tensor
 
 def _swap(name: str, parameter: torch.Tensor, moved: torch.Tensor) -> None:
     """Keeps the Python object, which optimizers and tied layers hold, and the user's hooks."""
-    hooks, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    tables = hook_tables(parameter)
     try:
         torch.utils.swap_tensors(parameter, moved)
     except RuntimeError as error:
@@ -176,11 +178,10 @@ def _swap(name: str, parameter: torch.Tensor, moved: torch.Tensor) -> None:
             f"The parameter {name!r} cannot be moved while something else holds its data, such as "
             f"a view or a loss that has not been through backward(). Drop that first. ({error})"
         ) from None
-    if hooks is not None:
-        parameter._backward_hooks = hooks
-        moves.update_placement_hooks(parameter)
-    if after is not None:
-        parameter._post_accumulate_grad_hooks = after
+    for attribute, table in zip(HOOK_TABLES, tables, strict=True):
+        if table is not None:
+            setattr(parameter, attribute, table)
+    moves.update_placement_hooks(parameter)
 
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -199,7 +200,7 @@ _OPAQUE = (
 def reachable(
     root: Any, stop: Callable[[Any], bool]
 ) -> tuple[dict[int, Any], dict[int, list[int]]]:
-    """All that it holds, by id, and the ids of each one's holders. It looks into no `stop`."""
+    """All that `root` holds, by id, and the ids of each one's holders. `stop` ends a path."""
     met = {id(root): root}
     parents: dict[int, list[int]] = {}
     pending = [root]
@@ -217,7 +218,10 @@ def reachable(
 
 
 def replaced(root: Any, wanted: Callable[[Any], bool], change: Callable[[list[Any]], Any]) -> Any:
-    """Only the way to each `wanted` value is copied. `change` makes, of those, their stand-ins."""
+    """A copy of an object of any class, with the `wanted` values that it holds replaced.
+
+    Only the way to each of those is copied. `change` makes their replacements from a list of them.
+    """
     if type(root) in _ATOMS:
         return root
     met, parents = reachable(root, wanted)

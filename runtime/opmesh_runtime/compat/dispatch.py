@@ -6,6 +6,8 @@ Most names are aliases, so that a hot path pays for no Python frame.
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +36,13 @@ current_graph_task_id = torch._C._current_graph_task_id
 function_modes: Callable[[], list[TorchFunctionMode]] = _get_current_function_mode_stack
 #: The functions that make a tensor and take a `device`, such as `torch.zeros`.
 factory_functions: Callable[[], set[Any]] = _device_constructors
+
+_KEYS = torch._C.DispatchKey
+_LAZY_BITS = functools.reduce(
+    operator.or_, map(torch._C.DispatchKeySet, (_KEYS.Conjugate, _KEYS.Negative, _KEYS.ZeroTensor))
+)
+#: A scope whose ops take a conjugate, negative or zero tensor as it is, and resolve no copy.
+ignore_lazy_bits = functools.partial(torch._C._ExcludeDispatchKeyGuard, _LAZY_BITS)
 
 
 class DispatchMode(TorchDispatchMode):

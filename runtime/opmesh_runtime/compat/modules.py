@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 #: The entries of `vars(module)` that hold its parameters, its buffers and its children.
@@ -46,3 +47,12 @@ def drop_flat_weights(rnn: torch.nn.RNNBase) -> None:
 def find_flat_weights(rnn: torch.nn.RNNBase) -> None:
     """Undoes `drop_flat_weights`, with the weights that the RNN has now."""
     rnn._init_flat_weights()
+
+
+def new_parametrized(original: type[nn.Module], names: list[str]) -> nn.Module:
+    """A module with no state yet, of the class that `register_parametrization` would make."""
+    module = original.__new__(original)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module

@@ -17,9 +17,16 @@ __all__ = [
     "function_schema",
     "is_composite",
     "is_defined",
+    "pack_padded_sequence",
+    "refuse_data_from",
+    "to_copy",
 ]
 
 function_schema: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
+#: The op behind `tensor.to`, where that copies.
+to_copy = torch.ops.aten._to_copy.default
+#: The op behind `nn.utils.rnn.pack_padded_sequence`.
+pack_padded_sequence = torch.ops.aten._pack_padded_sequence
 
 
 def is_defined(name: str, overload: str) -> bool:
@@ -51,3 +58,22 @@ def custom_op_module(name: str) -> str | None:
     """The module that defines "library::op" with `torch.library.custom_op`, if one does."""
     definition = torch._library.custom_ops.OPDEFS.get(name)
     return str(definition._init_fn.__module__) if definition else None
+
+
+def refuse_data_from(subclass: type[torch.Tensor]) -> torch.library.Library:
+    """Has `plain.data = tensor` raise for a wrapper subclass, for as long as the result lives.
+
+    PyTorch accepts that assignment, and the next op on `plain` then ends the process. It asks one
+    op first, which `Module.cpu()` asks too before it chooses to replace a parameter. That op never
+    reaches `__torch_dispatch__`, so this gives it a kernel at the key that marks tensors with a
+    `__torch_dispatch__`. The kernels of plain tensors stay as they are.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(first: torch.Tensor, second: torch.Tensor) -> bool:
+        alike = isinstance(first, subclass) == isinstance(second, subclass)
+        return alike and bool(decompose(op, first, second))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    return library

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _get_obj_state, _set_obj_state
 
 #: A counter that each write in place raises. It raises an error for an inference tensor.
 version: Callable[[Tensor], int] = attrgetter("_version")
@@ -41,6 +42,9 @@ make_subclass: Callable[..., Any] = Tensor._make_subclass
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 #: The attribute that makes an instance of a subclass count as an `nn.Parameter`.
 IS_PARAMETER = "_is_param"
+#: These two read and write a subclass's attributes, as PyTorch's own pickles do.
+get_attributes: Callable[[Tensor], Any] = _get_obj_state
+set_attributes: Callable[[Tensor, Any], object] = _set_obj_state
 
 # PyTorch's own accessors, which pass by a subclass's properties. Modes see these as the `func`.
 _grad, _data = (vars(torch._C.TensorBase)[name] for name in ("grad", "data"))
@@ -63,3 +67,8 @@ hook_tables: Callable[[Tensor], tuple[Hooks | None, Hooks | None]] = attrgetter(
 def storage_id(tensor: Tensor) -> int:
     """A number that tensors have in common exactly when they share a storage."""
     return impl_id(tensor.untyped_storage())
+
+
+def is_tracing_subclass(kind: type) -> bool:
+    """Whether it is one of the classes without data that PyTorch traces with, like FakeTensor."""
+    return any(cls.__module__.startswith("torch._subclasses.") for cls in kind.__mro__)

@@ -1,4 +1,4 @@
-"""What devices with memory of their own share."""
+"""What devices with memory of their own have in common, such as a limit on that memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opmesh_runtime.base.errors import ResourceExhaustedError
+from opmesh_runtime.compat.tensor import has_storage
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import Device, Kernel
@@ -17,6 +18,8 @@ from opmesh_runtime.tensors.schema import Schema
 
 
 class Accelerator(Device):
+    """A device with memory of its own."""
+
     plain = False
 
     def __init__(self, name: str, part: DevicePart, whole: bool) -> None:
@@ -47,7 +50,10 @@ class Accelerator(Device):
 
 
 class MemoryBudget:
-    """Counts the live storages that it has been shown, so it misses a kernel's temporaries."""
+    """The memory limit of a logical device, since hardware can be capped only as a whole.
+
+    It counts the live storages that it has been shown, so it misses a kernel's temporaries.
+    """
 
     def __init__(self, device: str, limit: int) -> None:
         self._device, self._limit = device, limit
@@ -60,7 +66,7 @@ class MemoryBudget:
     def charge(self, tensor: torch.Tensor) -> None:
         """Raises ResourceExhaustedError, and counts nothing, if the tensor does not fit."""
         # Some in a body have none to show, such as a compressed one, or a row under `vmap`.
-        storages = [p.untyped_storage() for p in dense_parts(tensor) if torch._C._has_storage(p)]
+        storages = [p.untyped_storage() for p in dense_parts(tensor) if has_storage(p)]
         sizes = {weakref.ref(storage, self._freed.append): storage.nbytes() for storage in storages}
         with self._lock:
             while self._freed:

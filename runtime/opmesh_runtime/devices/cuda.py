@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,6 +15,8 @@ import torch
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import FailedPreconditionError, InternalError
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat.accelerators import use_expandable_segments
+from opmesh_runtime.compat.dispatch import ignore_lazy_bits
 from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.configuration import DevicePart
 from opmesh_runtime.devices.device import GeneratorLike, Queue, Scope
@@ -25,17 +26,13 @@ from opmesh_runtime.tensors.raw import EXPORTERS, dense_parts
 #: Fails once a kernel has ruined this process's CUDA context, which nothing but a restart mends.
 ruined: Promise[None] = Promise()
 
-# `record_stream` counts as a write. For a tensor with a lazy bit, PyTorch would record a copy, and
-# then look for a result that the op does not have.
-_KEYS = torch._C.DispatchKey
-_LAZY_BITS = functools.reduce(
-    operator.or_, map(torch._C.DispatchKeySet, (_KEYS.Conjugate, _KEYS.Negative, _KEYS.ZeroTensor))
-)
 # CUDA's codes for a call that the capture of a graph forbids. They leave the context sound.
 _CAPTURE_ERRORS = range(900, 909)
 
 
 class _StreamQueue(Queue):
+    """The CUDA stream of one lane."""
+
     def __init__(self, device: torch.device) -> None:
         # PyTorch deals streams in turn from one pool per priority. NCCL's come from the ordinary
         # one, and a lane that shared one would wait for another's collective.
@@ -66,6 +63,8 @@ class _StreamQueue(Queue):
 
 
 class CudaDevice(Accelerator):
+    """One GPU, or a part of one."""
+
     def __init__(self, name: str, part: DevicePart, whole: bool) -> None:
         super().__init__(name, part, whole)
         self.torch_device = torch.device("cuda", part.index)
@@ -120,7 +119,7 @@ def start(part: DevicePart) -> None:
     with _starting(part):
         torch.cuda.init()
         if part.growth:
-            _grow_in_place()
+            use_expandable_segments()
         torch.cuda.synchronize(part.index)
 
 
@@ -140,7 +139,9 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def _note_use(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
-    with torch._C._ExcludeDispatchKeyGuard(_LAZY_BITS):
+    # `record_stream` counts as a write. For a tensor with a lazy bit, PyTorch would record a copy,
+    # and then look for a result that the op does not have.
+    with ignore_lazy_bits():
         for part in dense_parts(tensor):
             part.record_stream(stream)
 
@@ -174,12 +175,6 @@ def _wait(work: torch.cuda.Stream | torch.cuda.Event) -> None:
         raise error_codec.fresh(ruined.error) from None
 
 
-def _grow_in_place() -> None:
-    """Has the allocator extend its segments as they are needed, instead of reserving new ones."""
-    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-    (newer or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
-
-
 _PIECE_BYTES = 8 << 20
 # Below this, the driver's own staging does as well.
 _SMALL_BYTES = 256 << 10
@@ -192,7 +187,11 @@ Fence = Callable[[], Callable[[], object]]
 def staged_copy(
     source: torch.Tensor, device: torch.device, fence: Fence, pin: bool = True
 ) -> torch.Tensor:
-    """A finished copy, without gaps. The host works on one piece while the GPU moves the next."""
+    """A finished copy between the host and a GPU, without gaps, through a little pinned memory.
+
+    The host works on one piece while the GPU moves the next. Pinning a whole tensor would double
+    what the host holds, and PyTorch never gives pinned memory back.
+    """
     if source.is_sparse:
         return source.to(device)
     meta = Meta.of(source)
@@ -223,7 +222,7 @@ def staged_copy(
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Those of its bytes, in the order of memory."""
+    """The pieces of its bytes, in the order of memory."""
     flat = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
     return tuple(flat.split(_PIECE_BYTES))
 

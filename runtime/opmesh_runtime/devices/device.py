@@ -16,6 +16,13 @@ NOTHING = contextlib.nullcontext()
 Scope = contextlib.AbstractContextManager[Any]
 #: Runs an op on arguments that are ready.
 Kernel = Callable[[Schema, list[Any], dict[str, Any]], Any]
+#: The `torch.device.type` of each kind of device.
+TORCH_TYPES = ("cpu", "cuda", "xla")
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is on a lazy device, for code that does not know its logical device."""
+    return not tensor.is_cpu and tensor.device.type == "xla"
 
 
 class GeneratorLike(Protocol):
@@ -89,6 +96,10 @@ class Device:
         """A scope around each direct call of PyTorch on its tensors."""
         return NOTHING
 
+    def inference_mode(self) -> Scope:
+        """The nearest to `torch.inference_mode()` that works on it."""
+        return torch.inference_mode()
+
     # Tensors
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -101,8 +112,10 @@ class Device:
         return tensor
 
     def hold(self, tensor: torch.Tensor) -> None:
-        """Told of each tensor that may stay: it counts against the memory limit while it lives,
-        and on a lazy device it may be a result of the next graph."""
+        """Notes a tensor that may stay.
+
+        It counts against the memory limit, and on a lazy device may be a result of the next graph.
+        """
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor or an equal one, for a call of PyTorch that reads its values on the host."""

@@ -16,13 +16,15 @@ from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.devices import xla_runtime
 from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.configuration import DevicePart
-from opmesh_runtime.devices.device import GeneratorLike, Kernel, Scope
+from opmesh_runtime.devices.device import GeneratorLike, Kernel, Scope, is_lazy
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.raw import EXPORTERS
 from opmesh_runtime.tensors.schema import Schema, leaves
 
 
 class XlaDevice(Accelerator):
+    """One XLA device."""
+
     lazy = True
 
     def __init__(self, name: str, part: DevicePart, whole: bool) -> None:
@@ -51,6 +53,9 @@ class XlaDevice(Accelerator):
     def tracing(self) -> Scope:
         return self._tracer
 
+    def inference_mode(self) -> Scope:
+        return torch.no_grad()  # In inference mode, XLA cannot take views of ordinary tensors.
+
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device == self.torch_device:
             self.hold(tensor)
@@ -66,7 +71,7 @@ class XlaDevice(Accelerator):
                 self._tracer.note(tensor)
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.device.type != "xla":
+        if not is_lazy(tensor):
             return tensor
         tracer = xla_runtime.tracer(tensor.device)
         with tracer:
@@ -118,6 +123,9 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu()
 
 
+# XLA's tensors have no strides, so each is given the layout that its client has predicted. That
+# decides how it looks when it leaves the device, and what `as_strided` means.
+#
 # Attributes of a tensor: its layout, the tensor that owns a view's memory, and whether XLA would
 # put what is written to it in the wrong places.
 _LAYOUT, _ROOT, _READ_ONLY = "_opmesh_layout", "_opmesh_root", "_opmesh_read_only"

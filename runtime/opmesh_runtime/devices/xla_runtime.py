@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -16,12 +15,13 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
+from opmesh_runtime.compat.accelerators import xla_bindings
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.tensors import faults
 
 INSTALL = (
@@ -49,26 +49,21 @@ def start(wanted: int | None) -> int:
     if wanted is not None:
         os.environ.setdefault("CPU_NUM_DEVICES", str(wanted))
     try:
-        native = bindings()
+        native = xla_bindings()
     except ImportError as error:
         raise FailedPreconditionError(
             f"torch_xla does not load beside torch {torch.__version__}: {error}. {INSTALL}"
         ) from None
     # Or a scalar that passes through 0 or 1, as a learning rate may, would compile a new graph.
-    native._set_xla_handle_special_scalars(False)
-    count = len(native._xla_get_devices())
+    native.set_special_scalars(False)
+    count = len(native.devices())
     for index in range(count):  # They would all start from one seed.
-        native._xla_set_rng_seed(secrets.randbits(63), f"xla:{index}")
+        native.set_seed(secrets.randbits(63), f"xla:{index}")
     return count
 
 
-@functools.cache
-def bindings() -> Any:
-    return importlib.import_module("torch_xla")._XLAC
-
-
 class Seed:
-    """XLA's whole random state is one integer."""
+    """A generator for XLA, whose whole random state is one integer."""
 
     _value = 0
 
@@ -89,6 +84,8 @@ class Seed:
 
 
 class DeviceSeed(Seed):
+    """The generator from which one XLA device draws."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         # Guards the field below. A link's reader seeds, so it is never held while a graph compiles.
@@ -98,7 +95,7 @@ class DeviceSeed(Seed):
     def manual_seed(self, seed: int) -> None:
         with self._lock:
             if self._kept is None:
-                bindings()._xla_set_rng_seed(seed, self._name)
+                xla_bindings().set_seed(seed, self._name)
             else:
                 self._kept = seed
 
@@ -116,10 +113,10 @@ class DeviceSeed(Seed):
         finally:
             with self._lock:
                 seed, self._kept = self._kept, None
-                bindings()._xla_set_rng_seed(seed, self._name)
+                xla_bindings().set_seed(seed, self._name)
 
     def _running(self) -> int:
-        return int(bindings()._xla_get_rng_seed(self._name))
+        return int(xla_bindings().get_seed(self._name))
 
 
 class Tracer:
@@ -176,7 +173,7 @@ class Tracer:
                 _label = self._label(noted)  # It is part of the graph for as long as it lives.
                 with self.seed.kept():
                     # `torch_xla.sync` would launch other threads' devices too.
-                    bindings()._xla_step_marker(self._name, [], wait=wait, reset_scope=False)
+                    xla_bindings().step_marker(self._name, [], wait=wait, reset_scope=False)
             except RuntimeError as error:
                 self.fault = faults.classify(error, f"A graph on {self._name}")
                 raise error_codec.fresh(self.fault) from None
@@ -186,12 +183,12 @@ class Tracer:
 
         Reading a pending tensor would run a graph that has no label.
         """
-        native = bindings()
-        if not native._check_tensor_need_materialization([tensor])[0]:
+        native = xla_bindings()
+        if not native.are_pending([tensor])[0]:
             return tensor
         copy = tensor.clone()  # Computing rewrites a tensor, and other threads may be using this.
         if (label := self._label([copy])) is not None:
-            native._xla_sync_multi([copy, label], [], wait=True, sync_xla_data=False)
+            native.sync([copy, label], [], wait=True, sync_xla_data=False)
         return copy
 
     def _label(self, results: list[torch.Tensor]) -> torch.Tensor | None:
@@ -200,13 +197,13 @@ class Tracer:
         torch_xla finds a compiled graph by a hash that misses which of two like values an op reads,
         so it may run the wrong one. A result's shape is part of that hash.
         """
-        native = bindings()
-        needs = native._check_tensor_need_materialization(results)
-        pending = sorted(itertools.compress(results, needs), key=native._xla_get_tensor_id)
+        native = xla_bindings()
+        needs = native.are_pending(results)
+        pending = sorted(itertools.compress(results, needs), key=native.tensor_id)
         if not pending:
             return None
-        digest = wiring_digest(native._get_xla_tensors_text(pending))
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        digest = wiring_digest(native.graph_text(pending))
+        with no_dispatch(), no_torch_function():
             # Equal scalars are one parameter, so this is one that no program is likely to have.
             shape = (0, *struct.unpack("<3H", digest[:6]))
             return torch.full(shape, -29_443, dtype=torch.int16, device=self._name)
@@ -225,7 +222,10 @@ _RESULT = re.compile(r"ROOT=(\d+)")
 
 
 def wiring_digest(graph: str) -> bytes:
-    """Takes a graph as torch_xla prints it.
+    """Hashes which input each op reads, in a graph as torch_xla prints it.
+
+    torch_xla's own hash covers the tree of ops behind each result, in which all inputs of one shape
+    look alike. See https://github.com/pytorch/xla/issues/8353.
 
     An op that is recorded twice counts as it does when shared. A step's first run and its later
     ones differ in just that way, and should compile once.

@@ -1,4 +1,7 @@
-"""Turns tensors into `Tensor` messages and back, with their dtype and memory order unchanged."""
+"""Turns tensors, and pickles with their tensors, into messages and back.
+
+A tensor keeps its dtype and the order of its axes in memory.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ from opmesh_runtime.base.errors import (
     UnimplementedError,
 )
 from opmesh_runtime.base.limits import MAX_EMPTY_ENTRIES, MAX_MESSAGE_BYTES
+from opmesh_runtime.compat.dispatch import no_dispatch
+from opmesh_runtime.compat.tensor import is_zero_tensor, sparse_indices, sparse_values
 from opmesh_runtime.tensors import faults
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.raw import to_host
@@ -32,7 +37,7 @@ Claim = Callable[[int], torch.Tensor]
 
 
 class Encoder:
-    """Encodes the values of one message. With no `ship`, everything is inline."""
+    """The encoder of one message's values. With no `ship`, everything is inline."""
 
     __slots__ = ("_room", "_ship")
 
@@ -49,8 +54,8 @@ class Encoder:
             tensor = to_host(tensor)
         meta = Meta.of(tensor)
         if meta.sparse:
-            with torch._C._DisableTorchDispatch():
-                indices, values = tensor._indices(), tensor._values()
+            with no_dispatch():
+                indices, values = sparse_indices(tensor), sparse_values(tensor)
             return tensor_pb2.Tensor(
                 meta=meta.proto,
                 indices=self.tensor(indices),
@@ -134,17 +139,18 @@ def _decode_sparse(message: tensor_pb2.Tensor, claim: Claim | None) -> torch.Ten
 def _packed(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
     strides = meta.compact().strides
     as_it_is = strides == meta.strides and not meta.special
-    if as_it_is and not tensor._is_zerotensor():
+    if as_it_is and not is_zero_tensor(tensor):
         return tensor
     # The caller may be inside a device scope, which would take these ops for the user's.
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
+    with no_dispatch(), torch.no_grad():
         packed = torch.empty_strided(meta.shape, strides, dtype=meta.dtype, device="cpu")
-        return packed.zero_() if tensor._is_zerotensor() else packed.copy_(tensor)
+        return packed.zero_() if is_zero_tensor(tensor) else packed.copy_(tensor)
 
 
 def assemble_sparse(
     indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], coalesced: bool
 ) -> torch.Tensor:
+    """A sparse COO tensor from parts that came from a message or a file, and may be bad."""
     if indices.dtype is not torch.int64 or indices.dim() != 2:
         problem = "its indices are not a matrix of int64"
     elif not indices.numel() and indices.shape[1] > MAX_EMPTY_ENTRIES:
@@ -153,7 +159,12 @@ def assemble_sparse(
     else:
         try:
             return torch.sparse_coo_tensor(
-                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+                indices,
+                values,
+                shape,
+                device=values.device,
+                is_coalesced=coalesced,
+                check_invariants=True,
             )
         except RuntimeError as error:
             problem = str(error).rstrip(".")
@@ -161,12 +172,16 @@ def assemble_sparse(
 
 
 class Slot(NamedTuple):
+    """One thing that a payload holds beside its pickle."""
+
     #: A value, a handle, or the key of a delivery.
     content: torch.Tensor | tensor_pb2.Handle | int
     requires_grad: bool = False
 
 
 class Payload(NamedTuple):
+    """A pickled value with its tensors and handles beside it. Its message is a `Parcel`."""
+
     pickle: bytes | memoryview
     slots: Sequence[Slot]
 

@@ -71,7 +71,7 @@ def _packed(shape: Sequence[int], fastest_first: Sequence[int]) -> tuple[int, ..
 
 
 class Meta:
-    """Immutable and interned, so that it hashes and compares by identity on the hot path."""
+    """A tensor's layout. Immutable and interned, so that the hot path compares it by identity."""
 
     __slots__ = (
         "__weakref__",

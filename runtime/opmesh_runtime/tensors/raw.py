@@ -1,4 +1,4 @@
-"""A tensor's elements as plain bytes."""
+"""A tensor's memory as the host sees it: its bytes, copies to the host, and large buffers."""
 
 from __future__ import annotations
 
@@ -11,8 +11,17 @@ from typing import Any
 
 import torch
 
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
+from opmesh_runtime.compat.tensor import is_lazy_clone, sparse_indices, sparse_values, version
+
 #: How to copy a tensor to the host, by `torch.device.type`. Each class of device adds its own.
 EXPORTERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
+
+
+def to_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Like `torch.as_tensor` where the default device is the CPU, as in a body it may not be."""
+    device = value.device if isinstance(value, torch.Tensor) else "cpu"
+    return torch.as_tensor(value, dtype=dtype, device=device)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,12 +32,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def value_bytes(tensor: torch.Tensor) -> int:
     """The size of its elements. For a sparse tensor, of those that it stores."""
-    return (tensor._values() if tensor.is_sparse else tensor).nbytes
+    return (sparse_values(tensor) if tensor.is_sparse else tensor).nbytes
 
 
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The dense tensors whose memory it uses."""
-    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+    return (sparse_indices(tensor), sparse_values(tensor)) if tensor.is_sparse else (tensor,)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,7 +45,7 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_cpu:
         return tensor
     # The caller may be inside a device scope, which would take these ops for the user's.
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with no_dispatch(), no_torch_function(), torch.no_grad():
         return EXPORTERS.get(tensor.device.type, torch.Tensor.cpu)(tensor)
 
 
@@ -46,19 +55,16 @@ def finish_with(tensor: torch.Tensor) -> None:
         torch.cuda.current_stream(tensor.device).synchronize()
 
 
-_is_lazy_clone = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-
-
 def fingerprint(tensor: torch.Tensor, in_a_body: bool) -> Any:
-    """It changes with any write. One through `.data` or NumPy leaves no trace but the bytes."""
-    version = 0 if tensor.is_inference() else tensor._version
+    """A value that any write changes. One through `.data` or NumPy shows only in the bytes."""
+    writes = 0 if tensor.is_inference() else version(tensor)
     if in_a_body and not tensor.is_cpu:  # Reading it would stall the device.
-        return version
-    return version, *(_checksum(part, in_a_body) for part in dense_parts(tensor))
+        return writes
+    return writes, *(_checksum(part, in_a_body) for part in dense_parts(tensor))
 
 
 def _checksum(tensor: torch.Tensor, in_a_body: bool) -> Any:
-    if in_a_body and _is_lazy_clone(tensor):  # It would not be, had it been written.
+    if in_a_body and is_lazy_clone(tensor):  # It would not be, had it been written.
         return None
     dense = tensor if tensor.is_cpu and tensor.is_contiguous() else as_bytes(to_host(tensor))
     memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
@@ -75,7 +81,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 def huge_page_empty(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
 ) -> torch.Tensor:
-    """An ordinary tensor. Where the system has no huge pages to give, it is no different."""
+    """Like `torch.empty`, on huge pages if it can be: faulting in small ones costs over a copy."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and _ADVICE is not None:
         start = tensor.data_ptr()

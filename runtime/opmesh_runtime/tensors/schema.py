@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from opmesh_runtime.compat.ops import OpOverload, function_schema, is_defined
 
 # These return views, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
@@ -25,10 +26,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 class Schema:
-    """Immutable. Get it from `schema_of`."""
+    """The aliasing of one op's arguments and results. Immutable. Get it from `schema_of`."""
 
     def __init__(self, op: OpOverload) -> None:
-        schema = op._schema
+        schema = function_schema(op)
         self.op = op
         #: With its overload: "aten::add.Tensor".
         self.name: str = op.name()
@@ -90,10 +91,7 @@ def find(name: str) -> Schema | None:
     """Looks up "aten::add.Tensor", or "aten::mm" for a default overload."""
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
-    # Asked first, because torch.ops remembers every namespace that is tried.
-    try:
-        torch._C._get_schema(f"{namespace}::{base}", "" if overload == "default" else overload)
-    except (RuntimeError, ValueError):
+    if not is_defined(f"{namespace}::{base}", overload):
         return None
     op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
     return schema_of(op)

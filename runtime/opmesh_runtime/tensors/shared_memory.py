@@ -1,9 +1,4 @@
-"""Memory that processes of one user on one host can share.
-
-It is an anonymous file, which others open through `/proc`. So it has no name to leave behind after
-a kill, and does not depend on the size of `/dev/shm`. All its pages are allocated when it is made
-and its size is sealed, so touching it cannot raise SIGBUS.
-"""
+"""Memory and semaphores that processes of one user on one host can share."""
 
 from __future__ import annotations
 
@@ -17,6 +12,7 @@ import time
 import torch
 
 from opmesh_protos.v1.common_pb2 import SharedSegment
+from opmesh_runtime.compat.dispatch import no_dispatch
 
 _PREFIX = "opmesh-"
 
@@ -27,7 +23,12 @@ def sharing_is_on() -> bool:
 
 
 class Segment:
-    """It lasts while any process refers to it. Its description is valid while its maker does."""
+    """Shared memory in an anonymous file, which others open through `/proc`.
+
+    So it has no name to leave behind after a kill, and does not depend on the size of `/dev/shm`.
+    All its pages are allocated when it is made and its size is sealed, so touching it cannot raise
+    SIGBUS. It lasts while any process refers to it. Its description is valid while its maker does.
+    """
 
     def __init__(self, fd: int, description: SharedSegment) -> None:
         self._file = open(fd, "r+b", buffering=0)  # noqa: SIM115
@@ -76,7 +77,7 @@ class Segment:
 
     def bytes(self, start: int, size: int) -> torch.Tensor:
         """A view, which keeps the memory mapped."""
-        with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        with no_dispatch(), torch.inference_mode(False):
             return torch.frombuffer(self.memory, dtype=torch.uint8, count=size, offset=start)
 
 
@@ -87,7 +88,7 @@ def _mapped(fd: int, description: SharedSegment) -> Segment | None:
         return None
 
 
-#: The room that one takes, with a cache line to itself.
+#: The room that a semaphore takes, with a cache line to itself.
 SEMAPHORE_BYTES = 64
 # Waking a sleeping process takes longer than most waits for one that is running.
 _SPIN_SECONDS = 0.0003
@@ -98,6 +99,8 @@ _Time = ctypes.c_long * 2
 
 
 class Semaphore:
+    """A POSIX semaphore in shared memory. Python's own have names, which outlive a kill."""
+
     def __init__(self, address: int, owner: object) -> None:
         """`owner` keeps the memory mapped."""
         self._address, self._owner = ctypes.c_void_p(address), owner

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opmesh_runtime.compat.tensor import storage_id
 from opmesh_runtime.tensors.raw import finish_with, to_host
 
 _library = torch.library.Library("opmesh", "DEF")
@@ -21,7 +22,7 @@ _locks = [threading.Lock() for _ in range(61)]
 
 def _lock_of(tensor: torch.Tensor) -> threading.Lock:
     """Its holder must `finish_with` the tensor before it lets go."""
-    return _locks[int(tensor.untyped_storage()._cdata) % len(_locks)]
+    return _locks[storage_id(tensor) % len(_locks)]
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:

@@ -255,6 +255,35 @@ def test_loading_and_copying_plain_tensors_work_inside_a_scope(pair):
     assert [tensor.tolist() for tensor in copies] == [[0, 1, 2, 3]] * 4
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_a_scope_keeps_what_a_loaded_or_copied_tensor_had(pair, dtype):
+    base = torch.arange(6).to(dtype)
+    state = [base, base[2:], torch.ones((), requires_grad=True)]
+    torch.save(state, file := io.BytesIO())
+    with om.device(pair[0]):
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+        copies = [loaded, copy.deepcopy(state), pickle.loads(pickle.dumps(state))]
+        made = [torch.empty(0, dtype=dtype), base.new_empty(()), base.new_empty(0)]
+    assert {om.device_of(tensor) for tensor in made} == {pair[0]}
+    for twins in copies:
+        assert [(type(t), t.dtype, t.requires_grad, t.tolist()) for t in twins] == [
+            (type(t), t.dtype, t.requires_grad, t.tolist()) for t in state
+        ]
+    assert all(twins[1].data_ptr() == twins[0][2:].data_ptr() for twins in copies[:2])
+
+
+def test_a_parameter_and_a_newer_dtype_load_inside_a_scope(pair):
+    torch.save([nn.Parameter(torch.ones(1)), torch.ones(1).to(torch.uint16)], file := io.BytesIO())
+    with om.device(pair[0]):
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert [(type(t), t.item()) for t in loaded] == [(nn.Parameter, 1), (torch.Tensor, 1)]
+
+
+def test_a_remote_tensor_with_elements_refuses_a_storage(pair):
+    with pytest.raises(om.errors.UnimplementedError, match="storage"):
+        om.to(torch.ones(2), pair[0]).set_(torch.ones(2).untyped_storage())
+
+
 def test_a_deque_is_a_nested_structure(cluster):
     recent = om.to(collections.deque([torch.ones(1)], maxlen=3), W0)
     assert om.device_of(recent[0]) == full(W0)

@@ -113,3 +113,10 @@ def test_a_custom_function_and_saved_tensor_hooks_can_be_noticed():
 def test_factory_functions():
     assert {torch.zeros, torch.tensor, torch.randn} <= dispatch.factory_functions()
     assert torch.zeros_like not in dispatch.factory_functions()
+
+
+def test_ops_can_ignore_the_lazy_bits():
+    conjugate = torch.tensor([1j]).conj()
+    with dispatch.ignore_lazy_bits():
+        doubled = conjugate + conjugate
+    assert doubled.tolist() == [2j]

@@ -53,3 +53,11 @@ def test_an_rnns_weights_can_be_swapped_while_it_has_no_flat_weights():
     torch.utils.swap_tensors(rnn.weight_ih_l0, nn.Parameter(torch.zeros(1, 1)))
     modules.find_flat_weights(rnn)
     assert rnn(torch.ones(1, 1))[0].item() == 0
+
+
+def test_a_parametrized_module_can_be_made_from_its_state():
+    original = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    twin = modules.new_parametrized(nn.Linear, ["weight"])
+    vars(twin).update(vars(original))
+    assert nn.utils.parametrize.is_parametrized(twin, "weight")
+    assert torch.equal(twin.weight, original.weight)

@@ -1,8 +1,14 @@
 """What opmesh relies on in PyTorch's operators."""
 
+import re
+
+import pytest
 import torch
 
+import opmesh as om
+from opmesh._tensor.remote import RemoteTensor
 from opmesh_runtime.compat import ops
+from opmesh_runtime.compat.tensor import make_wrapper_subclass
 from tests.runtime.compat.test_dispatch import SeenOps
 
 aten = torch.ops.aten
@@ -36,3 +42,34 @@ def test_the_module_of_a_custom_op():
 
     assert ops.custom_op_module("compat_test::twice") == __name__
     assert ops.custom_op_module("aten::add") is None
+
+
+def test_the_named_ops():
+    assert ops.to_copy(torch.ones(1), dtype=torch.int8).dtype is torch.int8
+    data, sizes = ops.pack_padded_sequence(torch.arange(4).view(2, 2), torch.tensor([2, 1]), False)
+    assert (data.tolist(), sizes.tolist()) == ([0, 1, 2], [2, 1])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, SeenOps])
+def test_a_plain_tensor_refuses_the_data_of_a_remote_one(mode):
+    with mode():
+        plain, remote = torch.zeros(2), make_wrapper_subclass(RemoteTensor, (2,))
+        with pytest.raises(RuntimeError, match="incompatible"):
+            plain.data = remote
+        plain.data = torch.ones(1)
+    assert plain.tolist() == [1]
+
+
+def test_importing_opmesh_changes_no_aten_kernel_of_plain_tensors():
+    for name in om.__all__:
+        getattr(om, name)
+    ours = {
+        (name, line.partition(":")[0])
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+        for line in torch._C._dispatch_dump(name).splitlines()
+        if re.search(r"registered at \S*/opmesh(_runtime)?/\S*\.py:", line)
+        and "/torch/" not in line
+    }
+    assert ours == {("aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot")}
+    assert "PythonTLSSnapshot" not in str(torch._C._dispatch_keys(torch.ones(1)))

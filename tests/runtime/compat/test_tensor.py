@@ -85,3 +85,18 @@ def test_hook_tables_are_live_and_can_be_given_to_another_tensor():
     compat.post_accumulate_hooks(tensor).clear()
     tensor.backward()
     assert calls == ["before", "after", "after"]
+
+
+def test_a_subclasses_attributes_include_its_slots():
+    class Slotted(torch.Tensor):
+        __slots__ = ("unit",)
+
+    tensor, twin = (torch.ones(1).as_subclass(Slotted) for _ in range(2))
+    tensor.unit, tensor.note = "m", 3
+    compat.set_attributes(twin, compat.get_attributes(tensor))
+    assert (twin.unit, twin.note) == ("m", 3)
+
+
+def test_a_fake_tensor_is_a_tracing_subclass():
+    assert compat.is_tracing_subclass(torch._subclasses.FakeTensor)
+    assert not compat.is_tracing_subclass(Subclass)

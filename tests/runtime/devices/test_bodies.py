@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import opmesh as om
+from opmesh._execution.default_device import body_scope
+from opmesh._session.call_context import current_body
+from opmesh_runtime.devices.accelerator import Accelerator
 from tests.runtime.devices.lagging import LaggingDevice, pretend_gpus
 
 pytestmark = pytest.mark.usefixtures("fresh", "two_gpus")
@@ -81,3 +84,22 @@ def test_a_memory_limit_passes_over_tensors_that_have_no_storage():
     om.config.set_logical_device_configuration(gpu, [om.config.LogicalDeviceConfiguration(1)])
     rows = om.remote_call(lambda: torch.vmap(torch.sum)(torch.ones(2, 3)), target="GPU:0")
     assert rows.tolist() == [3, 3]
+
+
+def test_factories_use_the_device_except_in_optimizers_and_loaders(monkeypatch):
+    def place(self, name, part, whole):
+        Accelerator.__init__(self, name, part, whole)
+        self.torch_device = torch.device("meta")
+
+    def body():
+        weight = torch.ones(1, requires_grad=True)
+        weight.grad, optimizer = torch.ones(1), torch.optim.RMSprop([weight])
+        # A published function's body is inside another's, so a call passes two modes.
+        with body_scope(current_body.get()):
+            optimizer.step()
+            nested = torch.ones(1)
+        batch = next(iter(torch.utils.data.DataLoader([1.0])))
+        return [t.device.type for t in (weight, nested, optimizer.state[weight]["step"], batch)]
+
+    monkeypatch.setattr(LaggingDevice, "__init__", place)
+    assert om.remote_call(body, target="GPU:0") == ["meta", "meta", "cpu", "cpu"]

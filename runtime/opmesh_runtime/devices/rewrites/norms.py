@@ -1,6 +1,8 @@
-"""Layer and group norm of 16-bit inputs with float32 parameters, which only the CPU takes.
+"""Layer, group and batch norm, for devices whose kernels do not mean what the CPU's do.
 
-Autocast on a client leaves them so. Other devices compute them in float32, as their autocast would.
+Only the CPU takes 16-bit inputs with float32 parameters, as autocast on a client leaves them. Other
+devices compute those in float32. XLA's batch norm is made to be called by its own autograd layer,
+so there it is arithmetic. CUDA's agrees with the CPU's, and is used.
 """
 
 from __future__ import annotations

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from opmesh_runtime.compat.ops import pack_padded_sequence
+from opmesh_runtime.compat.pytree import tree_map_only
 from opmesh_runtime.tensors.schema import Schema, leaves
 
 #: PyTorch has no CUDA kernel for these.
@@ -87,7 +88,10 @@ def _bring_back(schema: Schema, result: Any, args: Any, kwargs: dict[str, Any]) 
 
 
 def pack_padded(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """The host packs the numbers of the rows, and the device gathers those."""
+    """Packs the numbers of the rows on the host, and gathers those rows on the device.
+
+    CUDA wants the lengths on the host, and XLA takes the wrong rows.
+    """
     numbers = torch.arange(input.shape[:2].numel(), device="cpu").view(input.shape[:2])
-    order, sizes = torch.ops.aten._pack_padded_sequence(numbers, lengths.cpu(), batch_first)
+    order, sizes = pack_padded_sequence(numbers, lengths.cpu(), batch_first)
     return input.flatten(0, 1).index_select(0, order.to(input.device)), sizes.to(input.device)

@@ -1,4 +1,7 @@
-"""The CPU's fused attention, as whichever kernel the device would pick for itself."""
+"""The CPU's fused attention and LSTM, as whichever kernels a device would pick for itself.
+
+Each backward op runs its forward op again, since no other device saves what the CPU's would.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,10 @@ def lstm(
     batch_first: bool,
     train: bool,
 ) -> tuple[Tensor, ...]:
-    """The last result is oneDNN's workspace, which the backward op does without."""
+    """One direction of one layer of oneDNN's LSTM, with time as its first axis.
+
+    The last result is oneDNN's workspace, which the backward op does without.
+    """
     biases = _biases(w_ih, b_ih, b_hh, has_biases)
     results = _layer(input, w_ih, w_hh, *biases, h, c, reverse=reverse, train=False)
     return *results, input.new_empty(0, dtype=torch.uint8)
