@@ -176,17 +176,22 @@ def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
             return [
                 sparse_indices(tensor),
                 sparse_values(tensor),
-                torch.tensor(tensor.is_coalesced()),
+                torch.tensor(tensor.is_coalesced(), device="cpu"),
             ]
         case "sparse_csr" | "sparse_bsr":
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         case "sparse_csc" | "sparse_bsc":
             return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
         case "per_tensor_affine":
-            scale = torch.tensor(tensor.q_scale(), dtype=torch.float64)
-            return [tensor.int_repr(), scale, torch.tensor(tensor.q_zero_point())]
+            scale = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
+            return [tensor.int_repr(), scale, torch.tensor(tensor.q_zero_point(), device="cpu")]
     scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-    return [tensor.int_repr(), scales, zeros, torch.tensor(tensor.q_per_channel_axis())]
+    return [
+        tensor.int_repr(),
+        scales,
+        zeros,
+        torch.tensor(tensor.q_per_channel_axis(), device="cpu"),
+    ]
 
 
 def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor:
@@ -199,5 +204,11 @@ def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]
         if layout == "sparse_coo":
             return codec.assemble_sparse(first, second, shape, bool(third))
         return torch.sparse_compressed_tensor(
-            first, second, third, shape, layout=getattr(torch, layout), check_invariants=True
+            first,
+            second,
+            third,
+            shape,
+            layout=getattr(torch, layout),
+            check_invariants=True,
+            device=second.device,
         )

@@ -68,7 +68,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value):
         return torch.stack([as_tensor(item) for item in value])
     with scope.entered(None):
-        return torch.tensor(value)
+        return torch.tensor(value, device="cpu")
 
 
 def fetched(value: Any) -> Any:

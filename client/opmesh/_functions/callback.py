@@ -27,6 +27,7 @@ from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_map
 
 OutDtypes = torch.dtype | Sequence[torch.dtype] | None
@@ -141,7 +142,7 @@ def _converted(value: Any, dtype: torch.dtype) -> torch.Tensor:
     value = _read_if_variable(value)
     # Given a dtype, as_tensor refuses a float that is to become an integer, if it is NumPy's.
     typed = hasattr(value, "dtype")
-    return torch.as_tensor(value, dtype=None if typed else dtype).to(dtype)
+    return to_tensor(value, dtype=None if typed else dtype).to(dtype)
 
 
 def _brought(value: Any, device: Any) -> Any:

@@ -124,7 +124,7 @@ class CallResult:
         if not (handles := [self.handles[index] for index in self.taped]):
             return ()
         # A graph that only the parameters of a Ref's object feed still needs an input here.
-        inputs = call.leaves or [torch.empty(0, requires_grad=True)]
+        inputs = call.leaves or [torch.empty(0, requires_grad=True, device="cpu")]
         return _RemoteGraph.apply(Ref(self.handles[-1]), handles, call, *inputs)  # type: ignore[no-untyped-call,no-any-return]
 
     def _contents(self, call: CallersGraph) -> list[Any]:

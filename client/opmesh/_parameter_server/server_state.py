@@ -141,7 +141,7 @@ class ServerState:
         def make(index: int, slot: TensorSlot) -> torch.Tensor:
             if index in tensors:
                 return tensors[index]  # type: ignore[no-any-return]
-            return torch.zeros((), dtype=slot.dtype).expand(slot.shape).detach()
+            return torch.zeros((), dtype=slot.dtype, device="cpu").expand(slot.shape).detach()
 
         with torch.inference_mode(False):
             assembled = AssembledObjects(

@@ -120,5 +120,7 @@ class _FetchRows(torch.autograd.Function):
         if gradient.is_sparse:
             gradient = gradient.coalesce()
             ids, gradient = ids[gradient.indices()[0]], gradient.values()
-        whole = torch.sparse_coo_tensor(ids[None], gradient, ctx.shape, check_invariants=False)
+        whole = torch.sparse_coo_tensor(
+            ids[None], gradient, ctx.shape, check_invariants=False, device=gradient.device
+        )
         return whole, None, None

@@ -272,7 +272,7 @@ class RunWriteOrder(WriteOrder):
         group = self._context.group
         if group.size > 1 and not group.count:
             # A write lets the servers forget earlier runs, so all must have finished those.
-            ReplicaContext(self._context).all_reduce(torch.zeros(()))
+            ReplicaContext(self._context).all_reduce(torch.zeros((), device="cpu"))
         write_id = self.now()
         self._writes += 1
         return ShardUpdate(write_id, self._oldest)

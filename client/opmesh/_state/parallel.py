@@ -16,6 +16,7 @@ from opmesh._session.executor import Executor
 from opmesh._state import packed
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.schema import leaves
 from opmesh_runtime.tensors.trees import tree_map
 
@@ -125,10 +126,12 @@ class ParallelDevice:
 def _put(value: Any, name: str) -> Any:
     device, value = scope.resolve(name), packed.select(value, name)
     if not _has_tensor(value) and not isinstance(value, dict):
-        value = torch.as_tensor(value)
+        value = to_tensor(value)
 
     def bring(leaf: Any) -> torch.Tensor:
-        return moves.bring(leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf), device)
+        return moves.bring(
+            leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf, device="cpu"), device
+        )
 
     return tree_map(bring, value)
 

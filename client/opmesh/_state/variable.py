@@ -16,6 +16,7 @@ from opmesh._session.handle import Handle
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors import shared_state
+from opmesh_runtime.tensors.raw import to_tensor
 
 #: Makes the assignments instead, in a function that may be run again.
 assigner: ContextVar[Callable[[Variable, torch.Tensor, str], None] | None] = ContextVar(
@@ -50,7 +51,7 @@ class Variable(remote.RemoteTensor):
             )
         device = scope.scope_or_home()
         with scope.entered(None):
-            tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
+            tensor = value if isinstance(value, torch.Tensor) else to_tensor(value)
             if tensor.layout is not torch.strided:
                 raise InvalidArgumentError(f"A variable must be dense, not {tensor.layout}.")
             tensor = remote.component(tensor, device.name)
@@ -105,7 +106,7 @@ class Variable(remote.RemoteTensor):
         with scope.entered(None), torch.no_grad():
             if not isinstance(value, torch.Tensor):
                 exact = self.dtype.is_floating_point or self.dtype.is_complex
-                value = torch.as_tensor(value, dtype=self.dtype if exact else None)
+                value = to_tensor(value, dtype=self.dtype if exact else None)
             if not torch.can_cast(value.dtype, self.dtype):
                 raise InvalidArgumentError(f"A {self.dtype} variable cannot hold {value.dtype}.")
             device = self._handle.device

@@ -9,7 +9,7 @@ import torch
 
 import opmesh as om
 from opmesh._execution.default_device import body_scope
-from opmesh._session.call_context import current_body
+from opmesh._session import call_context
 from opmesh_runtime.devices.accelerator import Accelerator
 from tests.runtime.devices.lagging import LaggingDevice, pretend_gpus
 
@@ -95,7 +95,7 @@ def test_factories_use_the_device_except_in_optimizers_and_loaders(monkeypatch):
         weight = torch.ones(1, requires_grad=True)
         weight.grad, optimizer = torch.ones(1), torch.optim.RMSprop([weight])
         # A published function's body is inside another's, so a call passes two modes.
-        with body_scope(current_body.get()):
+        with body_scope(call_context.current_body.get()):
             optimizer.step()
             nested = torch.ones(1)
         batch = next(iter(torch.utils.data.DataLoader([1.0])))

@@ -15,6 +15,7 @@ from opmesh._training.replica.exact import means
 from opmesh._training.replica.exact.means import Addends
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_map
 
 
@@ -65,14 +66,14 @@ def _reduce(op: str, weights: list[float], leaves: list[Any]) -> Any:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     known = [leaf.addends if isinstance(leaf, _Mean) else () for leaf in leaves]
     if op == "mean" and means.alike(known):
-        return torch.tensor(means.combine([t.item() for t in tensors], known, weights), dtype=dtype)
+        return torch.tensor(
+            means.combine([t.item() for t in tensors], known, weights), dtype=dtype, device="cpu"
+        )
     if op == "mean":
         wide = torch.promote_types(dtype, torch.float64)
         total = sum(w * tensor.to(wide) for w, tensor in zip(weights, tensors, strict=True))
         exact = dtype.is_floating_point or dtype.is_complex
-        return torch.as_tensor(total / sum(weights)).to(
-            dtype if exact else torch.get_default_dtype()
-        )
+        return to_tensor(total / sum(weights)).to(dtype if exact else torch.get_default_dtype())
     reduction = reduction_for(op, torch.int64 if (dtype, op) == (torch.bool, "sum") else dtype)
     staged = [reduction.stage(tensor.to(dtype)) for tensor in tensors]
     return reduction.finish(reduction.fold(staged), len(staged))
@@ -94,7 +95,7 @@ def _tensors(leaves: list[Any], verb: str) -> list[torch.Tensor]:
         if isinstance(leaf, torch.Tensor):
             return fetch(leaf).to_dense()  # type: ignore[no-any-return]
         try:
-            return torch.as_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+            return to_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
         except (TypeError, ValueError, RuntimeError):
             raise InvalidArgumentError(
                 f"strategy.{verb} takes tensors and numbers, not a {type(leaf).__name__}. "

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from opmesh._execution import modes
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
@@ -85,7 +84,7 @@ class Shipments:
 def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     body = current_body.get()
     assert body is not None
-    with modes.inference_mode(body.device):
+    with body.device.inference_mode():
         return users_code(fn, args, kwargs)
 
 

@@ -170,7 +170,7 @@ class BucketReducer:
             rows, values = gradient.indices().T, gradient.values()
         rows, values = torch.cat(group.gather_uneven(rows)), torch.cat(group.gather_uneven(values))
         return torch.sparse_coo_tensor(
-            rows.T, values, parameter.shape, check_invariants=False
+            rows.T, values, parameter.shape, check_invariants=False, device=values.device
         ).coalesce()
 
 

@@ -213,7 +213,7 @@ class RunContext(LocalRun):
             own = (
                 loss.detach()
                 if isinstance(loss, Tensor)
-                else torch.tensor(loss, dtype=torch.double)
+                else torch.tensor(loss, dtype=torch.double, device="cpu")
             )
             whole = self.reduce(own, "sum" if passes.summed else "mean", loss)
             loss = whole if isinstance(loss, Tensor) else whole.item()
@@ -261,7 +261,7 @@ class RunContext(LocalRun):
                 self.step.cache.drift.check(self, ENDING)
             if self.group.assignment.shared:
                 # Each client sees only its own replicas, so none may finish unless all do.
-                self.group.run(ALL_REDUCE, torch.zeros(1))
+                self.group.run(ALL_REDUCE, torch.zeros(1, device="cpu"))
         self._finished = True
 
     def _follow_buffers(self, what: str) -> None:

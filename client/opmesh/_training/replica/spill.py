@@ -30,7 +30,7 @@ class SpillFile:
         for tensor, old in zip((t for t in tensors if t.is_sparse), self._sparse, strict=True):
             tensor.data = old.clone()
         for piece in pieces_of([tensor for tensor in tensors if not tensor.is_sparse]):
-            values = torch.empty(piece.shape, dtype=piece.dtype)
+            values = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
             self._file.readinto(as_bytes(values).numpy().data)
             piece.copy_(values)
 

@@ -47,15 +47,17 @@ def share(
         items: list[Any] = [i if isinstance(i, Handle) else moves.bring(i, None) for i in parts[1]]
         descriptions = [_describe(item, cores) for item in items]
         header = pickle.dumps((parts[0], descriptions))
-        group.run(BROADCAST, torch.tensor(len(header)), source=source)
+        group.run(BROADCAST, torch.tensor(len(header), device="cpu"), source=source)
         group.run(BROADCAST, torch.frombuffer(bytearray(header), dtype=torch.uint8), source=source)
         # A lazy device would take a graph for each view.
         dense = (to_host(i) if is_lazy(i) else i for i in items if _is_dense(i))
         for pieces in _batched(piece for tensor in dense for piece in pieces_of([tensor])):
             group.run(BROADCAST, torch.cat([as_bytes(to_host(p)) for p in pieces]), source=source)
         return parts
-    size = group.run(BROADCAST, torch.tensor(0), source=source)
-    received = group.run(BROADCAST, torch.empty(int(size), dtype=torch.uint8), source=source)
+    size = group.run(BROADCAST, torch.tensor(0, device="cpu"), source=source)
+    received = group.run(
+        BROADCAST, torch.empty(int(size), dtype=torch.uint8, device="cpu"), source=source
+    )
     data, descriptions = pickle.loads(received.numpy().tobytes())
     wanted = make_room is not None
     if make_room is not None:
@@ -63,7 +65,9 @@ def share(
     items = [_make(each, body, cores if wanted else None) for each in descriptions]
     for pieces in _batched(pieces_of(list(filter(_is_dense, items)))):
         sizes = [piece.nbytes for piece in pieces]
-        flat = group.run(BROADCAST, torch.empty(sum(sizes), dtype=torch.uint8), source=source)
+        flat = group.run(
+            BROADCAST, torch.empty(sum(sizes), dtype=torch.uint8, device="cpu"), source=source
+        )
         for piece, values in zip(pieces, flat.split(sizes), strict=True) if wanted else ():
             piece.copy_(values.clone().view(piece.dtype).view(piece.shape))
     for index, each in enumerate(descriptions if wanted else ()):

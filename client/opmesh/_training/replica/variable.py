@@ -12,6 +12,7 @@ from opmesh._tensor import moves, remote
 from opmesh._training.replica.context import replica_context
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.collectives.control.spec import OPS
+from opmesh_runtime.tensors.raw import to_tensor
 
 AGGREGATIONS = (*OPS, "only_first_replica")
 
@@ -96,7 +97,7 @@ def update(variable: ReplicaVariable, value: torch.Tensor, method: str) -> Repli
 
 def fitted(variable: Shaped, value: Any) -> torch.Tensor:
     """The value in the variable's dtype and shape, or else an error."""
-    tensor = torch.as_tensor(value, dtype=None if _has_dtype(value) else _literal(variable.dtype))
+    tensor = to_tensor(value, dtype=None if _has_dtype(value) else _literal(variable.dtype))
     try:
         fits = torch.broadcast_shapes(tensor.shape, variable.shape) == variable.shape
     except RuntimeError:

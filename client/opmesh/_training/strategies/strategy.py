@@ -32,6 +32,7 @@ from opmesh._training.strategies.originals import Originals
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_map
 
 H = TypeVar("H", bound=Replicated[Any])
@@ -117,7 +118,7 @@ class Strategy:
             choices = ", ".join(variable.AGGREGATIONS)
             raise ValueError(f"aggregation must be one of {choices}, not {aggregation!r}.")
         with scope.entered(None):
-            tensor = torch.as_tensor(fetch(value))
+            tensor = to_tensor(fetch(value))
             learns = bool(trainable) and (tensor.is_floating_point() or tensor.is_complex())
             first = variable.make(tensor, name, aggregation, learns)
         (handle,) = self._install([first], MirroredVariable)

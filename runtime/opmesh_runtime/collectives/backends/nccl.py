@@ -165,7 +165,7 @@ class SupervisedBackend:
     def close_when_done(self) -> None:
         """Closes it once every process has finished what was launched. It never blocks."""
         # The last exchange shows that all have heard how the one before it ended.
-        word = torch.zeros(1, dtype=torch.uint8)
+        word = torch.zeros(1, dtype=torch.uint8, device="cpu")
         done: Promise[Tensor] = Promise()
         done.on_done(lambda _: self.close())
         self._jobs.put(
@@ -212,7 +212,7 @@ class SupervisedBackend:
             return False
         deadline = time.monotonic() + job.timeout + TIMEOUT_MARGIN
         result = self._await(job.launch(), deadline)
-        word = torch.zeros(1, dtype=torch.uint8)
+        word = torch.zeros(1, dtype=torch.uint8, device="cpu")
         self._await(self._hosts.all_gather(word, job.timeout), deadline)
         job.done.resolve(result)
         return True

@@ -19,6 +19,7 @@ from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.compat import torchmetrics
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_map
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ def _whole_value(run: RunContext, metric: Any, args: Any, kwargs: Any) -> torch.
     value = args[0] if args else kwargs.get("value")
     if not run.exact or (op := run.means.way_to_combine(value)) is None:
         return None
-    return run.reduce(torch.as_tensor(value).detach(), op, value).to(metric.device)
+    return run.reduce(to_tensor(value).detach(), op, value).to(metric.device)
 
 
 def _gather_arguments(run: RunContext, own: Any) -> Any:

@@ -15,15 +15,15 @@ import torch
 
 from opmesh._session.call_context import TrialEnded, leaves_no_trace
 from opmesh._tensor.remote import RemoteTensor
-from opmesh._tensor.scope import Mode
 from opmesh._training.replica.snapshot import copy_of, write_back
+from opmesh_runtime.compat.dispatch import DispatchMode
 from opmesh_runtime.compat.ops import OpOverload
 from opmesh_runtime.engine.failures import memory_key
 from opmesh_runtime.engine.invocation import passed_on
 from opmesh_runtime.tensors.schema import Schema, leaves, schema_of
 
 
-class Sandbox(Mode):
+class Sandbox(DispatchMode):
     """A dispatch mode that makes random ops constant, and takes back writes to heavy tensors."""
 
     def __init__(self, heavy: Sequence[torch.Tensor], jitter: bool) -> None:
@@ -90,7 +90,7 @@ class Sandbox(Mode):
                 value = (given("low", 0) + high) // 2
             case "randperm":
                 self.bounds.add(len(drawn))
-                value = torch.arange(len(drawn))
+                value = torch.arange(len(drawn), device="cpu")
             case _:
                 self.random = True
                 return drawn
@@ -104,7 +104,9 @@ class Sandbox(Mode):
             usable = type(tensor) is torch.Tensor and tensor.is_floating_point()
             if usable and tensor.layout is torch.strided and memory_key(tensor) not in given:
                 step = _epsilon(tensor) * (1 if _epsilon(tensor) > 1e-4 else 8)
-                signs = torch.randint(-1, 2, tensor.shape, generator=generator, dtype=torch.int8)
+                signs = torch.randint(
+                    -1, 2, tensor.shape, generator=generator, dtype=torch.int8, device="cpu"
+                )
                 tensor.addcmul_(tensor.nan_to_num(), signs.to(tensor), value=step)
 
 
