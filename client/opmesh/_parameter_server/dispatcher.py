@@ -38,12 +38,15 @@ if TYPE_CHECKING:
 _log = logging.getLogger("opmesh")
 
 # How soon a new worker is noticed, in seconds.
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _NOT_BEGUN = "  It has not begun, because its worker does not answer."
 
 
 class Dispatcher:
-    """Each job in flight has a thread. One more watches for new workers, and for stalls."""
+    """A scheduler's queue and its workers.
+
+    Each call in flight has a thread. One more thread watches for new workers and for stalls.
+    """
 
     def __init__(
         self, controller: TrainingController, states: weakref.WeakValueDictionary[int, ServerState]
@@ -54,19 +57,16 @@ class Dispatcher:
             controller.client, "worker", True, 1, controller.selector.patience
         )
         self._attempts = registry_of(controller.client.context)
-        self._lock = threading.RLock()  # Guards the fields below, the jobs and the workers.
+        self._lock = threading.RLock()  # Guards the fields below, the calls and the workers.
         self._stalls = StallPolicy()
         self._queue: deque[ScheduledCall] = deque()
-        self._workers: dict[
-            PeerDevice, SchedulerWorker
-        ] = {}  # The one that has been free longest is first.
+        # The worker that has been free longest is first.
+        self._workers: dict[PeerDevice, SchedulerWorker] = {}
         self._resources: weakref.WeakValueDictionary[int, PerWorker[Any]] = (
             weakref.WeakValueDictionary()
         )
         self._failure: ScheduledCall | None = None  # Until it is reported.
-        self._failed_resources: set[int] = (
-            set()
-        )  # Resources whose failure is not to be reported again.
+        self._failed_resources: set[int] = set()  # Their failures are not reported again.
         self._failures_seen = 0
         self._idle: Promise[None] | None = None  # Set while anything is queued or in flight.
         self._watching = False
@@ -101,7 +101,7 @@ class Dispatcher:
             raise
 
     def interrupt(self) -> None:
-        """Ctrl-C has ended a wait, so nothing is left to hold up the next."""
+        """Cancels every call after Ctrl-C has ended a wait, so that none holds up the next."""
         with self._lock:
             calls = [*self._queue, *(w.call for w in self._workers.values() if w.call)]
             self._queue.clear()
@@ -112,7 +112,7 @@ class Dispatcher:
     def settle(self) -> BaseException | None:
         self.drain()
         with self._lock:
-            # It is still left to the scheduler's own next call, as if the future had not been read.
+            # A failure that its future has raised is still left for the scheduler's next call.
             if self._failure is None or self._failure.was_read or self._client.closed:
                 return None
             return self._report()
@@ -180,21 +180,20 @@ class Dispatcher:
             self._workers |= known
 
     def _assign(self, worker: SchedulerWorker) -> None:
-        """It makes its resources before it takes a function."""
+        """Gives a free worker a resource to make, or else the next function."""
         resources = dict(self._resources)
         worker.resources &= resources.keys()
-        if lacking := [each for key, each in resources.items() if key not in worker.resources]:
-            worker.resources.add(lacking[0]._id)
-            call = ScheduledCall(
-                lacking[0]._arguments(worker.device), self._withdraw, lacking[0]._id
-            )
+        key = next((key for key in resources if key not in worker.resources), None)
+        if key is not None:
+            worker.resources.add(key)
+            call = ScheduledCall(resources[key]._arguments(worker.device), self._withdraw, key)
         elif self._queue and self._queue[0].ready:
             call = self._queue.popleft()
         else:
             return
         if (arguments := call.arguments) is not None:
             worker.call, call.failures_seen = call, self._failures_seen
-            first, call.attempt = (call.attempt is None, self._attempts.issue(worker, call.attempt))
+            first, call.attempt = call.attempt is None, self._attempts.issue(worker, call.attempt)
             if first:
                 retire = functools.partial(self._attempts.retire, call.attempt)
                 call.settled.on_done(lambda _: retire())
@@ -247,12 +246,9 @@ class Dispatcher:
                 self._queue.appendleft(call)
 
     def _fail(self, call: ScheduledCall, error: OpmeshError) -> None:
-        """Jobs that were in flight together fail together, so only the first is reported."""
-        if (
-            call.fail(error)
-            and call.failures_seen == self._failures_seen
-            and call.resource not in self._failed_resources
-        ):
+        """Calls that were in flight together fail together, so only the first is reported."""
+        is_first = call.failures_seen == self._failures_seen
+        if call.fail(error) and is_first and call.resource not in self._failed_resources:
             if call.resource is not None:
                 self._failed_resources.add(call.resource)
             self._failures_seen += 1
@@ -281,7 +277,7 @@ class Dispatcher:
 
     def _watch(self) -> None:
         while True:
-            self._client._closing.wait(_LOOK_SECONDS)
+            self._client._closing.wait(_POLL_SECONDS)
             with self._lock:
                 self._advance()
                 if self._client.closed or not self._needs_watching():
@@ -297,9 +293,9 @@ class Dispatcher:
         (sent, since), timeout = call.running, self._controller.selector.timeout
         seconds = time.monotonic() - since
         if seconds >= timeout:
-            call.stall, work = ("ended", functools.partial(_time_out, call, device, sent, timeout))
+            call.stall, work = "ended", functools.partial(_time_out, call, device, sent, timeout)
         elif call.stall is None and seconds >= self._stalls.threshold(call.name):
-            call.stall, work = ("reported", functools.partial(_report, call, device, sent, seconds))
+            call.stall, work = "reported", functools.partial(_report, call, device, sent, seconds)
         else:
             return
         threads.spawn(work, "opmesh-scheduled-stall")

@@ -1,16 +1,15 @@
 """Applies each write of a scheduled function once, however often the function is run.
 
-The client gives each attempt a ticket, and the function numbers its writes to each target. Whoever
-holds the target keeps a receipt of how many it has applied, and skips those in a later attempt.
-A ticket also says which functions and workers still count. So receipts are kept only for the
-functions in flight, and a worker that was given up for lost is refused if it writes after all.
+The client gives each attempt a token, and the function numbers its writes to each target. The task
+that holds the target counts the writes that it has applied, and skips them in a later attempt. A
+token also lists the calls and workers that are still live. So counts are kept only for calls in
+flight, and a worker that was given up for lost is refused if it writes after all.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import threading
 import weakref
@@ -21,30 +20,32 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from opmesh._functions.calls import Call
-from opmesh._functions.serialized import SerializedFunction
+from opmesh._functions.internal import InternalCalls
 from opmesh._session.ambient import current_body, current_client, current_executor
 from opmesh._state.variable import Variable, assigner
 from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.engine.context import Context
 
+_variable_calls = InternalCalls("Variable.")
+
 
 class AttemptToken(NamedTuple):
-    """For one attempt at a scheduled function."""
+    """Identifies one attempt at a scheduled function, and fences off lost workers."""
 
     registry: int
-    #: Larger than that of each earlier ticket of its issuer.
+    #: This is larger than the serial of each earlier token from the same registry.
     serial: int
-    #: The serial of the function's first ticket.
+    #: The id of the scheduled call, which is the serial of its first token.
     call: int
     worker: int
-    #: As of its issue: the functions that may yet run again, and the workers that are not lost.
+    #: When it was issued: the calls that might yet run again, and the workers that were not lost.
     calls: frozenset[int]
     workers: frozenset[int]
 
 
 class TrackedWorker(Protocol):
-    """A worker, as the client has it."""
+    """What the registry needs to know of a worker."""
 
     @property
     def id(self) -> int: ...
@@ -54,7 +55,7 @@ class TrackedWorker(Protocol):
 
 
 class AttemptRegistry:
-    """The client's side. One serves all its schedulers, since they may share a variable."""
+    """Issues a client's tokens. Its schedulers share one, since they may share a variable."""
 
     def __init__(self) -> None:
         self._id, self._serials = random_id(), itertools.count(1)
@@ -63,7 +64,7 @@ class AttemptRegistry:
         self._workers: weakref.WeakSet[TrackedWorker] = weakref.WeakSet()
 
     def issue(self, worker: TrackedWorker, earlier: AttemptToken | None) -> AttemptToken:
-        """`earlier` is that of the function's last attempt, if it has had one."""
+        """Makes a token. `earlier` is that of the call's last attempt, if it has had one."""
         with self._lock:
             serial = next(self._serials)
             call = serial if earlier is None else earlier.call
@@ -73,14 +74,14 @@ class AttemptRegistry:
             return AttemptToken(self._id, serial, call, worker.id, frozenset(self._calls), workers)
 
     def retire(self, attempt: AttemptToken) -> None:
-        """Its function will not run again."""
+        """Notes that the token's call will not run again."""
         with self._lock:
             self._calls.discard(attempt.call)
 
 
 @dataclass
 class WriteProgress:
-    """Of one function's writes to one target. Its user holds `lock`, or a lock of the target's."""
+    """How far one call's writes to one target have come. `lock`, or the target's, guards it."""
 
     #: The number of the first write that has not been applied.
     applied: int = 0
@@ -90,7 +91,7 @@ class WriteProgress:
 
 
 class AppliedWrites:
-    """One issuer's, on one server."""
+    """One server's record of the writes that it has applied for one registry's calls."""
 
     def __init__(self, first: AttemptToken) -> None:
         self._latest = first
@@ -119,17 +120,16 @@ def registry_of(context: Context) -> AttemptRegistry:
 
 
 def progress_of(attempt: AttemptToken, target: Hashable) -> WriteProgress:
-    """On the task that holds the target. It raises if the ticket's worker no longer counts."""
+    """Runs on the task that holds the target. It raises if the token's worker has been lost."""
     with _lock:
         by_registry = _applied.setdefault(current_client().context, {})
-        return by_registry.setdefault(attempt.registry, AppliedWrites(attempt)).find(
-            attempt, target
-        )
+        writes = by_registry.setdefault(attempt.registry, AppliedWrites(attempt))
+        return writes.find(attempt, target)
 
 
 @contextlib.contextmanager
 def applied_once(attempt: AttemptToken) -> Iterator[None]:
-    """For the assignments that the calling function makes in the block."""
+    """A scope in which each assignment to an `om.Variable` is applied once across attempts."""
     counts: collections.Counter[tuple[str, int]] = collections.Counter()
 
     def assign(variable: Variable, value: torch.Tensor, how: str) -> None:
@@ -137,18 +137,13 @@ def applied_once(attempt: AttemptToken) -> Iterator[None]:
         target = device.name, variable._handle.storage.id
         args = (variable, value.detach(), how, attempt, target, counts[target])
         counts[target] += 1
-        Call(_shipment(), args, {}, device).run()
+        Call(_variable_calls.serialized(_assign), args, {}, device).run()
 
     outer = assigner.set(assign)
     try:
         yield
     finally:
         assigner.reset(outer)
-
-
-@functools.cache
-def _shipment() -> SerializedFunction:
-    return SerializedFunction(_assign, "Variable.assign")
 
 
 def _assign(
@@ -159,12 +154,12 @@ def _assign(
     target: tuple[str, int],
     number: int,
 ) -> None:
-    """On the variable's device."""
+    """Runs on the variable's device."""
     progress, body = progress_of(attempt, target), current_body.get()
     assert body is not None
     with progress.lock:
         if number >= progress.applied:
-            body.commit()  # The caller's loss must not come between the write and its receipt.
+            body.commit()  # The caller's loss must not come between the write and its record.
             variable._update(value, how)
             current_executor().wait()
             progress.applied = number + 1

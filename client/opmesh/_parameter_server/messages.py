@@ -1,7 +1,8 @@
-"""What workers and the client tell parameter servers, and what those answer.
+"""What workers and the client tell parameter servers, and what the servers answer.
 
-A *bundle* is the objects of one `replicate` call. Each server has a *shard* of it: some of its
-tensors, by slot, and their optimizer state. The first also has its Python state, as *cells*.
+The objects of one `replicate` call are one *server state*. Each server has a *server shard* of it:
+some of its tensors, by slot, and their optimizer state. The first server also has its Python state,
+as *fields*.
 """
 
 from __future__ import annotations
@@ -12,16 +13,16 @@ import torch
 
 from opmesh._parameter_server.exactly_once import AttemptToken
 
-#: A holder's number, and a key in it. See `fields.py`.
+#: A holder's number, and a key in it. See `python_state.py`.
 Field = tuple[int, str | bytes]
-#: A tensor's slot, or a cell.
+#: A tensor's slot, or a field.
 Key = int | Field
-#: Each write gives its key a new stamp. Here are the stamps and values that a reader lacks.
+#: The versions and values that a reader lacks. Each write gives its key a new version.
 Delta = dict[Key, tuple[int, Any]]
 
 
 class StateAddress(NamedTuple):
-    """Of a bundle."""
+    """Where a server state lives."""
 
     id: int
     #: The devices that have a shard of it.
@@ -29,11 +30,11 @@ class StateAddress(NamedTuple):
 
 
 class WriteId(NamedTuple):
-    """The place of a write in a strategy's runs. It is alike on each replica, and in a replay."""
+    """The place of a write in a strategy's runs. It is alike on each replica and in a replay."""
 
     run: int
     write: int
-    #: Then `run` is the `job` of a ticket, and `write` counts that function's writes to one bundle.
+    #: If set, `run` is the id of a scheduled call, and `write` counts its writes to one state.
     scheduled: bool = False
 
 
@@ -41,7 +42,7 @@ class OptimizerStep(NamedTuple):
     """One `optimizer.step()`, for the parameters of one server."""
 
     optimizer: int
-    #: The caller's, with slots for parameters.
+    #: The caller's `param_groups`, with slots in place of parameters.
     groups: list[dict[str, Any]]
     attributes: dict[str, Any]
     gradients: dict[int, torch.Tensor]
@@ -51,13 +52,13 @@ class TensorWrite(NamedTuple):
     """A tensor that a function has changed."""
 
     value: torch.Tensor
-    #: If the tensor no longer has this stamp, any `difference` is added to it instead.
+    #: If the tensor no longer has this version, any `difference` is added to it instead.
     version: int
     difference: torch.Tensor | None
 
 
 class ShardUpdate(NamedTuple):
-    """A shard applies all of it at once, in the order of these fields."""
+    """One change to a shard, which applies it all at once, in the order of these attributes."""
 
     #: None for the client's own writes.
     write_id: WriteId | None = None
@@ -71,13 +72,15 @@ class ShardUpdate(NamedTuple):
     #: For some optimizers, a new state of their parameters, by slot.
     states: dict[int, dict[int, Any]] | None = None
     step: OptimizerStep | None = None
-    #: Set by a scheduled function.
+    #: Only a scheduled function sets this.
     attempt: AttemptToken | None = None
 
 
 class UpdateResult(NamedTuple):
+    """A shard's answer to an update."""
+
     delta: Delta
-    #: The update was refused, and the news has the cells that the caller lacks.
+    #: Whether the update was refused. The delta then has the fields that the caller lacks.
     conflict: bool = False
     #: What the step has set in each of the optimizer's groups, and lastly among its attributes.
     settings: list[dict[str, Any]] | None = None

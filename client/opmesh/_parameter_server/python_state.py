@@ -1,8 +1,8 @@
-"""The Python state of a bundle's objects, as small values that can be written one by one.
+"""The Python state of replicated objects, as small values that can be written one by one.
 
-Every copy of a bundle starts from one pickle, so all number its containers alike. A *cell* is an
-entry of one of its dicts, such as an attribute, or all of a list, a set or a random generator. A
-value refers to the bundle's original objects by number, and carries anything else by value.
+Every working copy starts from one pickle, so all number their containers alike. A *field* is an
+entry of a dict, such as an attribute, or all of a list, a set or a random generator. A value refers
+to the original objects by number, and carries anything else by value.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _WHOLE = ""
 
 
 class PythonState:
-    """The thread that is using the objects owns it."""
+    """The fields of one copy of the objects. The thread that is using the objects owns it."""
 
     def __init__(
         self, objects: list[Any], tensors: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]
@@ -59,7 +59,7 @@ class PythonState:
             for number, value in enumerate(self._originals)
             if type(value) not in _ATOMS
         }
-        #: Each cell's value in the blueprint, and as it was last read from the server.
+        #: Each field's value in the skeleton, and as it was last read from the server.
         self._first = dict(self._scan())
         self._base = dict(self._first)
         #: The encodings of those in `_base` that can change without being assigned to.
@@ -69,7 +69,7 @@ class PythonState:
         self.versions: dict[Key, int] = {}
 
     def changes(self) -> dict[Field, bytes]:
-        """The cells that differ from what was last read, encoded."""
+        """The fields that differ from what was last read, encoded."""
         changes, gone = {}, set(self._base)
         for field, value in self._scan():
             gone.discard(field)
@@ -87,7 +87,7 @@ class PythonState:
                 self.versions[field] = version
 
     def forget(self, fields: Iterable[Field]) -> None:
-        """Puts them back as in the blueprint, so that the next read brings the server's values."""
+        """Resets the fields to the skeleton, so that the next read brings the server's values."""
         for field in fields:
             self._settle(field, self._first.get(field, ABSENT))
             self.versions.pop(field, None)
@@ -101,11 +101,11 @@ class PythonState:
         return self._base.get(field, ABSENT)
 
     def number_of(self, container: Any) -> int | None:
-        """The first half of its cells. None if it was not in the blueprint."""
+        """The first half of the container's fields. None if it was not in the skeleton."""
         return self._holder_numbers.get(id(container))
 
     def place(self, field: Field) -> tuple[Any, Any]:
-        """Its holder and its key there, which is ABSENT if it is all of the holder."""
+        """The field's holder and its key there. The key is ABSENT if it is all of the holder."""
         number, name = field
         holder = self._holders[number]
         if not isinstance(holder, dict):
@@ -202,6 +202,8 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class _FieldPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a field's value, with numbers in place of the original objects."""
+
     def __init__(self, numbers: dict[int, int]) -> None:
         self._file, self._numbers = io.BytesIO(), numbers
         super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -238,6 +240,8 @@ def _decode_tensor(data: bytes) -> torch.Tensor:
 
 
 class _FieldUnpickler(BaseUnpickler):
+    """Loads what a `_FieldPickler` has written."""
+
     def __init__(self, data: bytes, originals: list[Any]) -> None:
         super().__init__(data)
         self._originals = originals

@@ -1,4 +1,4 @@
-"""A scheduled function, as the client keeps it, and its future."""
+"""The client's side of a scheduled function: its record, its future, and an attempt at it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 from opmesh._execution.exceptions import pickle_exception
 from opmesh._functions.calls import Call
 from opmesh._functions.future import Future
+from opmesh._functions.internal import InternalCalls
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import server_calls, step_session
 from opmesh._parameter_server.exactly_once import AttemptToken
@@ -17,7 +18,6 @@ from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import client
 from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
-from opmesh._training.controller.calls import shipment_of
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.per_replica import (
     PerReplica,
@@ -34,14 +34,20 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine.metrics import RecoveryCause
 
 T = TypeVar("T")
+_calls = InternalCalls("a scheduler's ")
 
 
 class _AnyWorker(NamedTuple):
+    """Stands for the device of a call in the messages of its future."""
+
     name: str
 
 
 class ScheduledCall:
-    """Its dispatcher's lock guards it. It has what a `Future` needs of a call."""
+    """A scheduled function, with what a `Future` needs of a `Call`.
+
+    Its dispatcher's lock guards it.
+    """
 
     device = _AnyWorker("any worker")
 
@@ -56,13 +62,13 @@ class ScheduledCall:
         self.arguments: RunArguments | None = arguments
         #: The id of the per-worker resource that it makes, if it makes one.
         self.resource = resource
-        #: How many failures had been met when it was started.
+        #: How many failures its dispatcher had seen when it was started.
         self.failures_seen = 0
         #: How many workers in a row were lost while they had it.
         self.losses = 0
         #: Why it is being run again, if it is.
         self.retry_cause: RecoveryCause | None = None
-        #: That of its latest attempt.
+        #: The token of its latest attempt.
         self.attempt: AttemptToken | None = None
         #: While an attempt is on its worker: its call, once it has one, and since when. The
         #: attempt's thread sets it.
@@ -96,7 +102,7 @@ class ScheduledCall:
         return results.unpack(*self.settled.value)
 
     def cancel_with(self, manager: CancelToken) -> None:
-        """Is cancelled with it. It needs no lock."""
+        """Has the call cancelled when the token is. It needs no lock."""
         manager.add(self.cancel)
         self.settled.on_done(lambda _: manager.remove(self.cancel))
 
@@ -154,7 +160,7 @@ AttemptResult = tuple[bytes, list[Any]] | OpmeshError
 
 
 class SchedulerWorker:
-    """One start of a process. The dispatcher's lock guards it, but for `attempt`."""
+    """One incarnation of a worker. The dispatcher's lock guards all but `attempt`."""
 
     def __init__(self, device: PeerDevice, scheduler: int, controller: TrainingController) -> None:
         self.id, self.device = random_id(), device
@@ -162,11 +168,11 @@ class SchedulerWorker:
         #: The resources that it has been asked to make.
         self.resources: set[int] = set()
         self._scheduler, self._controller = scheduler, controller
-        self._cache: Ref[step_session.WorkerCache] | None = None  # The thread of its job owns this.
+        self._cache: Ref[step_session.WorkerCache] | None = None  # Its call's thread owns this.
 
     @property
     def lost(self) -> bool:
-        """Decided by its link alone: an error that names another task says nothing of this one."""
+        """Only the link decides this: an error that names another task says nothing of it."""
         return self.device.peer.link.error is not None
 
     @property
@@ -177,9 +183,9 @@ class SchedulerWorker:
     def attempt(
         self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]
     ) -> AttemptResult:
-        """On a thread of its own. It raises nothing."""
+        """Runs the call once, on a thread of its own. It raises nothing."""
         try:
-            self._controller.drain()  # Not under the job's token, which must not stop a recovery.
+            self._controller.drain()  # Not under the call's token, which must not stop a recovery.
             for argument in arguments.per_replica:
                 argument._await()
             current_token.set(call.token)
@@ -192,10 +198,7 @@ class SchedulerWorker:
         self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]
     ) -> AttemptResult:
         if self._cache is None:
-            create = Call(
-                shipment_of(step_session.create_cache), (self._scheduler,), {}, self.device
-            )
-            self._cache = create.run_outside_lanes(math.inf)
+            self._cache = _calls.run(self.device, step_session.create_cache, self._scheduler)
         (order,) = arguments.orders(
             self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1), ()
         )

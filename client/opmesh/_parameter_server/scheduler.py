@@ -1,4 +1,4 @@
-"""`om.Scheduler`."""
+"""`om.Scheduler`, and the resources that each of its workers makes for itself."""
 
 from __future__ import annotations
 
@@ -141,6 +141,8 @@ class PerWorker(Generic[T]):
 
 
 class _MakeIterator:
+    """The function that makes the resource `iter(resource)`."""
+
     def __init__(self, iterable: Any) -> None:
         self._iterable = iterable
 

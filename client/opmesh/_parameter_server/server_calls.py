@@ -26,12 +26,12 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.tensors.trees import tree_map
 
 _calls = internal.InternalCalls("a parameter server's ")
-#: By bundle and device. Only the client has a `Ref` to each, so a lost worker leaks none.
+#: By state and device. Only the client has a `Ref` to each, so a lost worker leaks none.
 _shards: weakref.WeakValueDictionary[tuple[int, str], ServerShard] = weakref.WeakValueDictionary()
 
 
 class ServerRequest(NamedTuple):
-    """`method(shard, *args)`, on one server."""
+    """A call of `method(shard, *args)` on one server."""
 
     server: str
     state_id: int
@@ -45,7 +45,7 @@ def create_shard(server: str, state_id: int, *contents: Any) -> Ref[ServerShard]
 
 
 def call_servers(requests: Sequence[ServerRequest], by_handle: bool = False) -> list[Any]:
-    """Asks the servers side by side. The answers' tensors are copied, unless `by_handle` is set."""
+    """Calls the servers concurrently. Results' tensors are copied, unless `by_handle` is set."""
     calls = [functools.partial(_call_server, request, by_handle) for request in requests]
     pending = [_start(call) for call in calls[1:]]
     outcomes = [*map(_catch, calls[:1]), *(promise.result() for promise in pending)]
@@ -57,7 +57,7 @@ def call_servers(requests: Sequence[ServerRequest], by_handle: bool = False) -> 
 
 
 def bring(data: bytes, contents: list[Any]) -> tuple[bytes, list[Any]]:
-    """Completes what `results.pack` has made with the tensors that it left on their device."""
+    """Copies here the tensors that `results.pack` has left on their device."""
     left = remote.RemoteTensor
     return data, [moves.copy_value(c, None) if type(c) is left else c for c in contents]
 
@@ -67,9 +67,9 @@ def skeleton_of(shard: ServerShard) -> Any:
 
 
 def contents_of(shard: ServerShard, slots: list[int], states: bool) -> Any:
-    """Those tensors, the optimizers' state if wanted, and the cells."""
+    """The tensors of those slots, the optimizers' state if it is wanted, and the fields."""
     tensors = {slot: shard.tensors[slot] for slot in slots}
-    # New containers, since an answer that leaves its tensors is pickled after the shard's turn.
+    # The containers are copied, since an answer by handle is pickled after the lock is released.
     return tensors, tree_map(lambda x: x, shard.states) if states else [], shard.fields()
 
 
@@ -84,9 +84,8 @@ def overwrite(
 
 
 def _call_server(request: ServerRequest, by_handle: bool) -> Any:
-    answer = _call(
-        request.server, _serve, request.state_id, request.method, request.args, by_handle
-    )
+    server, state_id, method, args = request
+    answer = _call(server, _serve, state_id, method, args, by_handle)
     with scope.entered(None):
         return answer if by_handle else results.unpack(*bring(*answer))
 
@@ -118,7 +117,7 @@ def _create_shard(
 ) -> Ref[ServerShard]:
     tensors, classes, states = pickling.put_together(pickling.freeze(parts), local=True)
     shard = _shards[state_id, home_name()] = ServerShard(tensors, tables, classes, states, skeleton)
-    return Ref(current_client().keep(shard, home_name()))
+    return Ref(internal.keep(shard))
 
 
 def _serve(

@@ -1,4 +1,4 @@
-"""One server's part of a bundle."""
+"""One server's part of a server state, and the log of what has been overwritten in it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from opmesh._parameter_server.exactly_once import progress_of
 from opmesh._parameter_server.messages import (
@@ -29,11 +28,21 @@ from opmesh._session.ambient import current_client
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.compat.dispatch import no_autocast
+from opmesh_runtime.compat.pytree import tree_leaves
+from opmesh_runtime.compat.tensor import sparse_indices
 from opmesh_runtime.engine.handles import HandleTable
+
+#: How much the undo log keeps of a scheduled function's writes before its latest.
+_EARLIER_BYTES = 16 << 20
+_EARLIER_WRITES = 64
 
 
 class ServerShard:
-    """Each caller holds `locked()` for its whole call, which guards all the fields."""
+    """Some tensors of a server state, their optimizer state, and perhaps its Python state.
+
+    Each caller holds `locked()` for its whole call, which guards all the attributes.
+    """
 
     def __init__(
         self,
@@ -59,7 +68,7 @@ class ServerShard:
         while not self._lock.acquire(timeout=WAIT_SLICE):
             check_cancelled()
         try:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), no_autocast():
                 yield
         finally:
             self._lock.release()
@@ -67,11 +76,11 @@ class ServerShard:
     def read(
         self, known: dict[Key, int], write_id: WriteId | None, keys: Iterable[Key] | None = None
     ) -> Delta:
-        """What differs from the `known` stamps, as it was before that turn. Never a table."""
+        """What differs from the `known` versions, as it was before that write. Never a table."""
         earlier = self._undo_log.before(write_id)
         delta: Delta = {}
         for key in self._versions if keys is None else keys:
-            version, value = earlier[key] if key in earlier else self._present(key)
+            version, value = earlier[key] if key in earlier else self._current(key)
             if value is not None and version != known.get(key):
                 delta[key] = version, value
         return delta
@@ -86,14 +95,14 @@ class ServerShard:
         write_id: WriteId | None,
         limit: tuple[float, float] | None,
     ) -> torch.Tensor:
-        """`ids` are sorted. `limit` has a `max_norm`, which a lookup imposes, and its type."""
+        """A table's rows at the sorted `ids`. `limit` is the lookup's `max_norm` and its type."""
         table = self.tensors[slot]
         if limit is not None and not self._undo_log.has_passed(write_id):
             torch.embedding_renorm_(table, ids, *limit)
         return self._undo_log.rows_before(write_id, slot, ids, table[ids])
 
     def update(self, update: ShardUpdate, known: dict[Key, int], wanted: list[int]) -> UpdateResult:
-        """Applies it, unless its turn has been had. The news is of the `wanted` slots after it."""
+        """Applies the update unless it is a repeat, and then reads the `wanted` slots."""
         write_id = update.write_id
         if write_id is None:
             self._undo_log.clear()
@@ -109,7 +118,7 @@ class ServerShard:
         return UpdateResult(delta, settings=self._undo_log.settings(write_id))
 
     def touch(self) -> None:
-        """Its tensors have been written through handles."""
+        """Notes that the tensors have been written through handles."""
         self._undo_log.clear()
         for slot in self.tensors.keys() - self._tables:
             self._versions[slot] = next(self._clock)
@@ -117,7 +126,7 @@ class ServerShard:
     def _update_once(
         self, update: ShardUpdate, known: dict[Key, int], wanted: list[int]
     ) -> UpdateResult:
-        """A scheduled function's, which an earlier attempt may have made."""
+        """Applies a scheduled function's update, unless an earlier attempt has made it."""
         write_id, step = update.write_id, update.step
         assert write_id is not None and update.attempt is not None
         progress = progress_of(update.attempt, self._id)
@@ -156,7 +165,7 @@ class ServerShard:
 
     def _account(self) -> None:
         states = [state for optimizer in self.states for state in optimizer.values()]
-        self._memory.enter([*self.tensors.values(), *tree_leaves(states)])
+        self._memory.track([*self.tensors.values(), *tree_leaves(states)])
 
     def _write(self, slot: int, write: TensorWrite, entry: UndoRecord) -> None:
         tensor, overtaken = self.tensors[slot], self._versions[slot] != write.version
@@ -165,34 +174,30 @@ class ServerShard:
             self.tensors[slot] = write.value.clone()
         elif overtaken and write.difference is not None:
             # A change from or to an infinity is no increment, so there the later write wins.
-            tensor.copy_(
-                (tensor + write.difference).where(write.difference.isfinite(), write.value)
-            )
+            finite = write.difference.isfinite()
+            tensor.copy_((tensor + write.difference).where(finite, write.value))
         else:
             tensor.copy_(write.value)
 
     def _step(self, step: OptimizerStep, entry: UndoRecord) -> list[dict[str, Any]]:
-        """The optimizer is made for this step, from the caller's settings and the state here."""
+        """Steps a new optimizer that has the caller's settings and this shard's state."""
         slots = [slot for group in step.groups for slot in group["params"]]
         parameters = {slot: torch.nn.Parameter(self.tensors[slot]) for slot in slots}
         states = self.states[step.optimizer]
         for slot, gradient in step.gradients.items():
             parameters[slot].grad = gradient
             if slot in self._tables:
-                entry.keep_rows(
-                    slot, self.tensors[slot], [gradient, *states.get(slot, {}).values()]
-                )
+                movers = [gradient, *states.get(slot, {}).values()]
+                entry.keep_rows(slot, self.tensors[slot], movers)
             else:
                 self._bump_version(slot, entry)
         groups = [{**g, "params": [parameters[slot] for slot in g["params"]]} for g in step.groups]
-        state = collections.defaultdict(
-            dict, {parameters[s]: states[s] for s in states.keys() & slots}
-        )
+        known = {parameters[slot]: states[slot] for slot in states.keys() & slots}
+        state = collections.defaultdict(dict, known)
         kind = self._classes[step.optimizer]
         optimizer = kind.__new__(kind)
-        Optimizer.__setstate__(
-            optimizer, {**step.attributes, "param_groups": groups, "state": state}
-        )
+        attributes = {**step.attributes, "param_groups": groups, "state": state}
+        Optimizer.__setstate__(optimizer, attributes)
         before = [dict(settings) for settings in (*groups, vars(optimizer))]
         optimizer.step()
         for slot, parameter in parameters.items():
@@ -204,23 +209,18 @@ class ServerShard:
             for old, new in zip(before, (*groups, vars(optimizer)), strict=True)
         ]
 
-    def _present(self, key: Key) -> tuple[int, Any]:
+    def _current(self, key: Key) -> tuple[int, Any]:
         value = self.tensors[key] if isinstance(key, int) else self._fields.get(key)
         return self._versions.get(key, 0), value
 
     def _bump_version(self, key: Key, entry: UndoRecord) -> None:
-        """Before the key is written."""
-        entry.keep(key, *self._present(key))
+        """Logs the key's value and gives it a new version. Call it before writing the key."""
+        entry.keep(key, *self._current(key))
         self._versions[key] = next(self._clock)
 
 
-#: How much is kept of a scheduled function's writes before its latest.
-_EARLIER_BYTES = 16 << 20
-_EARLIER_WRITES = 64
-
-
 class UndoRecord:
-    """What one update has overwritten. Without a turn, it keeps nothing."""
+    """What one update has overwritten. It keeps nothing for an update with no `WriteId`."""
 
     def __init__(self, write_id: WriteId | None) -> None:
         self.write_id = write_id
@@ -231,7 +231,7 @@ class UndoRecord:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """Once it is complete."""
+        """The size of the record, which must be complete."""
         kept = [value for _, value in (*self.values.values(), *self.rows.values())]
         return sum(each.nbytes if torch.is_tensor(each) else len(each or b"") for each in kept)
 
@@ -243,12 +243,20 @@ class UndoRecord:
         """A step moves the rows of its gradient, and those of any sparse momentum."""
         if self.write_id is not None:
             sparse = [t for t in movers if isinstance(t, torch.Tensor) and t.is_sparse]
-            ids = torch.cat([tensor._indices()[0] for tensor in sparse]).unique()
+            ids = torch.cat([sparse_indices(tensor)[0] for tensor in sparse]).unique()
             self.rows[slot] = ids, table[ids]
 
 
 class UndoLog:
-    """Its shard's lock guards it."""
+    """What a shard's latest runs, or the latest scheduled function to write, have overwritten.
+
+    A run that is replayed, or a replica that is behind the others, may find some of the run's
+    writes applied already. It reads the values from before them, so it works out the same writes,
+    and each server takes those that it still lacks. A scheduled function that runs again does the
+    same, unless another has written since, and then no single process's result is there to match.
+
+    The shard's lock guards the log.
+    """
 
     def __init__(self) -> None:
         self._entries: list[tuple[WriteId, UndoRecord]] = []
@@ -264,11 +272,11 @@ class UndoLog:
         return write_id is not None and not write_id.scheduled and write_id <= self._latest
 
     def forget(self, oldest: int) -> None:
-        """Before a run's write."""
+        """Drops all but the records of the runs from `oldest` on. Call it before a run's write."""
         self._entries = [(t, e) for t, e in self._entries if not t.scheduled and t.run >= oldest]
 
     def make_room(self, write_id: WriteId) -> None:
-        """Before a scheduled function's write."""
+        """Keeps only this function's latest records. Call it before a scheduled write."""
         own = [(t, e) for t, e in self._entries if t.scheduled and t.run == write_id.run]
         self._entries = own[-_EARLIER_WRITES:]
         while sum(entry.nbytes for _, entry in self._entries) > _EARLIER_BYTES:
@@ -294,7 +302,7 @@ class UndoLog:
         return rows
 
     def _since(self, write_id: WriteId | None) -> list[UndoRecord]:
-        """The latest first."""
+        """The records of that write and of later ones, the latest first."""
         return [e for its, e in reversed(self._entries) if write_id and _is_from(its, write_id)]
 
 
@@ -305,7 +313,10 @@ def _is_from(write_id: WriteId, start: WriteId) -> bool:
 
 
 class _MemoryAccount:
-    """Ids in this context's table, which are released with it. Its shard's lock guards it."""
+    """Makes a shard's memory count in `opmesh status` and the metrics, which see only handles.
+
+    It enters the tensors in the context's table until it is freed. The shard's lock guards it.
+    """
 
     def __init__(self) -> None:
         client = current_client()
@@ -313,8 +324,8 @@ class _MemoryAccount:
         self._ids: list[int] = []
         weakref.finalize(self, _release, self._table, self._ids, 0).atexit = False
 
-    def enter(self, values: Iterable[object]) -> None:
-        """The tensors among them replace those that were entered before."""
+    def track(self, values: Iterable[object]) -> None:
+        """The tensors among the values replace those that were tracked before."""
         layouts = (torch.strided, torch.sparse_coo)
         tensors = [v for v in values if isinstance(v, torch.Tensor) and v.layout in layouts]
         _release(self._table, self._ids, len(tensors))

@@ -1,4 +1,4 @@
-"""The objects of one `replicate` call, as the client has them: placed, read and loaded whole."""
+"""The client's side of objects that live on parameter servers, and its handles to them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 class ServerState:
-    """Immutable. Its shards are freed with it."""
+    """The objects of one `replicate` call. It is immutable, and its shards are freed with it."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class ServerState:
         return self._assemble(self.slots, states=True, by_handle=True)
 
     def store(self, view: AssembledObjects, index: int) -> None:
-        """Makes the truth of what has been loaded into one object of a view."""
+        """Writes to the servers what has been loaded into one object of a view."""
         changed = {id(optimizer) for optimizer in StateIndex(view.objects[index]).optimizers}
         servers, requests = self.skeleton.address.servers, []
         for server in servers:
@@ -110,7 +110,7 @@ class ServerState:
         server_calls.call_servers(requests)
 
     def read(self) -> torch.Tensor:
-        """The value of a bundle that is a variable."""
+        """The value of a state that is a variable."""
         request = ServerRequest(
             self.slots[0].server, self.id, server_calls.contents_of, ([0], False)
         )
@@ -157,7 +157,7 @@ class ServerState:
 
 
 def live_states(states: weakref.WeakValueDictionary[int, ServerState]) -> list[ServerState]:
-    """Unlike iterating over them, this is safe while another thread adds one."""
+    """Unlike iterating over the states, this is safe while another thread adds one."""
     return [state for reference in states.valuerefs() if (state := reference()) is not None]
 
 
@@ -214,7 +214,7 @@ class ServerObject(Replicated[T]):
             self._controller.ask(_load_gradients, *self._address, gradients, everywhere=True)
 
     def _gradients(self, view: Any) -> Gradients:
-        """The workers have them. They go to the servers, since workers need not see the folder."""
+        """Moves the workers' gradients to the servers, since workers need not see the folder."""
         homes = {key: moves.location(tensor) for key, tensor in state_tree.gradient_holders(view)}
 
         def to_servers(found: Gradients) -> Gradients:
@@ -228,7 +228,7 @@ class ServerObject(Replicated[T]):
         return self._controller.ask(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
 
     def _conclude(self) -> bool:
-        """Ends an accumulation. False if there is no worker, and so no gradient."""
+        """Ends an accumulation. Returns False if there is no worker, and so no gradient."""
         if working := bool(self._controller.places().devices):
             participants.end_accumulation(self._controller)
         return working
@@ -281,10 +281,10 @@ def _use(obj: Any) -> None:
 
 
 def _take_gradients(controller: int, state_id: int, index: int) -> Gradients:
-    kept = replica_of(controller).objects.get(state_id)
-    return {} if kept is None else state_tree.gradients_of(kept.objects[index])
+    cached = replica_of(controller).objects.get(state_id)
+    return {} if cached is None else state_tree.gradients_of(cached.objects[index])
 
 
 def _load_gradients(controller: int, state_id: int, index: int, saved: Gradients) -> None:
-    if (kept := replica_of(controller).objects.get(state_id)) is not None:
-        state_loader.load_gradients(kept.objects[index], saved)
+    if (cached := replica_of(controller).objects.get(state_id)) is not None:
+        state_loader.load_gradients(cached.objects[index], saved)

@@ -1,4 +1,4 @@
-"""A bundle's objects without their tensors: how that is drawn, and how it is built from."""
+"""Replicated objects without their tensors: how they are split, placed and rebuilt."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from opmesh._tensor import remote
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.modules import is_optimizer_hook_table, own_buffers, own_parameters
 
 _ORDINARY = (torch.Tensor, nn.Parameter, remote.RemoteTensor)
 _MACHINERY = ("state", "param_groups", "state_dict", "step")
@@ -38,12 +39,14 @@ class TensorSlot(NamedTuple):
 
 
 class Skeleton(NamedTuple):
+    """The objects of a server state, with slots in place of their tensors."""
+
     address: StateAddress
     #: The pickle of the objects, and of those of their optimizers that step on the servers.
     data: bytes
     #: For each slot: a `TensorSlot`, the `StateAddress` of a strategy's variable, or a constant.
     contents: list[Any]
-    #: If the bundle is a strategy's variable, its name and aggregation.
+    #: The name and the aggregation, if the state is a strategy's variable.
     variable: tuple[str | None, str] | None = None
 
     @property
@@ -87,7 +90,7 @@ class SkeletonPacker(PayloadPickler):
         return ask, (CurrentUnpickler, *arguments[1:], None, rebuild), *reduction[2:]
 
     def shard(self, slots: Sequence[int]) -> pickling.Parts:
-        """What the server of those slots starts with."""
+        """The initial contents of the shard that has those slots."""
         items = {slot: self.items[slot] for slot in slots}
         states = [
             {slot: optimizer.state[item] for slot, item in items.items() if item in optimizer.state}
@@ -99,7 +102,7 @@ class SkeletonPacker(PayloadPickler):
 
 
 class AssembledObjects:
-    """The objects of a blueprint, around the tensors that `make` gives for its slots."""
+    """The objects of a skeleton, around the tensors that `make` gives for its slots."""
 
     def __init__(
         self,
@@ -125,19 +128,20 @@ class AssembledObjects:
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Its attributes, but for its parameters, their state, and its hooks."""
+    """The optimizer's attributes, except its parameters, their state, and its hooks."""
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if name not in _MACHINERY
-        and not (name.startswith("_optimizer_") and name.endswith("hooks"))
+        if name not in _MACHINERY and not is_optimizer_hook_table(name)
     }
 
 
 class _SkeletonUnpacker(PayloadUnpickler):
+    """Loads a skeleton around tensors that may be parameters already."""
+
     def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
-        dressed = isinstance(self.contents[index], nn.Parameter)
-        return super().tensor(index, leaf, parameter and not dressed, grad, rebuild)
+        is_parameter = isinstance(self.contents[index], nn.Parameter)
+        return super().tensor(index, leaf, parameter and not is_parameter, grad, rebuild)
 
 
 def _here(constant: Any) -> Any:
@@ -146,7 +150,7 @@ def _here(constant: Any) -> Any:
 
 
 def _steps_on_servers(optimizer: Optimizer) -> bool:
-    """One that needs all its parameters at once, such as LBFGS or a wrapper, runs on the worker."""
+    """An optimizer that needs all its parameters at once, as LBFGS does, runs on the worker."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     held = StateIndex(settings_of(optimizer))
     return (
@@ -159,12 +163,10 @@ def _steps_on_servers(optimizer: Optimizer) -> bool:
 
 
 def _kinds(modules: Sequence[nn.Module]) -> dict[int, Any]:
-    kinds: dict[int, Any] = {
-        id(b): "buffer" for module in modules for b in module._buffers.values()
-    }
+    kinds: dict[int, Any] = {id(b): "buffer" for m in modules for b in own_buffers(m).values()}
     for module in modules:
         sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             # A weight that is tied to a dense layer is needed whole.
             table = sparse and name == "weight" and kinds.get(id(parameter)) != "parameter"
             kinds[id(parameter)] = "table" if table else "parameter"
@@ -185,7 +187,7 @@ def _content(item: Any, kinds: dict[int, Any]) -> Any:
 
 
 def place_tensors(pickler: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
-    """Its contents, with a server in each slot: the largest first, each to the emptiest."""
+    """The contents with a server in each slot: the largest first, each on the emptiest server."""
     contents, loads = list(pickler.contents), dict(loads)
     slots = {
         id(pickler.items[i]): i for i, each in enumerate(contents) if isinstance(each, TensorSlot)
@@ -207,5 +209,5 @@ def place_tensors(pickler: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
 
 
 def _treats_parameters_apart(optimizer: Optimizer) -> bool:
-    """Any but PyTorch's own may compute a statistic over all of them, such as a global norm."""
+    """An optimizer that is not PyTorch's may use all parameters at once, as for a global norm."""
     return type(optimizer).__module__.startswith("torch.optim.")

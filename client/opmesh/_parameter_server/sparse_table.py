@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.base.errors import UnimplementedError
+from opmesh_runtime.compat.dispatch import no_subclass_torch_function
+from opmesh_runtime.compat.tensor import IS_PARAMETER, make_wrapper_subclass
 
 aten = torch.ops.aten
 
@@ -26,9 +28,8 @@ _FACTORIES: dict[Any, Any] = {
 
 
 class SparseTable(torch.Tensor):
-    """A lookup fetches its rows, and runs on those as if they were the whole table."""
+    """A weight with no values. A lookup fetches its rows, and runs on those alone."""
 
-    _is_param = True
     _opmesh_hollow = True
     _source: RowSource
 
@@ -36,9 +37,7 @@ class SparseTable(torch.Tensor):
     def __new__(
         cls, shape: Any, dtype: torch.dtype, device: torch.device, source: RowSource
     ) -> SparseTable:
-        table: SparseTable = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=device
-        )
+        table: SparseTable = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         table._source = source
         return table
 
@@ -50,7 +49,7 @@ class SparseTable(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_torch_function():
             if func in _LOOKUPS:
                 return _look_up(func, _LOOKUPS[func].bind(*args, **(kwargs or {})).arguments)
             if func is torch.Tensor.__getitem__ and _is_ids(args[1]):
@@ -71,6 +70,9 @@ class SparseTable(torch.Tensor):
 
     def _opmesh_reduce(self, pickler: Any) -> NoReturn:
         _refuse("Sending it from a function")
+
+
+setattr(SparseTable, IS_PARAMETER, True)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -109,6 +111,8 @@ def _look_up(lookup: Callable[..., Any], given: dict[str, Any]) -> Any:
 
 
 class _FetchRows(torch.autograd.Function):
+    """Fetches a table's rows, and gives the table a sparse gradient."""
+
     @staticmethod
     def forward(ctx: Any, table: SparseTable, ids: torch.Tensor, limit: Any) -> torch.Tensor:
         ctx.ids, ctx.shape = ids, table.shape

@@ -6,7 +6,6 @@ import collections
 import copy
 import functools
 import math
-import sys
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -18,24 +17,28 @@ from opmesh._parameter_server.messages import Delta, Field
 from opmesh._parameter_server.python_state import ABSENT, PythonState
 from opmesh._parameter_server.traced_numbers import NUMBERS, TracedNumber, plain, recompute, trace
 from opmesh._training.replica.state_index import StateIndex
+from opmesh_runtime.compat import torchmetrics
+from opmesh_runtime.compat.modules import own_buffers
+from opmesh_runtime.compat.torchmetrics import UPDATE_COUNT
+from opmesh_runtime.compat.training import SPECTRAL_NORM_SUFFIXES, child_schedulers
 from opmesh_runtime.tensors.trees import tree_map
 
 #: A container's id, and a key or an index in it.
 _Location = tuple[int, Any]
 #: A longer list is a record, and not worth searching for running sums at every call.
 _MAX_TRACED_ITEMS = 1024
-#: Those of the normalization layers, and of spectral norm.
-_ESTIMATES = ("running_mean", "running_var", "_u", "_v")
+#: How the names of the normalization layers' and spectral norm's running buffers end.
+_ESTIMATES = ("running_mean", "running_var", *SPECTRAL_NORM_SUFFIXES)
 _ADDABLE = (int, float, np.number, np.ndarray, torch.Tensor)
 
 
 class StateMerger:
-    """For one function, from its first pull on. The function's thread owns it."""
+    """Tracks one function's changes from its first pull on. The function's thread owns it."""
 
     def __init__(self, fields: PythonState, objects: list[Any]) -> None:
         self._fields, self._objects = fields, objects
         state_index = StateIndex(objects)
-        self._metrics = [MetricMerger(each) for each in state_index.modules if is_metric(each)]
+        self._metrics = [MetricMerger(m) for m in state_index.modules if torchmetrics.is_metric(m)]
         self._metric_fields = {
             (fields.number_of(metric.attributes), name)
             for metric in self._metrics
@@ -44,7 +47,7 @@ class StateMerger:
         #: The tensors and arrays that the containers held, and the numbers that are traced.
         self._held: dict[_Location, torch.Tensor | np.ndarray[Any, Any]] = {}
         self._traced: dict[_Location, tuple[Any, TracedNumber]] = {}
-        #: Each contested cell's value before the function, and after it.
+        #: Each contested field's value before the function, and after it.
         self._contested: dict[Field, tuple[Any, Any]] = {}
         #: How far the others have moved the traced numbers that this function has changed too.
         self._moved: dict[Hashable, Any] = {}
@@ -53,7 +56,7 @@ class StateMerger:
         self._trace(state_index)
 
     def end(self) -> None:
-        """The function has ended. The numbers that it left alone become plain again."""
+        """Turns the numbers that the function has left alone back into plain ones, at its end."""
         for (_, key), (container, traced) in self._traced.items():
             present = key in container if isinstance(container, dict) else key < len(container)
             if present and container[key] is traced:
@@ -90,7 +93,7 @@ class StateMerger:
             metric.merge()
 
     def _trace(self, state_index: StateIndex) -> None:
-        """Leaves alone what is likely a constant, since torch.compile takes only plain numbers."""
+        """Traces the numbers, except likely constants: torch.compile takes only plain ones."""
         fields = self._fields
         in_modules = set(map(id, StateIndex(state_index.modules).containers))
         skipped = self._settings | {id(metric.attributes) for metric in self._metrics}
@@ -173,7 +176,7 @@ class StateMerger:
         return merged
 
     def _merge_part(self, base: Any, own: Any, theirs: Any, holder: Any, key: Any) -> Any:
-        """Either may have left this part of a cell alone."""
+        """Merges one part of a field, which either side may have left alone."""
         if self._fields.are_equal(base, own):
             return theirs
         if self._fields.are_equal(base, theirs):
@@ -186,13 +189,13 @@ def estimates_in(objects: list[Any]) -> list[torch.Tensor | None]:
     return [
         buffer
         for module in StateIndex(objects).modules
-        for name, buffer in module._buffers.items()
+        for name, buffer in own_buffers(module).items()
         if name.endswith(_ESTIMATES) or type(module).__module__.startswith("torch.ao.")
     ]
 
 
 def _add_change(base: Any, own: Any, theirs: Any) -> Any:
-    """Own, moved by as much as the others have moved the base. Where it cannot be, just own."""
+    """Moves `own` by as much as the others have moved `base`, if the values can be added."""
     own = plain(own)
     if not all(isinstance(each, _ADDABLE) for each in (base, own, theirs)):
         return own
@@ -221,9 +224,9 @@ def _schedulers(state_index: StateIndex) -> list[LRScheduler]:
 def _overtaken_schedulers(
     fields: PythonState, objects: list[Any], mine: dict[Field, bytes], delta: Delta
 ) -> list[tuple[LRScheduler, int]]:
-    """Those that both have stepped, with this function's number of steps."""
+    """The schedulers that both sides have stepped, with this function's number of steps."""
     found = list(filter(_counts_its_steps, _schedulers(StateIndex(objects))))
-    inner = {id(child) for s in found for child in getattr(s, "_schedulers", ())}
+    inner = {id(child) for s in found for child in child_schedulers(s)}
     overtaken = []
     for scheduler in found:
         number = fields.number_of(vars(scheduler))
@@ -238,17 +241,8 @@ def _counts_its_steps(scheduler: LRScheduler) -> bool:
     return not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
 
 
-_CACHES = ("_computed", "_forward_cache")
-_MERGEABLE = ("dim_zero_sum", "dim_zero_mean", "dim_zero_max", "dim_zero_min", "dim_zero_cat")
-
-
-def is_metric(value: object) -> bool:
-    torchmetrics = sys.modules.get("torchmetrics")
-    return torchmetrics is not None and isinstance(value, torchmetrics.Metric)
-
-
 class MetricMerger:
-    """One metric's, during one function.
+    """Merges one function's updates of a torchmetrics metric with those that others made.
 
     The function gets copies, so that each state that it changes is pushed as Python state, together
     with the others, whether `update` writes in place or assigns.
@@ -256,13 +250,14 @@ class MetricMerger:
 
     def __init__(self, metric: Any) -> None:
         self._metric, self.attributes = metric, vars(metric)
-        self._base = self._present()
+        self._defaults = torchmetrics.state_defaults(metric)
+        self._base = self._current()
         self.attributes.update({name: _copy(value) for name, value in self._base.items()})
         self._own = self._base
         #: The function's calls of `update`, if some state has no reduction that can merge it.
         self._calls: list[tuple[Any, Any]] | None = None
         self._update = metric.update
-        if not all(map(self._is_mergeable, metric._defaults)):
+        if not all(map(self._is_mergeable, self._defaults)):
             self._calls = []
             self.attributes["update"] = functools.partial(self._note_update, self._calls)
 
@@ -271,20 +266,20 @@ class MetricMerger:
         return list(self._base)
 
     def end(self) -> None:
-        """The function has returned. What it has not changed is put back as it was."""
+        """Puts back the states that the function has not changed, once it has returned."""
         self.attributes["update"] = self._update
-        self.attributes.update(dict.fromkeys(_CACHES))  # Another's update would outdate them.
-        self._own = self._present()
+        self.attributes.update(dict.fromkeys(torchmetrics.CACHES))  # Others' updates outdate them.
+        self._own = self._current()
         self.attributes.update({n: v for n, v in self._base.items() if _equal(v, self._own[n])})
 
     def merge(self) -> None:
-        """The metric has been given the others' states. This adds the function's own part."""
-        theirs, base, own = self._present(), self._base, self._own
-        counts = [states["_update_count"] for states in (base, own, theirs)]
+        """Adds the function's own part, once the metric has been given the others' states."""
+        theirs, base, own = self._current(), self._base, self._own
+        counts = [states[UPDATE_COUNT] for states in (base, own, theirs)]
         if self._calls is None:
             if counts[1] >= counts[0] and counts[2] >= counts[0]:
-                merged = {n: self._merged(n, theirs[n], counts) for n in self._metric._defaults}
-                own = merged | {"_update_count": counts[2] + counts[1] - counts[0]}
+                merged = {n: self._merged(n, theirs[n], counts) for n in self._defaults}
+                own = merged | {UPDATE_COUNT: counts[2] + counts[1] - counts[0]}
             elif counts[1] >= counts[0]:
                 return  # Another has reset it, which may as well have come after this function.
         elif counts[1] == counts[0] + len(self._calls):
@@ -299,30 +294,23 @@ class MetricMerger:
         if isinstance(own, list):
             return [*theirs, *own[len(base) :]]
         theirs, base = theirs.to(own.device), base.to(own.device)
-        match self._metric._reductions[name].__name__:
-            case "dim_zero_sum":
-                return theirs + (own - base)
-            case "dim_zero_max":
-                return torch.maximum(theirs, own)
-            case "dim_zero_min":
-                return torch.minimum(theirs, own)
-            case "dim_zero_cat":
-                return torch.cat([theirs, own[len(base) :]])
+        if (reduction := torchmetrics.reduction_of(self._metric, name)) != "mean":
+            return torchmetrics.merge_state(reduction, theirs, own, base)
         before, mine, others = counts
         return (theirs * others + own * mine - base * before) / max(others + mine - before, 1)
 
     def _is_mergeable(self, name: str) -> bool:
-        reduction = getattr(self._metric._reductions[name], "__name__", None)
-        return isinstance(self._metric._defaults[name], list) or reduction in _MERGEABLE
+        reduction = torchmetrics.reduction_of(self._metric, name)
+        return isinstance(self._defaults[name], list) or reduction not in ("none", "custom")
 
     def _note_update(self, calls: list[tuple[Any, Any]], /, *args: Any, **kwargs: Any) -> None:
         # `forward` may update twice: once for good, and once for the batch's own value.
-        if not (self._metric._enable_grad and self._metric.full_state_update is not False):
+        if not torchmetrics.is_repeating_update(self._metric):
             calls.append(tree_map(_copy, (args, kwargs)))
         self._update(*args, **kwargs)
 
-    def _present(self) -> dict[str, Any]:
-        return {name: self.attributes[name] for name in (*self._metric._defaults, "_update_count")}
+    def _current(self) -> dict[str, Any]:
+        return {name: self.attributes[name] for name in (*self._defaults, UPDATE_COUNT)}
 
 
 def _copy(value: Any) -> Any:

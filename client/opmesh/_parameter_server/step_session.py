@@ -1,4 +1,4 @@
-"""One call's use of the working copies on its device."""
+"""Runs a step or a scheduled function on a worker, between a pull and a push."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from opmesh._execution.body import BodyContext
+from opmesh._functions import internal
 from opmesh._functions.reference import Ref
-from opmesh._parameter_server import server_calls
 from opmesh._parameter_server.exactly_once import AttemptToken, applied_once
 from opmesh._parameter_server.messages import ShardUpdate, StateAddress, WriteId
+from opmesh._parameter_server.server_calls import ServerRequest, call_servers, skeleton_of
 from opmesh._parameter_server.skeleton import Skeleton
-from opmesh._parameter_server.working_copy import ScheduledWriteOrder, WorkingCopy, WriteOrder
+from opmesh._parameter_server.working_copy import WorkingCopy, WriteOrder
 from opmesh._session.ambient import current_body, current_client, home_name
 from opmesh._session.call_context import current_replica, end_any_trial
 from opmesh._training.protocol.messages import StepRequest
@@ -51,7 +52,10 @@ class CachedCopy(NamedTuple):
 
 
 class StepSession:
-    """The call's thread owns it. Handles join it as the function and its arguments are loaded."""
+    """One call's use of the working copies on its device. The call's thread owns it.
+
+    Handles join the session as the function and its arguments are unpickled.
+    """
 
     def __init__(self, controller: int, cache: dict[int, Any]) -> None:
         self.controller, self.cache = controller, cache
@@ -59,23 +63,21 @@ class StepSession:
 
     def use(self, address: StateAddress) -> CachedCopy:
         if address.id not in self.used:
-            kept: CachedCopy | None = self.cache.get(address.id)
-            if kept is None or not self._is_usable(kept):
-                request = server_calls.ServerRequest(
-                    address.servers[0], address.id, server_calls.skeleton_of
-                )
-                (skeleton,) = server_calls.call_servers([request])
-                kept = _build(skeleton, {held: self.use(held) for held in skeleton.variables}, {})
-            self.used[address.id] = kept
+            cached: CachedCopy | None = self.cache.get(address.id)
+            if cached is None or not self._is_usable(cached):
+                request = ServerRequest(address.servers[0], address.id, skeleton_of)
+                (skeleton,) = call_servers([request])
+                cached = _build(skeleton, {held: self.use(held) for held in skeleton.variables}, {})
+            self.used[address.id] = cached
         return self.used[address.id]
 
     @contextlib.contextmanager
     def working(self, write_order: WriteOrder) -> Iterator[None]:
         """Pulls, and pushes what the block has changed unless it raises."""
-        copies = [kept.copy for kept in self.used.values()]
+        copies = [cached.copy for cached in self.used.values()]
         try:
             pulls = [(copy, request) for copy in copies for request in copy.begin(write_order)]
-            answers = server_calls.call_servers([request for _, request in pulls])
+            answers = call_servers([request for _, request in pulls])
             for (copy, _), delta in zip(pulls, answers, strict=True):
                 copy.take(delta)
             for copy in copies if write_order.attempt else ():
@@ -88,16 +90,15 @@ class StepSession:
             for copy in copies:
                 copy.write_order = None
 
-    def _is_usable(self, kept: CachedCopy) -> bool:
-        """A cancelled call that will not stop may still own it, or a variable that it holds."""
-        _, copy, variables = kept
-        return copy.write_order is None and all(
-            self.use(a) is held for a, held in variables.items()
-        )
+    def _is_usable(self, cached: CachedCopy) -> bool:
+        """A cancelled call that will not stop may still own the copy, or a variable in it."""
+        _, copy, variables = cached
+        is_free = copy.write_order is None
+        return is_free and all(self.use(address) is held for address, held in variables.items())
 
 
 def current_session(controller: int, cache: dict[int, Any] | None = None) -> StepSession:
-    """That of the calling function, which begins with `cache`, or else with a replica's objects."""
+    """The calling function's session. A new one uses `cache`, or else its replica's objects."""
     body = current_body.get()
     found = None if body is None else _sessions.get(body)
     if found is None:
@@ -111,21 +112,15 @@ def current_session(controller: int, cache: dict[int, Any] | None = None) -> Ste
     return found
 
 
-def cache_of_this_call() -> dict[int, Any] | None:
-    body = current_body.get()
-    found = None if body is None else _sessions.get(body)
-    return None if found is None else found.cache
-
-
 def look_up(controller: int, address: StateAddress, index: int) -> Any:
-    """What a handle unpickles as."""
+    """Gives the object that a replicated object's handle unpickles as."""
     return current_session(controller).use(address).objects[index]
 
 
 def execute_run(
     controller: int, function: Callable[..., Any], number: int, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The function of a `strategy.run`. Its `number` is never reused, unlike a failed run's own."""
+    """Runs a step of `strategy.run`. Its `number` is never reused, unlike a failed run's own."""
     replica, context, session = (
         replica_of(controller),
         current_replica.get(),
@@ -136,7 +131,9 @@ def execute_run(
     if context.trial is not None:
         return step.call(context, function, args, kwargs)
     replica.objects.update(session.used)
-    step.given = step.objects = [each for kept in session.used.values() for each in kept.objects]
+    step.given = step.objects = [
+        each for cached in session.used.values() for each in cached.objects
+    ]
     # A server takes one replica's changes for those of all.
     context.compares = True
     if context.follows_a_synchronized_run:
@@ -164,15 +161,17 @@ def _build(
 
 
 class WorkerCache(dict[int, Any]):
-    """Working copies and resources, by id. The scheduler makes one call at a time on it."""
+    """A scheduler's working copies and resources on one worker, by id. One call uses it at once."""
 
 
 class _FailedResource(NamedTuple):
+    """Stands in the cache for a resource that could not be made."""
+
     reason: str
 
 
 class CacheKey(NamedTuple):
-    """It is loaded ahead of a function, so that the handles which that captures find the desk."""
+    """Names a cache. It is unpickled before the function, whose handles then find the cache."""
 
     scheduler: int
     controller: int
@@ -187,7 +186,7 @@ _caches: weakref.WeakValueDictionary[tuple[int, str], WorkerCache] = weakref.Wea
 
 def create_cache(scheduler: int) -> Ref[WorkerCache]:
     cache = _caches[scheduler, home_name()] = WorkerCache()
-    return Ref(current_client().keep(cache, home_name()))
+    return Ref(internal.keep(cache))
 
 
 def execute_scheduled(
@@ -199,7 +198,10 @@ def execute_scheduled(
     resource: int | None,
     retry_cause: RecoveryCause | None,
 ) -> tuple[bytes, list[Any]]:
-    """Keeps the result as that `resource`, if one is given. It drops all that is not `alive`."""
+    """Runs a scheduled function, after dropping whatever in the cache is not `alive`.
+
+    If a `resource` is given, the result stays in the cache under that id.
+    """
     if retry_cause is not None:
         current_client().engine.metrics.recoveries[retry_cause].inc()
     session = _session_for(name)
@@ -209,8 +211,8 @@ def execute_scheduled(
     try:
         args, kwargs = arguments_of(order)
         cache.update(session.used)
-        with session.working(ScheduledWriteOrder(attempt)), applied_once(attempt):
-            objects = [kept.objects for kept in session.used.values()]
+        with session.working(WriteOrder(attempt)), applied_once(attempt):
+            objects = [cached.objects for cached in session.used.values()]
             with copies.guarded(order, (function, args, kwargs), objects):
                 result = users_code(function, args, kwargs)
             if resource is not None:
@@ -227,9 +229,10 @@ def execute_scheduled(
 
 
 def look_up_resource(scheduler: int, key: int) -> Any:
-    """What a per-worker resource unpickles as."""
+    """Gives the object that a per-worker resource unpickles as."""
     cache = _caches.get((scheduler, home_name()))
-    if cache is None or cache_of_this_call() is not cache:
+    session = None if (body := current_body.get()) is None else _sessions.get(body)
+    if cache is None or session is None or session.cache is not cache:
         raise FailedPreconditionError(
             "A per-worker resource can be used only in a function of the scheduler that made it."
         )
@@ -253,14 +256,14 @@ def _session_for(name: CacheKey) -> StepSession:
 
 
 class RunWriteOrder(WriteOrder):
-    """Every replica makes each of a run's writes, and a server applies the first that comes.
+    """The order of a run's writes. Every replica makes each, and a server applies the first.
 
-    So nothing after the gradients' averaging needs another replica, and the loss of one cannot
-    stop an update half-way.
+    So nothing after the gradients' averaging needs another replica, and the loss of one cannot stop
+    an update half-way.
     """
 
     def __init__(self, context: RunContext, run: int, oldest: int) -> None:
-        self.generation = context.group.assignment.key
+        super().__init__(None, context.group.assignment.key)
         self._context, self._run, self._oldest = context, run, oldest
         self._writes = 0
 

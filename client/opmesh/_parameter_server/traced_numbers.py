@@ -28,7 +28,7 @@ _SLOPES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 
 
 class TracedNumber:
-    """Mixed into a number's class. It is copied and pickled as the plain number."""
+    """A mixin for a number's class. The number is copied and pickled as a plain one."""
 
     plain: Any
     #: How much it changes with the number at each place that it was computed from.
@@ -61,7 +61,7 @@ def plain(value: Any) -> Any:
 
 
 def recompute(value: Any, changes: Mapping[Hashable, Any]) -> Any:
-    """What it would be, had the numbers at those places been greater by so much."""
+    """What the value would be, had the numbers at those places been greater by so much."""
     if not isinstance(value, TracedNumber):
         return value
     if value.recipe is not None:

@@ -1,4 +1,4 @@
-"""A worker's copy of a bundle: pulled when a call begins, and pushed as it steps and ends."""
+"""A worker's copy of a server state, pulled as a call begins and pushed as it steps and ends."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 
-from opmesh._parameter_server import server_calls, state_merger
 from opmesh._parameter_server.exactly_once import AttemptToken
 from opmesh._parameter_server.messages import (
     Delta,
@@ -22,10 +21,11 @@ from opmesh._parameter_server.messages import (
     UpdateResult,
     WriteId,
 )
-from opmesh._parameter_server.server_calls import ServerRequest
+from opmesh._parameter_server.server_calls import ServerRequest, call_servers, contents_of
 from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.skeleton import AssembledObjects, Skeleton, TensorSlot, settings_of
 from opmesh._parameter_server.sparse_table import SparseTable
+from opmesh._parameter_server.state_merger import StateMerger, estimates_in
 from opmesh._session.call_context import current_replica
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica import copies
@@ -33,6 +33,13 @@ from opmesh._training.replica.untraced import untraced
 from opmesh._training.replica.variable import ReplicaVariable
 from opmesh_runtime.base.cancellation import check_cancelled, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.compat.modules import (
+    WRAPPED_BY_SCHEDULER,
+    mark_stepped,
+    step_post_hooks,
+    step_pre_hooks,
+)
+from opmesh_runtime.compat.tensor import make_subclass
 from opmesh_runtime.tensors.raw import as_bytes
 
 #: The number of a scheduled function's last write, however many steps an attempt has taken.
@@ -40,12 +47,16 @@ _LAST_WRITE = 1 << 62
 
 
 class WriteOrder:
-    """A scheduled function's have no order among others': it reads the present."""
+    """How one call's reads and writes are ordered among those of other calls.
 
-    #: Changes when a working copy may have been rolled back behind its own back.
-    generation = 0
-    #: A scheduled function's, under which its working copies number their writes.
-    attempt: AttemptToken | None = None
+    This base is for a scheduled function, which has no place among others and reads the present.
+    """
+
+    def __init__(self, attempt: AttemptToken | None, generation: int = 0) -> None:
+        #: The token under which a scheduled function's working copies number their writes.
+        self.attempt = attempt
+        #: This changes when a replica may have rolled a working copy back without telling it.
+        self.generation = generation
 
     def now(self) -> WriteId | None:
         return None
@@ -55,36 +66,31 @@ class WriteOrder:
         return ShardUpdate()
 
 
-class ScheduledWriteOrder(WriteOrder):
-    def __init__(self, attempt: AttemptToken) -> None:
-        self.attempt = attempt
-
-
 class WorkingCopy:
-    """The call that has begun it owns it, until it leaves."""
+    """The objects that a function is given. The call that has begun with them owns them."""
 
     def __init__(self, skeleton: Skeleton, find: Callable[[StateAddress], Any]) -> None:
         self.skeleton, self._slots = skeleton, skeleton.slots
-        #: Those of the call that owns it.
+        #: That of the call that owns the copy. None between calls.
         self.write_order: WriteOrder | None = None
         self._copy_ref = _CopyRef(self)
         self.assembled = AssembledObjects(skeleton, self._make, find)
         for index, optimizer in enumerate(self.assembled.optimizers):
             vars(optimizer)["step"] = _ServerStep(self._copy_ref, index)
             vars(optimizer)["state_dict"] = _ServerStateDict(self._copy_ref, index)
-        estimates = state_merger.estimates_in(self.assembled.objects)
+        estimates = estimates_in(self.assembled.objects)
         self._estimates = {self.assembled.slot_of.get(id(tensor)) for tensor in estimates}
-        #: The stamp and value of each dense tensor as last pulled, which show what a call changes.
+        #: Each dense tensor's version and value as last pulled, which show what a call changes.
         self._pulled: dict[int, tuple[int, torch.Tensor]] = {}
-        #: The cells that the last call pushed. None if it failed, and may have changed any.
+        #: The fields that the last call pushed. None if it failed, and may have changed any.
         self._pushed: Collection[Field] | None = ()
         self._generation: int | None = None
         #: How many writes a scheduled function has made to it.
         self._count = 0
-        self._merger: state_merger.StateMerger | None = None
+        self._merger: StateMerger | None = None
 
     def begin(self, write_order: WriteOrder) -> list[ServerRequest]:
-        """Returns its pulls, whose answers are for `take`."""
+        """Takes ownership for a call, and returns the pulls whose answers are for `take`."""
         if (unfinished := self._merger) is not None:
             self._merger = None
             unfinished.end()
@@ -96,6 +102,9 @@ class WorkingCopy:
         self.write_order, self._generation, self._pushed = write_order, write_order.generation, None
         self._count = 0
         return self._pulls()
+
+    def request(self, server: str, method: Callable[..., Any], *args: Any) -> ServerRequest:
+        return ServerRequest(server, self.skeleton.address.id, method, args)
 
     def take(self, delta: Delta) -> None:
         self.assembled.fields.take(delta)
@@ -109,23 +118,21 @@ class WorkingCopy:
                     tensor.data = value.clone()
 
     def watch(self) -> None:
-        """After a scheduled function's first pull: notes how it changes the Python state."""
-        self._merger = state_merger.StateMerger(self.assembled.fields, self.assembled.objects)
+        """Starts to note how a scheduled function changes the Python state, after its pull."""
+        self._merger = StateMerger(self.assembled.fields, self.assembled.objects)
 
     def refresh(self) -> None:
-        if self._write_order.now() is None and not self._writes(self._slots):
-            for delta in server_calls.call_servers(self._pulls()):
+        if self._order.now() is None and not self._writes(self._slots):
+            for delta in call_servers(self._pulls()):
                 self.take(delta)
 
     def assign(self, value: torch.Tensor, method: str) -> None:
-        update = self._numbered(self._write_order.take())._replace(assignment=(0, method, value))
+        update = self._numbered(self._order.take())._replace(assignment=(0, method, value))
         self._push({self._slots[0].server: update}, [0])
 
     def step(self, index: int) -> None:
-        optimizer, blank = (
-            self.assembled.optimizers[index],
-            self._numbered(self._write_order.take()),
-        )
+        optimizer = self.assembled.optimizers[index]
+        blank = self._numbered(self._order.take())
         groups = [{**g, "params": self._slots_of(g["params"])} for g in optimizer.param_groups]
         slots = [slot for group in groups for slot in group["params"]]
         updates = {}
@@ -167,20 +174,18 @@ class WorkingCopy:
         self._pushed = changes
 
     @property
-    def _write_order(self) -> WriteOrder:
+    def _order(self) -> WriteOrder:
         assert self.write_order is not None
         return self.write_order
 
     def _now(self) -> WriteId | None:
-        attempt = self._write_order.attempt
-        return (
-            self._write_order.now() if attempt is None else WriteId(attempt.call, self._count, True)
-        )
+        attempt = self._order.attempt
+        return self._order.now() if attempt is None else WriteId(attempt.call, self._count, True)
 
     def _numbered(self, blank: ShardUpdate) -> ShardUpdate:
-        """A run's comes with its turn. A scheduled function's gets one here."""
-        if self._write_order.attempt is not None:
-            blank = blank._replace(write_id=self._now(), attempt=self._write_order.attempt)
+        """Gives a scheduled function's update its `WriteId`. A run's update has one already."""
+        if self._order.attempt is not None:
+            blank = blank._replace(write_id=self._now(), attempt=self._order.attempt)
             self._count += 1
         return blank
 
@@ -193,7 +198,7 @@ class WorkingCopy:
         )
         if self.skeleton.variable is None:
             return tensor.zero_()
-        variable: WorkingVariable = torch.Tensor._make_subclass(WorkingVariable, tensor)
+        variable: WorkingVariable = make_subclass(WorkingVariable, tensor)
         variable._name, variable.aggregation = self.skeleton.variable
         variable._copy_ref = self._copy_ref
         return variable
@@ -218,14 +223,14 @@ class WorkingCopy:
             optimizer.state.clear()
 
     def _writes(self, slots: Collection[int]) -> dict[int, TensorWrite]:
-        """By comparing, since a write through `.data`, or by batch norm, leaves no other trace."""
+        """Compares values, since a write through `.data` or by batch norm leaves no trace."""
         writes = {}
         for slot in self._pulled.keys() & slots:
             (version, old), new = self._pulled[slot], self.assembled.tensors[slot].detach()
             alike = _alike(new, old)
             if not (alike and torch.equal(as_bytes(new), as_bytes(old))):
                 adds = alike and slot not in self._estimates and new.dtype is not torch.bool
-                racing = adds and self._write_order.now() is None
+                racing = adds and self._order.now() is None
                 writes[slot] = TensorWrite(
                     new, version, (new - old).where(new != old, 0) if racing else None
                 )
@@ -238,16 +243,13 @@ class WorkingCopy:
             if self._slots[s].server == server
         }
         if self.skeleton.variable is not None:
-            known = {}  # Its component, an om.Variable, can be written without a new stamp.
+            known = {}  # Its component, an om.Variable, can be written without a new version.
         first = server == self.skeleton.address.servers[0]
         return known | self.assembled.fields.versions if first else known
 
     def _pulls(self) -> list[ServerRequest]:
-        (state_id, servers), write_id = self.skeleton.address, self._now()
-        return [
-            ServerRequest(s, state_id, ServerShard.read, (self._known(s), write_id))
-            for s in servers
-        ]
+        servers, write_id = self.skeleton.address.servers, self._now()
+        return [self.request(s, ServerShard.read, self._known(s), write_id) for s in servers]
 
     def _push(self, updates: dict[str, ShardUpdate], slots: list[int]) -> list[UpdateResult]:
         """Sends the updates after the call's own writes to the slots, and pulls those again."""
@@ -270,25 +272,20 @@ class WorkingCopy:
             own = {s: write for s, write in writes.items() if self._slots[s].server == server}
             back = [slot for slot in wanted if self._slots[slot].server == server]
             args = (update._replace(writes=own), self._known(server), back)
-            requests.append(
-                ServerRequest(server, self.skeleton.address.id, ServerShard.update, args)
-            )
+            requests.append(self.request(server, ServerShard.update, *args))
         # Once begun it is not cancelled, or only some servers might get their part.
         check_cancelled()
         outer = current_token.set(None)
         try:
-            return server_calls.call_servers(requests)
+            return call_servers(requests)
         finally:
             current_token.reset(outer)
 
 
 def _rows(copy_ref: _CopyRef, slot: int, ids: torch.Tensor, limit: Any) -> torch.Tensor:
     copy = copy_ref()
-    server, args = copy._slots[slot].server, (slot, ids, copy._now(), limit)
-    (rows,) = server_calls.call_servers(
-        [ServerRequest(server, copy.skeleton.address.id, ServerShard.rows, args)]
-    )
-    return rows  # type: ignore[no-any-return]
+    args = (slot, ids, copy._now(), limit)
+    return call_servers([copy.request(copy._slots[slot].server, ServerShard.rows, *args)])[0]  # type: ignore[no-any-return]
 
 
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -296,13 +293,13 @@ def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class _CopyRef:
-    """Gives the working copy, during a call that has its handle. It does not keep it alive."""
+    """A weak reference that gives the working copy only during a call that owns it."""
 
     def __init__(self, copy: WorkingCopy) -> None:
         self._copy = weakref.ref(copy)
 
     def idle(self) -> WorkingCopy:
-        """Also between calls, for what does not reach the servers."""
+        """Gives the copy between calls too, for work that does not reach the servers."""
         return self._copy() or self()
 
     def __call__(self) -> WorkingCopy:
@@ -316,9 +313,7 @@ class _CopyRef:
 
 
 class _ServerStep:
-    """`optimizer.step`. The closure and the hooks run here, and the rest on the servers."""
-
-    _wrapped_by_lr_sched = True  # It does all that a scheduler's wrapper would.
+    """Replaces `optimizer.step`. The closure and hooks run here, and the rest on the servers."""
 
     def __init__(self, copy_ref: _CopyRef, index: int) -> None:
         self._copy_ref, self._index = copy_ref, index
@@ -329,8 +324,8 @@ class _ServerStep:
 
     def __call__(self, closure: Callable[[], Any] | None = None) -> Any:
         optimizer: Any = self._copy_ref().assembled.optimizers[self._index]
-        vars(optimizer)["_opt_called"] = True
-        for hook in optimizer._optimizer_step_pre_hooks.values():
+        mark_stepped(optimizer)
+        for hook in step_pre_hooks(optimizer).values():
             hook(optimizer, (optimizer,), {})
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -341,13 +336,16 @@ class _ServerStep:
             self._step()
         if run is not None:
             run.updating = False
-        for hook in optimizer._optimizer_step_post_hooks.values():
+        for hook in step_post_hooks(optimizer).values():
             hook(optimizer, (optimizer,), {})
         return loss
 
 
+setattr(_ServerStep, WRAPPED_BY_SCHEDULER, True)  # It does all that a scheduler's wrapper would.
+
+
 class _ServerStateDict:
-    """`optimizer.state_dict`, which fetches the state from the servers."""
+    """Replaces `optimizer.state_dict`, and fetches the state from the servers."""
 
     def __init__(self, copy_ref: _CopyRef, index: int) -> None:
         self._copy_ref, self._index = copy_ref, index
@@ -357,13 +355,9 @@ class _ServerStateDict:
         optimizer = copy.assembled.optimizers[self._index]
         if any(optimizer.state.values()):  # The call has loaded it, and not yet pushed it.
             return type(optimizer).state_dict(optimizer)
-        state_id, servers = copy.skeleton.address
-        requests = [
-            server_calls.ServerRequest(s, state_id, server_calls.contents_of, ([], True))
-            for s in servers
-        ]
+        requests = [copy.request(s, contents_of, [], True) for s in copy.skeleton.address.servers]
         try:
-            for _, states, _ in server_calls.call_servers(requests):
+            for _, states, _ in call_servers(requests):
                 for slot, state in states[self._index].items():
                     optimizer.state[copy.assembled.tensors[slot]] = state
             return type(optimizer).state_dict(optimizer)
@@ -377,7 +371,7 @@ class _ServerStateDict:
 
 
 class WorkingVariable(ReplicaVariable):
-    """As an operand, it has its value as of the call's start, or of its last read or assignment."""
+    """A strategy's variable. Ops see its value as of the call's start or last read or write."""
 
     _copy_ref: _CopyRef
 
