@@ -26,7 +26,10 @@ preserve_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
 
 def is_opaque(node: Any) -> bool:
-    """Whether calling the node would run Python code: a custom function, or a checkpoint's hook."""
+    """Whether calling the node would run Python code: a custom function, or a checkpoint's hook.
+
+    PyTorch 2.9 does not show the hooks of a saved tensor, so there only a custom function counts.
+    """
     kind: type = type(node)
     saved = (getattr(node, name) for name in _saved_names(kind))
     hooked = (getattr(each, "unpack_hook", None) for each in saved)
