@@ -52,7 +52,7 @@ test-gpu: $(GPU_VENV)/.ready ## Test on this machine's NVIDIA GPUs; it skips whe
 test-deploy: .venv/.ready ## Test the image, Compose, Kubernetes and Prometheus on real engines
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest tests/deploy --timeout 900
 
-chaos: .venv/.ready ## Train under 500 random faults; CHAOS_ARGS=--help shows the options
+chaos: .venv/.ready ## Search 100,000 simulated schedules, and train under 500 real faults; CHAOS_ARGS=--help shows the options
 	$(BIN)/python -m tests.chaos $(CHAOS_ARGS)
 
 fuzz: .venv/.ready ## Fuzz the decoders and parsers; FUZZ_ARGS=--help shows the options

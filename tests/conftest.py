@@ -78,4 +78,4 @@ def cluster(services, fresh):
 @pytest.fixture
 def no_notices(monkeypatch):
     """A slow step makes the client send a notice, which would count as a call."""
-    monkeypatch.setattr("opmesh._training.controller.driver._SUSPICION_SECONDS", math.inf)
+    monkeypatch.setattr("opmesh._training.controller.watchdog._SUSPICION_SECONDS", math.inf)

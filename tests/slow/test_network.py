@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._training.protocol import exclusions
+from opmesh._training.protocol import replica_set
 from tests.chaos.training import Training
 from tests.outages import WORKERS, check_loss_and_return, issue_reduction, loss_of, reduce_once
 from tests.slow.network import Network
@@ -211,7 +211,7 @@ def test_training_goes_on_without_one_end_of_a_cut_link_and_takes_it_back_afterw
     def scenario():
         training = Training(random.Random(0), width=8, accumulate=2)
         assert len(training.go_on()) == 3
-        with mock.patch.object(exclusions, "_FIRST_PAUSE", 1), first.cut_from(second):
+        with mock.patch.object(replica_set, "_FIRST_PAUSE", 1), first.cut_from(second):
             assert len(training.go_on()) == 2
         eventually(lambda: len(training.go_on()) == 3)
         training.finish()

@@ -149,7 +149,7 @@ def test_an_evaluation_loses_no_row_to_a_kill_just_after_it(cluster):
             from opmesh._training.replica import replica
 
             # It has met the others, who have all finished, and dies before it answers.
-            replica.Done = lambda *_: os.kill(victim, signal.SIGKILL)
+            replica.StepDone = lambda *_: os.kill(victim, signal.SIGKILL)
         return len(batch[0])
 
     strategy, victim = om.MirroredStrategy(), cluster.pid(W1)
@@ -217,7 +217,7 @@ def test_below_the_minimum_it_waits_for_a_worker_or_else_raises(cluster):
     assert caught.value.task == W1
     assert om.fetch(training.handles[2]) == [0, 1]
 
-    training.strategy._controller._squad.selector.patience = 600
+    training.strategy._controller.options.wait_timeout = 600
     restart = threading.Thread(target=cluster.restart, args=[W1])
     restart.start()
     training.run(DATA[2:])
@@ -251,7 +251,7 @@ def test_a_batch_that_kills_three_workers_is_reported_and_spares_the_rest(cluste
     cluster.add_worker()
     om.wait_for_workers(4)
     training = Training(function=deadly)
-    training.strategy._controller.selector.steps_per_run = steps_per_run
+    training.strategy._controller.options.steps_per_run = steps_per_run
     training.run(DATA[:4])
     with pytest.raises(om.errors.UnavailableError, match=r"3 losses in a row.*1 run queued"):
         training.strategy.barrier()

@@ -159,7 +159,7 @@ def test_a_notice_to_a_replica_does_not_cut_its_graph(xla_cluster, tmp_path):
     result, before = strategy.run(paused, tmp_path), calls(xla_cluster)
     try:
         eventually((tmp_path / "begun").exists)
-        strategy._controller._squad.interrupter.fail_extra_collectives_latest(0)
+        strategy._controller._calls.fail_extra_collectives()
         eventually(lambda: calls(xla_cluster) > before)
     finally:
         (tmp_path / "go").touch()

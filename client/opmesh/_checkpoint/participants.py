@@ -142,15 +142,15 @@ class MirroredParticipant(ViewParticipant):
         self._handle, self._controller = handle, handle._controller
 
     def _opmesh_snapshot(self, copy: bool) -> ObjectState:
-        return self._controller.ask(capture, self._handle, copy)[0]  # type: ignore[no-any-return]
+        return self._controller.query(capture, self._handle, copy)[0]  # type: ignore[no-any-return]
 
     def _opmesh_load(self, saved: Any, gradients: Gradients) -> None:
         """A load is not a run, so it has no rollback point. After a loss it is done again."""
-        self._controller.ask(load_with_gradients, self._handle, saved, gradients, everywhere=True)
+        self._controller.query(load_with_gradients, self._handle, saved, gradients, everywhere=True)
 
     def view(self, attempt: WriteAttempt) -> ObjectState:
         """Takes each tensor from the replica whose task has the least to write so far."""
-        each: list[ObjectState] = self._controller.ask(
+        each: list[ObjectState] = self._controller.query(
             capture, self._handle, False, everywhere=True
         )
         first, loads = each[0], attempt.loads
@@ -221,7 +221,7 @@ class CheckpointGroup:
     def wait_for_runs(self) -> None:
         """Waits for the queued runs, and raises a failure that has not been reported."""
         for controller in self._controllers:
-            controller.ask(service.nothing)
+            controller.query(service.nothing)
 
     def end_accumulation(self) -> None:
         for controller in self._controllers:

@@ -19,8 +19,8 @@ from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.device_selector import JobSelector
-from opmesh._training.controller.driver import STRIKES
-from opmesh._training.controller.stalls import StallPolicy, stack_of
+from opmesh._training.controller.watchdog import StallPolicy, stack_of
+from opmesh._training.protocol.recovery import MAX_FAILURES
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
@@ -53,9 +53,7 @@ class Dispatcher:
     ) -> None:
         self.id = random_id()
         self._controller, self._client, self._states = controller, controller.client, states
-        self._selector = JobSelector(
-            controller.client, "worker", True, 1, controller.selector.patience
-        )
+        self._selector = JobSelector(controller.client, "worker")
         self._attempts = registry_of(controller.client.context)
         self._lock = threading.RLock()  # Guards the fields below, the calls and the workers.
         self._stalls = StallPolicy()
@@ -238,7 +236,7 @@ class Dispatcher:
             call.retry_cause = "departure" if planned else "loss"
             if call.failures_seen != self._failures_seen:
                 call.fail(_cancelled(call))
-            elif call.losses >= STRIKES:
+            elif call.losses >= MAX_FAILURES:
                 self._fail(call, _too_many_losses(call, task))
             else:
                 fate = "left before it was done" if planned else "was lost"
@@ -261,7 +259,7 @@ class Dispatcher:
             call.fail(error_codec.fresh(error) if error else _cancelled(call))
 
     def _wait_for_workers(self) -> None:
-        patience = self._selector.patience
+        patience = self._controller.options.wait_timeout
         if self._workers or not self._queue:
             self._no_worker_since = None
         elif self._no_worker_since is None:
@@ -290,7 +288,7 @@ class Dispatcher:
     def _look_for_stall(self, call: ScheduledCall, device: PeerDevice) -> None:
         if call.running is None or call.stall == "ended":
             return
-        (sent, since), timeout = call.running, self._controller.selector.timeout
+        (sent, since), timeout = call.running, self._controller.options.timeout
         seconds = time.monotonic() - since
         if seconds >= timeout:
             call.stall, work = "ended", functools.partial(_time_out, call, device, sent, timeout)

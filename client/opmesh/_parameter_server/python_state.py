@@ -22,7 +22,7 @@ from opmesh._serialization import hooks
 from opmesh._session.user_code import BaseUnpickler
 from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import current_device
-from opmesh._training.replica.snapshot import set_state, state_of
+from opmesh._training.replica.rollback import set_state, state_of
 from opmesh._training.replica.state_index import _ATOMS, StateIndex
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base.errors import InvalidArgumentError

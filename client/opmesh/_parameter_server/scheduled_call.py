@@ -57,7 +57,7 @@ class ScheduledCall:
         on_cancel: Callable[[ScheduledCall], object],
         resource: int | None = None,
     ) -> None:
-        self.name = arguments.shipment.name
+        self.name = arguments.function.name
         #: None once it has ended.
         self.arguments: RunArguments | None = arguments
         #: The id of the per-worker resource that it makes, if it makes one.
@@ -199,12 +199,12 @@ class SchedulerWorker:
     ) -> AttemptResult:
         if self._cache is None:
             self._cache = _calls.run(self.device, step_session.create_cache, self._scheduler)
-        (order,) = arguments.orders(
-            self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1), ()
+        (request,) = arguments.requests(
+            self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1)
         )
         with arguments.modes():
-            args = (order, call.attempt, alive, call.resource, call.retry_cause)
-            sent = Call(arguments.shipment, args, {}, self.device)
+            args = (request, call.attempt, alive, call.resource, call.retry_cause)
+            sent = Call(arguments.function, args, {}, self.device)
             call.running = sent, time.monotonic()
             try:
                 packed = sent.run_outside_lanes(math.inf)

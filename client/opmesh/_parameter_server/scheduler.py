@@ -15,8 +15,7 @@ from opmesh._parameter_server.strategy import ParameterServerStrategy
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
-from opmesh._training.controller.arguments import RunArguments
-from opmesh._training.controller.shipments import Shipments, managers_of
+from opmesh._training.controller.arguments import FunctionCache, RunArguments, managers_of
 from opmesh._training.data.pipeline import InputContext
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.ids import random_id
@@ -50,10 +49,10 @@ class Scheduler:
         self._dispatcher = Dispatcher(strategy._controller, strategy._states)
         strategy._dispatchers.add(self._dispatcher)
         name = step_session.CacheKey(self._dispatcher.id, strategy._controller.id)
-        self._shipments = Shipments(
+        self._functions = FunctionCache(
             "A scheduler",
             lambda fn: functools.partial(step_session.execute_scheduled, name, fn),
-            strategy._shipments.followed,
+            strategy._functions.classes,
         )
 
     def __repr__(self) -> str:
@@ -66,7 +65,7 @@ class Scheduler:
         its own, a distributed batch whole, a future as its result, and anything else as a copy.
         """
         with scope.entered(None):
-            arguments = RunArguments(self._shipments.of(fn), args, kwargs)
+            arguments = RunArguments(self._functions.of(fn), args, kwargs)
             arguments.settings = self._strategy._originals.changes(arguments.stateful)
             managers = managers_of(fn)
             call = self._dispatcher.submit(arguments)
@@ -92,7 +91,9 @@ class Scheduler:
         need not be picklable. A failure of `fn` is reported like a scheduled function's.
         """
         with scope.entered(None):
-            resource = PerWorker(self._dispatcher.id, fn, self._shipments.ship(fn), self.per_worker)
+            resource = PerWorker(
+                self._dispatcher.id, fn, self._functions.serialize(fn), self.per_worker
+            )
             self._dispatcher.add_resource(resource)
         return resource
 

@@ -211,7 +211,7 @@ class ServerObject(Replicated[T]):
         if gradients:
             self._strategy.run(_use, self)._await()
         if self._conclude():
-            self._controller.ask(_load_gradients, *self._address, gradients, everywhere=True)
+            self._controller.query(_load_gradients, *self._address, gradients, everywhere=True)
 
     def _gradients(self, view: Any) -> Gradients:
         """Moves the workers' gradients to the servers, since workers need not see the folder."""
@@ -225,11 +225,11 @@ class ServerObject(Replicated[T]):
 
         if not (homes and self._conclude()):
             return {}
-        return self._controller.ask(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
+        return self._controller.query(_take_gradients, *self._address, take=to_servers)[0]  # type: ignore[no-any-return]
 
     def _conclude(self) -> bool:
         """Ends an accumulation. Returns False if there is no worker, and so no gradient."""
-        if working := bool(self._controller.places().devices):
+        if working := bool(self._controller.layout().devices):
             participants.end_accumulation(self._controller)
         return working
 
@@ -281,10 +281,10 @@ def _use(obj: Any) -> None:
 
 
 def _take_gradients(controller: int, state_id: int, index: int) -> Gradients:
-    cached = replica_of(controller).objects.get(state_id)
+    cached = replica_of(controller).state.objects.get(state_id)
     return {} if cached is None else state_tree.gradients_of(cached.objects[index])
 
 
 def _load_gradients(controller: int, state_id: int, index: int, saved: Gradients) -> None:
-    if (cached := replica_of(controller).objects.get(state_id)) is not None:
+    if (cached := replica_of(controller).state.objects.get(state_id)) is not None:
         state_loader.load_gradients(cached.objects[index], saved)

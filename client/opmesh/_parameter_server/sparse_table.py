@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
-from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.compat.dispatch import no_subclass_torch_function
+from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.compat.tensor import IS_PARAMETER, make_wrapper_subclass
 
 aten = torch.ops.aten

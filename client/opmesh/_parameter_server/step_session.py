@@ -20,7 +20,7 @@ from opmesh._parameter_server.working_copy import WorkingCopy, WriteOrder
 from opmesh._session.ambient import current_body, current_client, home_name
 from opmesh._session.call_context import current_replica, end_any_trial
 from opmesh._training.protocol.messages import StepRequest
-from opmesh._training.replica import copies, results
+from opmesh._training.replica import lost_updates, results
 from opmesh._training.replica.context import ReplicaContext
 from opmesh._training.replica.replica import Replica, replica_of
 from opmesh._training.replica.run_context import RunContext
@@ -102,7 +102,9 @@ def current_session(controller: int, cache: dict[int, Any] | None = None) -> Ste
     body = current_body.get()
     found = None if body is None else _sessions.get(body)
     if found is None:
-        found = StepSession(controller, replica_of(controller).objects if cache is None else cache)
+        found = StepSession(
+            controller, replica_of(controller).state.objects if cache is None else cache
+        )
         assert body is not None
         _sessions[body] = found
     if found.controller != controller:
@@ -130,7 +132,7 @@ def execute_run(
     step = context.step
     if context.trial is not None:
         return step.call(context, function, args, kwargs)
-    replica.objects.update(session.used)
+    replica.state.objects.update(session.used)
     step.given = step.objects = [
         each for cached in session.used.values() for each in cached.objects
     ]
@@ -139,7 +141,7 @@ def execute_run(
     if context.follows_a_synchronized_run:
         _oldest[replica] = number
     with session.working(RunWriteOrder(context, number, _oldest[replica])):
-        step.prepare(context, StateIndex(replica.objects), None)
+        step.prepare(context, StateIndex(replica.state.objects), None)
         result = step.call(context, function, args, kwargs)
         context.finish()  # It brings the buffers into step, which must come before they are pushed.
     return result
@@ -213,7 +215,7 @@ def execute_scheduled(
         cache.update(session.used)
         with session.working(WriteOrder(attempt)), applied_once(attempt):
             objects = [cached.objects for cached in session.used.values()]
-            with copies.guarded(order, (function, args, kwargs), objects):
+            with lost_updates.guarded(order, (function, args, kwargs), objects):
                 result = users_code(function, args, kwargs)
             if resource is not None:
                 cache[resource], result = result, None

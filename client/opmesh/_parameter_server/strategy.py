@@ -20,12 +20,12 @@ from opmesh._parameter_server.server_state import (
 from opmesh._session import executor
 from opmesh._session.ambient import current_client
 from opmesh._tensor import scope
+from opmesh._training.controller.arguments import FunctionCache
 from opmesh._training.controller.device_selector import JobSelector
 from opmesh._training.controller.per_replica import PerReplica
-from opmesh._training.controller.shipments import Shipments
 from opmesh._training.replica import service
 from opmesh._training.replica.variable import ReplicaVariable
-from opmesh._training.strategies.strategy import Strategy
+from opmesh._training.strategies.strategy import Strategy, options_for
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import FailedPreconditionError
@@ -59,12 +59,12 @@ class ParameterServerStrategy(Strategy):
 
     def __init__(self, *, exact: bool = True, timeout: float | None = 1800) -> None:
         self._servers = _find_servers()
-        selector = JobSelector(current_client(), "worker", True, 0, WORKER_WAIT_SECONDS)
-        selector.stateless = True
-        super().__init__(selector, exact, timeout)
-        selector.minimum = 1  # Only a run needs a worker.
+        options = options_for(exact, timeout, elastic=True, stateless=True, min_replicas=0)
+        options.wait_timeout = WORKER_WAIT_SECONDS
+        super().__init__(JobSelector(current_client(), "worker"), options)
+        options.min_replicas = 1  # Only a run needs a worker.
         controller = self._controller.id
-        self._shipments = Shipments(
+        self._functions = FunctionCache(
             "strategy.run",
             lambda fn: functools.partial(
                 service.execute, functools.partial(step_session.execute_run, controller, fn)
@@ -76,9 +76,7 @@ class ParameterServerStrategy(Strategy):
 
     def __repr__(self) -> str:
         servers = ", ".join(map(short_task, self._servers))
-        return (
-            f"<ParameterServerStrategy with state on {servers}, {self._controller.whereabouts()}>"
-        )
+        return f"<ParameterServerStrategy with state on {servers}, {self._controller.describe()}>"
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerReplica:
         """As under any strategy. It first waits for the functions that have been scheduled."""

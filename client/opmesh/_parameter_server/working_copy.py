@@ -28,11 +28,11 @@ from opmesh._parameter_server.sparse_table import SparseTable
 from opmesh._parameter_server.state_merger import StateMerger, estimates_in
 from opmesh._session.call_context import current_replica
 from opmesh._tensor.transfer import current_device
-from opmesh._training.replica import copies
-from opmesh._training.replica.untraced import untraced
+from opmesh._training.replica import lost_updates
 from opmesh._training.replica.variable import ReplicaVariable
 from opmesh_runtime.base.cancellation import check_cancelled, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.compat.modules import (
     WRAPPED_BY_SCHEDULER,
     mark_stepped,
@@ -329,7 +329,7 @@ class _ServerStep:
             hook(optimizer, (optimizer,), {})
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        copies.before_update(optimizer)
+        lost_updates.before_update(optimizer)
         if (run := current_replica.get()) is not None:
             run.before_update(optimizer)
         if run is None or run.trial is None:

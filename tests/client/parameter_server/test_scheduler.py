@@ -253,11 +253,11 @@ def test_a_stall_is_logged_and_then_fails_with_its_stack(strategy, scheduler, mo
         started = om.FIFOQueue(1)
     stuck = scheduler.schedule(loop_for_ever, model, started)
     started.dequeue()
-    monkeypatch.setattr("opmesh._training.controller.stalls.STALL_SECONDS", 0.0)
+    monkeypatch.setattr("opmesh._training.controller.watchdog.STALL_SECONDS", 0.0)
     (line,) = eventually(logged)
     assert "/job:worker/" in line and "in loop_for_ever" in line and not stuck.done()
 
-    monkeypatch.setattr(strategy._controller.selector, "timeout", 0.01)
+    monkeypatch.setattr(strategy._controller.options, "timeout", 0.01)
     for wait in (scheduler.join, stuck.result):
         with pytest.raises(om.errors.DeadlineExceededError, match=r"(?s)timeout.*in loop_for_ever"):
             wait()

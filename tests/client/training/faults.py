@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import opmesh as om
-from opmesh._training.replica import replica, state_transfer
+from opmesh._training.replica import mirrored_state, replica
 from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import InProcessBackend
@@ -34,7 +34,7 @@ class Fault:
         self._marker = Path(folder, f"{self.victim} {where}")
         patched = {
             "recovery": (replica.Replica, "reconfigure"),
-            "copy": (state_transfer, "_batched"),
+            "copy": (mirrored_state, "_batched"),
         }
         if where in patched:
             om.remote_call(self._patch, *patched[where], target=task)

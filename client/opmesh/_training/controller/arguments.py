@@ -1,26 +1,35 @@
-"""What a run or a scheduled function is given, as it was at the call."""
+"""The function and the arguments of a run or of a scheduled call, as they were at the call."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Sequence
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from opmesh._execution import modes
-from opmesh._functions.function import ManagerToken
-from opmesh._functions.serialized import SerializedFunction
+from opmesh._functions.function import BoundFunction, Function, ManagerToken
+from opmesh._functions.reference import ClassWatcher
+from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session.ambient import current_body
 from opmesh._session.handle import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, Scattered
 from opmesh._training.protocol.messages import StepRequest
+from opmesh._training.replica import cancellation
+from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.codec import Slot
+
+_FUNCTIONS_KEPT = 32
 
 
-class _RunPacker(PayloadPickler):
+class _RunPickler(PayloadPickler):
     """Leaves a slot for each argument that differs among replicas, or lives on them."""
 
     for_a_run = read_only = defers_hook_errors = True
@@ -32,60 +41,64 @@ class _RunPacker(PayloadPickler):
 
 
 class RunArguments:
-    """As they were at the call, whatever their caller does to them later. Immutable."""
+    """A function and its arguments, safe from what their caller does later. It is immutable."""
 
     def __init__(
         self,
-        shipment: SerializedFunction,
+        function: SerializedFunction,
         args: Any,
         kwargs: dict[str, Any],
         managers: Sequence[ManagerToken] = (),
     ) -> None:
         """`managers` are those that cover the function."""
-        if any(type(item) is remote.RemoteTensor for item in shipment.captures):
-            shipment = copy.copy(shipment)
-            shipment.captures = list(map(_frozen_if_remote, shipment.captures))
-        self.shipment, self.managers = shipment, managers
-        pickler = _RunPacker()
-        self._pickle = pickler.pack((args, kwargs), f"An argument of {shipment.name}")
+        if any(type(item) is remote.RemoteTensor for item in function.captures):
+            function = copy.copy(function)
+            function.captures = list(map(_frozen_if_remote, function.captures))
+        self.function, self.managers = function, managers
+        pickler = _RunPickler()
+        self._pickle = pickler.pack((args, kwargs), f"An argument of {function.name}")
         self._items = [_frozen(item) for item in pickler.items]
         #: Also keeps the handles alive, since dropping a handle drops its object.
-        self.stateful = shipment.stateful + pickler.stateful
+        self.stateful = function.stateful + pickler.stateful
         #: They may have to be waited for, which a replay cannot do.
         self.per_replica = [item for item in self._items if isinstance(item, PerReplica)]
-        self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *shipment.captures)))
-        # Only the user's function has inference mode, by its shipment: a replica's state must not.
+        self.nbytes = len(self._pickle) + sum(map(_size, (*self._items, *function.captures)))
+        # Only the user's function has inference mode, by a wrapper: a replica's state must not.
         self._modes = modes.present(True)._replace(inference_mode=False)
         #: As in its `StepRequest`. Its maker sets it, before anything else has it.
         self.settings: Sequence[Any] = ()
 
-    @property
-    def can_wait(self) -> bool:
-        """False if it refers to something that the program could change before it is sent."""
-        return not self.shipment.captures and not any(map(_is_reference, self._items))
+    def batch_key(self) -> tuple[Any, ...] | None:
+        """Runs with equal keys may share a call, which has one function and one set of modes.
 
-    def goes_with(self, other: RunArguments) -> bool:
-        """Whether one call can run both, since a call has one function and one set of modes."""
-        same = self.shipment.digest == other.shipment.digest and self.can_wait and other.can_wait
-        return same and self._modes == other._modes
+        It is None if the run refers to something that the program could change before it is sent.
+        """
+        refers = self.function.captures or any(map(_is_reference, self._items))
+        return None if refers else (self.function.digest, self._modes)
 
-    def orders(
-        self, controller: int, number: int, places: ReplicaLayout, forget: Sequence[int]
+    def requests(
+        self,
+        controller: int,
+        number: int,
+        places: ReplicaLayout,
+        frees: tuple[int, ...] = (),
+        concluded: bool = False,
     ) -> list[StepRequest]:
-        deals = [_scatter(item, places) for item in self._items]
-        batches = [deal for deal in deals if deal.rows is not None]
-        rows = min(batches, key=lambda deal: deal.inherited).rows if batches else None
+        """One for each of this process's replicas."""
+        shares = [_scatter(item, places) for item in self._items]
+        batches = [share for share in shares if share.rows is not None]
+        rows = min(batches, key=lambda share: share.inherited).rows if batches else None
         handles = [each for each in self.stateful if hasattr(each, "_opmesh_replicated")]
         dealt = (i for i, x in enumerate(self._items) if isinstance(x, PerReplica | PackedTensor))
-        order = StepRequest(
-            *(controller, number, self.shipment.name, rows, self._pickle, [], (*forget,)),
+        request = StepRequest(
+            *(controller, number, self.function.name, rows, self._pickle, [], frees, concluded),
             given=tuple(getattr(handle, "_key", 0) for handle in handles),
-            dealt=tuple((slot, deals[slot].axes) for slot in dealt),
+            dealt=tuple((slot, shares[slot].axes) for slot in dealt),
             has_copies=len(handles) < len(self.stateful),
             settings=self.settings,
         )
         ranks = range(len(places.devices))
-        return [order._replace(contents=[deal.values[i] for deal in deals]) for i in ranks]
+        return [request._replace(contents=[share.values[i] for share in shares]) for i in ranks]
 
     def modes(self) -> contextlib.AbstractContextManager[None]:
         """A scope whose calls take along the modes and settings that the caller had."""
@@ -126,3 +139,83 @@ def _scatter(item: Any, places: ReplicaLayout) -> Scattered:
     if isinstance(item, PackedTensor):
         return Scattered([remote.component(item, name) for name in places.devices])
     return Scattered([item] * len(places.devices))
+
+
+class _FrozenFunction(SerializedFunction):
+    """It may be sent long after the call, so it copies the tensors that it captured."""
+
+    read_only = True
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        super().__init__(function, name, users_code=True)
+        slots = [Slot(value.detach().clone(), value.requires_grad) for value in self.values]
+        self._parcel = self._parcel._replace(slots=slots)
+
+
+class FunctionCache:
+    """Keeps the functions that a strategy has run lately, so that each is pickled once."""
+
+    def __init__(
+        self,
+        caller: str,
+        wrap: Callable[[Any], Callable[..., Any]],
+        classes: ClassWatcher | None = None,
+    ) -> None:
+        """`wrap` makes, from the user's function, the one that a device is to call."""
+        self._caller, self._wrap = caller, wrap
+        #: The classes of the replicated objects.
+        self.classes = classes or ClassWatcher()
+        # Least recently run first. Threads may race to fill it, which only costs a pickling.
+        self._known: OrderedDict[tuple[int, bool, int], tuple[Any, SerializedFunction]] = (
+            OrderedDict()
+        )
+
+    def of(self, fn: Callable[..., Any]) -> SerializedFunction:
+        key = id(fn), torch.is_inference_mode_enabled(), len(self.classes.changed())
+        known = self._known.pop(key, None)
+        if known is None or not known[1].is_current():
+            known = (fn, self.serialize(fn))
+        self._known[key] = known
+        if len(self._known) > _FUNCTIONS_KEPT:
+            self._known.popitem(last=False)
+        return known[1]
+
+    def serialize(self, fn: Callable[..., Any]) -> SerializedFunction:
+        """Pickles it as it is now, and does not keep it."""
+        if not callable(fn) or hasattr(fn, "_opmesh_replicated"):
+            raise TypeError(
+                f"{self._caller} takes a function first, not a {type(fn).__name__}. Pass the "
+                "function itself and then its arguments, as in (step, model, opt, batch)."
+            )
+        keys = [manager.key for manager in managers_of(fn)]
+        leading: tuple[Any, ...] = ()
+        while isinstance(fn, BoundFunction):
+            leading = (*fn._args, *leading)
+            fn = fn._inner
+        if isinstance(fn, Function):
+            fn = functools.partial(fn._fn, *leading)
+        name, own = name_of(fn), str(getattr(fn, "__module__", "")).startswith("opmesh.")
+        if torch.is_inference_mode_enabled() and not own:
+            fn = functools.partial(_inferring, fn)
+        covered = functools.partial(cancellation.run_under, keys, fn) if keys else fn
+        wrapped = self._wrap(covered)
+        if changed := self.classes.changed():
+            vars(wrapped)["classes"] = changed  # Unpickling them brings them up to date.
+        return _FrozenFunction(wrapped, name)
+
+
+def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    body = current_body.get()
+    assert body is not None
+    with body.device.inference_mode():
+        return users_code(fn, args, kwargs)
+
+
+def managers_of(fn: Callable[..., Any]) -> tuple[ManagerToken, ...]:
+    """The tokens that cover a cancelable function. It raises if one has been cancelled."""
+    tokens: tuple[ManagerToken, ...] = ()
+    while isinstance(fn, BoundFunction):
+        tokens, fn = (*tokens, *fn._tokens), fn._inner
+    for token in tokens:
+        token.check()
+    return tokens

@@ -1,62 +1,85 @@
-"""The way into a strategy's replicas: it takes runs from any thread, and reports their failures."""
+"""The thin shell around the recovery machine: it gives that a lock, a clock and real calls."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opmesh._session import client
+from opmesh._functions.reference import Ref
 from opmesh._session.ambient import current_client, current_executor
+from opmesh._session.client import exception_for
 from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.device_selector import DeviceSelector
-from opmesh._training.controller.dispatch import Pending
-from opmesh._training.controller.driver import LOOK_SECONDS, Driver
 from opmesh._training.controller.per_replica import ReplicaLayout
-from opmesh._training.controller.run import Run
-from opmesh._training.controller.squad import Squad
-from opmesh._training.protocol.failures import Halt
-from opmesh._training.protocol.run_log import RunLog
+from opmesh._training.controller.replica_calls import POLL_SECONDS, ReplicaCalls, answers_of
+from opmesh._training.controller.run import Run, exception_of
+from opmesh._training.controller.watchdog import Watchdog
+from opmesh._training.protocol import failures, recovery
+from opmesh._training.protocol.recovery import Goal, RecoveryFailed, RecoveryMachine, RecoveryPolicy
 from opmesh._training.replica import drift, service
-from opmesh_protos.v1 import common_pb2
+from opmesh._training.replica.mirrored_state import MirroredState
+from opmesh._training.replica.state import ReplicaState
+from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.engine.randomness import RandomStream
+
+_log = logging.getLogger("opmesh")
 
 _LISTED = 4
+# How long the coordinator gets to say who is lost, before it counts as away.
+_NEWS_SECONDS = 2.0
+# How long a replica waits for the others in a collective, unless a run may take longer still. A
+# run's own timeout comes first by that margin, since it can say who is stuck, and where.
+COLLECTIVE_TIMEOUT, _MARGIN_SECONDS = 1800.0, 120.0
+
+
+@dataclasses.dataclass
+class TrainingOptions(RecoveryPolicy):
+    """A strategy's settings."""
+
+    exact: bool = True
+    #: How many seconds a run or a scheduled function may take.
+    timeout: float = 1800.0
+    #: Makes each replica's state, on its device.
+    state: Callable[[RandomStream], ReplicaState] = MirroredState
 
 
 class TrainingController:
-    """It has no thread: whoever waits for a run also recovers from what stopped it.
+    """Drives one strategy's replicas. It takes runs from any thread, and reports their failures.
 
-    Only a worker that is leaving cannot wait for that, and has `see_off` called for it.
+    It has no thread of its own: whoever waits for a run also recovers from what stopped it.
     """
 
-    def __init__(self, selector: DeviceSelector) -> None:
-        self.client, self.selector = current_client(), selector
+    def __init__(self, selector: DeviceSelector, options: TrainingOptions) -> None:
+        self.client, self.selector, self.options = current_client(), selector, options
+        self.id = selector.controller_id()
         #: The keys of objects whose handles have been dropped. Finalizers append to it.
         self.dropped: deque[int] = deque()
-        self._lock = threading.RLock()  # Guards the fields below.
-        self._squad = Squad(selector, functools.partial(_see_off, weakref.ref(self)))
-        self.id = self._squad.id
-        self._log = RunLog(selector.steps_per_run)
-        self._driver = Driver(self._squad, self._log)
-        self._doom: common_pb2.Error | None = None
+        self._lock = threading.RLock()  # Guards the machine and the calls.
+        self._machine = RecoveryMachine[Run, PeerDevice](options)
+        self._log, self._replicas = self._machine.log, self._machine.replicas
+        self._replicas.offered = selector.devices()
+        self._calls = ReplicaCalls(self.id)
+        self._watchdog = Watchdog(self._log, self._calls, options.timeout)
 
     @property
-    def doomed(self) -> bool:
-        """Whether it can never run again."""
-        return self._doom is not None
+    def failed_for_good(self) -> bool:
+        return self._machine.fatal is not None
 
-    def whereabouts(self) -> str:
-        """For a `repr`. It takes no lock, since the holder may be waiting for a run."""
-        devices = list(self._squad.devices)
+    def describe(self) -> str:
+        """Where its replicas are. It takes no lock, since the holder may be waiting for a run."""
+        devices = self._replicas.ranks
         names = [short_task(device.name) for device in devices if not device.peer.fate]
         count = len(devices if self.client.closed else names)
         text = f"on {count} replica{'' if count == 1 else 's'}"
@@ -65,100 +88,85 @@ class TrainingController:
         listed = ", ".join(names[:_LISTED] + ["..."] * (count > _LISTED))
         return f"{text} ({listed})" if names else text
 
-    def places(self) -> ReplicaLayout:
+    def replicas(self) -> list[PeerDevice]:
+        """As of the last reconfiguration, so some may be lost."""
+        with self._lock:
+            return list(self._replicas.ranks)
+
+    def layout(self) -> ReplicaLayout:
         """Where the next run would go."""
         with self._working():
-            self._driver.follow_selector()
-            self._driver.form(quorum=False)
-            return self._driver.places()
+            self._drive(Goal.UP_TO_DATE)
+            return self._layout()
 
-    def muster(self) -> None:
-        """Waits until there are enough replicas."""
+    def wait_for_quorum(self) -> None:
         with self._working():
-            self._driver.form(quorum=True)
+            self._drive(Goal.READY)
 
     def submit(self, arguments: RunArguments, timed: bool = False) -> Run:
-        """A run of the user's own function is `timed`."""
+        """Queues a run. One of the user's own function is `timed`."""
         for argument in arguments.per_replica:
             argument._await()
         for manager in arguments.managers:
-            manager.add(_Notice(weakref.ref(self), manager.key))
-        run = Run(arguments, timed)
+            manager.add(_CancelNotice(weakref.ref(self._calls), manager.key))
+        log, steps = self._log, self.options.steps_per_run
+        run = Run(arguments, timed, batched=steps > 1)
         with self._working():
-            if not self._log.has_room(run):
-                self._let_it_shrink()
-            while (head := self._log.head()) and (head.answered or not self._log.has_room(run)):
-                if head.held:
-                    self._driver.release()
-                self._driver.advance()
-            self._driver.follow_selector()
-            if self._log.failure is None:
-                self._driver.form(quorum=True)  # It may find one.
-            if self._log.failure is not None:
-                self._log.skip(run)
+            if not log.has_room(run, steps):
+                self._await_room()
+            while (head := log.head()) and (head.answered or not log.has_room(run, steps)):
+                self._drive(head)
+            self._drive(Goal.READY)
+            if log.failure is not None:
+                if not log.skip(run):
+                    raise self._report()
                 return run
-            self._log.prepare(run, self.selector.forgettable(self.dropped))
-            run.orders = arguments.orders(self.id, run.number, self._driver.places(), run.forget)
+            log.prepare(run, self.selector.keys_to_free(self.dropped))
+            run.split(self.id, self._layout())  # So that bad arguments raise here.
             self.client.pending_work.add(self)
             current_executor()._include(self)
-            self._log.append(run)
-            self._driver.take(run)
+            self._machine.submit(run)
+            self._drive(Goal.ISSUED)
         return run
 
     def wait(self, run: Run) -> None:
         """Raises if it has failed, or was skipped."""
-        with self._working(doomed_too=run.over):
-            self._driver.release()
-            while not run.over:
-                self._driver.advance()
+        with self._working(after_the_end=run.over):
+            self._log.release()
+            self._drive(run)
             if run.failure is not None:
                 raise (
-                    self._log.report()
+                    self._report()
                     if run.failure is self._log.failure
-                    else run.failure.exception()
+                    else exception_of(run.failure)
                 )
 
     def drain(self) -> None:
-        with self._working(doomed_too=True):
-            self._driver.drain()
+        """Waits for every run. A failure is left for a later call to report."""
+        with self._working(after_the_end=True):
+            self._log.release()
+            self._drive(Goal.DRAINED)
 
     def settle(self) -> BaseException | None:
         """Waits for every run. If one has failed unreported, the result is the report."""
         if self.client.closed:  # An executor outlives it, and may be waiting for the next one.
             return None
         try:
-            with self._working(doomed_too=True):
-                self._driver.drain()
-                return None if self._log.failure is None else self._log.report()
+            with self._working(after_the_end=True):
+                self.drain()
+                return None if self._log.failure is None else self._report()
         except OpmeshError as error:
             return None if self.client.closed else error
 
-    def tend(self, drain: bool = False) -> None:
-        """Reconfigures if that is due, since other clients may wait for it. Reports nothing."""
-        with self._lock:
-            try:
-                while not self._doom and (head := self._log.head()) and (drain or head.answered):
-                    self._driver.advance()
-                if not self._doom:
-                    self._driver.form(quorum=False)
-            except Halt as halt:
-                self._halt(halt)
+    def keep_up(self, drain: bool = False) -> None:
+        """Reconfigures if that is due, since other clients may wait for it. It reports nothing."""
+        with self._lock, contextlib.suppress(RecoveryFailed):
+            if not self.failed_for_good:
+                while (head := self._log.head()) and (drain or head.answered):
+                    self._drive(head)
+                self._drive(Goal.CONFIGURED)
 
-    def see_off(self) -> None:
-        """Reconfigures without the replicas that are leaving. It reports nothing."""
-        # The lock's holder may have done so, and now wait for the very worker that replaces one.
-        while not self._lock.acquire(timeout=LOOK_SECONDS):
-            if not self._squad.leavers():
-                return
-        try:
-            while not (self._doom or self.client.closed) and self._squad.leavers():
-                self._driver.part()
-        except Halt as halt:
-            self._halt(halt)
-        finally:
-            self._lock.release()
-
-    def ask(
+    def query(
         self,
         function: Callable[..., Any],
         *args: Any,
@@ -171,57 +179,126 @@ class TrainingController:
         """
         with self._working():
             while True:
-                self._driver.drain()
+                self.drain()
+                self._drive(Goal.RESTORED)
                 if self._log.failure is not None:
-                    raise self._log.report()
-                self._driver.restore()
-                if self._log.failure is not None:
-                    raise self._log.report()
-                devices = self._squad.devices[: None if everywhere else 1]
-                answers = self._squad.ask(function, devices, [args] * len(devices))
-                errors = [answer for answer in answers if isinstance(answer, common_pb2.Error)]
+                    raise self._report()
+                devices = self._replicas.ranks[: None if everywhere else 1]
+                answers = self._calls.call(function, devices, [args] * len(devices))
                 try:
-                    if errors:
-                        raise client.exception_for(errors)
+                    if errors := [answer for answer in answers if isinstance(answer, Error)]:
+                        raise exception_for(errors)
                     return list(map(take, answers))
                 except UnavailableError:
-                    if not self._squad.losses():
+                    if not any(device.peer.parting for device in self._replicas.members):
                         raise
 
     def check_alike(self, handles: Sequence[Any]) -> None:
         """Before one replica's objects are taken for those of all. Raises if they differ."""
-        if self.places().total == 1:
+        if self.layout().total == 1:
             return
         for rough in (False, True):
-            own = self.ask(service.digests, self.id, list(handles), rough, everywhere=True)
+            own = self.query(service.digests, self.id, list(handles), rough, everywhere=True)
             if not drift.differing(own):
                 return
-        if (error := drift.compare(own, self._squad.names)) is not None:
+        if (error := drift.compare(own, self._layout().devices)) is not None:
             raise error
 
     def paused(self) -> contextlib.AbstractContextManager[object]:
         """Keeps other threads from queuing runs."""
         return self._lock
 
-    def replicas(self) -> list[PeerDevice]:
-        """As of the last reconfiguration, so some may be lost."""
-        with self._lock:
-            return list(self._squad.devices)
+    def _drive(self, goal: Goal | Run) -> None:
+        """Does what the machine says, until it has reached the goal."""
+        machine = self._machine
+        try:
+            while True:
+                self._observe()
+                action = machine.poll(goal, time.monotonic())
+                self._log_notices()
+                if action is None:
+                    return
+                self._perform(action)
+        except BaseException:
+            machine.on_interrupted()
+            self._log_notices()
+            raise
+
+    def _observe(self) -> None:
+        replicas = self._replicas
+        if self.selector.changed():
+            replicas.offered = self.selector.devices()
+        for device in {*replicas.members, *replicas.offered}:
+            if (error := device.peer.parting) is not None:
+                lost = device.peer.link.error is not None
+                replicas.on_parting(device, error, lost=lost, draining=device.peer.leaving)
+
+    def _perform(self, action: recovery.Action[Run, PeerDevice]) -> None:
+        machine, calls, options = self._machine, self._calls, self.options
+        match action:
+            case recovery.Issue(runs):
+                calls.issue(runs, self._layout())
+                self._watchdog.wake()
+                machine.on_issued()
+            case recovery.AwaitAnswers(run, stop_from):
+                if stop_from is not None:
+                    calls.stop(stop_from)
+                machine.on_answers(run, answers_of(run))
+                self._watchdog.note_answers(run)
+            case recovery.AwaitWorkers(seconds, first):
+                if first:
+                    state = failures.shortfall(len(self._replicas.ranks), options.min_replicas)
+                    wait = f"{state}, and waits up to {options.wait_timeout:g} s for more workers."
+                    _log.warning("%s", f"{wait} {self.selector.shortage()}".rstrip())
+                self.selector.await_change(min(seconds, 1.0))
+            case recovery.AskCoordinator():
+                directory = self.client.engine.directory
+                machine.on_coordinator(not directory or directory.refresh_with_retry(_NEWS_SECONDS))
+            case recovery.CreateReplicas(devices, step):
+                each = [(self.id, step, options.state)] * len(devices)
+                replies = calls.call(service.create, devices, each)
+                for device, reply in zip(devices, replies, strict=True):
+                    if options.elastic and isinstance(reply, Ref):
+                        device.peer.link.drain.hold_for(
+                            functools.partial(_let_go, weakref.ref(self))
+                        )
+                machine.on_created(action, replies, time.monotonic())
+            case recovery.Reconfigure(devices, committed, cause):
+                timeout = max(COLLECTIVE_TIMEOUT, options.timeout) + _MARGIN_SECONDS
+                ranks = self.selector.assign(self._layout().devices, timeout, options.exact)
+                machine.on_reconfigured(calls.reconfigure(devices, ranks, committed, cause))
+
+    def _let_go(self) -> None:
+        """Reconfigures without the workers that are leaving. They stay until it returns."""
+
+        def any_leaving() -> bool:
+            return any(device.peer.leaving for device in list(self._replicas.members))
+
+        # The lock's holder may have done so, and now wait for the very worker that replaces one.
+        while not self._lock.acquire(timeout=POLL_SECONDS):
+            if not any_leaving():
+                return
+        try:
+            if any_leaving() and not (self.failed_for_good or self.client.closed):
+                with contextlib.suppress(RecoveryFailed):
+                    self._drive(Goal.DEPARTED)
+        finally:
+            self._lock.release()
 
     @contextlib.contextmanager
-    def _working(self, doomed_too: bool = False) -> Iterator[None]:
+    def _working(self, after_the_end: bool = False) -> Iterator[None]:
+        """Holds the lock. It raises if the strategy can run no more, unless that is allowed."""
         with self._lock:
-            if self._doom is not None and not doomed_too:
-                raise client.exception_for([self._doom])
+            if self._machine.fatal is not None and not after_the_end:
+                raise exception_for([self._machine.fatal])
             # A closed context ends every link, which would pass for the loss of the workers.
             closed = self.client.context.token.error
-            if isinstance(closed, FailedPreconditionError) and not doomed_too:
+            if isinstance(closed, FailedPreconditionError) and not after_the_end:
                 raise error_codec.fresh(closed)
             try:
                 yield
-            except Halt as halt:
-                self._halt(halt)
-                raise self._log.report() from None
+            except RecoveryFailed:
+                raise self._report() from None
             except KeyboardInterrupt:
                 for run in self._log:
                     run.given_up = True
@@ -230,30 +307,36 @@ class TrainingController:
                 if self._log.failure is None and self._log.head() is None:
                     self.client.pending_work.discard(self)
 
-    def _let_it_shrink(self) -> None:
+    def _await_room(self) -> None:
         """So that runs are issued in bursts, which costs far less than one after each answer."""
-        pending = [run for run in self._log if not run.over]
-        for call in pending[len(pending) // 4].calls[:1] if pending else ():
-            if isinstance(call, Pending):
-                call.settled.wait(LOOK_SECONDS)
+        if pending := [run for run in self._log if not run.over]:
+            for call in pending[len(pending) // 4].awaited()[:1]:
+                call.settled.wait(POLL_SECONDS)
 
-    def _halt(self, halt: Halt) -> None:
-        self._doom = halt.error if halt.for_good else None
-        self._log.fail(self._log.head(), halt.error)
+    def _layout(self) -> ReplicaLayout:
+        return self.selector.layout([device.name for device in self._replicas.ranks])
+
+    def _report(self) -> BaseException:
+        return exception_of(self._log.take_failure())
+
+    def _log_notices(self) -> None:
+        while self._machine.notices:
+            line, warning = self._machine.notices.popleft()
+            _log.log(logging.WARNING if warning else logging.INFO, "%s", line)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Notice:
+class _CancelNotice:
     """Tells the replicas of a cancellation. Equal ones are one callback for all its runs."""
 
-    controller: weakref.ref[TrainingController]
+    calls: weakref.ref[ReplicaCalls]
     manager: int
 
     def __call__(self, error: OpmeshError) -> None:
-        if (controller := self.controller()) is not None:
-            controller._squad.interrupter.cancel(self.manager)
+        if (calls := self.calls()) is not None:
+            calls.cancel(self.manager)
 
 
-def _see_off(reference: weakref.ref[TrainingController]) -> None:
+def _let_go(reference: weakref.ref[TrainingController]) -> None:
     if (controller := reference()) is not None:
-        controller.see_off()
+        controller._let_go()

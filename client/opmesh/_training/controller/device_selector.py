@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,44 +16,17 @@ from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.membership.view import TaskInfo
 
-#: How long a replica waits for the others in a collective, in seconds. A loss ends it sooner.
-COLLECTIVE_TIMEOUT = 1800.0
-_HALTING_SECONDS = 120.0
-
 
 class DeviceSelector:
-    """A given list of devices, which can shrink but never grows.
+    """Chooses a strategy's devices: here a given list, which can shrink but never grows."""
 
-    Attributes:
-        elastic: Whether the others go on when a replica is lost.
-        shared: Whether other processes drive replicas too.
-        process: This one's place among those that do. The chief's is 0.
-        loss: What to say of a loss that ends the strategy, if not the usual.
-        steps_per_run: How many runs go to a replica in one call.
-        stateless: Whether the state is kept elsewhere, so that new replicas can replace them all.
-        timeout: How many seconds a run or a scheduled function may take.
-    """
-
+    #: Whether other processes drive replicas too.
     shared = False
-    exact = True
-    stateless = False
+    #: This process's place among those. The chief's is 0.
     process = 0
-    steps_per_run = 1
-    loss = ""
-    timeout = 1800.0
 
-    def __init__(
-        self, devices: Sequence[PeerDevice], elastic: bool = False, minimum: int = 1
-    ) -> None:
+    def __init__(self, devices: Sequence[PeerDevice]) -> None:
         self._devices = list(devices)
-        self.elastic, self.minimum = elastic, minimum
-        #: How long to wait for more devices when there are too few, in seconds.
-        self.patience = 0.0
-
-    @property
-    def collective_timeout(self) -> float:
-        """A run's own timeout comes first, since it can say who is stuck, and where."""
-        return max(COLLECTIVE_TIMEOUT, self.timeout) + _HALTING_SECONDS
 
     def devices(self) -> list[PeerDevice]:
         """Those that are up and mean to stay, in the order of their ranks."""
@@ -66,9 +38,6 @@ class DeviceSelector:
 
     def await_change(self, timeout: float) -> None:
         pass
-
-    def catch_up(self) -> None:
-        """Has `devices` include those whose news is still on its way."""
 
     def shortage(self) -> str:
         """A sentence on why there are too few devices, if it can tell."""
@@ -85,20 +54,18 @@ class DeviceSelector:
     def controller_id(self) -> int:
         return random_id()
 
-    def forgettable(self, dropped: deque[int]) -> list[int]:
+    def keys_to_free(self, dropped: deque[int]) -> list[int]:
         """Takes those of the dropped handles' keys whose objects the next run is to free."""
         return [dropped.popleft() for _ in range(len(dropped))]
 
-    def places(self, devices: Sequence[str]) -> ReplicaLayout:
+    def layout(self, devices: Sequence[str]) -> ReplicaLayout:
         return ReplicaLayout(tuple(devices), 0, len(devices))
 
-    def assignments(self, devices: Sequence[str]) -> list[RankAssignment]:
-        """For one reconfiguration."""
+    def assign(self, devices: Sequence[str], timeout: float, exact: bool) -> list[RankAssignment]:
+        """The places of this process's replicas in a new group."""
         key, names = random_id(), tuple(devices)
         return [
-            RankAssignment(
-                key, rank, names, False, self.collective_timeout, self.cores(name), self.exact
-            )
+            RankAssignment(key, rank, names, False, timeout, self.cores(name), exact)
             for rank, name in enumerate(names)
         ]
 
@@ -110,11 +77,8 @@ class DeviceSelector:
 class JobSelector(DeviceSelector):
     """The GPUs of a job's tasks, or else their CPUs, as tasks come and go."""
 
-    def __init__(
-        self, client: Client, job: str, elastic: bool, minimum: int, patience: float = math.inf
-    ) -> None:
-        super().__init__((), elastic, minimum)
-        self.patience = patience
+    def __init__(self, client: Client, job: str) -> None:
+        super().__init__(())
         self._client, self._job = client, job
         self._seen: Mapping[str, TaskInfo] | None = None
         self._type: str | None = None
@@ -143,11 +107,6 @@ class JobSelector(DeviceSelector):
         directory = self._client.engine.directory
         assert directory is not None
         directory.wait_for(lambda _: self.changed(), timeout)
-
-    def catch_up(self) -> None:
-        directory = self._client.engine.directory
-        assert directory is not None
-        directory.refresh()
 
     def shortage(self) -> str:
         jobs = sorted({str(DeviceSpec.from_string(name).job) for name in self._client.tasks()})

@@ -1,8 +1,10 @@
-"""`om.PerReplica`: a value with a part for each replica."""
+"""`om.PerReplica`, a value with a part for each replica, and how the parts are made into one."""
 
 from __future__ import annotations
 
 import abc
+import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -10,7 +12,11 @@ import torch
 
 from opmesh._tensor.transfer import fetch
 from opmesh._training.protocol.structure import ROOT
+from opmesh._training.replica.exact import means
+from opmesh._training.replica.exact.means import Addends
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 
@@ -38,7 +44,7 @@ class Scattered(NamedTuple):
 
 
 class ReplicaValue(NamedTuple):
-    """One replica's, for reducing."""
+    """One replica's part of a `PerReplica`, with its weight in a mean."""
 
     value: Any
     weight: float = 1.0
@@ -76,7 +82,7 @@ class PerReplica(abc.ABC):
         return list(sample)
 
     def __getitem__(self, key: Any) -> PerReplica:
-        return _Item(self, key)
+        return _PerReplicaItem(self, key)
 
     def __iter__(self) -> Iterator[Any]:
         sample = self._sample()
@@ -124,7 +130,7 @@ class PerReplica(abc.ABC):
         """Waits, if need be, so that `_scatter` does not have to wait for a run."""
 
     def _by_reference(self) -> bool:
-        """Whether it deals anything that the program may write."""
+        """Whether it hands out anything that the program may write."""
         return False
 
     def _sample(self) -> Any:
@@ -158,7 +164,7 @@ class PerReplica(abc.ABC):
         return pickler.handle(self)
 
 
-class _Item(PerReplica):
+class _PerReplicaItem(PerReplica):
     def __init__(self, whole: PerReplica, key: Any) -> None:
         self._whole, self._key, self._nbytes = whole, key, whole._nbytes
         self._instead = whole._instead
@@ -191,12 +197,12 @@ class _Item(PerReplica):
         return self._whole._sample()[self._key]
 
     def _scatter(self, places: ReplicaLayout) -> Scattered:
-        deal = self._whole._scatter(places)
+        scattered = self._whole._scatter(places)
         path = f"{ROOT}[{self._key!r}]"
-        within = (pair for pair in (deal.axes or {}).items() if pair[0].startswith(path))
-        axes = deal.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}
-        values = [value[self._key] for value in deal.values]
-        return deal._replace(values=values, axes=axes)
+        within = (pair for pair in (scattered.axes or {}).items() if pair[0].startswith(path))
+        axes = scattered.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}
+        values = [value[self._key] for value in scattered.values]
+        return scattered._replace(values=values, axes=axes)
 
 
 def join(values: Sequence[Any], combine: Any) -> Any:
@@ -210,3 +216,89 @@ def join(values: Sequence[Any], combine: Any) -> Any:
 
 def _piece(index: int, count: int) -> Any:
     return lambda tensor: tensor.tensor_split(count)[index]
+
+
+class _Mean:
+    """Stands for a scalar of a result, of which the replica knows what it is a mean over."""
+
+    def __init__(self, value: Any, addends: Addends) -> None:
+        self.value, self.addends = value, addends
+
+
+def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
+    """A result for `reduce` and `gather`. `known` is as `Done.means`."""
+    places = itertools.count()
+
+    def mark(leaf: Any) -> Any:
+        addends = known.get(next(places))
+        return leaf if addends is None else _Mean(leaf, addends)
+
+    return tree_map(mark, value) if known else value
+
+
+def reduce(parts: Sequence[ReplicaValue], op: str) -> Any:
+    parts = _counted(parts)
+    if op == "mean" and any(part.weight for part in parts):
+        parts = [part for part in parts if part.weight]
+    weights = [part.weight or 1.0 for part in parts]
+    return join([part.value for part in parts], functools.partial(_reduce, op, weights))
+
+
+def gather(parts: Sequence[ReplicaValue]) -> Any:
+    return join([part.value for part in _counted(parts)], _gather)
+
+
+def _counted(parts: Sequence[ReplicaValue]) -> Sequence[ReplicaValue]:
+    return [part for part in parts if not part.void] or parts
+
+
+def _reduce(op: str, weights: list[float], leaves: list[Any]) -> Any:
+    if all(leaf is None for leaf in leaves):
+        return None
+    tensors = _tensors(leaves, "reduce")
+    if len({tensor.shape for tensor in tensors}) > 1:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+        raise InvalidArgumentError(
+            f"strategy.reduce needs one shape on every replica, but got {shapes}. Reduce over rows "
+            "inside the function, or use strategy.gather."
+        )
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    known = [leaf.addends if isinstance(leaf, _Mean) else () for leaf in leaves]
+    if op == "mean" and means.alike(known):
+        return torch.tensor(
+            means.combine([t.item() for t in tensors], known, weights), dtype=dtype, device="cpu"
+        )
+    if op == "mean":
+        wide = torch.promote_types(dtype, torch.float64)
+        total = sum(w * tensor.to(wide) for w, tensor in zip(weights, tensors, strict=True))
+        exact = dtype.is_floating_point or dtype.is_complex
+        return to_tensor(total / sum(weights)).to(dtype if exact else torch.get_default_dtype())
+    reduction = reduction_for(op, torch.int64 if (dtype, op) == (torch.bool, "sum") else dtype)
+    staged = [reduction.stage(tensor.to(dtype)) for tensor in tensors]
+    return reduction.finish(reduction.fold(staged), len(staged))
+
+
+def _gather(leaves: list[Any]) -> Any:
+    if all(leaf is None for leaf in leaves):
+        return None
+    tensors = [torch.atleast_1d(tensor) for tensor in _tensors(leaves, "gather")]
+    if len({tensor.shape[1:] for tensor in tensors}) > 1:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+        raise InvalidArgumentError(f"strategy.gather joins on axis 0, and cannot join {shapes}.")
+    return torch.cat(tensors)
+
+
+def _tensors(leaves: list[Any], verb: str) -> list[torch.Tensor]:
+    def tensor(leaf: Any) -> torch.Tensor:
+        leaf = leaf.value if isinstance(leaf, _Mean) else leaf
+        if isinstance(leaf, torch.Tensor):
+            return fetch(leaf).to_dense()  # type: ignore[no-any-return]
+        try:
+            return to_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+        except (TypeError, ValueError, RuntimeError):
+            raise InvalidArgumentError(
+                f"strategy.{verb} takes tensors and numbers, not a {type(leaf).__name__}. "
+                "For other results, use `.values`."
+            ) from None
+
+    return list(map(tensor, leaves))

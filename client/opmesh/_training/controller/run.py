@@ -4,78 +4,114 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from opmesh._functions.calls import Call
+from opmesh._session.client import exception_for
 from opmesh._training.controller.arguments import RunArguments
-from opmesh._training.controller.dispatch import awaited
 from opmesh._training.controller.per_replica import (
     PerReplica,
     ReplicaLayout,
     ReplicaValue,
     Scattered,
+    with_means,
 )
-from opmesh._training.controller.reducing import with_means
-from opmesh._training.protocol.failures import RunFailure
-from opmesh._training.protocol.messages import StepDone, StepRequest
+from opmesh._training.protocol.messages import Answer, StepDone, StepRequest, StepStopped
+from opmesh._training.protocol.run_log import LogEntry, RunFailure
 from opmesh._training.replica import results
-from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.tensors.trees import tree_leaves
 
 
-class Run:
-    """Its controller's lock guards it, until it has an outcome."""
+class PendingAnswer(NamedTuple):
+    """What a run in flight has for one replica. Any thread may look at it."""
 
-    def __init__(self, arguments: RunArguments, timed: bool = False) -> None:
-        self.name = arguments.shipment.name
-        #: Whether the strategy's timeout applies, and whether Ctrl-C has ended a wait for it.
-        self.timed, self.given_up = timed, False
-        #: It has then been told to end. The watchdog's thread sets this.
-        self.ended_by_ctrl_c = False
-        #: None once it cannot be replayed.
-        self.arguments: RunArguments | None = arguments
-        self.nbytes = arguments.nbytes
-        self.number = 0
-        #: The keys of the objects that it frees before it begins.
-        self.forget: Sequence[int] = ()
-        #: It waits to be issued, or to be issued again.
-        self.due = True
-        #: It is due, but waits for more runs to be issued with.
-        self.held = False
-        #: Its orders, from when it is submitted until it is issued or the replicas change.
-        self.orders: list[StepRequest] | None = None
-        #: While it is in flight, what is `Pending` for each replica, and then the answer.
-        self.calls: list[Any] = []
-        #: The rows of this process's replicas when it was last issued, if it has a batch.
-        self.rows: Sequence[int] | None = None
-        #: The same for the replicas of all processes. It stays as of its answers.
-        self.all_rows: tuple[int, ...] | None = None
-        #: The number of the last run of the call in which it was last issued.
-        self.last_of_call = 0
-        #: How many losses in a row have stopped it.
-        self.strikes = 0
-        #: Its outcome is one of these two. A replay does not change it.
-        self.answers: list[tuple[StepDone, bool]] | None = None
-        self.failure: RunFailure | None = None
-        #: Whether it was applied, but a lost replica has taken its part of the result with it.
-        self.partial = False
+    call: Call
+    #: Gives the run's own answer, once the call has settled.
+    read: Callable[[], Answer]
+    #: Whether the call has other runs too.
+    shared: bool
 
     @property
-    def over(self) -> bool:
-        return self.answers is not None or self.failure is not None
+    def awaited(self) -> bool:
+        """Whether the answer is still to come. It never will if Ctrl-C kept the call from going."""
+        return not self.call.settled.done and self.call.queued
+
+    def answer(self) -> Answer | None:
+        if self.awaited:
+            return None
+        return self.read() if self.call.settled.done else StepStopped(b"")
+
+
+class Run(LogEntry):
+    """A run with all that it takes to send it. Its controller's lock guards it until it is over."""
+
+    def __init__(self, arguments: RunArguments, timed: bool, batched: bool) -> None:
+        key = arguments.batch_key() if batched else None
+        super().__init__(arguments.function.name, arguments.nbytes, key)
+        #: Whether the strategy's timeout applies.
+        self.timed = timed
+        #: None once it cannot be replayed.
+        self.arguments: RunArguments | None = arguments
+        #: If it has a batch, the rows of the replicas that gave its results: of all processes, and
+        #: of this one.
+        self.all_rows: tuple[int, ...] | None = None
+        self.rows: Sequence[int] | None = None
+        self._requests: list[StepRequest] | None = None
 
     @property
     def answered(self) -> bool:
-        return not self.held and not any(map(awaited, self.calls))
+        return not (self.held or self.awaited())
 
-    def conclude(self) -> None:
-        """Takes the answers of the replicas that have finished it."""
-        if self.answers is None:
-            pairs = list(zip(self.calls, self.rows or itertools.repeat(1), strict=False))
-            self.partial = any(rows and not isinstance(done, StepDone) for done, rows in pairs)
-            self.answers = [(done, not rows) for done, rows in pairs if isinstance(done, StepDone)]
+    def awaited(self) -> list[Call]:
+        """The calls of the replicas that have yet to answer."""
+        return [p.call for p in self.calls if isinstance(p, PendingAnswer) and p.awaited]
+
+    def split(self, controller: int, layout: ReplicaLayout) -> list[StepRequest]:
+        """Each replica's request. They are kept until they are taken, or the replicas change."""
+        assert self.arguments is not None
+        if self._requests is None:
+            self._requests = self.arguments.requests(
+                controller, self.number, layout, self.frees, self.over
+            )
+        return self._requests
+
+    def take_requests(self, controller: int, layout: ReplicaLayout) -> list[StepRequest]:
+        requests, self._requests = self.split(controller, layout), None
+        if self.results is None:
+            rows = self.all_rows = requests[0].rows
+            self.rows = rows and rows[layout.first : layout.first + len(requests)]
+        return requests
+
+    def rewind(self, number: int) -> None:
+        self._requests = None
+        super().rewind(number)
 
     def retire(self) -> None:
-        self.arguments, self.orders, self.calls = None, None, []
+        super().retire()
+        self.arguments = self._requests = None
+
+    def finished(self) -> list[tuple[StepDone, bool]]:
+        """Each result that has come, and whether it was made of a borrowed row."""
+        pairs = zip(self.results or (), self.rows or itertools.repeat(1), strict=False)
+        return [(done, not rows) for done, rows in pairs if done is not None]
+
+    @property
+    def partial(self) -> bool:
+        """Whether it was applied, but a lost replica has taken its part of the result with it."""
+        pairs = zip(self.results or (), self.rows or itertools.repeat(1), strict=False)
+        return any(rows and done is None for done, rows in pairs)
+
+
+def exception_of(failure: RunFailure) -> BaseException:
+    exception, note = exception_for([failure.error]), failure.note
+    if note and len(exception.args) == 1 and exception.args[0] == str(exception):
+        exception.args = (f"{exception} ({note})",)
+        if isinstance(exception, OpmeshError):
+            exception.message = exception.args[0]
+    if note and note not in str(exception):
+        exception.add_note(f"{note}.")
+    return exception
 
 
 class RunResult(PerReplica):
@@ -86,31 +122,35 @@ class RunResult(PerReplica):
         self._unpacked: list[ReplicaValue] | None = None
 
     def __repr__(self) -> str:
-        if self._run.answers is not None and not self._run.partial:
+        if self._run.results is not None and not self._run.partial:
             return f"PerReplica({self.values!r})"
         run = self._run
         state = "failed" if run.over else "ended" if run.calls and run.answered else "pending"
         return f"<PerReplica of {run.name}: {state}. Read its .values>"
 
     def _await(self) -> None:
-        if self._run.answers is None:
+        if self._run.results is None:
             self._wait(self._run)
 
     def _by_reference(self) -> bool:
-        return True  # It deals the very objects that `values` returns.
+        return True  # It hands out the very objects that `values` returns.
 
     def _scatter(self, places: ReplicaLayout) -> Scattered:
         """What was computed from a batch weighs as that batch did."""
         self._check_whole()
-        deal, rows = super()._scatter(places), self._run.all_rows
+        scattered, rows = super()._scatter(places), self._run.all_rows
         if rows is None:
-            return deal
+            return scattered
         if len(self._parts()) == len(places.devices):
-            return deal._replace(rows=rows if len(rows) == places.total else None, inherited=True)
-        firsts = (next(iter(tree_leaves(value)), ()) for value in deal.values)
+            return scattered._replace(
+                rows=rows if len(rows) == places.total else None, inherited=True
+            )
+        firsts = (next(iter(tree_leaves(value)), ()) for value in scattered.values)
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.
-        pairs = zip(deal.values, rows, strict=True)
-        return Scattered([value if count else deal.values[0] for value, count in pairs], rows, True)
+        pairs = zip(scattered.values, rows, strict=True)
+        return Scattered(
+            [value if count else scattered.values[0] for value, count in pairs], rows, True
+        )
 
     def _check_whole(self) -> None:
         self._await()
@@ -130,8 +170,7 @@ class RunResult(PerReplica):
 
     def _parts_to_combine(self) -> list[ReplicaValue]:
         parts = self._parts()
-        assert self._run.answers is not None
-        pairs = zip(parts, self._run.answers, strict=True)
+        pairs = zip(parts, self._run.finished(), strict=True)
         return [
             part._replace(value=with_means(part.value, done.means)) for part, (done, _) in pairs
         ]
@@ -139,9 +178,8 @@ class RunResult(PerReplica):
     def _parts(self) -> list[ReplicaValue]:
         if self._unpacked is None:
             self._await()
-            assert self._run.answers is not None
             self._unpacked = [
                 ReplicaValue(results.unpack(done.result, done.contents), done.weight, void)
-                for done, void in self._run.answers
+                for done, void in self._run.finished()
             ]
         return self._unpacked

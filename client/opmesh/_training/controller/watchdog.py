@@ -1,4 +1,4 @@
-"""Reports a run that has stalled, and ends one that is overdue or that Ctrl-C has given up on."""
+"""Deals with runs that are stuck: it frees, reports or ends them."""
 
 from __future__ import annotations
 
@@ -6,26 +6,23 @@ import contextlib
 import functools
 import logging
 import math
+import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
-
 from opmesh._functions.calls import Call
-from opmesh._session.peer import PeerDevice
-from opmesh._tensor import scope
-from opmesh._training.controller.calls import shipment_of
-from opmesh._training.controller.dispatch import awaited, call_of
-from opmesh._training.controller.run import Run
-from opmesh._training.controller.stalls import StallPolicy, stack_of
-from opmesh._training.protocol.messages import StepStatus
+from opmesh._session.ambient import current_client
+from opmesh._training.controller.replica_calls import ReplicaCalls, host_device, internal_calls
+from opmesh._training.controller.run import PendingAnswer, Run
+from opmesh._training.protocol.messages import StepDone, StepStatus
 from opmesh._training.protocol.run_log import RunLog
 from opmesh._training.replica import service
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.device_spec import host_of, short_task
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -33,11 +30,18 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.engine.report import RunningCall, running_calls
 
 _log = logging.getLogger("opmesh")
 
-# All in seconds. How often it looks, and how long a replica gets to say where it is.
+#: No call is a stall before this many seconds, nor before this many of its function's usual
+#: durations. The rest of ten is for the report.
+STALL_SECONDS, _STALL_DURATIONS = 20.0, 9
+_DURATIONS_KEPT, _FUNCTIONS_KEPT = 15, 256
+# All in seconds. How often it looks, and how long a task gets to say where its calls are.
 _TICK, _ANSWER = 0.2, 3.0
+# When it suspects that a replica waits in a collective that the others will never make.
+_SUSPICION_SECONDS = 2.0
 # After Ctrl-C, a run gets this long, or some of its usual durations if that is longer.
 _AFTER_CTRL_C, _USUAL_DURATIONS = 2.0, 3
 # How long past its limit a replica may stay silent, before it is given up.
@@ -46,15 +50,11 @@ _LISTED = 3
 
 
 class Watchdog:
-    """It has a thread while runs are in flight, which reads the log without a lock."""
+    """Watches the oldest run in flight, on a thread that reads the log without a lock."""
 
-    def __init__(self, controller: int, log: RunLog, timeout: float, stalls: StallPolicy) -> None:
-        self._controller, self._log, self._timeout, self._stalls = (
-            controller,
-            weakref.ref(log),
-            timeout,
-            stalls,
-        )
+    def __init__(self, log: RunLog[Run], calls: ReplicaCalls, timeout: float) -> None:
+        self._log, self._calls, self._timeout = weakref.ref(log), weakref.ref(calls), timeout
+        self._controller, self._stalls = calls.controller, StallPolicy()
         self._lock = threading.Lock()  # Guards `_awake`.
         self._awake = False
 
@@ -65,8 +65,13 @@ class Watchdog:
         if asleep:
             threads.spawn(self._watch, "opmesh-watchdog", may_wait=True)
 
+    def note_answers(self, run: Run) -> None:
+        done = [answer for answer in run.answers if isinstance(answer, StepDone)]
+        if len(done) == len(run.answers):
+            self._stalls.finished(run.name, done[0].seconds)
+
     def _watch(self) -> None:
-        watched, since, reported = None, 0.0, 0.0
+        watched, since, reported, suspected = None, 0.0, 0.0, 0.0
         while True:
             time.sleep(_TICK)
             with self._lock:
@@ -74,9 +79,12 @@ class Watchdog:
                     self._awake = False
                     return
             if (key := (id(head[0]), head[0].number, id(head[1][0].settled))) != watched:
-                watched, since, reported = key, time.monotonic() - _TICK, 0.0
+                watched, since, reported, suspected = key, time.monotonic() - _TICK, 0.0, 0.0
+            waited = time.monotonic() - since
             try:
-                reported = self._look(*head, time.monotonic() - since, reported)
+                if waited > suspected + _SUSPICION_SECONDS and self._free_waiters(*head):
+                    suspected = waited
+                reported = self._look(*head, waited, reported)
             except Exception:
                 with self._lock:
                     self._awake = False
@@ -86,9 +94,21 @@ class Watchdog:
     def _head(self) -> tuple[Run, list[Call]] | None:
         """The oldest run in flight, with the calls of the replicas that have yet to answer."""
         for run in self._log() or ():
-            if calls := [call_of(each) for each in list(run.calls) if awaited(each)]:
+            if calls := run.awaited():
                 return run, calls
         return None
+
+    def _free_waiters(self, run: Run, awaited: list[Call]) -> bool:
+        """A replica that has ended the run leaves waiting any other that makes more collectives.
+
+        In a call with several runs, the client cannot see whether one has.
+        """
+        pending, calls = run.calls, self._calls()
+        shared = any(isinstance(each, PendingAnswer) and each.shared for each in pending)
+        if calls is None or len(pending) < 2 or not (shared or len(awaited) < len(pending)):
+            return False
+        calls.fail_extra_collectives()
+        return True
 
     def _look(self, run: Run, calls: list[Call], waited: float, reported: float) -> float:
         """Returns how long the run had taken when it was last reported."""
@@ -96,13 +116,13 @@ class Watchdog:
         report_at = max(self._stalls.threshold(run.name), 2 * reported)
         if waited < min(limit, report_at):
             return reported
-        states = _side_by_side(lambda call: _Replica(call, self._controller), calls)
+        states = _concurrently(lambda call: _ReplicaProbe(call, self._controller), calls)
         states = list(filter(None, states))
         # The others wait for those that do not. A call may have several runs, one after another.
-        stuck = [each for each in states if not (each.progress and each.progress.waits)] or states
+        stuck = [each for each in states if not (each.status and each.status.waits)] or states
         if not states or all(call.settled.done for call in calls):
             return reported
-        seconds = max(each.progress.seconds if each.progress else waited for each in stuck)
+        seconds = max(each.status.seconds if each.status else waited for each in stuck)
         if seconds >= limit:
             self._end(run, [each for each in stuck if each.is_past(limit, waited)], limit)
         if seconds < report_at:
@@ -112,7 +132,7 @@ class Watchdog:
         )
         _log.warning(
             "A run of %s has not finished after %.0f s. It ends %son Ctrl-C.\n%s",
-            *(run.name, seconds, ends, _whereabouts(stuck)),
+            *(run.name, seconds, ends, _stacks(stuck)),
         )
         return seconds
 
@@ -122,49 +142,47 @@ class Watchdog:
             return min(limit, max(_AFTER_CTRL_C, _USUAL_DURATIONS * self._stalls.usual(run.name)))
         return limit
 
-    def _end(self, run: Run, stuck: Sequence[_Replica], limit: float) -> None:
+    def _end(self, run: Run, stuck: Sequence[_ReplicaProbe], limit: float) -> None:
         if not stuck:
             return
         error: OpmeshError = DeadlineExceededError(
             f"A run of {run.name} did not finish in {limit:g} s, and was ended. Mend what it is "
-            f"stuck in, or raise the strategy's `timeout`.\n{_whereabouts(stuck)}"
+            f"stuck in, or raise the strategy's `timeout`.\n{_stacks(stuck)}"
         )
         if limit < self._timeout:
             run.ended_by_ctrl_c = True
-            error = CancelledError(
-                f"A run of {run.name} was ended by Ctrl-C.\n{_whereabouts(stuck)}"
-            )
-        _side_by_side(lambda each: each.halt(error), stuck)
+            error = CancelledError(f"A run of {run.name} was ended by Ctrl-C.\n{_stacks(stuck)}")
+        _concurrently(lambda each: each.abort(error), stuck)
 
 
-class _Replica:
-    """What one has said of the run that it is in."""
+class _ReplicaProbe:
+    """What one replica has said of the run that it is in."""
 
     def __init__(self, call: Call, controller: int) -> None:
         self.call, self._controller = call, controller
-        self.progress: StepStatus | None = None
+        self.status: StepStatus | None = None
         self._answers = False
         with contextlib.suppress(OpmeshError):
-            self.progress, self._answers = self._ask(service.progress, timeout=_ANSWER), True
+            self.status, self._answers = self._ask(service.status, timeout=_ANSWER), True
 
     def is_past(self, limit: float, waited: float) -> bool:
-        if self.progress is not None:
-            return self.progress.seconds >= limit
+        if self.status is not None:
+            return self.status.seconds >= limit
         # One that answers is still loading the function, as when it imports a large package.
         return waited >= (max(limit, 10 * _SILENCE) if self._answers else limit + _SILENCE)
 
     def describe(self) -> str:
         name = short_task(self.call.device.name)
-        if self.progress is None:
+        if self.status is None:
             return f"The replica on {name}:\n{stack_of(self.call)}"
-        verb = "waits for other replicas" if self.progress.waits else "is running"
-        return f"Replica {self.progress.rank}, on {name}, {verb}:\n{self.progress.stack}"
+        verb = "waits for other replicas" if self.status.waits else "is running"
+        return f"Replica {self.status.rank}, on {name}, {verb}:\n{self.status.stack}"
 
-    def halt(self, error: OpmeshError) -> None:
-        if self.progress is not None:
+    def abort(self, error: OpmeshError) -> None:
+        if self.status is not None:
             data = error_codec.to_proto(error).SerializeToString()
             with contextlib.suppress(OpmeshError):
-                self._ask(service.halt, self.progress.number, data, timeout=math.inf)
+                self._ask(service.abort, self.status.number, data, timeout=math.inf)
         elif self.call.cancel(error) and not self._answers:
             link = self.call.device.peer.link
             why = (
@@ -172,16 +190,14 @@ class _Replica:
             )
             link.end(UnavailableError(why, link.peer.task))
 
-    def _ask(self, entry: Callable[..., Any], *args: Any, timeout: float) -> Any:
-        """On the host, since a call on a lazy device would cut the graph of the run."""
-        device: PeerDevice = self.call.device
-        host = device.peer.device(host_of(device.name))
-        with torch.no_grad(), scope.entered(None):
-            call = Call(shipment_of(entry), (device.name, self._controller, *args), {}, host)
-            return call.run_outside_lanes(timeout)
+    def _ask(self, function: Callable[..., Any], *args: Any, timeout: float) -> Any:
+        device = self.call.device
+        return internal_calls.run(
+            host_device(device), function, device.name, self._controller, *args, timeout=timeout
+        )
 
 
-def _side_by_side(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def _concurrently(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """The result is None for an item whose work fails."""
     promises = [Promise[Any]() for _ in items]
 
@@ -196,6 +212,45 @@ def _side_by_side(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]
     return [promise.result() for promise in promises]
 
 
-def _whereabouts(stuck: Sequence[_Replica]) -> str:
+def _stacks(stuck: Sequence[_ReplicaProbe]) -> str:
     lines = [each.describe() for each in stuck[:_LISTED]]
     return "\n".join(lines + [f"So are {len(stuck) - _LISTED} more."] * (len(stuck) > _LISTED))
+
+
+class StallPolicy:
+    """Learns how long each function usually takes. It has no clock, and its owner guards it."""
+
+    def __init__(self) -> None:
+        # The function that finished longest ago is first.
+        self._durations: OrderedDict[Hashable, deque[float]] = OrderedDict()
+
+    def finished(self, function: Hashable, seconds: float) -> None:
+        """Notes the duration of a call that has returned."""
+        durations = self._durations.pop(function, None) or deque(maxlen=_DURATIONS_KEPT)
+        durations.append(seconds)
+        self._durations[function] = durations
+        if len(self._durations) > _FUNCTIONS_KEPT:
+            self._durations.popitem(last=False)
+
+    def threshold(self, function: Hashable) -> float:
+        """After how many seconds a call of that function is reported."""
+        return max(STALL_SECONDS, _STALL_DURATIONS * self.usual(function))
+
+    def usual(self, function: Hashable) -> float:
+        """The low median, since a first call that compiles is no guide to the second."""
+        return statistics.median_low(self._durations.get(function) or (0.0,))
+
+
+def stack_of(call: Call) -> str:
+    """Indented lines for a log or an error. It waits for a few seconds at most."""
+    try:
+        calls = internal_calls.run(call.device, _list_calls, timeout=_ANSWER)
+    except OpmeshError:
+        return "  Its task does not answer: it may be frozen, or in C code that holds the GIL."
+    key = call.device.name, call._request.id
+    its = (each.stack for each in calls if (each.device, each.request) == key)
+    return next(its, "  It is not running there: it waits for earlier work, or has just ended.")
+
+
+def _list_calls() -> list[RunningCall]:
+    return running_calls(current_client().context)

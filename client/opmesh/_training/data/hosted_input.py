@@ -70,7 +70,7 @@ class HostedInput(DistributedInput):
         if restored is not None:
             records = [PipelineRecord.from_state(saved) for saved in restored["pipelines"]]
             if mid_epoch := any(record.position["taken"] for record in records):
-                places = self._controller.places()
+                places = self._controller.layout()
                 if _is_shared(places) and [r.spec for r in records] != list(self._specs(places)):
                     raise FailedPreconditionError(
                         "This input was saved in mid-epoch by another process, or with another "
@@ -85,11 +85,11 @@ class HostedInput(DistributedInput):
         """Waits for the runs first, since they would draw from the hosts' generators too."""
         while True:
             self._controller.drain()
-            places = self._controller.places()
+            places = self._controller.layout()
             try:
                 return attempt(places)
             except UnavailableError:
-                if self._controller.places() == places:
+                if self._controller.layout() == places:
                     raise
 
     def _specs(self, places: ReplicaLayout) -> dict[PipelineSpec, str]:
@@ -141,7 +141,7 @@ class _HostedEpoch:
 
     def __init__(self, source: HostedInput, readers: list[PipelineReader]) -> None:
         self._source, self._readers = source, readers
-        self._destination = Destination(source._controller.places, source._to_device)
+        self._destination = Destination(source._controller.layout, source._to_device)
         self._records, self._ended = [reader.record for reader in readers], False
         # It is updated only between steps, so that a step which was cut short does not show.
         self._state = _state(self._records, ended=False)
@@ -169,7 +169,7 @@ class _HostedEpoch:
         while True:
             if reader.lost and not reader.ended:
                 controller.drain()
-                reader.ensure_host(controller.places())
+                reader.ensure_host(controller.layout())
             try:
                 return reader.take()
             except UnavailableError:
@@ -184,7 +184,7 @@ class _HostedEpoch:
         if source._numbering is not None:
             filler = functools.partial(fetch_filler, lender) if lender else None
             own = weights_of(slots) if elements else None
-            rows, lent = agree_on_rows(source._exchange, source._controller.places(), own, filler)
+            rows, lent = agree_on_rows(source._exchange, source._controller.layout(), own, filler)
             if rows is None:
                 return None
             if lender is None:

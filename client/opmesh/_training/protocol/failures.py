@@ -1,117 +1,109 @@
-"""What a strategy reports when a run cannot be applied."""
+"""Tells a step's own failure from a loss, and words the errors that a strategy reports."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opmesh._session import client
-from opmesh._training.protocol.messages import INTERRUPTED, Activity, StepDone, StepStopped
-from opmesh._training.replica.run_context import BUFFERS, ENDING
-from opmesh_protos.v1 import common_pb2
+from opmesh._training.protocol.messages import (
+    BUFFERS,
+    ENDING,
+    INTERRUPTED,
+    Activity,
+    StepDone,
+    StepStopped,
+)
+from opmesh._training.protocol.run_log import LogEntry
+from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError, UnavailableError
+from opmesh_runtime.base.collective_errors import without_advice
+from opmesh_runtime.base.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    OpmeshError,
+    UnavailableError,
+)
 
-if TYPE_CHECKING:
-    from opmesh._training.controller.run import Run
-    from opmesh._training.controller.squad import Squad
-
-UNAVAILABLE = UnavailableError.code.value[0]
-
-
-class Halt(Exception):
-    """The replicas cannot be brought together, so the runs that wait for them fail."""
-
-    def __init__(self, error: OpmeshError | common_pb2.Error, for_good: bool = False) -> None:
-        self.error = error_codec.to_proto(error) if isinstance(error, OpmeshError) else error
-        self.for_good = for_good
+UNAVAILABLE, CANCELLED = UnavailableError.code.value[0], CancelledError.code.value[0]
 
 
-class RunFailure:
-    """A run's, which the runs that were skipped behind it share."""
-
-    def __init__(self, error: common_pb2.Error) -> None:
-        self._error = error
-        self.skipped = 0
-
-    def befall(self, run: Run) -> None:
-        run.failure = self
-        run.retire()
-
-    def skip(self, run: Run) -> None:
-        self.skipped += 1
-        self.befall(run)
-
-    def exception(self) -> BaseException:
-        exception = client.exception_for([self._error])
-        if not self.skipped:
-            return exception
-        runs, were = ("run", "was") if self.skipped == 1 else ("runs", "were")
-        note = f"{self.skipped} {runs} queued behind it {were} skipped"
-        if len(exception.args) == 1 and exception.args[0] == str(exception):
-            exception.args = (f"{exception} ({note})",)
-            if isinstance(exception, OpmeshError):
-                exception.message = exception.args[0]
-        if note not in str(exception):
-            exception.add_note(f"{note}.")
-        return exception
-
-
-def own_error(answers: Sequence[Any], lost: bool, first: int = 0) -> common_pb2.Error | None:
+def own_error(answers: Sequence[Any], lost: bool, first: int = 0) -> Error | None:
     """The error among a run's answers that running it again would not mend, if there is one.
 
     What a function raised comes before what the collectives said. Where a replica has been `lost`,
     that may well be why its function found something unavailable. `first` is the rank of the
     replica whose answer comes first.
     """
-    errors = [answer for answer in answers if isinstance(answer, common_pb2.Error)]
+    errors = [answer for answer in answers if isinstance(answer, Error)]
     errors = [error for error in errors if not lost or error.code != UNAVAILABLE]
     failed = (error for error in collective_errors(answers) if error.code != UNAVAILABLE)
     return next(itertools.chain(errors, (_explained(e, answers, first) for e in failed)), None)
 
 
-def collective_errors(answers: Sequence[Any]) -> list[common_pb2.Error]:
+def collective_errors(answers: Sequence[Any]) -> list[Error]:
     stopped = (answer.error for answer in answers if isinstance(answer, StepStopped))
-    return [common_pb2.Error.FromString(error) for error in stopped if error]
+    return [Error.FromString(error) for error in stopped if error]
 
 
-def root_cause(errors: Iterable[common_pb2.Error]) -> common_pb2.Error:
+def root_cause(errors: Iterable[Error]) -> Error:
     """One replica's failure interrupts the others, whose errors say only that."""
     return min(errors, key=lambda error: (INTERRUPTED in error.message, not error.task))
 
 
-def too_few(squad: Squad, waiting: bool) -> UnavailableError:
-    selector = squad.selector
-    state = (
-        f"The strategy has {len(squad.devices)} of the {selector.minimum} replicas that it needs"
-    )
-    if waiting:
-        wait = f"{state}, and waits up to {selector.patience:g} s for more workers."
-        return UnavailableError(f"{wait} {selector.shortage()}".rstrip())
+def too_few(count: int, minimum: int, waited: float, last_lost: str | None) -> Error:
     advice = (
-        f"and no more came in {selector.patience:g} s. Start more workers and go on, or lower"
-        if selector.patience
+        f"and no more came in {waited:g} s. Start more workers and go on, or lower"
+        if waited
         else "and will get no more. Lower"
     )
-    return UnavailableError(f"{state}, {advice} `min_replicas`.", squad.last_lost)
+    return _unavailable(f"{shortfall(count, minimum)}, {advice} `min_replicas`.", last_lost)
 
 
-def too_many_losses(run: Run, squad: Squad) -> common_pb2.Error:
-    causes = [answer for answer in run.calls if isinstance(answer, common_pb2.Error)]
-    causes += collective_errors(run.calls)
+def shortfall(count: int, minimum: int) -> str:
+    return f"The strategy has {count} of the {minimum} replicas that it needs"
+
+
+def too_many_losses(run: LogEntry, last_lost: str | None) -> Error:
+    causes = [answer for answer in run.answers if isinstance(answer, Error)]
+    causes += collective_errors(run.answers)
     cause = root_cause(causes).message if causes else ""
-    return error_codec.to_proto(
-        UnavailableError(
-            f"A run of {run.name} was in flight at {run.strikes} losses in a row, so it is not "
-            "tried again: it may be what kills the workers, as by running out of memory. It was "
-            f"not applied, and later runs can go on. {cause}",
-            squad.last_lost,
-        )
+    return _unavailable(
+        f"A run of {run.name} was in flight at {run.failure_count} losses in a row, so it is not "
+        "tried again: it may be what kills the workers, as by running out of memory. It was "
+        f"not applied, and later runs can go on. {cause}",
+        last_lost,
     )
 
 
-def _explained(error: common_pb2.Error, answers: Sequence[Any], first: int) -> common_pb2.Error:
+def no_state(last_lost: str | None) -> Error:
+    return _unavailable(
+        "No replica with a whole state is left: each was lost, or was stopped after its step had "
+        "changed the parameters. Make a new strategy, and restore a checkpoint.",
+        last_lost,
+    )
+
+
+def fatal_loss(
+    losses: Sequence[OpmeshError], answers: Sequence[Any], elastic: bool, advice: str
+) -> Error:
+    """For a loss that the strategy cannot go on from. An empty `advice` stands for the usual."""
+    errors = [*map(error_codec.to_proto, losses), *collective_errors(answers)]
+    errors += [answer for answer in answers if isinstance(answer, Error)]
+    error = Error()
+    error.CopyFrom(root_cause(errors))
+    if error.code == UNAVAILABLE:
+        why = "Every replica is lost" if elastic else "This strategy is not elastic"
+        usual = f"{why}, so it cannot go on: make a new one, and restore a checkpoint."
+        error.message = f"{advice or usual} {without_advice(error.message)}"
+    return error
+
+
+def _unavailable(message: str, task: str | None) -> Error:
+    return error_codec.to_proto(UnavailableError(message, task))
+
+
+def _explained(error: Error, answers: Sequence[Any], first: int) -> Error:
     """Says what the step did, where the replicas' collectives do not match."""
     if error.code != InvalidArgumentError.code.value[0] or error.pickled_exception:
         return error

@@ -1,20 +1,22 @@
-"""What a strategy tells its replicas, and what they answer."""
+"""What a training controller tells its replicas, and what they answer."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opmesh._training.replica.exact.means import Addends
+from opmesh_protos.v1.common_pb2 import Error
 
 #: What a replica's collectives say when they are interrupted. It travels to the other replicas.
 INTERRUPTED = "The run was stopped, because another replica failed or was lost."
+#: What the collectives are for that end a run, and those that bring its buffers into step.
+ENDING, BUFFERS = "the end of the step", "buffers"
 
 
 class RankAssignment(NamedTuple):
     """A replica's place among the others. It lasts until they next reconfigure."""
 
-    #: Of the collective group, and new each time.
+    #: The key of their collective group, which is new each time.
     key: int
     rank: int
     #: The devices of all the replicas, by rank.
@@ -32,7 +34,7 @@ class StepRequest(NamedTuple):
     """One run, for one replica."""
 
     controller: int
-    #: Runs count from 1. The *point* n is the state after run n.
+    #: Runs count from 1. A replica is at step n when it has the state after run n.
     number: int
     #: Tells functions apart, for what is learnt about each.
     signature: str
@@ -41,8 +43,8 @@ class StepRequest(NamedTuple):
     #: The pickle of the arguments, and the contents of its slots.
     arguments: bytes
     contents: list[Any]
-    #: Objects whose handles have been dropped.
-    forget: tuple[int, ...]
+    #: The keys of the replicated objects whose handles have been dropped.
+    frees: tuple[int, ...]
     #: The program already has this run's results, so it is too late to cancel it.
     concluded: bool = False
     #: The keys of the replicated objects that the function is given or captures.
@@ -61,14 +63,12 @@ class StepDone(NamedTuple):
     #: No gradient is waiting for a later run to average it, so no replay will begin before here.
     synchronized: bool
     weight: float
-    #: How many collectives it took part in.
-    collectives: int
     #: The pickle of the result, and the contents of its slots.
     result: bytes
     contents: list[Any]
-    #: What is known of the result's scalars, by their places among its leaves.
-    means: Mapping[int, Addends]
-    #: Its duration.
+    #: The `Addends` of the result's scalars, by their places among its leaves.
+    means: Mapping[int, Any]
+    #: How long the run took.
     seconds: float
 
 
@@ -82,6 +82,8 @@ class StepStopped(NamedTuple):
 
 
 class Activity(NamedTuple):
+    """What a step was doing when a collective failed."""
+
     what: str
     where: str
     #: For the buffers' collective, each one's dtype and shape, by name.
@@ -89,13 +91,12 @@ class Activity(NamedTuple):
 
 
 class StepStatus(NamedTuple):
-    """The run that a replica is in."""
+    """Where a replica is in its present run."""
 
     number: int
-    #: The replica's own.
     rank: int
     seconds: float
-    #: It is waiting for other replicas.
+    #: Whether it is waiting for other replicas.
     waits: bool
     stack: str
 
@@ -105,3 +106,7 @@ class StepRaised(NamedTuple):
 
     #: The serialized `Error`.
     error: bytes
+
+
+#: What comes of one run on one replica. An `Error` is the step's own, or that of a lost worker.
+Answer = StepDone | StepStopped | Error

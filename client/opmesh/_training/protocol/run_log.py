@@ -1,84 +1,176 @@
-"""The runs that a strategy may still have to issue again. It makes no call and never waits."""
+"""The runs that a strategy may still have to issue again."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any, Generic, TypeVar
 
-from opmesh._training.controller.run import Run
-from opmesh._training.protocol.failures import RunFailure
-from opmesh_protos.v1 import common_pb2
+from opmesh._training.protocol.messages import Answer, StepDone
+from opmesh_protos.v1.common_pb2 import Error
 
 #: How far the client may be ahead of the replicas, in runs and in bytes of arguments.
 WINDOW = 64
 _WINDOW_BYTES = 256 << 20
 
 
-class RunLog:
-    """Its controller's lock guards it, and its runs."""
+@dataclasses.dataclass(eq=False)
+class RunFailure:
+    """Why a run was not applied. The runs that were skipped behind it share it."""
 
-    def __init__(self, steps_per_run: int = 1) -> None:
-        self._window = max(WINDOW, 2 * steps_per_run)
-        #: The number of the last run that has left it applied.
-        self.point = 0
-        #: Until it is reported, later runs are skipped.
+    error: Error
+    skipped: int = 0
+
+    @property
+    def note(self) -> str:
+        """What to add to the error's message, if anything."""
+        runs, were = ("run", "was") if self.skipped == 1 else ("runs", "were")
+        return f"{self.skipped} {runs} queued behind it {were} skipped" if self.skipped else ""
+
+
+class LogEntry:
+    """One run, as far as recovery is concerned. It is due, or in flight, or neither."""
+
+    def __init__(self, name: str, nbytes: int = 0, batch_key: Hashable | None = None) -> None:
+        """Consecutive runs with equal `batch_key`s may share one call. None shares with no run."""
+        self.name, self.nbytes, self.batch_key = name, nbytes, batch_key
+        #: Runs count from 1.
+        self.number = 0
+        #: The keys of the replicated objects that it frees before it begins.
+        self.frees: tuple[int, ...] = ()
+        #: Whether it waits to be issued, for the first time or again.
+        self.due = True
+        #: Whether it is due, but waits for more runs to share its call.
+        self.held = False
+        #: While it is in flight, each replica's answer, or None for one that is still to come.
+        self.answers: list[Answer | None] = []
+        #: What the caller has sent for those answers. It is dropped with them.
+        self.calls: list[Any] = []
+        #: The number of the last run of the call in which it was last issued.
+        self.last_of_call = 0
+        #: How many losses in a row have stopped it.
+        self.failure_count = 0
+        #: Whether Ctrl-C has ended a wait for it, and whether it was then told to end.
+        self.given_up = self.ended_by_ctrl_c = False
+        #: Its outcome is one of these two, and a replay does not change that. A result is None
+        #: for a replica that was lost before it had answered.
+        self.results: list[StepDone | None] | None = None
         self.failure: RunFailure | None = None
-        self._runs: list[Run] = []
-        self._unforgotten: list[int] = []  # Dropped objects that none of its runs is to free.
 
-    def __iter__(self) -> Iterator[Run]:
-        return iter(list(self._runs))
+    @property
+    def over(self) -> bool:
+        """Whether its outcome is known."""
+        return self.results is not None or self.failure is not None
+
+    def conclude(self) -> None:
+        """Takes its present answers as its outcome, unless it has one."""
+        if self.results is None:
+            self.results = [each if isinstance(each, StepDone) else None for each in self.answers]
+
+    def rewind(self, number: int) -> None:
+        """Makes it due again, under that number."""
+        self.number, self.answers, self.calls, self.due = number, [], [], True
+
+    def retire(self) -> None:
+        """Lets go of all that only a replay would need."""
+        self.answers, self.calls = [], []
+
+
+R = TypeVar("R", bound=LogEntry)
+
+
+class RunLog(Generic[R]):
+    """The runs after the committed step, in order.
+
+    Ctrl-C may end any method wherever it makes a call, so each first records its decision in plain
+    assignments, and `tidy` finishes what is left.
+    """
+
+    def __init__(self) -> None:
+        #: The number of the last run that no recovery will issue again.
+        self.committed = 0
+        #: Until it has been reported, later runs are skipped.
+        self.failure: RunFailure | None = None
+        self._runs: list[R] = []
+        self._failing: list[R] = []  # Those that have left the log, and are yet to be told why.
+        self._unfreed: tuple[int, ...] = ()  # Dropped objects that no run in the log is to free.
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self._runs.copy())
 
     def __len__(self) -> int:
         return len(self._runs)
 
-    def head(self) -> Run | None:
+    def head(self) -> R | None:
         """The oldest run whose outcome is not known."""
         return next((run for run in self._runs if not run.over), None)
 
-    def has_room(self, run: Run) -> bool:
+    def oldest_in_flight(self) -> R | None:
+        return next((run for run in self._runs if run.answers), None)
+
+    def has_room(self, run: R, steps_per_run: int) -> bool:
         pending = [other.nbytes for other in self._runs if not other.over]
-        return len(pending) < self._window and sum(pending) + run.nbytes <= _WINDOW_BYTES
+        fits = not pending or sum(pending) + run.nbytes <= _WINDOW_BYTES
+        return fits and len(pending) < max(WINDOW, 2 * steps_per_run)
 
-    def prepare(self, run: Run, dropped: list[int]) -> None:
-        """Makes it the next. If it is then not appended, the one after frees those objects."""
-        self._unforgotten += dropped
-        run.number, run.forget = self.point + len(self._runs) + 1, tuple(self._unforgotten)
+    def prepare(self, run: R, dropped: list[int]) -> None:
+        """Numbers it as the next. If it is then not appended, the one after frees those objects."""
+        self._unfreed += tuple(dropped)
+        run.number, run.frees = self.committed + len(self._runs) + 1, self._unfreed
 
-    def append(self, run: Run) -> None:
-        self._runs.append(run)
-        self._unforgotten = []
+    def append(self, run: R) -> None:
+        self._runs, self._unfreed = [*self._runs, run], ()
 
-    def skip(self, run: Run) -> None:
-        """Instead of `append`, behind a failure. A loop that reads no result must still hear."""
+    def skip(self, run: R) -> bool:
+        """Instead of `append`, behind a failure. False once that has to be reported instead.
+
+        Otherwise a loop that reads no result would never hear of it.
+        """
         assert self.failure is not None
         if self.failure.skipped >= WINDOW - 1:
-            raise self.report()
-        self.failure.skip(run)
+            return False
+        self.failure.skipped += 1
+        run.failure = self.failure
+        run.retire()
+        return True
 
-    def commit(self, point: int) -> None:
-        self.point = point  # First, so that Ctrl-C cannot leave it before a run that is gone.
-        while self._runs and self._runs[0].number <= point:
-            self._runs.pop(0).retire()
+    def release(self) -> None:
+        """Has the runs that are held issued without waiting for more."""
+        for run in self._runs:
+            run.held = False
+
+    def commit(self, step: int) -> None:
+        self.committed = step
+        self.tidy()
 
     def rewind(self) -> None:
-        """The replicas are at its point, so every run is to be issued again."""
-        for number, run in enumerate(self._runs, self.point + 1):
-            run.number, run.orders, run.calls, run.due = number, None, [], True
+        """The replicas are at the committed step, so every run is to be issued again."""
+        for number, run in enumerate(self._runs, self.committed + 1):
+            run.rewind(number)
 
-    def fail(self, first: Run | None, error: common_pb2.Error) -> None:
-        """Takes out that run and all later ones."""
-        failure = self.failure = self.failure or RunFailure(error)
-        if first is not None:
-            start = self._runs.index(first)
-            undone, self._runs = self._runs[start:], self._runs[:start]
-            self._unforgotten += [key for run in undone for key in run.forget]
-            undone = [run for run in undone if not run.over]
-            for run in undone[:1]:
-                failure.befall(run)
-            for run in undone[1:]:
-                failure.skip(run)
+    def fail(self, first: R | None, error: Error) -> None:
+        """Takes out that run and all later ones. An earlier failure is still reported first."""
+        start = len(self._runs) if first is None else self._runs.index(first)
+        kept, undone = self._runs[:start], self._runs[start:]
+        failing = [run for run in undone if not run.over]
+        unfreed = (*self._unfreed, *(key for run in undone for key in run.frees))
+        failure, skipped = self.failure or RunFailure(error), len(failing[1:])
+        failure.skipped += skipped
+        self.failure, self._runs, self._failing, self._unfreed = failure, kept, failing, unfreed
+        self.tidy()
 
-    def report(self) -> BaseException:
+    def take_failure(self) -> RunFailure:
+        """The failure counts as reported from now on."""
+        self.tidy()
         failure, self.failure = self.failure, None
         assert failure is not None
-        return failure.exception()
+        return failure
+
+    def tidy(self) -> None:
+        while self._runs and self._runs[0].number <= self.committed:
+            self._runs[0].retire()
+            del self._runs[0]
+        while self._failing:
+            self._failing[-1].failure = self.failure
+            self._failing[-1].retire()
+            del self._failing[-1]

@@ -13,7 +13,9 @@ from opmesh._training.replica import interception
 from opmesh._training.replica.exact import terms
 from opmesh._training.replica.exact.terms import TermSource
 from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy
-from opmesh._training.replica.gradients import BackwardPass, Gradients, plainly
+from opmesh._training.replica.gradients import plainly
+from opmesh._training.replica.state import BackwardPass, GradientSync
+from opmesh_runtime.compat.dispatch import only_function_modes
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.tensors.raw import to_host
 
@@ -28,7 +30,7 @@ Judge = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
 class BackwardPasses:
     """The backward passes of one run. Its thread owns it."""
 
-    def __init__(self, gradients: Gradients, judge: Judge) -> None:
+    def __init__(self, gradients: GradientSync, judge: Judge) -> None:
         self.gradients, self._judge = gradients, judge
         #: How many have ended, and how many had when an optimizer last stepped.
         self.count = self.count_at_update = 0
@@ -49,15 +51,15 @@ class BackwardPasses:
 
         def call(roots: Sequence[Any], seeds: Sequence[Any]) -> Any:
             # A checkpoint computes layers again, which must be as they were the first time.
-            with interception.modes([run.mode, *outer]):
+            with only_function_modes([run.mode, *outer]):
                 return users_code(engine, (tuple(roots), tuple(seeds), *options), keywords)
 
-        with interception.modes(outer):
+        with only_function_modes(outer):
             inputs = options[2] if len(options) > 2 else keywords.get("inputs", ())
             if (
                 self._inside
                 or not keywords["accumulate_grad"]
-                or not self.gradients.may_reach(inputs)
+                or not _may_reach(self.gradients.parameters, inputs)
             ):
                 return call(roots, seeds)
             self._inside = True
@@ -110,13 +112,13 @@ class BackwardPasses:
             run.trial.backward(backward, self, weightless=not scale)
         else:
             self.gradients.backward(backward, self._pass(run, scale))
-            if self.gradients.synchronized and run.syncing:
+            if run.syncing and not self.gradients.unsynchronized:
                 run.after_summing()
         self.count += 1
 
     def _pass(self, run: RunContext, scale: float) -> BackwardPass:
-        meeting = functools.partial(run.collective_scope, WHAT)
-        return BackwardPass(run.group, run.syncing, scale, run.rollback.holds, meeting)
+        scope = functools.partial(run.collective_scope, WHAT)
+        return BackwardPass(run.group, run.syncing, scale, run.rollback.holds, scope)
 
     def _exchange(
         self, run: RunContext, roots: Sequence[Any], sources: Sequence[TermSource]
@@ -140,6 +142,14 @@ class BackwardPasses:
         with run.collective_scope(WHAT):
             rows = run.group.gather_numbers(own.row())
         return loss if scalar else None, ReportTable(list(map(LossReport.from_row, rows)), run.rows)
+
+
+def _may_reach(parameters: Sequence[torch.Tensor], inputs: Sequence[Any]) -> bool:
+    """Whether a pass with those `inputs`, if any, can give one of the parameters a gradient."""
+    if not inputs:
+        return any(parameter.requires_grad for parameter in parameters)
+    known = set(map(id, parameters))
+    return any(id(each) in known or not torch.is_tensor(each) for each in inputs)
 
 
 def _scaled(source: TermSource, share: float) -> torch.Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
-from opmesh._training.replica.spill import pieces_of
+from opmesh._training.replica.tensor_bytes import pieces_of
+from opmesh_runtime.compat.modules import non_persistent_buffers, own_buffers
+from opmesh_runtime.compat.tensor import version
 from opmesh_runtime.tensors.raw import as_bytes
 
 # A larger buffer travels only when it has been written. Smaller ones always do, since batch norm
@@ -21,16 +23,18 @@ class Buffers:
     """The persistent buffers of some modules, from the start of one run."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = [module for module in modules if module._buffers]
+        self._modules = [module for module in modules if own_buffers(module)]
         self._places = [(module, name) for module in self._modules for name in persistent(module)]
-        self._seen = {id(tensor): (tensor, tensor._version) for tensor in self._find()[1]}
+        self._seen = {id(tensor): (tensor, version(tensor)) for tensor in self._find()[1]}
 
     def __bool__(self) -> bool:
         return bool(self._modules)
 
     def named(self) -> list[tuple[str, torch.Tensor | None]]:
         """What is now in the places of those that the run began with."""
-        found = ((f"{type(m).__name__}.{name}", m._buffers.get(name)) for m, name in self._places)
+        found = (
+            (f"{type(m).__name__}.{name}", own_buffers(m).get(name)) for m, name in self._places
+        )
         return [(label, tensor if _is_usual(tensor) else None) for label, tensor in found]
 
     def follow(self, group: ReplicaGroup, lead: int) -> str:
@@ -39,7 +43,7 @@ class Buffers:
         Returns the name of one whose own values were further from those than rounding explains.
         """
         small, large = self._find()
-        written = [self._seen.get(id(t), (t, -1))[1] != t._version for t in large]
+        written = [self._seen.get(id(t), (t, -1))[1] != version(t) for t in large]
         # A lazy device has no bytes to view, and needs no graph to hand over what it has computed.
         device = (
             group.device.torch_device if small and not group.device.lazy else torch.device("cpu")
@@ -64,7 +68,7 @@ class Buffers:
                     value = group.run(BROADCAST, piece, source=lead)
                     changed += [tensor] * _differs(piece, value)
                     piece.data.copy_(value)
-                self._seen[id(tensor)] = (tensor, tensor._version)
+                self._seen[id(tensor)] = (tensor, version(tensor))
         named = self.named() if changed else ()
         return next((label for label, tensor in named if tensor is changed[0]), "")
 
@@ -76,8 +80,8 @@ class Buffers:
 
 
 def persistent(module: nn.Module) -> dict[str, Any]:
-    skipped = module._non_persistent_buffers_set
-    return {name: tensor for name, tensor in module._buffers.items() if name not in skipped}
+    skipped = non_persistent_buffers(module)
+    return {name: tensor for name, tensor in own_buffers(module).items() if name not in skipped}
 
 
 def _is_usual(tensor: Any) -> bool:

@@ -17,7 +17,7 @@ from opmesh._session.ambient import current_body, home_name
 from opmesh._session.call_context import current_replica
 from opmesh._tensor import moves, scope
 from opmesh._training.replica.run_context import LocalRun
-from opmesh._training.replica.untraced import untraced
+from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.tensors.trees import tree_map
 
 

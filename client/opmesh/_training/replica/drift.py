@@ -18,16 +18,15 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from opmesh._session.ambient import current_body
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.replica.buffers import persistent
-from opmesh._training.replica.checksums import checksum
 from opmesh._training.replica.exact.sketches import fold
-from opmesh._training.replica.replica_group import BROADCAST
-from opmesh._training.replica.spill import pieces_of
+from opmesh._training.replica.replica_group import BROADCAST, present_body
 from opmesh._training.replica.state_index import is_object, slots_of
+from opmesh._training.replica.tensor_bytes import checksum, pieces_of
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.compat.modules import own_modules, own_parameters
 
 if TYPE_CHECKING:
     from opmesh._training.replica.run_context import RunContext
@@ -49,7 +48,7 @@ class _Outline(NamedTuple):
 
 
 class Digests(NamedTuple):
-    """One replica's."""
+    """What one replica says of its state, for a comparison."""
 
     #: Equal for replicas that round alike.
     hardware: str
@@ -58,16 +57,16 @@ class Digests(NamedTuple):
 
 
 class DriftCheck:
-    """One replica's. It is due at the same runs on all."""
+    """Compares one replica's state with the others'. It is due at the same runs on all."""
 
     def __init__(self) -> None:
         #: Whether gradients have been summed since it last looked.
         self.training = False
         self._last = self._turn = 0
 
-    def restart(self, point: int) -> None:
+    def restart(self, step: int) -> None:
         """As the replicas reconfigure."""
-        self.training, self._last, self._turn = False, point - point % _PERIOD, point // _PERIOD
+        self.training, self._last, self._turn = False, step - step % _PERIOD, step // _PERIOD
 
     def check_if_due(self, run: RunContext) -> None:
         """As a call begins, when a lazy device has computed all that it is to read.
@@ -111,7 +110,7 @@ def state_of(objects: Sequence[Any], everything: bool, buffers: bool) -> State:
     With `everything`, it is also what plain containers and objects hold. A module's plain
     attributes never count, since they are where a forward pass leaves its own rows' activations.
     """
-    walker = _Walker(buffers)
+    walker = _StateWalker(buffers)
     found = ((i, walker.walk(o, type(o).__name__, everything)) for i, o in enumerate(objects))
     return {(index, name): value for index, values in found for name, value in values}
 
@@ -172,7 +171,7 @@ def _roughly_equal(everyone: Sequence[Digests], key: tuple[int, str]) -> bool:
     return all(other and math.dist(first.sketch, other.sketch) <= room for other in others)
 
 
-class _Walker:
+class _StateWalker:
     def __init__(self, buffers: bool) -> None:
         self._buffers = buffers
         self._names: dict[int, str] = {}  # Of all that it has met.
@@ -198,7 +197,7 @@ class _Walker:
 
     def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, nn.Module):
-            members = {**value._parameters, **value._modules}
+            members = {**own_parameters(value), **own_modules(value)}
             members |= persistent(value) if self._buffers else {}
             yield from ((f".{name}", member) for name, member in members.items())
         elif isinstance(value, torch.optim.Optimizer):
@@ -229,9 +228,7 @@ def _has_bytes(tensor: torch.Tensor) -> bool:
 
 
 def _hardware() -> str:
-    body = current_body.get()
-    assert body is not None
-    device = body.device.torch_device
+    device = present_body().device.torch_device
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"{card} {_processor()} {torch.get_num_threads()} {torch.__version__}"
 

@@ -11,76 +11,47 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from opmesh._training.replica.buckets import BucketPlan, BucketReducer
-from opmesh._training.replica.replica_group import ReplicaGroup
+from opmesh._training.replica.state import BackwardPass, Intake
 from opmesh._training.replica.state_index import StateIndex
-from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.base.errors import FailedPreconditionError, UnimplementedError
-
-#: Is shown a parameter and its new gradient, and returns what is to be accumulated, if anything.
-Intake = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
-
-
-class BackwardPass(NamedTuple):
-    """One backward pass, as the parameters meet it."""
-
-    group: ReplicaGroup
-    #: False under `no_sync`.
-    syncing: bool
-    #: What its gradients have yet to be multiplied by. If that is 0, they may not be numbers.
-    scale: float
-    #: Whether a parameter's present gradient must not be added to in place.
-    protected: Callable[[torch.Tensor], bool]
-    #: The scope of its collectives.
-    collective_scope: Callable[[], contextlib.AbstractContextManager[None]]
+from opmesh_runtime.compat.dispatch import no_autocast, no_torch_function
+from opmesh_runtime.compat.dynamo import untraced
+from opmesh_runtime.compat.modules import own_modules, own_parameters
+from opmesh_runtime.compat.tensor import backward_hooks, hook_tables, post_accumulate_hooks
 
 
-class Gradients:
-    """The thread of the present run owns it."""
+class AllReduceSync:
+    """A `GradientSync` that all-reduces gradients in buckets, during the backward pass."""
 
     def __init__(self) -> None:
-        #: Whether a run is in progress.
-        self.in_run = False
-        self._hooked: dict[int, _Hooked] = {}
+        self.parameters: list[torch.Tensor] = []
+        self._in_run = False
+        self._hooked: dict[int, _ParameterHooks] = {}
         self._sparse: set[int] = set()
-        self._modules: list[nn.Module] = []
+        self._watched: list[nn.Module] = []
         self._plan: tuple[object, BucketPlan] | None = None
         #: The parameters whose gradients have grown since they were last summed.
         self._touched: set[int] = set()
         self._intake: Intake | None = None
-        self._summing: BucketReducer | None = None
+        self._reducer: BucketReducer | None = None
         self._arrivals: dict[int, None] = {}
         self._abandoned_by: int | None = None
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        """In the same order on every replica."""
-        return [hooked.parameter for hooked in self._hooked.values()]
+    def unsynchronized(self) -> list[torch.Tensor]:
+        """It is empty on every replica or on none, unless one alone has dropped its gradients."""
+        touched = (self._hooked[key].parameter for key in self._touched if key in self._hooked)
+        return [parameter for parameter in touched if parameter.grad is not None]
 
-    @property
-    def synchronized(self) -> bool:
-        """The same on every replica, unless one alone has dropped its gradients."""
-        hooked = self._hooked
-        return all(key not in hooked or hooked[key].parameter.grad is None for key in self._touched)
-
-    def is_partial(self, parameter: torch.Tensor) -> bool:
-        """Whether its gradient is only this replica's part."""
-        return id(parameter) in self._touched and parameter.grad is not None
-
-    def may_reach(self, inputs: Sequence[Any]) -> bool:
-        """Whether a pass with those `inputs`, if any, can give a parameter gradient."""
-        if inputs:
-            return any(id(each) in self._hooked or not torch.is_tensor(each) for each in inputs)
-        return any(hooked.parameter.requires_grad for hooked in self._hooked.values())
-
-    def watch(self, state_index: StateIndex) -> None:
-        """Before each run. Frozen parameters are hooked too, since the run may thaw them."""
+    def begin_run(self, state_index: StateIndex) -> None:
+        """Frozen parameters are hooked too, since the run may thaw them."""
         old, self._hooked = self._hooked, {}
         for tensor in state_index.tensors:
             trainable = tensor.requires_grad or isinstance(tensor, nn.Parameter)
@@ -89,7 +60,7 @@ class Gradients:
                 if hooked is not None and hooked.form == (tensor.dtype, tensor.device):
                     self._hooked[id(tensor)] = hooked
                 elif tensor.is_floating_point() or tensor.is_complex():
-                    self._hooked[id(tensor)] = _Hooked(tensor, self)
+                    self._hooked[id(tensor)] = _ParameterHooks(tensor, self)
                 if hooked is not None and self._hooked.get(id(tensor)) is not hooked:
                     hooked.unhook()
         for hooked in old.values():
@@ -102,16 +73,17 @@ class Gradients:
             for module in state_index.modules
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         }
-        self._modules = state_index.modules
+        self.parameters = [hooked.parameter for hooked in self._hooked.values()]
+        self._watched, self._in_run = state_index.modules, True
 
-    def check_none_escaped(self) -> None:
-        """After each run. A parameter that the run itself made or converted had no hook."""
-        modules, self._modules = self._modules, []
+    def end_run(self, failed: bool) -> None:
+        """A parameter that the run itself made or converted had no hook."""
+        modules, self._watched, self._in_run = [] if failed else self._watched, [], False
         known = set(map(id, modules))
         for module in modules:
-            new = [m for m in module._modules.values() if m is not None and id(m) not in known]
+            new = [m for m in own_modules(module).values() if m is not None and id(m) not in known]
             for parameter in (
-                *module._parameters.values(),
+                *own_parameters(module).values(),
                 *(p for m in new for p in m.parameters()),
             ):
                 if parameter is None or parameter.grad is None:
@@ -134,22 +106,22 @@ class Gradients:
         for parameter in deferred:
             parameter.grad = None
         self._arrivals = {}
-        summing = (
+        reducer = (
             BucketReducer(self._current_plan(), this.group, self._touched)
             if this.syncing or deferred
             else None
         )
         try:
-            self._summing = summing if summing is not None and summing.overlaps else None
+            self._reducer = reducer if reducer is not None and reducer.overlaps else None
             with self.diverted(lambda *arrival: self._take_in(this, *arrival)):
                 backward()
-            used = [] if summing is None else self._finish(summing, this)
+            used = [] if reducer is None else self._finish(reducer, this)
             totals = {id(p): (p, p.grad) for p in used if id(p) in earlier}
         finally:
-            self._summing = None
+            self._reducer = None
             for parameter in deferred:
                 parameter.grad = earlier[id(parameter)]
-        del summing, earlier
+        del reducer, earlier
         for key in [*self._arrivals, *reversed(totals)] if totals else ():
             if key in totals:
                 self._hand_over(*totals.pop(key), this)
@@ -157,7 +129,9 @@ class Gradients:
     @contextlib.contextmanager
     def diverted(self, intake: Intake) -> Iterator[None]:
         """A scope in which gradients go to `intake`, past the user's hooks on parameters."""
-        tables = [table for parameter in self.parameters for table in _hooks_of(parameter) if table]
+        tables = [
+            table for parameter in self.parameters for table in hook_tables(parameter) if table
+        ]
         held = [(table, dict(table)) for table in tables]
         for table in tables:
             table.clear()
@@ -178,27 +152,27 @@ class Gradients:
         self._touched.clear()
 
     def release(self) -> None:
-        """Lets go of the parameters, until the next `watch`."""
+        """Lets go of the parameters, until the next run."""
         for hooked in self._hooked.values():
             hooked.unhook()
-        self._hooked, self._modules, self._plan = {}, [], None
+        self._hooked, self.parameters, self._watched, self._plan = {}, [], [], None
 
     def abandon(self, thread: int) -> None:
         """From any thread. It is not used again, but drops all that this one may yet compute."""
-        self._abandoned_by, self._summing = thread, None
+        self._abandoned_by, self._reducer = thread, None
 
-    def _finish(self, summing: BucketReducer, this: BackwardPass) -> list[torch.Tensor]:
+    def _finish(self, reducer: BucketReducer, this: BackwardPass) -> list[torch.Tensor]:
         with this.collective_scope(), plainly():
-            used = summing.finish()
+            used = reducer.finish()
         self._touched.clear()
         return used
 
     def _with_hooks(self) -> list[torch.Tensor]:
         """A hook that runs after accumulation may look at any gradient, as an optimizer does."""
         parameters = self.parameters
-        if any(parameter._post_accumulate_grad_hooks for parameter in parameters):
+        if any(map(post_accumulate_hooks, parameters)):
             return parameters
-        return [parameter for parameter in parameters if parameter._backward_hooks]
+        return list(filter(backward_hooks, parameters))
 
     def _hand_over(
         self, parameter: torch.Tensor, total: torch.Tensor | None, this: BackwardPass
@@ -237,7 +211,7 @@ class Gradients:
         (gradient,) = gradients
         if self._abandoned_by is not None:
             return (None,) if threading.get_ident() == self._abandoned_by else None
-        if not self.in_run or gradient is None:
+        if not self._in_run or gradient is None:
             return None
         if self._intake is None:
             raise FailedPreconditionError(
@@ -245,15 +219,15 @@ class Gradients:
                 "gradient would be that of one replica's rows. Call backward() on the step's own "
                 "thread."
             )
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             taken = self._intake(parameter, gradient)
         return None if taken is gradient else (taken,)
 
     @untraced
     def _arrived(self, parameter: torch.Tensor) -> None:
-        if self._summing is not None and id(parameter) in self._touched:
-            with torch._C.DisableTorchFunction(), plainly():
-                self._summing.reached(parameter)
+        if self._reducer is not None and id(parameter) in self._touched:
+            with no_torch_function(), plainly():
+                self._reducer.reached(parameter)
 
     def _current_plan(self) -> BucketPlan:
         chosen = [
@@ -267,10 +241,10 @@ class Gradients:
         return self._plan[1]
 
 
-class _Hooked:
+class _ParameterHooks:
     """Hooks the node that accumulates `.grad`, which `torch.autograd.grad` does not run."""
 
-    def __init__(self, parameter: torch.Tensor, owner: Gradients) -> None:
+    def __init__(self, parameter: torch.Tensor, owner: AllReduceSync) -> None:
         self.parameter, self.form = parameter, (parameter.dtype, parameter.device)
         #: At the start of the run. Converting a module converts such a gradient too.
         self.had_gradient = False
@@ -287,8 +261,8 @@ class _Hooked:
             self._node = torch.autograd.graph.get_gradient_edge(parameter).node
             parameter.requires_grad_(not frozen)
         hooks = [
-            self._node.register_prehook(lambda given: call(Gradients._arriving, given)),
-            self._node.register_hook(lambda *_: call(Gradients._arrived)),
+            self._node.register_prehook(lambda given: call(AllReduceSync._arriving, given)),
+            self._node.register_hook(lambda *_: call(AllReduceSync._arrived)),
         ]
         # Not `__del__`: in a cycle, the collector would first clear the handles' weak references.
         self.unhook = weakref.finalize(self, _remove, hooks)
@@ -303,11 +277,7 @@ def _whole(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     return gradient
 
 
-def _hooks_of(parameter: torch.Tensor) -> tuple[Any, Any]:
-    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-
-
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), no_autocast():
         yield

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,21 +15,20 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_every_update
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_update
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from opmesh._session.call_context import current_replica
-from opmesh._training.replica import copies
+from opmesh._training.replica import lost_updates
 from opmesh._training.replica.exact import layers, means
-from opmesh._training.replica.untraced import untraced
+from opmesh_runtime.compat import backward_engine, dynamo
+from opmesh_runtime.compat.dispatch import function_modes, no_autocast
+from opmesh_runtime.compat.dynamo import untraced
+from opmesh_runtime.compat.tensor import get_data, get_grad, set_data
 from opmesh_runtime.engine.invocation import passed_on, users_code
 
-_GET_GRADIENT = vars(torch._C.TensorBase)["grad"].__get__
-_GET_DATA, _SET_DATA = (
-    getattr(vars(torch._C.TensorBase)["data"], n) for n in ("__get__", "__set__")
-)
-_EXPOSING = frozenset({_GET_DATA, _SET_DATA})
+_EXPOSING = frozenset({get_data, set_data})
 _OF_SCALARS = means.OF_SCALARS
-_WATCHED = frozenset({*layers.LAYERS, *means.OF_TENSORS, _GET_GRADIENT, *_EXPOSING})
+_WATCHED = frozenset({*layers.LAYERS, *means.OF_TENSORS, get_grad, *_EXPOSING})
 _OPERATORS = ("__matmul__", "__getitem__")
 _RANDOM = re.compile(
     r"(rand|randn|randint|randperm|random|(log_)?normal|uniform|bernoulli|multinomial|exponential"
@@ -41,9 +39,9 @@ _RANDOM = re.compile(
 class StepMode(TorchFunctionMode):
     """One run's, where there are several replicas. Every op of the step passes through it."""
 
-    def __init__(self, ledger: means.MeanTracker, exact: bool) -> None:
+    def __init__(self, tracker: means.MeanTracker, exact: bool) -> None:
         super().__init__()
-        self._means, self._exact = ledger, exact
+        self._means, self._exact = tracker, exact
         self._seen: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,7 +82,7 @@ class StepMode(TorchFunctionMode):
                     self._means.note_compiled(result, layer, (None, options["target"]), options)
                     return result
                 if layers.needs_all_rows(layer, options):
-                    torch._dynamo.graph_break(_UNCOMPILED)
+                    dynamo.graph_break(_UNCOMPILED)
         result = func(*args, **kwargs)
         self._means.note_compiled(result, func, args, kwargs)
         return result
@@ -92,7 +90,7 @@ class StepMode(TorchFunctionMode):
     def _watch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (run := current_replica.get()) is None:
             return func(*args, **kwargs)
-        if func == _GET_GRADIENT:
+        if func == get_grad:
             if not run.rollback.gradients_read and not _in_zero_grad(sys._getframe(2)):
                 run.rollback.gradients_read = True
         elif func in _EXPOSING:
@@ -100,7 +98,7 @@ class StepMode(TorchFunctionMode):
         elif self._exact and func in means.OF_TENSORS:
             return self._means.call(func, args, kwargs)
         elif self._exact and layers.needs_all_rows(func, kwargs):
-            with torch._C._DisableAutocast():
+            with no_autocast():
                 return layers.LAYERS[func](run, *args, **kwargs)
         return passed_on(func, args, kwargs)
 
@@ -114,24 +112,7 @@ _UNCOMPILED = "This layer exchanges statistics with the other replicas, unless e
 
 def current_modes() -> list[TorchFunctionMode]:
     """This thread's, the outermost first, without any run's."""
-    return [mode for mode in _get_current_function_mode_stack() if type(mode) is not StepMode]
-
-
-@contextlib.contextmanager
-def modes(stack: Sequence[TorchFunctionMode]) -> Iterator[None]:
-    """Has those in force, instead of this thread's."""
-
-    def swap(new: Sequence[TorchFunctionMode]) -> list[TorchFunctionMode]:
-        old = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
-        for mode in new:
-            torch._C._push_on_torch_function_stack(mode)
-        return old[::-1]
-
-    outer = swap(stack)
-    try:
-        yield
-    finally:
-        swap(outer)
+    return [mode for mode in function_modes() if type(mode) is not StepMode]
 
 
 @functools.cache
@@ -140,13 +121,9 @@ def install() -> None:
 
     A mode cannot do this part: PyTorch 2.9 does not show it `torch.autograd.backward`.
     """
-    autograd: Any = torch.autograd
     # TorchDynamo may trace through the mode, but must not compile it as a function of its own.
-    frames: Any = torch._C._dynamo.eval_frame
-    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(StepMode.__torch_function__.__code__, never)
-    if not hasattr(autograd._engine_run_backward, "_opmesh_engine"):
-        autograd._engine_run_backward = _through_the_run(autograd._engine_run_backward)
+    dynamo.never_compile(StepMode.__torch_function__.__code__)
+    if backward_engine.wrap_once(_through_the_run):
         before_every_update(_before_update)
         after_every_update(_after_update)
 
@@ -159,13 +136,12 @@ def _through_the_run(engine: Callable[..., Any]) -> Callable[..., Any]:
             return engine(*args, **kwargs)
         return run.passes.run(engine, *args, **kwargs)
 
-    vars(run_backward)["_opmesh_engine"] = engine
     return run_backward
 
 
 @untraced
 def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    copies.before_update(optimizer)
+    lost_updates.before_update(optimizer)
     if (run := current_replica.get()) is None:
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)

@@ -6,8 +6,7 @@ import contextlib
 import copy
 import math
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 
 from opmesh._collectives.options import make_spec
 from opmesh._execution.body import BodyContext
+from opmesh._session.ambient import current_body
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
@@ -31,7 +31,6 @@ BROADCAST = CollectiveSpec.KIND_BROADCAST
 _PLACE_BITS = 24
 # Where the replicas of several clients meet after a run has failed. It takes two places.
 _ERROR_EXCHANGE = (1 << _PLACE_BITS) - 2
-_SUSPICION_SECONDS = 1.0
 
 
 class RunStopped(BaseException):
@@ -42,10 +41,10 @@ class RunStopped(BaseException):
 
 
 class ReplicaGroup:
-    """The thread of the present run owns it, but for interrupting and disowning.
+    """One replica's end of the group. The thread of the present run owns it.
 
     Replicas are matched by the order of their collectives within a run. After one has failed, the
-    group is of no further use.
+    group is of no further use. Any thread may make its collectives fail.
     """
 
     def __init__(self, assignment: RankAssignment, body: BodyContext) -> None:
@@ -59,16 +58,15 @@ class ReplicaGroup:
         self.failed_in: Activity | None = None
         #: While a step is being tried, collectives that do not match leave the group usable.
         self.tolerant = False
-        #: The replica's own.
         self.device = body.device
         self._context, self._era = body.client.context, body.era
         self._token = CancelToken()
-        # In a collective. Any thread sets it, and it is only a hint.
-        self._waiting_since = math.inf
+        #: Whether the run's own thread is in a collective. Any thread may read it.
+        self.waits = False
         self._lock = threading.Lock()  # Guards changes of the three fields below.
-        #: That of the present run.
+        #: The number of the present run.
         self.number = 0
-        #: The last run that has ended and its count of collectives, until that is disowned.
+        #: The last run that has ended here, and how many collectives it had.
         self._ended: tuple[int, int] | None = None
         self._stop_at = math.inf
 
@@ -82,44 +80,21 @@ class ReplicaGroup:
         with self._lock:
             self._ended = (self.number, self.count)
 
-    @contextlib.contextmanager
-    def unheard(self) -> Iterator[None]:
-        """For several runs in one call, whose client cannot see that one has ended too soon.
-
-        A long wait in the next run may mean that the others are still waiting in that one.
-        """
-        over = threading.Event()
-
-        def watch() -> None:
-            while not over.wait(_SUSPICION_SECONDS):
-                if time.monotonic() - self._waiting_since > _SUSPICION_SECONDS:
-                    self.fail_extra_collectives_ended()
-
-        if self.size > 1:
-            threads.spawn(watch, "opmesh-strategy")
-        try:
-            yield
-        finally:
-            over.set()
-
-    def fail_extra_collectives(self, number: int, collectives: int) -> None:
-        """Fails any further collective that others begin in a run that has ended here.
+    def fail_extra_collectives(self) -> None:
+        """Fails any further collective that others begin in the last run that has ended here.
 
         They are most often only slow. Every run has a collective, so all are past the earlier ones.
         """
-        spec = self._spec(ALL_REDUCE, "sum", number, collectives)
-        error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
-        with contextlib.suppress(OpmeshError):
-            self._context.engine.collectives.fail_in_advance(
-                self._context, self.device.name, spec, error
-            )
-
-    def fail_extra_collectives_ended(self) -> None:
-        """`fail_extra_collectives`, for the last run that has ended here."""
         with self._lock:
             ended, self._ended = self._ended, None
         if ended is not None:
-            self.fail_extra_collectives(*ended)
+            spec, collectives = (
+                self._spec(ALL_REDUCE, "sum", *ended),
+                self._context.engine.collectives,
+            )
+            error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
+            with contextlib.suppress(OpmeshError):
+                collectives.fail_in_advance(self._context, self.device.name, spec, error)
 
     def interrupt(self, first: int) -> None:
         """Fails the collectives of that run and of later ones. Earlier runs can still finish."""
@@ -131,11 +106,6 @@ class ReplicaGroup:
         """Fails the present run's collectives, with an error that running again would not mend."""
         self.failure = error
         self._token.cancel(error)
-
-    @property
-    def waits(self) -> bool:
-        """Whether the run's own thread is in a collective. Any thread may ask."""
-        return self._waiting_since < math.inf
 
     def alone(self) -> ReplicaGroup:
         """A group of this replica only, whose collectives meet nobody."""
@@ -156,11 +126,11 @@ class ReplicaGroup:
             return tensor.detach().clone(memory_format=torch.contiguous_format)
         spec = self._spec(kind, op, self.number, self.reserve(1) if place is None else place)
         spec.is_source = source == self.rank
-        self._waiting_since = time.monotonic()
+        self.waits = True
         try:
             return self._run(spec, tensor)
         finally:
-            self._waiting_since = math.inf
+            self.waits = False
 
     def reserve(self, count: int) -> int:
         """Sets aside the places of that many collectives, and returns the first."""
@@ -213,11 +183,11 @@ class ReplicaGroup:
         """
         if raised is not None:
             self._fail(self.number, self.count, raised)
-        meeting = copy.copy(self)
-        meeting._token, meeting.count, meeting.tolerant = CancelToken(), _ERROR_EXCHANGE, False
+        exchange = copy.copy(self)
+        exchange._token, exchange.count, exchange.tolerant = CancelToken(), _ERROR_EXCHANGE, False
         with contextlib.suppress(OpmeshError):
             own = b"" if raised is None else error_codec.to_proto(raised).SerializeToString()
-            first = next(filter(None, meeting.gather_bytes(own)), None)
+            first = next(filter(None, exchange.gather_bytes(own)), None)
             if first is not None and raised is None:
                 self.failure = error_codec.from_proto(Error.FromString(first))
 
@@ -263,6 +233,13 @@ class ReplicaGroup:
             )
         finally:
             current_token.reset(outer)
+
+
+def present_body() -> BodyContext:
+    """The surroundings of the call that a replica is serving."""
+    body = current_body.get()
+    assert body is not None
+    return body
 
 
 def _stopped() -> UnavailableError:

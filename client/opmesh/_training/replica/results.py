@@ -10,6 +10,7 @@ from opmesh._serialization.pickling import PayloadPickler, PayloadUnpickler
 from opmesh._tensor import remote
 from opmesh._training.replica.exact.means import Addends
 from opmesh_protos.v1 import tensor_pb2
+from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.meta import check_supported
 from opmesh_runtime.tensors.raw import value_bytes
@@ -27,7 +28,7 @@ class _Small(NamedTuple):
 
 
 def pack(value: Any, name: str, *, defer: bool = False) -> tuple[bytes, list[Any]]:
-    """With `defer`, XLA's tensors are left for `carry` to read, and runs may come in between.
+    """With `defer`, a lazy device's tensors are left for `carry` to read after later runs.
 
     Any other is read now, so that one that cannot be sent fails its own run.
     """
@@ -41,7 +42,7 @@ def pack(value: Any, name: str, *, defer: bool = False) -> tuple[bytes, list[Any
                 check_supported(item)
                 item = item.clone()  # Later runs may write the original.
             else:
-                later = defer and item.device.type == "xla"
+                later = defer and is_lazy(item)
                 item, room = _Small(item.clone()) if later else _encoded(item), room - size
         contents.append(item)
     return data, contents

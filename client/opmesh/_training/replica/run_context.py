@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from opmesh._session.ambient import home_name
 from opmesh._session.call_context import TrialEnded
-from opmesh._training.protocol.messages import Activity
+from opmesh._training.protocol.messages import BUFFERS, ENDING, Activity
 from opmesh._training.replica import collectives
 from opmesh._training.replica.backward import BackwardPasses, Judge
 from opmesh._training.replica.buffers import Buffers
@@ -27,13 +27,11 @@ from opmesh_runtime.base.errors import (
     OpmeshError,
     UnavailableError,
 )
+from opmesh_runtime.compat.dispatch import no_torch_function
 
 if TYPE_CHECKING:
     from opmesh._training.replica.exact.trial import TrialAttempt
     from opmesh._training.replica.step import Step
-
-#: What the collectives are for that end a run, and those that bring its buffers into step.
-ENDING, BUFFERS = "the end of the step", "buffers"
 
 
 class LocalRun:
@@ -63,7 +61,7 @@ class LocalRun:
 
 
 class RunContext(LocalRun):
-    """Its thread owns it."""
+    """One run on one replica. Its thread owns it."""
 
     def __init__(
         self, group: ReplicaGroup, rows: tuple[int, ...] | None, rollback: RollbackPoint, step: Step
@@ -99,8 +97,6 @@ class RunContext(LocalRun):
         self.abandoned = False
         #: Set it on every replica to end an accumulation, so that this run is never replayed later.
         self.final = False
-        #: As in its `Order`.
-        self.concluded = False
         self._weights: list[float] | None = list(self.rows)  # None until they are exchanged.
         self._ending = self._finished = False
 
@@ -109,7 +105,7 @@ class RunContext(LocalRun):
     ) -> RunContext:
         """A run on some of the rows. A replica that has given none of its own is not counted."""
         assert self.passes is not None
-        nothing = RollbackPoint(self.rollback.point, StateIndex(()), self.step.cache.stream, None)
+        nothing = RollbackPoint(self.rollback.step, StateIndex(()), self.step.cache.stream, None)
         run = RunContext(group, rows, nothing, self.step)
         run.trial, run.passes = attempt, BackwardPasses(self.passes.gradients, judge)
         if group is self.group:
@@ -121,7 +117,7 @@ class RunContext(LocalRun):
     @property
     def follows_a_synchronized_run(self) -> bool:
         """If so, no replay will begin before this run."""
-        return self.rollback.point == self.group.number - 1
+        return self.rollback.step == self.group.number - 1
 
     @property
     def weight(self) -> float:
@@ -152,7 +148,7 @@ class RunContext(LocalRun):
 
     def reduce(self, tensor: Tensor, op: str, original: Any) -> Tensor:
         known = self.means.of(original) if op == "mean" and self.exact else None
-        with torch._C.DisableTorchFunction() if self.group.device.plain else _NOTHING:
+        with no_torch_function() if self.group.device.plain else _NOTHING:
             return collectives.reduce(self, tensor, op, known)
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -164,7 +160,7 @@ class RunContext(LocalRun):
         if not self._ending:
             self.rollback.before_collective()
         try:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 yield
         except OpmeshError as error:
             if self.group.failure is None:
@@ -194,12 +190,9 @@ class RunContext(LocalRun):
             return
         self.step.before_update(self)
         if (passes := self.passes) is not None:
-            parameters = (
-                each for param_group in optimizer.param_groups for each in param_group["params"]
-            )
-            if not passes.gradients.synchronized and any(
-                map(passes.gradients.is_partial, parameters)
-            ):
+            partial = set(map(id, passes.gradients.unsynchronized))
+            stepped = (id(each) for group in optimizer.param_groups for each in group["params"])
+            if partial and not partial.isdisjoint(stepped):
                 raise FailedPreconditionError(_UNDER_NO_SYNC)
             passes.count_at_update = passes.count
         self.rollback.before_update(optimizer)

@@ -1,44 +1,46 @@
-"""The functions that a strategy calls on its replicas' devices."""
+"""The functions that a training controller calls on its replicas' devices."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from opmesh._functions.reference import Ref
 from opmesh._serialization import pickling
-from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.ambient import current_client, home_name
 from opmesh._training.protocol.messages import RankAssignment, StepRequest, StepStatus
-from opmesh._training.replica import drift, state_transfer
-from opmesh._training.replica.replica import Replica, for_the_others, replica_of
+from opmesh._training.replica import drift
+from opmesh._training.replica.replica import Replica, replica_of
+from opmesh._training.replica.replica_group import ReplicaGroup, present_body
+from opmesh._training.replica.state import ReplicaState
 from opmesh_protos.v1.common_pb2 import Error
+from opmesh_protos.v1.report_pb2 import EngineReport, WaitReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.metrics import RecoveryCause
 
 
-def create(controller: int, point: int | None) -> Ref[Replica]:
-    return Ref(current_client().keep(Replica(controller, point), home_name()))
+def create(controller: int, step: int | None, state: Callable[..., ReplicaState]) -> Ref[Replica]:
+    return Ref(current_client().keep(Replica(controller, step, state), home_name()))
 
 
 def reconfigure(
-    controller: int, assignment: RankAssignment, wanted: int, cause: RecoveryCause | None
+    controller: int, assignment: RankAssignment, committed: int, cause: RecoveryCause | None
 ) -> int | None:
     """The first replica counts a recovery, so that a sum over the workers has each once."""
-    point = replica_of(controller).reconfigure(assignment, wanted)
-    if cause is not None and point is not None and assignment.rank == 0:
+    step = replica_of(controller).reconfigure(assignment, committed)
+    if cause is not None and step is not None and assignment.rank == 0:
         current_client().engine.metrics.recoveries[cause].inc()
-    return point
+    return step
 
 
 def execute(function: Callable[..., Any], request: StepRequest, *more: StepRequest) -> Any:
     """The answer to one run, or a list of those to several."""
     replica = replica_of(request.controller)
-    if not more:
-        return replica.execute(function, request)
-    with replica.group.unheard() if replica.group else contextlib.nullcontext():
+    if more:
         return replica.execute_all(function, (request, *more))
+    return replica.execute(function, request)
 
 
 def interrupt(device: str, controller: int, key: int, first: int) -> None:
@@ -50,37 +52,21 @@ def interrupt(device: str, controller: int, key: int, first: int) -> None:
         group.interrupt(first)
 
 
-def fail_extra_collectives(
-    device: str, controller: int, key: int, number: int, collectives: int
-) -> None:
-    """Outside the lane, on a replica that has finished a run for which others are slow."""
+def fail_extra_collectives(device: str, controller: int, key: int) -> None:
+    """Outside the lane, when a run is slow to end on some replicas."""
     if (group := replica_of(controller, device).group) is not None and group.assignment.key == key:
-        group.fail_extra_collectives(number, collectives)
+        group.fail_extra_collectives()
 
 
-def fail_extra_collectives_latest(device: str, controller: int, key: int) -> None:
-    """The same for the last run that it has finished, of several in one call."""
-    if (group := replica_of(controller, device).group) is not None and group.assignment.key == key:
-        group.fail_extra_collectives_ended()
-
-
-def progress(device: str, controller: int) -> StepStatus | None:
+def status(device: str, controller: int) -> StepStatus | None:
     """Outside the lane."""
     running = replica_of(controller, device).running
-    return None if running is None else running.progress()
+    return None if running is None else running.status()
 
 
-def halt(device: str, controller: int, number: int, error: bytes) -> None:
+def abort(device: str, controller: int, number: int, error: bytes) -> None:
     """Outside the lane. Fails the run with that number, if the replica is still in it."""
-    replica, cause = replica_of(controller, device), error_codec.from_proto(Error.FromString(error))
-    running = replica.running
-    if running is not None and running.number == number and not running.halt(cause):
-        # Its thread may yet wake up, so nothing that it holds is used again.
-        replica.note_raised(running)
-        replica.cache.forget_objects(running.thread)
-        if running.group.assignment.shared:
-            running.group.exchange_errors(for_the_others(running.group, cause))
-        running.abandon()
+    replica_of(controller, device).abort(number, error_codec.from_proto(Error.FromString(error)))
 
 
 def digests(controller: int, values: list[Any], rough: bool) -> drift.Digests:
@@ -92,20 +78,15 @@ def digests(controller: int, values: list[Any], rough: bool) -> drift.Digests:
 
 
 def install(controller: int, keys: list[int], data: bytes, items: list[Any]) -> None:
-    """A run. With several clients, the objects are those of the first."""
-    replica, body = replica_of(controller), current_body.get()
-    group, parts = replica.group, (data, items)
-    assert group is not None and body is not None
-    if group.assignment.shared and group.size > 1:
-        parts = state_transfer.share(
-            group, body, 0, None if group.rank else parts, lambda size: None
-        )
-    replica.objects.update(zip(keys, pickling.put_together(parts, local=True), strict=True))
+    """A run, which adds replicated objects."""
+    replica = replica_of(controller)
+    assert replica.group is not None
+    replica.state.install(replica.group, keys, (data, items))
 
 
 def look_up(controller: int, key: int) -> Any:
     """What a handle unpickles as."""
-    objects = replica_of(controller).objects
+    objects = replica_of(controller).state.objects
     if key not in objects:
         raise FailedPreconditionError(
             "This handle's object was never replicated. Replicate it again."
@@ -120,3 +101,26 @@ def parts_of(value: Any) -> pickling.Parts:
 
 def nothing() -> None:
     pass
+
+
+def exchange(assignment: RankAssignment, number: int, data: bytes) -> list[bytes]:
+    """How the processes of a multi-worker script give each other a value, outside any run."""
+    body = present_body()
+    group = ReplicaGroup(assignment, body)
+    group.begin(number, body.era)
+    return group.gather_bytes(data)
+
+
+def finish_moving() -> None:
+    """Waits for the collectives whose data is on its way to this worker now."""
+    awaited = _moving()
+    for _ in Backoff(0.01):
+        if not (awaited := awaited & _moving()):
+            return
+
+
+def _moving() -> set[tuple[int, int]]:
+    report = EngineReport()
+    current_client().engine.collectives.report(report)
+    moving = (wait.spec for wait in report.waits if wait.stage == WaitReport.STAGE_MOVING)
+    return {(spec.group_key, spec.instance_key) for spec in moving}

@@ -17,21 +17,23 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from opmesh._tensor.remote import RemoteTensor
+from opmesh_runtime.compat.dynamo import PRIVATE_MODULES
+from opmesh_runtime.compat.modules import MEMBER_TABLES
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 # Code, and what belongs to the process, is no part of a replica's state.
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, logging.Logger)
-HOOKS = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+HOOKS = frozenset(vars(nn.Module())) - set(MEMBER_TABLES)
 #: Their state is not in attributes, but each has a way to get and set it.
 STATEFUL = (np.ndarray, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-class _Kind(enum.Enum):
+class _ValueKind(enum.Enum):
     ATOM, TENSOR, MODULE, MAPPING, COLLECTION, FROZEN, STATEFUL, OBJECT = range(8)
 
 
 class StateIndex:
-    """As of when it was made. Equal objects give the same order on every replica."""
+    """All that some objects held when it was made. Equal objects give the same order."""
 
     def __init__(self, root: Any) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -55,24 +57,24 @@ class StateIndex:
                 continue
             seen.add(id(value))
             kind = _kind_of(cls)
-            if kind is _Kind.TENSOR:
+            if kind is _ValueKind.TENSOR:
                 self.tensors.append(value)
-            elif kind is _Kind.MODULE:
+            elif kind is _ValueKind.MODULE:
                 self.modules.append(value)
                 self.containers.append(attributes := vars(value))
                 pending += [item for name, item in attributes.items() if name not in HOOKS]
-            elif kind is _Kind.STATEFUL:
+            elif kind is _ValueKind.STATEFUL:
                 self.others.append(value)
-            elif kind is not _Kind.ATOM:
+            elif kind is not _ValueKind.ATOM:
                 pending += self._parts(value, kind)
 
-    def _parts(self, value: Any, kind: _Kind) -> list[Any]:
+    def _parts(self, value: Any, kind: _ValueKind) -> list[Any]:
         parts: list[Any] = []
-        if kind is _Kind.MAPPING:
+        if kind is _ValueKind.MAPPING:
             self.containers.append(value)
             parts += value.values()
-        elif kind is not _Kind.OBJECT:
-            if kind is _Kind.COLLECTION:
+        elif kind is not _ValueKind.OBJECT:
+            if kind is _ValueKind.COLLECTION:
                 self.containers.append(value)
             if not isinstance(value, set | frozenset):  # Their order differs among processes.
                 parts += value
@@ -85,7 +87,7 @@ class StateIndex:
             self.schedulers.append(value)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             parts.append(attributes)
-        elif kind is _Kind.OBJECT and hasattr(value, "__next__"):
+        elif kind is _ValueKind.OBJECT and hasattr(value, "__next__"):
             self.iterators.append(value)
         return parts
 
@@ -93,7 +95,7 @@ class StateIndex:
 def is_object(value: object) -> bool:
     """Whether its state is in its attributes."""
     cls: type = type(value)
-    return _kind_of(cls) is _Kind.OBJECT
+    return _kind_of(cls) is _ValueKind.OBJECT
 
 
 def slots_of(value: object) -> tuple[str, ...]:
@@ -109,18 +111,18 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of(cls: type) -> _Kind:
+def _kind_of(cls: type) -> _ValueKind:
     if issubclass(cls, torch.Tensor):
-        return _Kind.ATOM if issubclass(cls, RemoteTensor) else _Kind.TENSOR
+        return _ValueKind.ATOM if issubclass(cls, RemoteTensor) else _ValueKind.TENSOR
     for bases, kind in (
-        (nn.Module, _Kind.MODULE),
-        (dict, _Kind.MAPPING),
-        ((list, set, collections.deque), _Kind.COLLECTION),
-        ((tuple, frozenset), _Kind.FROZEN),
-        (STATEFUL, _Kind.STATEFUL),
-        (_SHARED, _Kind.ATOM),
+        (nn.Module, _ValueKind.MODULE),
+        (dict, _ValueKind.MAPPING),
+        ((list, set, collections.deque), _ValueKind.COLLECTION),
+        ((tuple, frozenset), _ValueKind.FROZEN),
+        (STATEFUL, _ValueKind.STATEFUL),
+        (_SHARED, _ValueKind.ATOM),
     ):
         if issubclass(cls, bases):
             return kind
-    internal = str(cls.__module__).startswith(("opmesh.", "opmesh_", "torch._"))
-    return _Kind.ATOM if internal else _Kind.OBJECT
+    internal = str(cls.__module__).startswith(("opmesh.", "opmesh_", PRIVATE_MODULES))
+    return _ValueKind.ATOM if internal else _ValueKind.OBJECT

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,76 +13,58 @@ import torch
 from torch.optim import Optimizer
 
 from opmesh._serialization.pickling import PayloadUnpickler
-from opmesh._session.ambient import current_body
 from opmesh._tensor import moves, remote
 from opmesh._training.protocol.messages import StepRequest
-from opmesh._training.replica import copies, interception
+from opmesh._training.replica import interception, lost_updates
 from opmesh._training.replica.backward import BackwardPasses
 from opmesh._training.replica.buffers import Buffers
-from opmesh._training.replica.counters import Counters
 from opmesh._training.replica.drift import DriftCheck
 from opmesh._training.replica.exact import trial
 from opmesh._training.replica.exact.metrics import MetricSync
 from opmesh._training.replica.exact.sandbox import Sandbox
-from opmesh._training.replica.gradients import Gradients
-from opmesh._training.replica.replica_group import ReplicaGroup
-from opmesh._training.replica.rollback import SnapshotPolicy
+from opmesh._training.replica.lost_updates import CapturedCounters
+from opmesh._training.replica.replica_group import ReplicaGroup, present_body
+from opmesh._training.replica.rollback import StateSnapshot
 from opmesh._training.replica.run_context import RunContext
-from opmesh._training.replica.snapshot import StateSnapshot
+from opmesh._training.replica.state import ReplicaState
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.dispatch import only_function_modes
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.randomness import RandomStream
 from opmesh_runtime.tensors.trees import tree_map
 
-_FUNCTIONS_KEPT = 256
-
 
 class ReplicaCache:
-    """What a replica keeps beside its objects. Its lane owns it."""
+    """What a replica has learnt from its runs, beside its state. Its lane owns it."""
 
     def __init__(self, stream: RandomStream) -> None:
         self.stream = stream
-        self.gradients = Gradients()
-        self.verdicts = trial.TrialCache()
+        self.trials = trial.TrialCache()
         self.drift = DriftCheck()
         #: Whether its last step drew random numbers, which its buffers may now hold.
         self.drew = False
-        self._policy: dict[Hashable, SnapshotPolicy] = {}
 
-    def policy_of(self, function: Hashable) -> SnapshotPolicy:
-        policy = self._policy[function] = self._policy.pop(function, SnapshotPolicy())
-        if len(self._policy) > _FUNCTIONS_KEPT:
-            del self._policy[next(iter(self._policy))]
-        return policy
-
-    def forget_objects(self, abandoned: int | None = None) -> None:
-        """They are about to be replaced, or the thread with that id is left to itself."""
-        if abandoned is None:
-            self.gradients.release()
-        else:
-            self.gradients.abandon(abandoned)
-        self.gradients, self._policy = Gradients(), {}
-
-    def share_verdicts(self, group: ReplicaGroup, counts: Sequence[int]) -> None:
-        """As the replicas reconfigure. `counts` are those of their verdicts."""
+    def share_trials(self, group: ReplicaGroup, counts: Sequence[int]) -> None:
+        """All take the trials of the replica that has seen most. `counts` are those of each."""
         if len(set(counts)) > 1:
             latest = counts.index(max(counts))
-            own = pickle.dumps(self.verdicts) if group.rank == latest else b""
-            self.verdicts = pickle.loads(group.gather_bytes(own)[latest])
+            own = pickle.dumps(self.trials) if group.rank == latest else b""
+            self.trials = pickle.loads(group.gather_bytes(own)[latest])
 
 
 class Step:
-    """The thread of its run owns it."""
+    """The user's function in one run, with its objects. The thread of the run owns it."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         request: StepRequest,
-        objects: dict[int, Any],
+        state: ReplicaState,
         cache: ReplicaCache,
     ) -> None:
         self.request, self.name, self.cache = request, request.signature, cache
+        objects, self.gradients = state.objects, state.gradients
         #: Tells it from other functions, and from the same function on other objects.
         self.identity = (request.signature, _line_of(function), request.given)
         #: All that the replica has, and those that the function is given.
@@ -116,8 +98,8 @@ class Step:
         if run.group.size == 1:
             return
         run.buffers = Buffers(state_index.modules)
-        self.cache.gradients.watch(state_index)
-        run.passes = BackwardPasses(self.cache.gradients, _judge)
+        self.gradients.begin_run(state_index)
+        run.passes = BackwardPasses(self.gradients, _judge)
         if run.exact and run.has_batch:
             self.start = start or StateSnapshot(state_index, self.stream)
 
@@ -131,11 +113,11 @@ class Step:
         """Calls the user's own function."""
         if run.trial is not None:
             return self._call_among_others(run, function, args, kwargs)
-        counters, body = None, current_body.get()
+        counters, body = None, present_body()
         if any(isinstance(each, Optimizer) for each in self.given):
-            assert body is not None and body.call is not None
-            counters = Counters(function, self.objects, names_only=bool(body.call.captures))
-        with copies.guarded(self.request, (function, args, kwargs), self.objects):
+            assert body.call is not None
+            counters = CapturedCounters(function, self.objects, names_only=bool(body.call.captures))
+        with lost_updates.guarded(self.request, (function, args, kwargs), self.objects):
             if run.group.size == 1:
                 result = users_code(function, args, kwargs)
             else:
@@ -146,8 +128,7 @@ class Step:
 
     def again(self, run: RunContext, contents: list[Any], box: Sandbox) -> None:
         """For a trial, with other contents in the slots of its arguments."""
-        body = current_body.get()
-        assert body is not None
+        body = present_body()
 
         def own(value: Any) -> Any:
             if type(value) is torch.Tensor:
@@ -190,7 +171,7 @@ class Step:
         at = len(self._modes) - (not device.plain)
         metrics = self._metrics if run.trial is None else None
         with metrics or contextlib.nullcontext():
-            with interception.modes([*self._modes[:at], run.mode, *self._modes[at:]]):
+            with only_function_modes([*self._modes[:at], run.mode, *self._modes[at:]]):
                 result = users_code(function, args, kwargs)
             if metrics is not None:
                 metrics.merge(run, last=True)
@@ -207,7 +188,7 @@ def arguments_of(request: StepRequest) -> Any:
 
 
 def _judge(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
-    return run.step.cache.verdicts.rule(run.step, run, table, roots)
+    return run.step.cache.trials.rule(run.step, run, table, roots)
 
 
 def _line_of(function: Any) -> int:

@@ -12,6 +12,7 @@ from opmesh._tensor import moves, remote
 from opmesh._training.replica.context import replica_context
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.collectives.control.spec import OPS
+from opmesh_runtime.compat.tensor import make_subclass
 from opmesh_runtime.tensors.raw import to_tensor
 
 AGGREGATIONS = (*OPS, "only_first_replica")
@@ -117,7 +118,7 @@ def make(
     trainable: bool,
     gradient: torch.Tensor | None = None,
 ) -> ReplicaVariable:
-    variable: ReplicaVariable = torch.Tensor._make_subclass(ReplicaVariable, value, trainable)
+    variable: ReplicaVariable = make_subclass(ReplicaVariable, value, trainable)
     variable._name, variable.aggregation, variable.grad = name, aggregation, gradient
     return variable
 

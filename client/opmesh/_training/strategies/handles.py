@@ -43,7 +43,7 @@ class Replicated(Generic[T]):
     __del__ = property(attrgetter("_on_drop"))  # It runs no Python code, as for a tensor's handle.
 
     def __repr__(self) -> str:
-        return f"<Replicated {self._kind.__name__} {self._controller.whereabouts()}>"
+        return f"<Replicated {self._kind.__name__} {self._controller.describe()}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -98,7 +98,7 @@ class Replicated(Generic[T]):
         ]
         with self._controller.paused():
             self._controller.check_alike(kin)
-            (values,) = self._controller.ask(service.parts_of, kin, take=_local)
+            (values,) = self._controller.query(service.parts_of, kin, take=_local)
         return dict(zip(map(id, kin), values, strict=True))
 
 

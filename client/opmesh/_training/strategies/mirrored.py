@@ -12,7 +12,7 @@ from opmesh._session.ambient import current_client
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.device_selector import DeviceSelector, JobSelector
-from opmesh._training.strategies.strategy import Strategy
+from opmesh._training.strategies.strategy import Strategy, options_for
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job
 
 _log = logging.getLogger("opmesh")
@@ -24,7 +24,7 @@ class OneDeviceStrategy(Strategy):
     def __init__(
         self, device: str | DeviceSpec, *, exact: bool = True, timeout: float | None = 1800
     ) -> None:
-        super().__init__(DeviceSelector([scope.resolve(device)]), exact, timeout)
+        super().__init__(DeviceSelector([scope.resolve(device)]), options_for(exact, timeout))
 
 
 class MirroredStrategy(Strategy):
@@ -63,12 +63,12 @@ class MirroredStrategy(Strategy):
         minimum, patience = operator.index(min_replicas), seconds(wait_timeout, 600)
         if minimum < 1:
             raise ValueError(f"min_replicas must be at least 1, not {minimum}.")
+        options = options_for(exact, timeout, elastic=elastic, min_replicas=minimum)
         client = current_client()
         if devices is None and client.engine.directory is not None:
             client.engine.directory.refresh()
-            super().__init__(
-                JobSelector(client, check_job(job), elastic, minimum, patience), exact, timeout
-            )
+            options.wait_timeout = patience
+            super().__init__(JobSelector(client, check_job(job)), options)
             return
         if devices is None:
             if address := os.environ.get("OPMESH_ADDRESS"):
@@ -79,9 +79,7 @@ class MirroredStrategy(Strategy):
                 )
             own = list(client.engine.devices)
             devices = [name for name in own if ":GPU:" in name] or own
-        super().__init__(
-            DeviceSelector(_resolve(devices, minimum), elastic, minimum), exact, timeout
-        )
+        super().__init__(DeviceSelector(_resolve(devices, minimum)), options)
 
 
 def _resolve(names: Iterable[str | DeviceSpec], minimum: int) -> list[PeerDevice]:

@@ -15,7 +15,7 @@ from opmesh._training.controller.device_selector import DeviceSelector
 from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue
 from opmesh._training.protocol.messages import RankAssignment
 from opmesh._training.strategies.peer_processes import LOSS, PeerProcesses
-from opmesh._training.strategies.strategy import H, Strategy
+from opmesh._training.strategies.strategy import H, Strategy, options_for
 from opmesh_runtime.base.device_spec import host_of
 
 # Far from the group keys that people choose. Each strategy has a range, from its ordinal.
@@ -57,13 +57,13 @@ class MultiWorkerMirroredStrategy(Strategy):
             )
         role = role_of(resolver)
         self._shared = None if role is None else MultiWorkerSelector(join(role))
+        options = options_for(exact, timeout)
         if self._shared is None:
             own = list(current_client().engine.devices)
-            super().__init__(
-                DeviceSelector([scope.resolve(name) for name in _gpus(own) or own]), exact, timeout
-            )
+            super().__init__(DeviceSelector([scope.resolve(n) for n in _gpus(own) or own]), options)
         else:
-            super().__init__(self._shared, exact, timeout)
+            options.first_rank, options.loss_advice = self._shared.first_rank, LOSS
+            super().__init__(self._shared, options)
             self._shared.peers.watch(self._controller)
 
     def barrier(self) -> None:
@@ -84,14 +84,13 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     def _meet(self, purpose: str) -> None:
         if self._shared is not None:
-            self._shared.agree_to_forget(purpose, self._controller.dropped)
+            self._shared.agree_to_free(purpose, self._controller.dropped)
 
 
 class MultiWorkerSelector(DeviceSelector):
     """This process's replicas, among those of all the processes of a job."""
 
     shared = True
-    loss = LOSS
 
     def __init__(self, job: MultiWorkerProcess) -> None:
         client, self.process = current_client(), job.role.process
@@ -99,13 +98,11 @@ class MultiWorkerSelector(DeviceSelector):
         peer = client.peer(job.tasks[self.process].endpoint)
         super().__init__([peer.device(name) for name in offered[self.process]])
         self._all = tuple(itertools.chain(*offered))
-        self._first = sum(map(len, offered[: self.process]))
+        self.first_rank = sum(map(len, offered[: self.process]))
         self._id = _FIRST_KEY + next(job.ordinals) * _KEYS_EACH
         self._keys = itertools.count(self._id + 1)
         self._agreed: list[int] = []
-        known = (
-            backlog for backlog in list(client.pending_work) if isinstance(backlog, PeerProcesses)
-        )
+        known = (work for work in list(client.pending_work) if isinstance(work, PeerProcesses))
         self.peers = next(known, None) or PeerProcesses(job, client, self._id)
 
     def controller_id(self) -> int:
@@ -115,7 +112,7 @@ class MultiWorkerSelector(DeviceSelector):
     def exchange(self, value: Any, purpose: str = "next(input)") -> list[Any]:
         return self.peers.exchange(purpose, value)
 
-    def agree_to_forget(self, purpose: str, dropped: deque[int]) -> None:
+    def agree_to_free(self, purpose: str, dropped: deque[int]) -> None:
         """Call it with no run queued, so that the next one frees the same objects everywhere.
 
         Handles die at different times in different processes, but replicas must stay alike.
@@ -125,18 +122,18 @@ class MultiWorkerSelector(DeviceSelector):
             dropped.remove(key)
             self._agreed.append(key)
 
-    def forgettable(self, dropped: deque[int]) -> list[int]:
+    def keys_to_free(self, dropped: deque[int]) -> list[int]:
         agreed, self._agreed = self._agreed, []
         return agreed
 
-    def places(self, devices: Sequence[str]) -> ReplicaLayout:
-        return ReplicaLayout(tuple(devices), self._first, len(self._all))
+    def layout(self, devices: Sequence[str]) -> ReplicaLayout:
+        return ReplicaLayout(tuple(devices), self.first_rank, len(self._all))
 
-    def assignments(self, devices: Sequence[str]) -> list[RankAssignment]:
+    def assign(self, devices: Sequence[str], timeout: float, exact: bool) -> list[RankAssignment]:
         key = next(self._keys)
         return [
-            RankAssignment(key, rank, self._all, True, self.collective_timeout, (name,), self.exact)
-            for rank, name in enumerate(devices, self._first)
+            RankAssignment(key, rank, self._all, True, timeout, (name,), exact)
+            for rank, name in enumerate(devices, self.first_rank)
         ]
 
 

@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from opmesh._training.replica.copies import TOGETHER, plain_setting
+from opmesh._training.replica.lost_updates import TOGETHER, plain_setting
 from opmesh._training.replica.state_index import StateIndex
-from opmesh._training.replica.untraced import untraced
 from opmesh._training.strategies.handles import Replicated
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.dynamo import untraced
 
 _Groups = list[dict[str, Any]]
 #: This process's optimizers that have stepped since they were last replicated.
 _stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-class _Original:
+class _OriginalOptimizer:
     """An optimizer as it was when it was replicated. It keeps no tensor alive."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -47,7 +47,7 @@ class Originals:
     """One strategy's. Threads may race to change it, since each entry is replaced whole."""
 
     def __init__(self) -> None:
-        self._optimizers: dict[int, _Original] = {}  # By the key of the handle.
+        self._optimizers: dict[int, _OriginalOptimizer] = {}  # By the key of the handle.
         # For each call of `replicate`: its handles, and by id the parameters that its models hold,
         # and those that only its optimizers do.
         self._calls: list[tuple[list[weakref.ref[Any]], _Tensors, _Tensors]] = []
@@ -78,7 +78,7 @@ class Originals:
         for each, handle in zip(objects, handles, strict=True):
             if isinstance(each, Optimizer):
                 self._forget(each)
-                self._optimizers[handle._key] = _Original(each)
+                self._optimizers[handle._key] = _OriginalOptimizer(each)
 
     def changes(self, sent: Sequence[Any]) -> list[tuple[Any, _Groups]]:
         """For `Order.settings`. `sent` are the handles and the copies that a function is given."""

@@ -11,17 +11,17 @@ from typing import Any
 
 from opmesh._cluster.multi_worker import MultiWorkerProcess
 from opmesh._functions.calls import Call
+from opmesh._functions.internal import result_or_error
 from opmesh._serialization import pickling
 from opmesh._session.ambient import executor_scope
 from opmesh._session.client import Client, exception_for
 from opmesh._session.executor import Executor
 from opmesh._tensor import scope
-from opmesh._training.controller.calls import answer_of, shipment_of
-from opmesh._training.controller.controller import TrainingController
-from opmesh._training.controller.device_selector import COLLECTIVE_TIMEOUT
+from opmesh._training.controller.controller import COLLECTIVE_TIMEOUT, TrainingController
+from opmesh._training.controller.replica_calls import POLL_SECONDS, internal_calls
 from opmesh._training.protocol.failures import UNAVAILABLE
 from opmesh._training.protocol.messages import RankAssignment
-from opmesh._training.replica import meeting
+from opmesh._training.replica import service
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.collective_errors import who_said_what, without_advice
 from opmesh_runtime.base.device_spec import host_of, short_task
@@ -32,9 +32,8 @@ LOSS = (
     "A process of this job has ended or was lost: start them all again, and restore a checkpoint."
 )
 
-_LOOK_SECONDS = 0.1
 # How long a process that leaves waits for the others to receive what it has sent.
-_FAREWELL_SECONDS = 30.0
+_EXIT_SECONDS = 30.0
 
 
 class PeerProcesses:
@@ -57,9 +56,7 @@ class PeerProcesses:
 
     def watch(self, controller: TrainingController) -> None:
         self._controllers.add(controller)
-        self._latest = (
-            controller  # The others may need its replicas after the script has dropped it.
-        )
+        self._latest = controller  # The others may need its replicas after the script drops it.
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Each process's value, in order. `purpose` names the call, which all must be making."""
@@ -68,16 +65,16 @@ class PeerProcesses:
         data = _dump((purpose, value))
         arguments = (self._assignment, next(self._numbers), data)
         with scope.entered(None), executor_scope(self._executor):
-            call = Call(shipment_of(meeting.exchange), arguments, {}, self._host)
+            call = Call(internal_calls.serialized(service.exchange), arguments, {}, self._host)
             call.submit()
         try:
-            while not call.settled.wait(_LOOK_SECONDS):
+            while not call.settled.wait(POLL_SECONDS):
                 for controller in list(self._controllers):
-                    controller.tend()
+                    controller.keep_up()
         except BaseException:
             call.cancel(CancelledError("The wait for the other processes was interrupted."))
             raise
-        answer = answer_of(call)
+        answer = result_or_error(call)
         if isinstance(answer, common_pb2.Error):
             raise self._explain(answer)
         purposes, values = zip(*map(_load, answer), strict=True)
@@ -99,16 +96,15 @@ class PeerProcesses:
         """
         controllers = list(self._controllers)
         for controller in controllers:
-            controller.tend(drain=True)
-        if self._lost or any(controller.doomed for controller in controllers):
+            controller.keep_up(drain=True)
+        if self._lost or any(controller.failed_for_good for controller in controllers):
             return
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         for task, host in zip(self._tasks, self._assignment.devices, strict=True):
             if host != self._host.name and (left := deadline - time.monotonic()) > 0:
                 peer = self._client.peer(task.endpoint)
-                with contextlib.suppress(OpmeshError), scope.entered(None):
-                    call = Call(shipment_of(meeting.finish_moving), (), {}, peer.device(host))
-                    call.run_outside_lanes(left)
+                with contextlib.suppress(OpmeshError):
+                    internal_calls.run(peer.device(host), service.finish_moving, timeout=left)
                 # Closing would otherwise wait for it, though it may be lost with the coordinator.
                 if time.monotonic() >= deadline:
                     peer.link.end(CancelledError(f"{short_task(task.name)} does not answer."))

@@ -14,13 +14,12 @@ from opmesh._functions.future import seconds
 from opmesh._serialization import pickling
 from opmesh._tensor import remote, scope
 from opmesh._tensor.transfer import fetch
-from opmesh._training.controller import reducing
-from opmesh._training.controller.arguments import RunArguments
-from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller import per_replica
+from opmesh._training.controller.arguments import FunctionCache, RunArguments, managers_of
+from opmesh._training.controller.controller import TrainingController, TrainingOptions
 from opmesh._training.controller.device_selector import DeviceSelector
 from opmesh._training.controller.per_replica import PerReplica, ReplicaValue
 from opmesh._training.controller.run import RunResult
-from opmesh._training.controller.shipments import Shipments, managers_of
 from opmesh._training.data.batch import Split
 from opmesh._training.data.client_input import ClientInput
 from opmesh._training.data.hosted_input import HostedInput
@@ -41,22 +40,17 @@ H = TypeVar("H", bound=Replicated[Any])
 class Strategy:
     """Runs one function on several replicas, with the result of running it on the whole batch."""
 
-    def __init__(self, selector: DeviceSelector, exact: bool, timeout: float | None) -> None:
-        if not isinstance(exact, bool):
-            raise TypeError(f"`exact` is True or False, not {exact!r}.")
-        selector.exact, selector.timeout = exact, seconds(timeout)
-        if not selector.timeout:
-            raise ValueError("A strategy's `timeout` must be above 0, or None for no limit.")
-        self._controller = TrainingController(selector)
+    def __init__(self, selector: DeviceSelector, options: TrainingOptions) -> None:
+        self._controller = TrainingController(selector, options)
         self._keys = itertools.count(1)  # Of replicated objects, and alike in every process.
-        self._shipments = Shipments(
+        self._functions = FunctionCache(
             "strategy.run", lambda fn: functools.partial(service.execute, fn)
         )
         self._originals = Originals()
-        self._controller.muster()
+        self._controller.wait_for_quorum()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._controller.whereabouts()}>"
+        return f"<{type(self).__name__} {self._controller.describe()}>"
 
     def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
@@ -67,12 +61,12 @@ class Strategy:
     @property
     def num_replicas(self) -> int:
         """How many replicas there are now, in all processes."""
-        return self._controller.places().total
+        return self._controller.layout().total
 
     @property
     def devices(self) -> list[str]:
         """The full names of the replicas' devices, by `replica_id`."""
-        return list(self._controller.places().devices)
+        return list(self._controller.layout().devices)
 
     @property
     def input_workers(self) -> list[tuple[str, list[str]]]:
@@ -93,7 +87,7 @@ class Strategy:
         _check_replicable(objects)
         tensors = self._originals.check_together(objects)
         handles = self._install(objects, Replicated)
-        self._shipments.followed.add(objects)
+        self._functions.classes.add(objects)
         self._originals.note(objects, handles, tensors)
         return handles[0] if len(handles) == 1 else tuple(handles)
 
@@ -144,9 +138,9 @@ class Strategy:
             split: `split(batch, n)` returns n shares, for batches that axis 0 does not suit.
             already_sharded: With several processes, each has batches for its own replicas only.
         """
-        selector, places = self._controller.selector, self._controller.places
+        selector, places = self._controller.selector, self._controller.layout
         exchange = self._exchange if selector.shared else None
-        cut = not selector.stateless  # A scheduled function gets its batch whole.
+        cut = not self._controller.options.stateless  # A scheduled function gets its batch whole.
         return ClientInput(
             batches, places, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
         )
@@ -173,7 +167,7 @@ class Strategy:
         A failure is raised by the next wait for this strategy, and the runs in between are skipped.
         """
         with scope.entered(None):
-            arguments = RunArguments(self._shipments.of(fn), args, kwargs, managers_of(fn))
+            arguments = RunArguments(self._functions.of(fn), args, kwargs, managers_of(fn))
             arguments.settings = self._originals.changes(arguments.stateful)
             return RunResult(
                 self._controller.submit(arguments, fn is not service.install), self._controller.wait
@@ -187,15 +181,15 @@ class Strategy:
         whose share was empty does not count.
         """
         check_op(op)
-        return self._combine(value, functools.partial(reducing.reduce, op=op), op != "mean")
+        return self._combine(value, functools.partial(per_replica.reduce, op=op), op != "mean")
 
     def gather(self, value: Any) -> Any:
         """Waits, and joins the replicas' tensors on axis 0, locally. Scalars make a vector."""
-        return self._combine(value, reducing.gather, whole=True)
+        return self._combine(value, per_replica.gather, whole=True)
 
     def barrier(self) -> None:
         """Waits for every queued run, and raises a failure that has not been reported."""
-        self._controller.ask(service.nothing)
+        self._controller.query(service.nothing)
 
     def _exchange(self, value: Any) -> list[Any]:
         """A small picklable value from every process, the chief's first."""
@@ -229,6 +223,15 @@ class Strategy:
             items = [i.clone() if isinstance(i, remote.RemoteTensor) else i for i in items]
         self.run(service.install, self._controller.id, keys, data, items)._await()
         return handles
+
+
+def options_for(exact: bool, timeout: float | None, **policy: Any) -> TrainingOptions:
+    """Checks the two arguments that every strategy takes."""
+    if not isinstance(exact, bool):
+        raise TypeError(f"`exact` is True or False, not {exact!r}.")
+    if not (limit := seconds(timeout)):
+        raise ValueError("A strategy's `timeout` must be above 0, or None for no limit.")
+    return TrainingOptions(exact=exact, timeout=limit, **policy)
 
 
 def _check_replicable(objects: tuple[Any, ...]) -> None:

@@ -43,13 +43,13 @@ class MirroredVariable(Replicated[ReplicaVariable]):
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"
-        where = self._controller.whereabouts()
+        where = self._controller.describe()
         return f"<MirroredVariable{name} {where}: {self.dtype} {list(self.shape)}>"
 
     @property
     def components(self) -> list[Variable]:
         """Waits for the queued runs, and returns each replica's copy, on its device."""
-        views = self._controller.ask(plain_view, self, everywhere=True)
+        views = self._controller.query(plain_view, self, everywhere=True)
         names = [
             self.name and (f"{self.name}/replica_{i}" if i else self.name)
             for i in range(len(views))

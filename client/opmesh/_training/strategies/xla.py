@@ -10,14 +10,14 @@ from opmesh._session.client import Client
 from opmesh._session.settings import settings
 from opmesh._tensor import scope
 from opmesh._training.controller.device_selector import DeviceSelector, JobSelector
-from opmesh._training.strategies.strategy import Strategy
+from opmesh._training.strategies.strategy import Strategy, options_for
 from opmesh._training.strategies.topology import DeviceAssignment, Topology, positive
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.devices import xla_runtime
 
 # How long a strategy that has no replica yet waits for a worker, in seconds.
-_PATIENCE = 600.0
+_WAIT_SECONDS = 600.0
 
 
 def initialize_system() -> Topology:
@@ -76,18 +76,19 @@ class XLAStrategy(Strategy):
                 f"{type(device_assignment).__name__}. Make one with "
                 "om.xla.DeviceAssignment(om.xla.initialize_system(), [[0, 1], [2, 3]])."
             )
-        selector.steps_per_run = steps
-        super().__init__(selector, exact, timeout)
+        options = options_for(exact, timeout, elastic=True, steps_per_run=steps)
+        options.wait_timeout = _WAIT_SECONDS if device_assignment is None else 0.0
+        super().__init__(selector, options)
 
     @property
     def steps_per_run(self) -> int:
         """How many consecutive runs of one function go to the replicas in one call."""
-        return self._controller.selector.steps_per_run
+        return self._controller.options.steps_per_run
 
 
 class _EveryDevice(JobSelector):
     def __init__(self, client: Client) -> None:
-        super().__init__(client, "", True, 1, _PATIENCE)
+        super().__init__(client, "")
         self._type = "XLA"
 
     def _wants(self, device: DeviceSpec) -> bool:
@@ -97,7 +98,7 @@ class _EveryDevice(JobSelector):
 class _Assigned(DeviceSelector):
     def __init__(self, assignment: DeviceAssignment) -> None:
         table = [[scope.resolve(name) for name in row] for row in assignment._table]
-        super().__init__([row[0] for row in table], elastic=True)
+        super().__init__([row[0] for row in table])
         self._cores = {row[0].name: tuple(core.name for core in row) for row in table}
 
     def cores(self, device: str) -> tuple[str, ...]:

@@ -45,7 +45,7 @@ def test_a_dropped_object_is_freed_although_the_run_that_said_so_was_skipped(str
     (tmp_path / "go").touch()
     with pytest.raises(KeyError):
         strategy.barrier()
-    assert strategy.run(lambda: len(replica_of(controller).objects)).values == [0, 0]
+    assert strategy.run(lambda: len(replica_of(controller).state.objects)).values == [0, 0]
 
 
 def test_runs_that_were_abandoned_with_their_context_do_not_fail_a_later_wait(strategy):

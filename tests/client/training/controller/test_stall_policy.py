@@ -1,6 +1,6 @@
 """When a call counts as a stall."""
 
-from opmesh._training.controller.stalls import StallPolicy
+from opmesh._training.controller.watchdog import StallPolicy
 
 
 def test_a_stall_is_reported_within_thirty_seconds_or_ten_usual_durations():

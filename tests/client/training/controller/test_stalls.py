@@ -63,14 +63,14 @@ def check_it_goes_on(strategy, handles, batch):
 def test_a_run_ends_at_its_timeout(cluster, where, how, replicas):
     strategy = om.MirroredStrategy()
     handles, batch = prepare(strategy)
-    strategy._controller._driver._watchdog._timeout = 0.5  # The first step may take long to import.
+    strategy._controller._watchdog._timeout = 0.5  # The first step may take long to import.
     strategy.run(stuck, *handles, batch, where, how, replicas)
     named = (
         rf"(?s)stuck did not finish in 0\.5 s.*Replica 1, on /job:worker/task:1.*in {how.__name__}"
     )
     with pytest.raises(DeadlineExceededError, match=named):
         strategy.barrier()
-    strategy._controller._driver._watchdog._timeout = 600
+    strategy._controller._watchdog._timeout = 600
     check_it_goes_on(strategy, handles, batch)
 
 
@@ -94,7 +94,7 @@ def test_the_timeout_ends_a_wait_for_a_queue(fresh, make):
 def test_a_stall_is_logged_unasked_and_ctrl_c_ends_it(cluster, caplog, monkeypatch):
     strategy = om.MirroredStrategy(timeout=None)
     handles, batch = prepare(strategy)
-    monkeypatch.setattr("opmesh._training.controller.stalls.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("opmesh._training.controller.watchdog.STALL_SECONDS", 0.3)
     monkeypatch.setattr("opmesh._training.controller.watchdog._AFTER_CTRL_C", 0.1)
     result = strategy.run(stuck, *handles, batch, "before", spin, [2])
     strategy.run(step, *handles, batch)

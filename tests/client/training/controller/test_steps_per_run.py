@@ -104,7 +104,7 @@ def test_a_replica_that_finishes_a_step_too_soon_hangs_nobody(strategy, monkeypa
         if om.replica_context().replica_id and number == at:
             om.replica_context().all_reduce(1)
 
-    monkeypatch.setattr("opmesh._training.controller.driver._SUSPICION_SECONDS", 0.1)
+    monkeypatch.setattr("opmesh._training.controller.watchdog._SUSPICION_SECONDS", 0.1)
     model = strategy.replicate(network())
     for number in range(3):
         strategy.run(unequal, model, number)
@@ -120,7 +120,7 @@ def test_a_notice_about_a_replica_that_was_only_slow_counts_no_failure(
 
     assert strategy.run(int).values == [0, 0]
     before, called = failures(), calls(cluster)
-    strategy._controller._squad.interrupter.fail_extra_collectives_latest(1)
+    strategy._controller._calls.fail_extra_collectives()
     eventually(lambda: calls(cluster) > called)
     assert strategy.run(int).values == [0, 0]
     assert failures() == before

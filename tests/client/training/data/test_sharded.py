@@ -30,7 +30,7 @@ def test_a_process_that_has_run_out_borrows_a_row(fresh, hosted):
 
         places = ReplicaLayout((HOST,), rank, 3)
         if hosted:
-            controller = types.SimpleNamespace(places=lambda: places, drain=lambda: None)
+            controller = types.SimpleNamespace(layout=lambda: places, drain=lambda: None)
             data = HostedInput(
                 lambda ctx: SHARDS[ctx.input_pipeline_id], controller, exchange, 2, True
             )

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opmesh as om
-from opmesh._training.replica.gradients import Gradients
+from opmesh._training.replica.gradients import AllReduceSync
 from opmesh._training.replica.state_index import StateIndex
 from tests.client.training.oracle import (
     UNEVEN,
@@ -159,15 +159,14 @@ def test_buckets_leave_while_the_backward_pass_still_runs(cluster):
 @pytest.mark.parametrize("released", [False, True])
 def test_hooks_that_a_failed_run_has_kept_alive_do_nothing(released):
     weight, arrivals = torch.nn.Parameter(torch.ones(())), []
-    old, new = Gradients(), Gradients()
-    old.watch(StateIndex([weight]))
+    old, new = AllReduceSync(), AllReduceSync()
+    old.begin_run(StateIndex([weight]))
     cycle = [*old._hooked.values()]  # As the frames of an exception would.
     cycle.append(cycle)
     if released:
         old.release()
         new = old
-    new.watch(StateIndex([weight]))
-    new.in_run = True
+    new.begin_run(StateIndex([weight]))
     del old, cycle
     with new.diverted(lambda parameter, gradient: arrivals.append(gradient.item())):
         (2 * weight).backward()

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import opmesh as om
 from opmesh._functions.calls import Call
 from opmesh._training.controller.per_replica import ReplicaLayout
-from opmesh._training.protocol.exclusions import Exclusions
+from opmesh._training.protocol.replica_set import ReplicaSet
 from opmesh_runtime.base.promise import Promise
 from tests.client.training.oracle import (
     assert_same_model,
@@ -222,7 +222,7 @@ def test_cancelling_reaches_a_replica_that_joins_before_the_run_is_issued(
 
     manager = om.CancellationManager()
     with monkeypatch.context() as patch:
-        patch.setattr(Exclusions, "admits", lambda _, device, now: device.name != full(W2))
+        patch.setattr(ReplicaSet, "admits", lambda _, device, now: device.name != full(W2))
         strategy = om.MirroredStrategy()
         patch.setattr(Call, "submit", interrupt)
         with pytest.raises(KeyboardInterrupt):

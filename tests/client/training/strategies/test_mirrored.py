@@ -155,7 +155,10 @@ def test_dropping_a_handle_frees_its_object(strategy):
     del dropped
     from opmesh._training.replica.replica import replica_of
 
-    assert strategy.run(lambda: list(replica_of(controller).objects.values())).values == [[[1]]] * 3
+    assert (
+        strategy.run(lambda: list(replica_of(controller).state.objects.values())).values
+        == [[[1]]] * 3
+    )
     assert om.fetch(kept) == [1]
 
 

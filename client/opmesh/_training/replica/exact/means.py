@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opmesh._training.replica.snapshot import version_of
+from opmesh._training.replica.rollback import version_of
 
 #: A sum of more means than this is weighted by rows.
 MAX_ADDENDS = 8

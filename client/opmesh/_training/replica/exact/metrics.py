@@ -17,8 +17,8 @@ import torch
 from opmesh._session.call_context import current_replica
 from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.state_index import StateIndex
-from opmesh._training.replica.untraced import untraced
 from opmesh_runtime.compat import torchmetrics
+from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.tensors.raw import to_tensor
 from opmesh_runtime.tensors.trees import tree_map
 

@@ -15,7 +15,7 @@ import torch
 
 from opmesh._session.call_context import TrialEnded, leaves_no_trace
 from opmesh._tensor.remote import RemoteTensor
-from opmesh._training.replica.snapshot import copy_of, write_back
+from opmesh._training.replica.rollback import copy_of, write_back
 from opmesh_runtime.compat.dispatch import DispatchMode
 from opmesh_runtime.compat.ops import OpOverload
 from opmesh_runtime.engine.failures import memory_key

@@ -19,15 +19,16 @@ import numpy as np
 import torch
 
 from opmesh._session.call_context import TrialEnded, current_replica
-from opmesh._training.replica import interception
 from opmesh._training.replica.exact import sandbox, shares, terms, weighting
 from opmesh._training.replica.exact.sketches import Sketches
 from opmesh._training.replica.exact.weighting import LossReport, ReportTable, Rule
 from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
-from opmesh._training.replica.snapshot import StateSnapshot, is_lazy
+from opmesh._training.replica.rollback import StateSnapshot
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.compat.autograd_graph import preserve_versions
+from opmesh_runtime.compat.dispatch import only_function_modes
+from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.engine.failures import memory_key
 
 if TYPE_CHECKING:
@@ -369,7 +370,7 @@ class _Trial:
         versions = preserve_versions(written)
         python, numpy = random.getstate(), np.random.get_state()
         try:
-            with sandbox.process_patches(), interception.modes(()), versions:
+            with sandbox.process_patches(), only_function_modes(()), versions:
                 yield
         finally:
             if not self._run.abandoned:

@@ -1,13 +1,11 @@
-"""Copies one replica's objects to the others, through their collectives.
-
-The bytes travel between hosts, so the replicas need not be on one type of device.
-"""
+"""The state of a replica that holds all of every object, and how it is sent to another."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,30 +14,93 @@ from opmesh._execution.body import BodyContext
 from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves
-from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
-from opmesh._training.replica.snapshot import is_lazy
-from opmesh._training.replica.spill import PIECE_BYTES, SpillFile, pieces_of
+from opmesh._training.protocol.progress import ResumePoint
+from opmesh._training.replica.gradients import AllReduceSync
+from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup, present_body
+from opmesh._training.replica.rollback import RollbackPoint, SnapshotPolicy
+from opmesh._training.replica.state_index import StateIndex
+from opmesh._training.replica.tensor_bytes import PIECE_BYTES, SpillFile, pieces_of
 from opmesh_protos.v1 import tensor_pb2
-from opmesh_runtime.devices.device import Device
-from opmesh_runtime.tensors import codec
+from opmesh_runtime.devices.device import Device, is_lazy
+from opmesh_runtime.engine.randomness import RandomStream
+from opmesh_runtime.tensors import allocator, codec
 from opmesh_runtime.tensors.raw import as_bytes, to_host
 
-# A smaller state than this is not worth a file.
-_SHELVED_BYTES = 32 << 20
+# From this size, a state that has to make way goes to a file, and memory matters more than the time
+# that fresh pages take.
+_LARGE_BYTES = 32 << 20
+_FUNCTIONS_KEPT = 256
+_WHAT = "A strategy's replicated state"
 
 
-def share(
+class MirroredState:
+    """A `ReplicaState` of which every replica has a whole copy."""
+
+    def __init__(self, stream: RandomStream) -> None:
+        self.objects: dict[int, Any] = {}
+        self.gradients = AllReduceSync()
+        self._stream = stream
+        self._policies: dict[Hashable, SnapshotPolicy] = {}  # The least recently run is first.
+        self._offloaded: _OffloadedState | None = None  # Its objects, while others are on the way.
+
+    def install(self, group: ReplicaGroup, keys: Sequence[int], parts: pickling.Parts) -> None:
+        if group.assignment.shared and group.size > 1:  # All take those of the first client.
+            parts = _broadcast(group, 0, None if group.rank else parts, lambda size: None)
+        self.objects.update(zip(keys, pickling.put_together(parts, local=True), strict=True))
+
+    def rollback_point(
+        self, step: int, state_index: StateIndex, function: Hashable | None, computed: bool
+    ) -> RollbackPoint:
+        policy = None
+        if function is not None:
+            policy = self._policies[function] = self._policies.pop(function, SnapshotPolicy())
+            if len(self._policies) > _FUNCTIONS_KEPT:
+                del self._policies[next(iter(self._policies))]
+        point = RollbackPoint(step, state_index, self._stream, policy, computed)
+        self._note_size(point.nbytes)
+        return point
+
+    def redistribute(self, group: ReplicaGroup, resume: ResumePoint, whole: bool) -> None:
+        source = resume.holders[0]
+        self.gradients.forget()
+        if group.rank not in resume.holders:
+            if self.objects:  # Two states would not fit.
+                self.gradients.release()
+                self.gradients, self._policies = AllReduceSync(), {}
+                self._offloaded = _OffloadedState(self.objects) if whole else None
+                self.objects = {}
+                gc.collect()
+            parts = _broadcast(group, source, None, self._note_size)
+            self.objects, self._offloaded = pickling.put_together(parts, local=False), None
+            return
+        if self._offloaded is not None:
+            self.objects, self._offloaded = self._offloaded.take_back(), None
+        if len(resume.holders) < group.size:
+            given = pickling.take_apart(self.objects, _WHAT) if group.rank == source else None
+            _broadcast(group, source, given, None)
+
+    def abandon_thread(self, thread: int) -> None:
+        self.gradients.abandon(thread)
+        self.gradients, self._policies = AllReduceSync(), {}
+
+    def _note_size(self, nbytes: int) -> None:
+        if nbytes > _LARGE_BYTES and present_body().device.plain:
+            allocator.free_eagerly(self)
+
+
+def _broadcast(
     group: ReplicaGroup,
-    body: BodyContext,
     source: int,
     parts: pickling.Parts | None,
     make_room: Callable[[int], object] | None,
 ) -> pickling.Parts:
     """Every replica calls it, and the source gives its `parts`.
 
-    Those that give `make_room` have it told the size, and get a copy.
-    None holds more than a few megabytes beside its own state.
+    Those that give `make_room` have it told the size, and get a copy. None holds more than a few
+    megabytes beside its own state. The bytes travel between hosts, so the replicas need not be on
+    one type of device.
     """
+    body = present_body()
     own = body.client.engine.devices
     cores = [own.get(name, body.device) for name in group.assignment.cores]
     if parts is not None:
@@ -76,16 +137,16 @@ def share(
     return data, items
 
 
-class OffloadedState:
+class _OffloadedState:
     """A replica's objects, with their large tensors in a file if there is room for one."""
 
-    def __init__(self, objects: Any, what: str) -> None:
-        self._data, self._items = pickling.take_apart(objects, what)
+    def __init__(self, objects: Any) -> None:
+        self._data, self._items = pickling.take_apart(objects, _WHAT)
         self._spill: SpillFile | None = None
         plain = (i for i, t in enumerate(self._items) if type(t) is torch.Tensor and _is_dense(t))
         self._devices = {i: self._items[i].device for i in plain if not is_lazy(self._items[i])}
         tensors = [self._items[index] for index in self._devices]
-        if sum(tensor.nbytes for tensor in tensors) > _SHELVED_BYTES:
+        if sum(tensor.nbytes for tensor in tensors) > _LARGE_BYTES:
             with contextlib.suppress(OSError):
                 self._spill = SpillFile(tensors)
                 for index in self._devices:

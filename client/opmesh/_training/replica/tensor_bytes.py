@@ -1,20 +1,48 @@
-"""Keeps the values of tensors in a temporary file, where a copy in memory would be too large."""
+"""Takes tensors' bytes a few megabytes at a time, for a checksum or for a temporary file."""
 
 from __future__ import annotations
 
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from opmesh_runtime.compat.dispatch import no_torch_function
+from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.tensors.raw import as_bytes, to_host
 
 PIECE_BYTES = 4 << 20
+# Large tensors are folded where they are: as rows of this many words, summed along both axes.
+_ROW_WORDS = 1024
+_FOLDED_BYTES = 64 << 10
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """It is the same on every type of device."""
+    with no_torch_function(), torch.no_grad():
+        if tensor.is_sparse:
+            tensor = tensor.detach().coalesce()
+            return checksum(tensor.indices()) ^ checksum(tensor.values())
+        folds = []
+        for piece in pieces_of([to_host(tensor.detach()) if is_lazy(tensor) else tensor]):
+            data = as_bytes(piece)
+            if len(data) >= _FOLDED_BYTES:
+                data = data.clone() if data.storage_offset() % 4 else data
+                end = len(data) - len(data) % (4 * _ROW_WORDS)
+                words = data[:end].view(torch.int32).view(-1, _ROW_WORDS)
+                folds += [as_bytes(words.sum(axis, dtype=torch.int32)) for axis in (0, 1)]
+                # Those sums wrap around, and so would miss any even number of flipped signs.
+                folds.append(as_bytes((words >> 16).sum(1, dtype=torch.int32)))
+                data = data[end:]
+            folds.append(data)
+        folded = to_host(torch.cat(folds))
+        return zlib.crc32(folded.numpy().data, zlib.crc32(repr(tensor.shape).encode()))
 
 
 class SpillFile:
-    """The file has no name, so it goes with this object or with the process."""
+    """Tensors' values in a file with no name, which goes with this object or with the process."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         """Raises OSError if there is no room."""

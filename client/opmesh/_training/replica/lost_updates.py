@@ -1,10 +1,13 @@
-"""Refuses a step whose training would go to something that is then thrown away."""
+"""Refuses a step that changes what is then thrown away: a copy, or a captured counter."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,15 +17,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from opmesh._serialization.pickling import PayloadPickler
+from opmesh._session import user_code
 from opmesh._training.protocol.messages import StepRequest
-from opmesh._training.replica.snapshot import version_of
+from opmesh._training.replica.rollback import version_of
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.compat.pickling import code_globals
+from opmesh_runtime.compat.torchmetrics import UPDATE_COUNT
 
 TOGETHER = "`model, opt, scheduler = strategy.replicate(model, opt, scheduler)`"
+# Of a larger container, only so many entries are looked at.
+_ENTRIES = 32
+_NUMBERS = (int, float)
 
-
-_guard: ContextVar[_Guard | None] = ContextVar("opmesh_guard", default=None)
+_guard: ContextVar[_CopyGuard | None] = ContextVar("opmesh_guard", default=None)
 
 
 def guarded(
@@ -35,7 +43,7 @@ def guarded(
 
 @contextlib.contextmanager
 def _guarded(request: StepRequest, sent: Any, replicated: Any) -> Iterator[None]:
-    guard = _Guard(request, sent, StateIndex(replicated if request.has_copies else ()))
+    guard = _CopyGuard(request, sent, StateIndex(replicated if request.has_copies else ()))
     outer = _guard.set(guard)
     try:
         yield
@@ -49,14 +57,14 @@ def before_update(optimizer: Optimizer) -> None:
         guard.before_update(optimizer)
 
 
-class _Guard:
+class _CopyGuard:
     """Knows the client's own models, optimizers and schedulers, of which a call has copies."""
 
     def __init__(self, request: StepRequest, sent: Any, replicated: StateIndex) -> None:
-        self._order = request
+        self._request = request
         kinds = ("tensors", "modules", "optimizers", "schedulers")
         self._known = {id(each) for kind in kinds for each in getattr(replicated, kind)}
-        finder = _Finder(self._known)
+        finder = _CopyFinder(self._known)
         with contextlib.suppress(Exception):
             finder.dump(sent if request.has_copies else None)
         self._found = [(each, _state_of(each, self._known)) for each in finder.found]
@@ -97,7 +105,7 @@ def plain_setting(value: Any) -> Any:
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-class _Finder(PayloadPickler):
+class _CopyFinder(PayloadPickler):
     """Looks wherever pickling does, which includes a function's globals."""
 
     def __init__(self, known: set[int]) -> None:
@@ -119,17 +127,23 @@ class _Finder(PayloadPickler):
 def _state_of(copy: Any, known: set[int]) -> Any:
     """It changes when the copy is trained, stepped or updated."""
     if isinstance(copy, LRScheduler):
-        return getattr(copy, "last_epoch", None), copy.state_dict().get("_last_lr")
+        return getattr(copy, "last_epoch", None), _last_rates(copy)
     if isinstance(copy, GradScaler):
         return copy.state_dict()
     if isinstance(copy, Optimizer):
         return [plain_setting(param_group.get("lr")) for param_group in copy.param_groups]
     learning = (p for p in copy.parameters() if p.requires_grad and id(p) not in known)
-    updates = [vars(each).get("_update_count") for each in copy.modules()]  # A metric's.
+    updates = [vars(each).get(UPDATE_COUNT) for each in copy.modules()]  # A metric's.
     return updates, [
         (version_of(p), 0.0 if p.is_meta else p.detach().sum().nan_to_num().item())
         for p in learning
     ]
+
+
+def _last_rates(scheduler: LRScheduler) -> Any:
+    with contextlib.suppress(AttributeError):  # Some have none until they have stepped.
+        return list(scheduler.get_last_lr())
+    return None
 
 
 def _any_gradient(owner: nn.Module | Optimizer) -> bool:
@@ -140,3 +154,74 @@ def _any_gradient(owner: nn.Module | Optimizer) -> bool:
         for param_group in owner.param_groups
         for each in param_group["params"]
     )
+
+
+class CapturedCounters:
+    """The numbers that a function has captured, by name or one level down, as they are now.
+
+    Each run gets the client's value afresh, so `if count % 4 == 0: opt.step()` would never step.
+    Flags, appends and new entries are let through, since they are how logs and caches are kept.
+    """
+
+    def __init__(self, function: Any, lasting: Sequence[Any], names_only: bool) -> None:
+        """Changes to the `lasting` objects are kept. With `names_only`, those to any may be."""
+        self._met = set(map(id, lasting))
+        self._names_only = names_only
+        self._found: list[tuple[str, Callable[[], Any], Any]] = []
+        self._walk("self", function)
+
+    def check(self, step: str) -> None:
+        for name, look, old in self._found:
+            if type(new := _value_of(look)) in _NUMBERS and new != old:
+                raise InvalidArgumentError(
+                    f"{step} changes {name}, which it has captured from this process, and the next "
+                    "run would not see that. Count in the loop and pass the number as an argument, "
+                    'or replicate it, as in `state = strategy.replicate({"steps": 0})`.'
+                )
+
+    def _walk(self, name: str, value: Any) -> None:
+        if id(value) in self._met or isinstance(value, type | ModuleType | nn.Module):
+            return
+        self._met.add(id(value))
+        if isinstance(value, FunctionType):
+            for inner, look in _variables(value):
+                self._walk(inner, self._note(inner, look))
+        elif isinstance(value, functools.partial):
+            for part in (value.func, *value.args):
+                self._walk(name, part)
+        elif isinstance(value, MethodType):
+            self._walk(name, value.__self__)
+        elif not self._names_only:
+            for suffix, look in itertools.islice(_entries(value), _ENTRIES):
+                self._note(name + suffix, look)
+
+    def _note(self, name: str, look: Callable[[], Any]) -> Any:
+        if type(value := _value_of(look)) in _NUMBERS and value == value:
+            self._found.append((name, look, value))
+        return value
+
+
+def _value_of(look: Callable[[], Any]) -> Any:
+    try:
+        return look()
+    except (LookupError, ValueError):  # It has been deleted, or is yet to be assigned.
+        return None
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Callable[[], Any]]]:
+    if user_code.is_pickled_whole(function):
+        code = function.__code__
+        for name in code_globals(code):
+            yield name, functools.partial(function.__globals__.__getitem__, name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            yield name, functools.partial(getattr, cell, "cell_contents")
+
+
+def _entries(value: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield f"[{key!r}]", functools.partial(value.__getitem__, key)
+    elif not type(value).__module__.startswith("opmesh"):
+        attributes = getattr(value, "__dict__", {})
+        for key in attributes:
+            yield f".{key}", functools.partial(attributes.__getitem__, key)

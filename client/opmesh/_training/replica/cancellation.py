@@ -26,7 +26,7 @@ _cancelled: weakref.WeakKeyDictionary[Context, set[ManagerToken]] = weakref.Weak
 
 
 def run_under(keys: list[int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (run := current_replica.get()) is not None and run.concluded:
+    if (run := current_replica.get()) is not None and run.step.request.concluded:
         keys = []
     own = CancelToken()
     covering = [*map(_token_of, keys), *filter(None, [current_token.get()])]

@@ -1,7 +1,7 @@
-from opmesh._training.protocol.election import ReplicaProgress, ResumePoint, elect
+from opmesh._training.protocol.progress import ReplicaProgress, ResumePoint, elect
 
 
-def test_the_earliest_point_that_loses_nothing_wins():
+def test_the_earliest_step_that_loses_nothing_wins():
     assert elect(
         [ReplicaProgress(4, (5,)), ReplicaProgress(4, (4,)), ReplicaProgress(4, ())]
     ) == ResumePoint(4, (1,))
