@@ -33,7 +33,7 @@ def test_yaml_with_an_escape_or_a_number_out_of_range_is_refused(text):
 def interpret(node, files):
     state = {"type": "dict", "entries": {"x": node}}
     text = index.render({"shards": {}, "state": state, "processes": []})
-    return restore.interpret(index.parse(text, "it"), cluster_file, "it")
+    return restore.interpret(index.parse(text, "it"), files, "it")
 
 
 @pytest.mark.parametrize(

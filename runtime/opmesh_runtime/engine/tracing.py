@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.trace_pb2 import TraceAnswer, TraceControl
 from opmesh_runtime.base import threads
-from opmesh_runtime.tracing.recorder import Details, Recorder, now, short_device, tensor_bytes
+from opmesh_runtime.tracing import recorder as recording
+from opmesh_runtime.tracing.recorder import Details, Recorder, short_device, tensor_bytes
 from opmesh_runtime.transport.link import Link
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class ContextTracer:
             return
         if control.action == TraceControl.ACTION_START:
             self.start(control.serial, control.limit)
-        answer(TraceAnswer(clock_nanos=now()))
+        answer(TraceAnswer(clock_nanos=recording.now()))
 
     def start(self, serial: int, limit: int) -> None:
         with self._lock:
@@ -97,7 +98,7 @@ class TimedOps:
 
     def __getitem__(self, id: int) -> CompiledOp:
         compiled = self._compiled_ops[id]
-        self._name, self._start = compiled.name, now()
+        self._name, self._start = compiled.name, recording.now()
         return compiled
 
     def advance(self) -> None:

@@ -139,7 +139,7 @@ def test_a_link_outlives_its_streams_and_runs_no_op_twice(services, monkeypatch)
 
 WITH_NO_THREADS_AT_EXIT = """
 import atexit, sys, torch, opmesh as om
-from opmesh_runtime import threads
+from opmesh_runtime.base import threads
 
 def refuse(work, name):
     raise RuntimeError("can't create new thread at interpreter shutdown")
