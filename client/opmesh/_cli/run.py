@@ -76,7 +76,9 @@ _GRACE_SECONDS = 10.0
 
 
 class Script:
-    """Starts when it is made. Only the main thread may use it.
+    """A user's script, which each signal that is meant for it reaches exactly once.
+
+    It starts when this is made, and only the main thread may use this.
 
     Under a terminal the script shares this process's group, so that it can read the keyboard and
     Ctrl-C reaches it directly. Otherwise it leads a group of its own: a signal to this group then

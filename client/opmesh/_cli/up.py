@@ -17,7 +17,7 @@ from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnavailableError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
@@ -105,8 +105,7 @@ def _announce(cluster: ClusterLauncher, token: str | None, as_json: bool) -> Non
 
 def _report_deaths(cluster: ClusterLauncher, directory: Directory) -> None:
     running = cluster.started()
-    while True:
-        Promise[None]().wait(_POLL_SECONDS)
+    for _ in Backoff(_POLL_SECONDS):
         for service in list(running):
             if (how := service.how_it_ended()) is None:
                 continue

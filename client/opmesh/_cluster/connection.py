@@ -69,7 +69,7 @@ class Connection:
         self._close(finish=error is None)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} at {self.address}: {self._census()}>"
+        return f"<{type(self).__name__} at {self.address}: {self._describe_tasks()}>"
 
     def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
@@ -83,8 +83,8 @@ class Connection:
         directory = None if client is None else client.engine.directory
         return directory if directory and directory.address == self.address else None
 
-    def _census(self) -> str:
-        """As of the last news, so it does not wait."""
+    def _describe_tasks(self) -> str:
+        """Uses the last known state of the cluster, so that it does not wait."""
         if (directory := self._directory()) is None:
             return "not connected"
         tasks = directory.tasks.values()
@@ -209,7 +209,10 @@ def reset() -> None:
 
 
 def attach(client: Client, directory: Directory, timeout: float, lease: float, name: str) -> None:
-    """The caller holds `process.lock`. If it raises, the directory is closed."""
+    """Gives the client a context in the cluster, or else closes the directory and raises.
+
+    The caller holds `process.lock`.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(directory.close)
         directory.wait_ready(timeout)
@@ -223,7 +226,7 @@ def attach(client: Client, directory: Directory, timeout: float, lease: float, n
 
 
 def check_versions(tasks: Iterable[TaskInfo]) -> None:
-    """Raises if any that is alive has another release of opmesh."""
+    """Raises if any live task has another release of opmesh."""
     for task in tasks:
         if task.alive and (error := versions.mismatch_error(LOCAL_TASK, task.name, task.versions)):
             raise error

@@ -14,7 +14,7 @@ _GLOBAL_SCOPE = "00"
 
 
 def outward_ip(allow_ipv6: bool) -> str:
-    """That of the interface with the widest route, which is the default one if there is one.
+    """The address of the interface with the widest route, which is the default one if any.
 
     The host's name would not do: it often stands for a loopback address, or is known only here.
     """

@@ -8,13 +8,13 @@ import contextlib
 import os
 import secrets
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from opmesh._cluster.interfaces import outward_ip
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices, task_name
 from opmesh_runtime.base.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.service import readiness
@@ -49,10 +49,10 @@ class LaunchedService(Protocol):
 
 
 class ClusterLauncher(abc.ABC):
-    """Returns from its constructor once every task is usable.
+    """Starts, kills and restarts the services of a cluster on this machine.
 
-    The services end with `close`, or with this process, however that ends. A `task` is
-    "coordinator", or any name with a job, such as "/job:worker/task:1".
+    Its constructor returns once every task is usable. The services end with `close`, or with this
+    process, however that ends. A `task` is "coordinator", or a name such as "/job:worker/task:1".
 
     Args:
         listen: Where the coordinator is reached.
@@ -147,8 +147,7 @@ class ClusterLauncher(abc.ABC):
         spec = DeviceSpec.from_string(task_name(task))
         # The old worker's forked children may hold its connection open, and so its name, until the
         # coordinator notices the silence.
-        deadline = time.monotonic() + LIVENESS_TIMEOUT
-        while time.monotonic() < deadline:
+        for _ in Backoff(0.05, timeout=LIVENESS_TIMEOUT):
             with contextlib.suppress(AlreadyExistsError):
                 self._await(self._start_worker(spec.job or "", spec.task))
                 return
@@ -193,7 +192,7 @@ class ClusterLauncher(abc.ABC):
 
     @abc.abstractmethod
     def _launch_coordinator(self, listen: Address) -> LaunchedService:
-        """With the state of the one before it. Like the next, it is called under the lock."""
+        """Starts one with its predecessor's state. Like the next, it is called under the lock."""
 
     @abc.abstractmethod
     def _launch_worker(self, flags: Sequence[str]) -> LaunchedService: ...

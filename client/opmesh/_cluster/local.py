@@ -13,7 +13,7 @@ from opmesh._session import process
 from opmesh_runtime.base.device_spec import short_task, task_name
 from opmesh_runtime.rpc.credentials import Credentials
 
-# How long news of a change gets to reach this process. It takes milliseconds.
+# How long a change to the cluster gets to reach this process. It takes milliseconds.
 _UPDATE_SECONDS = 15.0
 
 

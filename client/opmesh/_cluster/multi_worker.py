@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from opmesh import config
 from opmesh._cluster import connection
@@ -26,6 +26,7 @@ from opmesh_runtime.base.errors import (
     OpmeshError,
     UnavailableError,
 )
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
@@ -41,15 +42,20 @@ JOIN_SECONDS = 600.0
 # When it says whom it is waiting for, and how long the chief's coordinator may be silent.
 _NOTICE_SECONDS = 60.0
 _SILENCE_SECONDS = 15.0
+# The key in torchrun's store under which the chief announces its coordinator's port.
+_KEY = "opmesh/coordinator_port"
+_STORE_TIMEOUT = timedelta(seconds=60)
+_POLL_SECONDS = 0.1
+_CONNECT_SECONDS = 2.0
 
 #: `process.lock` guards it.
 _current: MultiWorkerProcess | None = None
 
 
 class MultiWorkerProcess:
-    """Its services last until this process exits, and the chief's until the others have left.
+    """This process's services in a multi-worker job. The thread that makes strategies owns it.
 
-    The thread that makes the strategies owns it.
+    The services last until this process exits, and the chief's until the others have left.
     """
 
     def __init__(self, role: ProcessRole) -> None:
@@ -67,10 +73,8 @@ class MultiWorkerProcess:
             undo.callback(self._group.close)
             self._address = self._host() if role.process == 0 else self._find()
             undo.enter_context(self._connect())
-            own, binding = (
-                DeviceSpec.from_string(role.tasks[role.process]),
-                role.binding(role.address),
-            )
+            own = DeviceSpec.from_string(role.tasks[role.process])
+            binding = role.binding(role.address)
             self._worker = self._start(
                 "worker",
                 f"--coordinator={self._address}",
@@ -86,12 +90,12 @@ class MultiWorkerProcess:
         user_code.identify_by_name()
         atexit.register(self._end)
 
-    def attend(self) -> None:
+    def reconnect(self) -> None:
         """Connects again if the script has reset, and puts the exit handlers in their order."""
         self._connect()
         process.close_first_at_exit()
-        atexit.unregister(self._vanish_if_crashed)
-        atexit.register(self._vanish_if_crashed)
+        atexit.unregister(self._kill_if_crashed)
+        atexit.register(self._kill_if_crashed)
 
     def _start(self, role: str, *arguments: str) -> ServiceProcess:
         service = ServiceProcess(self._group, role, arguments, self._environ)
@@ -164,8 +168,8 @@ class MultiWorkerProcess:
                 told = True
             directory.wait_for(lambda now, seen=tasks: now is not seen, 1.0)  # type: ignore[misc]
 
-    def _vanish_if_crashed(self) -> None:
-        """Before the context closes, which the others would take for a cancellation, not a loss."""
+    def _kill_if_crashed(self) -> None:
+        """Runs before the context closes, which the others would take for a cancellation."""
         if os.getpid() == self._owner and process.crashed():
             self._group.close()
             self._owner = 0
@@ -174,7 +178,7 @@ class MultiWorkerProcess:
         if os.getpid() != self._owner:
             return
         try:
-            self._worker.kill()  # So whoever still trains with it hears of that.
+            self._worker.kill()  # This tells the processes that still train with it.
             if self._coordinator is not None:
                 with contextlib.suppress(OpmeshError, KeyboardInterrupt):
                     self._outlive_peers(self._coordinator)
@@ -194,7 +198,7 @@ class MultiWorkerProcess:
 
 
 def join(role: ProcessRole) -> MultiWorkerProcess:
-    """Returns once every process has come. Later calls give the same job."""
+    """Returns once every process has come. Later calls give the same object."""
     global _current
     with process.lock:
         if _current is None:
@@ -206,7 +210,7 @@ def join(role: ProcessRole) -> MultiWorkerProcess:
                 "This process already has its place in a multi-worker job, and cannot take "
                 "another. Give each of its strategies the same cluster and task."
             )
-        _current.attend()
+        _current.reconnect()
         return _current
 
 
@@ -227,29 +231,26 @@ def _lost(task: str, reason: str) -> UnavailableError:
     )
 
 
-_KEY = "opmesh/coordinator_port"
-_STORE_TIMEOUT = timedelta(seconds=60)
-_POLL_SECONDS = 0.1
-_KNOCK_SECONDS = 2.0
-
-
 def _announce_port(master: Address, port: int) -> Address:
-    """For the chief. Returns the coordinator's address."""
+    """Writes the chief's port in torchrun's store, and returns the coordinator's address.
+
+    Any port that is worked out from MASTER_PORT may be another job's. So the coordinator takes a
+    free one, and the other processes read it from the store.
+    """
     _store(master).set(_KEY, str(port))
     return Address(master.host, port)
 
 
-def _find_coordinator(master: Address, credentials: Credentials, patience: float) -> Address:
+def _find_coordinator(master: Address, credentials: Credentials, timeout: float) -> Address:
     """Waits for a port that answers, since the store outlives torchrun's restarts of the job."""
-    store, deadline = _store(master), time.monotonic() + patience
-    while time.monotonic() < deadline:
+    store = _store(master)
+    for _ in Backoff(_POLL_SECONDS, timeout=timeout):
         if store.check([_KEY]):
             address = Address(master.host, int(store.get(_KEY)))
             with contextlib.closing(Directory(str(address), credentials)) as directory:
-                if directory.try_connect(_KNOCK_SECONDS):
+                if directory.try_connect(_CONNECT_SECONDS):
                     return address
-        time.sleep(_POLL_SECONDS)
-    raise UnavailableError(f"No coordinator was announced at {master} in {patience:g} s.")
+    raise UnavailableError(f"No coordinator was announced at {master} in {timeout:g} s.")
 
 
 def _store(master: Address) -> TCPStore:

@@ -1,4 +1,4 @@
-"""A coordinator and workers, as subprocesses of this one."""
+"""Services that run as subprocesses of this one, and cannot outlive it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NOT_INHERITED = ("ADDRESS", "ADVERTISE", "INSECURE", "METRICS_PORT", "TASK", "T
 
 
 class ProcessLauncher(ClusterLauncher):
-    """The workers serve on the same host as the coordinator."""
+    """A launcher whose services are subprocesses, which all serve on one host."""
 
     def adopt(self, target: int) -> None:
         """Has another process, or a group if `target` is negative, killed if this one dies."""
@@ -58,7 +58,7 @@ class ProcessLauncher(ClusterLauncher):
 
 
 def environment(token: str, tasks: int) -> dict[str, str]:
-    """For a service on this machine, whose cores `tasks` workers share."""
+    """The variables for a service on this machine, whose cores `tasks` workers share."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return service_variables(os.environ, token, tasks, cores or 1)
 
@@ -84,20 +84,29 @@ def without_tls(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class ReapedProcesses:
-    """Led by a reaper. It is not the terminal's foreground group, so Ctrl-C does not reach it.
+    """Processes, and a temporary folder, that a reaper removes if this process dies.
 
-    Its caller lets in one thread at a time.
+    The reaper leads their process group. That is not the terminal's foreground group, so Ctrl-C
+    does not reach it. The caller lets in one thread at a time.
 
     Args:
-        last_will: A command for the reaper to run if this process dies without closing the group.
+        last_will: What the reaper runs if this process dies without closing the group.
     """
 
-    def __init__(self, last_will: Sequence[str] = ()) -> None:
+    def __init__(self, cleanup_command: Sequence[str] = ()) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="opmesh-"))
         program = Path(__file__).with_name("reaper.py")
         try:
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", program, str(os.getpid()), self.folder, *last_will],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    program,
+                    str(os.getpid()),
+                    self.folder,
+                    *cleanup_command,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 bufsize=0,
@@ -147,7 +156,7 @@ START_SECONDS = 300.0
 
 
 class ServiceProcess:
-    """Starts when it is made. Its maker must then call `wait_ready` or `abandon`.
+    """One service, which starts when this is made. Its maker calls `wait_ready` or `abandon`.
 
     Attributes:
         ready: What it reported, once `wait_ready` has returned.

@@ -1,4 +1,4 @@
-"""`om.ClusterResolver`: this process's place in a job whose processes all run one script."""
+"""`om.ClusterResolver`, and what it says this process must start in a multi-worker job."""
 
 from __future__ import annotations
 
@@ -137,13 +137,15 @@ def _at_master(offset: int) -> str:
 
 
 class Binding(NamedTuple):
+    """Where a service listens, and the address by which others know it."""
+
     listen: Address
     advertise: Address
 
 
 @dataclass(frozen=True)
 class ProcessRole:
-    """One process's part in a job."""
+    """One process's part in a multi-worker job."""
 
     #: The full names of the tasks that train, the chief first.
     tasks: tuple[str, ...]
@@ -159,7 +161,7 @@ class ProcessRole:
     through_store: bool = False
 
     def binding(self, address: Address | None) -> Binding:
-        """For a service that the others know by that address, or by none. It looks names up."""
+        """The binding of a service that others know by that address, if any. It looks names up."""
         spread = self.neighbours < len(self.tasks)
         port = 0 if address is None else address.port
         try:

@@ -1,4 +1,4 @@
-"""Gives members' parts to their devices: in lanes, or here and now in a function."""
+"""Sends each member's part of a collective to its device: in a lane, or at once in a function."""
 
 from __future__ import annotations
 
@@ -177,7 +177,11 @@ def _check_dense(tensor: torch.Tensor) -> None:
 
 
 class _Stretch(NamedTuple):
-    """Between these two positions, the lane holds nothing but members' calls."""
+    """A part of a lane that holds nothing but members' calls.
+
+    A read of a member's arguments may pass those calls, which may be waiting for that member. They
+    write only new tensors, so passing them changes no value. Nothing else is ever passed.
+    """
 
     lane: Lane
     start: int
@@ -186,9 +190,9 @@ class _Stretch(NamedTuple):
     side: Executor
 
 
-# Each executor's latest run on each device. It has no lock: each entry is replaced whole, by the
-# thread that is using that executor, and a stale one only keeps a read from passing.
-_runs: weakref.WeakKeyDictionary[Executor, dict[str, _Stretch]] = weakref.WeakKeyDictionary()
+# Each executor's latest stretch on each device. No lock is needed: the thread that is using the
+# executor replaces an entry whole, and a stale one only keeps a read from passing.
+_stretches: weakref.WeakKeyDictionary[Executor, dict[str, _Stretch]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -198,24 +202,25 @@ def _member_call(device: PeerDevice) -> Iterator[None]:
     lane = executor._open(device)
     start = lane.position
     yield
-    runs = _runs.setdefault(executor, {})
-    run = runs.get(device.name)
-    if run is None or run.lane is not lane:
-        run = _Stretch(lane, start, start, Executor())
-    runs[device.name] = run._replace(
-        start=run.start if run.end == start else start, end=lane.position
-    )
+    stretches = _stretches.setdefault(executor, {})
+    stretch = stretches.get(device.name)
+    if stretch is None or stretch.lane is not lane:
+        stretch = _Stretch(lane, start, start, Executor())
+    first = stretch.start if stretch.end == start else start
+    stretches[device.name] = stretch._replace(start=first, end=lane.position)
 
 
 @contextlib.contextmanager
 def _reading_ahead(value: object) -> Iterator[None]:
-    """A scope for _reading_ahead `value`, and for nothing else."""
+    """A scope for reading `value` ahead of the latest stretch, and for nothing else."""
     executor = current_executor()
     source = moves.location(value) if isinstance(value, torch.Tensor) else None
-    run = _runs.get(executor, {}).get(source.name) if source and executor._streaming else None
-    if run is None or run.lane.device is not source or run.lane.position != run.end:
+    stretch = (
+        _stretches.get(executor, {}).get(source.name) if source and executor._streaming else None
+    )
+    if stretch is None or stretch.lane.device is not source or stretch.lane.position != stretch.end:
         yield
         return
-    with executor_scope(run.side):
-        run.side._lane(run.lane.device).follow([(run.lane, run.start)])
+    with executor_scope(stretch.side):
+        stretch.side._lane(stretch.lane.device).follow([(stretch.lane, stretch.start)])
         yield

@@ -1,4 +1,4 @@
-"""One member's call of each kind of collective."""
+"""One member's call of each kind of collective, and `assign_group`, which finds its keys."""
 
 from __future__ import annotations
 

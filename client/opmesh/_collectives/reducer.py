@@ -1,4 +1,4 @@
-"""`om.collective.Reducer`."""
+"""`om.all_reduce` and `Reducer`: all-reduces in which one call issues several members."""
 
 from __future__ import annotations
 
@@ -191,7 +191,7 @@ def _incarnation(tensor: torch.Tensor) -> int:
 
 
 def _check_members(tensors: list[torch.Tensor], taker: str) -> list[str]:
-    """Returns their devices."""
+    """Checks that the tensors can be reduced together, and returns their devices."""
     if not tensors:
         raise InvalidArgumentError(f"{taker} needs at least one tensor.")
     for tensor in tensors:

@@ -25,10 +25,11 @@ from opmesh_runtime.transport.link import TransferScope
 
 
 class CallArguments:
-    """The caller's thread makes it, binds it and sends it. It does not change after that.
+    """The pickled arguments of one call, and the handles among them.
 
-    A call with no tensor or handle keeps the defaults below, since each container that a call in
-    flight holds brings Python's next full collection nearer.
+    The caller's thread makes it, binds it and sends it. It does not change after that. A call with
+    no tensor or handle keeps the defaults below, since each container that a call in flight holds
+    brings Python's next full collection nearer.
     """
 
     #: The tensors that require grad, in the order in which the device numbers them.

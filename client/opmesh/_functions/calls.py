@@ -36,19 +36,22 @@ from opmesh_runtime.transport.link import DecodedReply, PendingReply
 #: The tokens of the cancellation managers that cover the calls made from here.
 managers: ContextVar[tuple[CancelToken, ...]] = ContextVar("opmesh_managers", default=())
 
-_RUNS_IN_HAND = 4
+_QUEUED_RUNS = 4
 _SHOW = functools.partial(output.show, None)
 
 
 class Call:
-    """Its caller's thread builds it. After that it changes only by `settled` settling."""
+    """One call of a function on a device.
+
+    Its caller's thread builds it. After that it changes only by `settled` settling.
+    """
 
     #: Whether it runs beside its executor's calls on other devices, even if they share a tensor.
     concurrent = False
     #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
     cancelled_if_interrupted = True
     # If it was submitted: the remote tensors whose `.grad` it may set, and its result, once read.
-    _owed: Sequence[torch.Tensor] = ()
+    _gradient_leaves: Sequence[torch.Tensor] = ()
     _unpacked: Sequence[Any] = ()
 
     def __init__(
@@ -62,7 +65,7 @@ class Call:
         self.name = serialized.name
         own = current_token.get()
         self._tokens = managers.get() if own is None else (*managers.get(), own)
-        # Dropped at the reply. Until then it keeps the call's handles alive.
+        # This keeps the call's handles alive, and is dropped at the reply.
         self._arguments: CallArguments | None = CallArguments(serialized, args, kwargs, device)
         self.device = self._arguments.device
         self.differentiable = self._arguments.differentiable
@@ -80,7 +83,7 @@ class Call:
         self._lane: Lane | None = None
         self._position = 0
         self._executor: Executor | None = None  # Set if it was submitted.
-        # Each gets the result before its user can, to order a call that is waiting for it.
+        # This settles before `settled`, so that calls which take the result are ordered first.
         self._arrived: Promise[results.CallResult] = Promise()
 
     @property
@@ -100,7 +103,7 @@ class Call:
         self._graph.queue()
         self._in_lane(self._executor, queued=True)
         if self._graph.leaves and not self.concurrent:
-            self._owe_gradients()
+            self._claim_gradients()
         assert self._lane is not None
         self._lane.make_room()
 
@@ -130,7 +133,7 @@ class Call:
 
     def read(self) -> Any:
         """The result of a call that has settled. An error is raised, and so reported."""
-        self._note_heard()
+        self._note_reported()
         if self.settled.value is not None:
             return self._value(self.settled.value)
         if (refusal := self._refusal()) is not None:
@@ -138,52 +141,55 @@ class Call:
         return self.settled.result()
 
     def _value(self, result: results.CallResult) -> Any:
-        if not self._owed:
+        if not self._gradient_leaves:
             return result.unpack(self._graph)
         with self._unpacking:
             if not self._unpacked:
                 self._unpacked = [result.unpack(self._graph)]
-                self._end_debts()
+                self._release_gradients()
             return self._unpacked[0]
 
-    def pay_gradients(self) -> None:
+    def apply_gradients(self) -> None:
         """Waits, and sets the gradients that the body has given its caller's tensors."""
         self.settled.wait()
         if self.settled.value is not None and self.settled.value.sets_gradients:
             self._value(self.settled.value)
 
-    def needs_gradients(self) -> bool:
-        """Whether it had to wait for other functions' gradients, and so must be made again.
+    def await_other_gradients(self) -> bool:
+        """Waits for other functions' gradients. If it has waited, the call must be made again.
 
-        Those of one function add up instead, and calls that share a variable may have to meet.
+        The gradients of one function add up instead, since calls that share a variable may have to
+        meet.
         """
         leaves = (t for t in self._graph.leaves if type(t) is remote.RemoteTensor)
-        debtors = [
+        writers = [
             c for leaf in leaves for c in list(leaf._gradient_writers) if c.name != self.name
         ]
-        for call in debtors:
-            call.pay_gradients()
-            call._end_debts()
-        return bool(debtors)
+        for call in writers:
+            call.apply_gradients()
+            call._release_gradients()
+        return bool(writers)
 
-    def _owe_gradients(self) -> None:
-        self._owed = [
+    def _claim_gradients(self) -> None:
+        self._gradient_leaves = [
             t for t in self._graph.leaves if isinstance(t, remote.RemoteTensor) and t.is_leaf
         ]
         self._unpacking = threading.RLock()
-        for leaf in self._owed:
+        for leaf in self._gradient_leaves:
             vars(leaf).setdefault("_gradient_writers", {})[self] = None
         self.settled.on_done(
-            lambda done: None if done.value and done.value.sets_gradients else self._end_debts()
+            lambda done: (
+                None if done.value and done.value.sets_gradients else self._release_gradients()
+            )
         )
 
-    def _end_debts(self) -> None:
-        for leaf in self._owed:
+    def _release_gradients(self) -> None:
+        for leaf in self._gradient_leaves:
             vars(leaf).get("_gradient_writers", {}).pop(self, None)
 
     def take_error(self) -> common_pb2.Error:
-        """Instead of `read`, for a call that has failed. It counts as reported."""
-        self._note_heard()
+        """Takes a failed call's error in place of `read`. The error then counts as reported."""
+        self._note_reported()
         if (refusal := self._refusal()) is None:
             assert self.settled.error is not None
             return error_codec.to_proto(self.settled.error)
@@ -193,7 +199,7 @@ class Call:
     def _refusal(self) -> common_pb2.Error | None:
         return self._request.refusal if self.settled.error is self._request.error else None
 
-    def _note_heard(self) -> None:
+    def _note_reported(self) -> None:
         if self._executor is not None:
             self._executor._drop_cancellation(self._key)
         lost = self.device.peer.link.error is not None
@@ -214,7 +220,7 @@ class Call:
             return self.settled.fail(error)
 
     def _cancel_from_outside(self, error: OpmeshError) -> None:
-        """Whoever submitted it has not asked for this, and must hear of it."""
+        """Cancels the call for a token. Its submitter has not asked for that, and is told."""
         executor = self._executor
         if executor is None:
             self.cancel(error)
@@ -251,8 +257,8 @@ class Call:
             if conditions is not None:
                 item.call.MergeFrom(conditions)
             here = uses and [(handle, use) for handle, use in uses if use is Use.WRITE]
-            # A replica with runs in hand can wait for several to share a frame.
-            flush = not (self.concurrent and lane.position > lane.done + _RUNS_IN_HAND)
+            # While a replica has several runs queued, the next can wait to share a frame.
+            flush = not (self.concurrent and lane.position > lane.done + _QUEUED_RUNS)
             before = lane.position
             try:
                 lane.add(item, here, self._request, arguments.nbytes(), flush)
@@ -296,16 +302,16 @@ class Call:
         except BaseException:
             self.cancel(CancelledError(f"{self.name} was interrupted."))
             if self.settled.value is not None:
-                self._hand_on(self.settled.value)
+                self._deliver_unread(self.settled.value)
             raise
         return self.read()
 
-    def _hand_on(self, result: results.CallResult) -> None:
-        if (taker := self.on_unread) is not None:
-            threads.spawn(lambda: taker(result.unpack(self._graph)), "opmesh-unread")
+    def _deliver_unread(self, result: results.CallResult) -> None:
+        if (on_unread := self.on_unread) is not None:
+            threads.spawn(lambda: on_unread(result.unpack(self._graph)), "opmesh-unread")
 
     def _on_reply(self, reply: Promise[DecodedReply]) -> None:
-        """On the link's reader. It takes the result's handles even if nobody will read them."""
+        """Runs on the link's reader, and takes the result's handles even if nobody reads them."""
         arguments, self._arguments = self._arguments, None
         assert arguments is not None
         held = [handle for handle, _ in arguments.uses] if arguments.uses else []
@@ -320,7 +326,7 @@ class Call:
                 result = results.CallResult(reply.value, client, held)
             except OpmeshError as problem:
                 error = problem
-            if result is not None and arguments.awaited and result.taped:
+            if result is not None and arguments.awaited and result.differentiable_slots:
                 self._join(arguments.awaited)
             if lane is not None:
                 lane.note_done(self._position)
@@ -333,10 +339,10 @@ class Call:
                 elif error is not None:
                     promise.fail(error)
         if result is not None and self.settled.value is None:
-            self._hand_on(result)
+            self._deliver_unread(result)
 
     def _join(self, awaited: Mapping[int, Call]) -> None:
-        """Only now is it known which results of the futures that it took have gradients."""
+        """Adds the results of the futures among the arguments, whose gradients are known now."""
         leaves = list(self._graph.leaves)
         with torch.inference_mode(False), torch.enable_grad():
             for _, source in sorted(awaited.items()):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class ManagerToken(CancelToken):
-    """A `CancellationManager`'s. Its `key` names it to a strategy's replicas."""
+    """The token of a `CancellationManager`. Its `key` names it to a strategy's replicas."""
 
     __slots__ = ("__weakref__", "key")
 
@@ -88,7 +88,7 @@ class Function(Generic[T]):
                 self._fn, name_of(self._fn), users_code=True
             )
         call = Call(serialized, args, kwargs, device)
-        again = call.differentiable and call.needs_gradients()
+        again = call.differentiable and call.await_other_gradients()
         return Function._prepare(self, args, kwargs, device) if again else call.repeatable()
 
     def _finish(self, call: Call) -> Any:

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from opmesh._functions import internal
 from opmesh._functions.calls import Call
 from opmesh._functions.reference import ClassWatcher, Ref
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization import pickling
-from opmesh._session.ambient import current_client, home_name
 from opmesh._tensor import scope
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.engine.invocation import users_code
@@ -21,9 +21,7 @@ T = TypeVar("T")
 
 def place(obj: T, device: str | DeviceSpec) -> Ref[T]:
     """Copies any Python object to a device, keeps it there, and returns a reference to it."""
-    return _following(
-        Call(SerializedFunction(_keep, "om.place"), (obj,), {}, scope.resolve(device)), obj
-    )
+    return _make(SerializedFunction(_keep, "om.place"), (obj,), device)
 
 
 def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> Ref[T]:
@@ -34,8 +32,7 @@ def create(factory: Callable[..., T], *args: Any, device: str | DeviceSpec) -> R
             "an object that exists, use om.place."
         )
     serialized = SerializedFunction(_create, f"om.create({name_of(factory)})", users_code=True)
-    given = (factory, *args)
-    return _following(Call(serialized, given, {}, scope.resolve(device)), given)
+    return _make(serialized, (factory, *args), device)
 
 
 def fetch_object(ref: Ref[T]) -> T:
@@ -44,16 +41,16 @@ def fetch_object(ref: Ref[T]) -> T:
     return pickling.put_together(parts, local=True)  # type: ignore[no-any-return]
 
 
-def _following(call: Call, sent: Any) -> Ref[Any]:
-    followed = ClassWatcher()
-    followed.add(sent)
+def _make(maker: SerializedFunction, args: Any, device: str | DeviceSpec) -> Ref[Any]:
+    call, watcher = Call(maker, args, {}, scope.resolve(device)), ClassWatcher()
+    watcher.add(args)
     reference: Ref[Any] = call.run()
-    reference._followed = followed
+    reference._class_watcher = watcher
     return reference
 
 
 def _keep(value: T) -> Ref[T]:
-    return Ref(current_client().keep(value, home_name()))
+    return Ref(internal.keep(value))
 
 
 def _create(factory: Callable[..., T], *args: Any) -> Ref[T]:
@@ -61,5 +58,5 @@ def _create(factory: Callable[..., T], *args: Any) -> Ref[T]:
 
 
 def _take_apart(value: Any) -> pickling.Parts:
-    """Copies the tensors during the object's turn, so that they are of one moment."""
+    """Copies the tensors while the call holds the object, so that they are of one moment."""
     return pickling.freeze(pickling.take_apart(value, "The object"))

@@ -56,6 +56,8 @@ def published(device: str | DeviceSpec) -> list[str]:
 
 
 class _Published(Function[Any]):
+    """What `om.lookup` returns: a function that calls a published one by name."""
+
     def __init__(self, name: str, device: str) -> None:
         super().__init__(functools.partial(_call, name))
         self._name, self._device = name, device

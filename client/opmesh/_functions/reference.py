@@ -1,4 +1,4 @@
-"""A reference to a Python object that lives on a device."""
+"""A reference to a Python object that lives on a device, whose classes are kept up to date."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Ref(Generic[T]):
     Calls on one object run one at a time. `om.fetch` gives a copy of it.
     """
 
-    __slots__ = ("__weakref__", "_followed", "_handle")
+    __slots__ = ("__weakref__", "_class_watcher", "_handle")
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._followed: ClassWatcher | None = None
+        self._class_watcher: ClassWatcher | None = None
 
     def __repr__(self) -> str:
         device = self._handle.device
@@ -48,7 +48,7 @@ class Ref(Generic[T]):
         return ask, (CurrentUnpickler, "reference", pickler.slot(self._handle), Ref, *classes)
 
     def _opmesh_state(self) -> tuple[type, ...]:
-        return () if self._followed is None else self._followed.changed()
+        return () if self._class_watcher is None else self._class_watcher.changed()
 
     def _opmesh_fetch(self) -> Any:
         from opmesh._functions.objects import fetch_object  # It makes calls, which take references.
@@ -57,14 +57,19 @@ class Ref(Generic[T]):
 
 
 class ClassWatcher:
-    """Threads may race to change it, which only sends a class that did not need to be."""
+    """Notices changes to the classes of objects that live on a device.
+
+    A method reads its class's attributes and its module's globals. Those came with the object, and
+    a function that only takes the object would not bring them again. Threads may race to change a
+    watcher, which at worst sends a class needlessly.
+    """
 
     def __init__(self) -> None:
         self._unchanged: dict[type, CaptureGuard] = {}
         self._changed: tuple[type, ...] = ()
 
     def add(self, value: Any) -> None:
-        """The user's classes of all that it holds."""
+        """Watches the user's classes of all that the value holds."""
         met, _ = transfer.reachable(value, lambda each: isinstance(each, torch.Tensor))
         kinds = {each if isinstance(each, type) else type(each) for each in met.values()}
         for cls in {base for kind in kinds for base in kind.__mro__}:
@@ -73,7 +78,7 @@ class ClassWatcher:
                 self._unchanged[cls] = CaptureGuard(cls)
 
     def changed(self) -> tuple[type, ...]:
-        """Those that have ever changed, which each later call is to bring along."""
+        """The classes that have ever changed, which each later call must bring along."""
         for cls, watch in list(self._unchanged.items()):
             if not watch.unchanged():
                 self._changed += (cls,)

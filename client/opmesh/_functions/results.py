@@ -23,7 +23,8 @@ from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnimplementedError
-from opmesh_runtime.compat.tensor import get_grad, set_grad
+from opmesh_runtime.compat.tensor import get_grad, set_grad, version
+from opmesh_runtime.compat.training import backward_accumulates
 from opmesh_runtime.transport.link import DecodedReply
 
 
@@ -38,11 +39,11 @@ class CallersGraph:
         self._cut_off = arguments.cut_off
         if self.leaves:
             self.gradients = [get_grad(leaf) if leaf.is_leaf else None for leaf in self.leaves]
-        # A tape has these only as handles, so its device cannot see later writes to them.
+        # The saved graph has these only as handles, so its device cannot see later writes to them.
         self._lent: dict[int, tuple[remote.RemoteTensor, int]] = {}
         for index, tensor in self._tensors.items() if arguments.grad_enabled else ():
             if _is_lent(tensor, self.device):
-                self._lent[index] = (tensor, tensor._version)
+                self._lent[index] = (tensor, version(tensor))
 
     def queue(self) -> None:
         """A queued call writes before all that is done next, so it invalidates none of that."""
@@ -53,13 +54,13 @@ class CallersGraph:
             tensor = self._tensors[index]
             torch.autograd.graph.increment_version(tensor)
             if index in self._lent:
-                self._lent[index] = (tensor, tensor._version)
+                self._lent[index] = (tensor, version(tensor))
         self._tensors = {}
 
     def check_unchanged(self) -> None:
         if self._cut_off:
             raise reducers.no_gradient(self._cut_off)
-        if any(tensor._version != version for tensor, version in self._lent.values()):
+        if any(version(tensor) != then for tensor, then in self._lent.values()):
             raise FailedPreconditionError(
                 f"An input of {self.name} has been modified by an inplace operation since the "
                 "call, so its gradients would be wrong. Call backward() first, or pass a clone."
@@ -72,7 +73,7 @@ def _is_lent(tensor: remote.RemoteTensor, device: PeerDevice) -> bool:
 
 
 class CallResult:
-    """Holds the reply's handles from the moment that it arrives. Immutable."""
+    """An immutable reply, which holds its handles from the moment that it arrives."""
 
     handles: Sequence[Handle] = ()
 
@@ -115,13 +116,13 @@ class CallResult:
         return value
 
     @property
-    def taped(self) -> list[int]:
+    def differentiable_slots(self) -> list[int]:
         """The slots through which gradients flow back."""
         return [index for index, slot in enumerate(self.parcel.slots) if slot.requires_grad]
 
     def outputs(self, call: CallersGraph) -> Sequence[torch.Tensor]:
         """The tensors of those slots, joined to the caller's graph."""
-        if not (handles := [self.handles[index] for index in self.taped]):
+        if not (handles := [self.handles[index] for index in self.differentiable_slots]):
             return ()
         # A graph that only the parameters of a Ref's object feed still needs an input here.
         inputs = call.leaves or [torch.empty(0, requires_grad=True, device="cpu")]
@@ -129,7 +130,7 @@ class CallResult:
 
     def _contents(self, call: CallersGraph) -> list[Any]:
         contents: list[Any] = list(self.handles)
-        for index, tensor in zip(self.taped, self.outputs(call), strict=True):
+        for index, tensor in zip(self.differentiable_slots, self.outputs(call), strict=True):
             contents[index] = tensor
         return contents
 
@@ -157,17 +158,17 @@ def _set_gradient(leaf: torch.Tensor, sent: torch.Tensor | None, new: torch.Tens
 
 
 class _RemoteGraph(torch.autograd.Function):
-    """One node for all that a call did. Its tape lives as long as the node."""
+    """One autograd node for all that a call did. The device's saved graph lives as long as it."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        tape: Ref[SavedGraph],
+        saved_graph: Ref[SavedGraph],
         outputs: list[Handle],
         call: CallersGraph,
         *inputs: torch.Tensor,
     ) -> Any:
-        ctx.tape, ctx.homes = tape, [(moves.location(t), t.device) for t in inputs]
+        ctx.saved_graph, ctx.homes = saved_graph, [(moves.location(t), t.device) for t in inputs]
         ctx.call = call
         ctx.set_materialize_grads(False)
         return tuple(remote.wrap(handle) for handle in outputs)
@@ -181,9 +182,7 @@ class _RemoteGraph(torch.autograd.Function):
         ctx.call.check_unchanged()
         gradients: Sequence[torch.Tensor | None] = [None] * len(ctx.homes)
         if any(seed is not None for seed in seeds):
-            # False under `autograd.grad` and `backward(inputs=...)`, which leave the rest alone.
-            accumulate = torch.autograd._is_checkpoint_valid()
-            arguments = (ctx.tape, seeds, accumulate)
+            arguments = (ctx.saved_graph, seeds, backward_accumulates())
             gradients = calls.Call(_backward(), arguments, {}).run() or gradients
         pairs = zip(gradients, ctx.homes, strict=True)
         back = (g if g is None else moves.bring(g, home).to(on) for g, (home, on) in pairs)

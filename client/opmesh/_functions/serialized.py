@@ -21,11 +21,11 @@ from opmesh_runtime.tensors.codec import Payload, Slot
 # What one engine keeps for one link. The function called last stays, whatever its size.
 _MAX_FUNCTIONS = 1024
 _MAX_BYTES = 256 << 20
-# Of the functions of one name that no serialized stands for any more, such as its older versions.
+# How many it keeps under one name that the program no longer holds, such as older versions.
 _MAX_UNUSED = 4
 
 _copies = itertools.count(1)
-#: The latest serialized of each digest.
+#: The latest serialized function with each digest.
 _in_use: weakref.WeakValueDictionary[bytes, SerializedFunction] = weakref.WeakValueDictionary()
 
 
@@ -53,7 +53,7 @@ class _FunctionPacker(PayloadPickler):
 
 
 class SerializedFunction:
-    """A function as it was when this was made. Immutable."""
+    """The immutable pickle of a function, as the function was when this was made."""
 
     #: As for a `PayloadPickler`.
     read_only = False

@@ -16,6 +16,8 @@ from opmesh._tensor import remote, scope
 from opmesh._tensor.transfer import device_of, fetch
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
+from opmesh_runtime.compat.dispatch import no_subclass_torch_function
+from opmesh_runtime.compat.tensor import make_wrapper_subclass
 from opmesh_runtime.tensors.schema import leaves
 from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
@@ -74,7 +76,7 @@ class PackedTensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function_name(func) in _OWN:
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_torch_function():
                 return func(*args, **(kwargs or {}))
         return apply(func, args, kwargs or {})
 
@@ -182,7 +184,7 @@ def from_parts(parts: dict[str, torch.Tensor]) -> PackedTensor:
             )
     variables = all(isinstance(part, Variable) for part in parts.values())
     cls = PackedVariable if variables else PackedTensor
-    packed: PackedTensor = torch.Tensor._make_wrapper_subclass(cls, first.shape, dtype=first.dtype)
+    packed: PackedTensor = make_wrapper_subclass(cls, first.shape, dtype=first.dtype)
     packed._parts = parts
     return packed
 

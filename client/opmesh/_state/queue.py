@@ -64,7 +64,7 @@ class FIFOQueue:
         _call(self._handle.device, _close, self._handle)
 
     def _put_back(self, parts: pickling.Parts) -> None:
-        """For an element that was on its way to a caller who had just been cancelled."""
+        """Returns an element that was on its way to a caller who had just been cancelled."""
         with contextlib.suppress(OpmeshError):
             _call(self._handle.device, _return, self._handle, parts)
 
@@ -73,6 +73,8 @@ class FIFOQueue:
 
 
 class _Elements:
+    """A queue's contents, on its device."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.lock = threading.Lock()  # Guards the fields below.

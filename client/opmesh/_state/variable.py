@@ -144,6 +144,8 @@ def _from_handle(traits: _Traits, handle: Handle) -> Variable:
 
 
 class _Read(torch.autograd.Function):
+    """Copies a variable's value, and sends the gradient back to its device."""
+
     @staticmethod
     def forward(ctx: Any, variable: Variable) -> torch.Tensor:
         ctx.home = variable._handle.device

@@ -172,7 +172,7 @@ class RemoteTensor(torch.Tensor):
         # A callback must not wait for its caller.
         if body is None or body.executor._wait_limit is None:
             for call in list(self._gradient_writers):
-                call.pay_gradients()
+                call.apply_gradients()
 
     def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A tensor with no elements that is given a storage becomes a plain tensor.

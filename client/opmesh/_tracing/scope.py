@@ -71,13 +71,15 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 class _Recording:
+    """One trace in progress, from its start until its file is written."""
+
     def __init__(self, client: Client) -> None:
         self.notes: list[str] = []
         self._client = client
         self._serial = client.context.tracing.serial + 1
         self._began = recorder.now()
-        self._lock = threading.RLock()  # Guards `_parts`. Any thread may close the context.
-        self._parts: list[TaskTrace] = []
+        self._lock = threading.RLock()  # Guards `_tasks`. Any thread may close the context.
+        self._tasks: list[TaskTrace] = []
 
     def start(self) -> None:
         self._client.context.tracing.start(self._serial, _LIMIT)
@@ -89,25 +91,25 @@ class _Recording:
             self._end()
         finally:
             with _replacing(target) as temporary, temporary.open("w", encoding="utf-8") as file:
-                timeline.write(file, self._parts, self._began, self.notes)
-            for part in self._parts:
-                for note in timeline.notes_on(part):
+                timeline.write(file, self._tasks, self._began, self.notes)
+            for task in self._tasks:
+                for note in timeline.notes_on(task):
                     _log.warning("%s is incomplete. %s", target, note)
 
     def _end(self) -> None:
         with self._lock:
-            if not self._parts:
+            if not self._tasks:
                 promise.wait_tracer = self._client.before_close = None
                 if self._client.closed:
                     self.notes.append("The trace's context was replaced, with the workers' spans.")
-                gather(self._client, self._serial, self._parts)
+                gather(self._client, self._serial, self._tasks)
 
     def _end_early(self) -> None:
         self.notes.append("The trace ends where its context was closed.")
         self._end()
 
     def _watch(self) -> contextlib.AbstractContextManager[object]:
-        """Names a wait after the user's line that led to it. Ours, with no such line, are idle."""
+        """Names a wait after the user's line that led to it. A wait with no such line is idle."""
         frame: FrameType | None = sys._getframe()
         while frame is not None and _package(frame) in _NOT_THE_USERS:
             frame = frame.f_back

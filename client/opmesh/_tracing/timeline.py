@@ -1,4 +1,4 @@
-"""Stops a trace on every engine that took part, and brings their spans onto this clock."""
+"""Gathers a trace from every engine onto this clock, and writes it in the Trace Event format."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ROUND_TRIPS = 8
 class TaskTrace:
     """One task's share of a trace."""
 
-    task: str
+    name: str
     answer: TraceAnswer = field(default_factory=TraceAnswer)
     #: How far its clock is ahead of this process's, and how wrong that may be, in nanoseconds.
     offset: int = 0
@@ -36,42 +36,42 @@ class TaskTrace:
     missing: str | None = "the trace was interrupted before it had answered."
 
 
-def gather(client: Client, serial: int, parts: list[TaskTrace]) -> None:
-    """Adds to `parts` as it goes, so that an interrupt keeps what has come."""
+def gather(client: Client, serial: int, tasks: list[TaskTrace]) -> None:
+    """Adds to `tasks` as it goes, so that an interrupt keeps what has come."""
     own = client.context.tracing.stop(serial)()
-    parts.append(TaskTrace(client.engine.endpoint.task, own, missing=None))
+    tasks.append(TaskTrace(client.engine.endpoint.task, own, missing=None))
     asked = {client.engine.endpoint.incarnation}
 
     def ask(endpoints: Iterable[common_pb2.Endpoint]) -> None:
         while new := {e.incarnation: e for e in endpoints if e.incarnation not in asked}:
             asked.update(new)
             some = [TaskTrace(endpoint.task) for endpoint in new.values()]
-            parts.extend(some)
+            tasks.extend(some)
             _stop([client.context.link_to(endpoint) for endpoint in new.values()], some, serial)
-            endpoints = [endpoint for part in some for endpoint in part.answer.told]
+            endpoints = [endpoint for task in some for endpoint in task.answer.told]
 
     ask(own.told)
-    if any(part.missing for part in parts) and client.engine.directory and not client.closed:
+    if any(task.missing for task in tasks) and client.engine.directory and not client.closed:
         # Only the one that is missing knew whom it had brought in.
-        known = len(parts)
+        known = len(tasks)
         ask([task.endpoint for task in client.engine.directory.tasks.values() if task.alive])
-        parts[known:] = [part for part in parts[known:] if part.answer.spans or part.missing]
+        tasks[known:] = [task for task in tasks[known:] if task.answer.spans or task.missing]
 
 
-def _stop(links: list[Link], parts: list[TaskTrace], serial: int) -> None:
+def _stop(links: list[Link], tasks: list[TaskTrace], serial: int) -> None:
     stop = TraceControl(action=TraceControl.ACTION_STOP, serial=serial)
     requests = [link.request(worker_pb2.Item(trace=stop)) for link in links]
     # The clocks are read afterwards, when no spans are in the way.
     deadline = time.monotonic() + _ANSWER_SECONDS
     for request in requests:
         request.wait(deadline - time.monotonic())
-    for link, request, part in zip(links, requests, parts, strict=True):
+    for link, request, task in zip(links, requests, tasks, strict=True):
         try:
             answer = _answer(request, 0)
-            part.offset, part.uncertainty = _offset(link)
-            part.answer, part.missing = answer, None
+            task.offset, task.uncertainty = _offset(link)
+            task.answer, task.missing = answer, None
         except OpmeshError as error:
-            part.missing = error.message
+            task.missing = error.message
 
 
 def _offset(link: Link) -> tuple[int, int]:
@@ -97,37 +97,37 @@ def _answer(request: PendingReply, timeout: float) -> TraceAnswer:
 Event = dict[str, Any]
 
 
-def notes_on(part: TaskTrace) -> list[str]:
+def notes_on(task: TaskTrace) -> list[str]:
     """What the file lacks of that task's work."""
-    if part.missing:
-        return [f"The spans of {_name(part)} are missing: {part.missing}"]
-    if dropped := part.answer.dropped:
-        return [f"The buffer of {_name(part)} was full, so it dropped its last {dropped} spans."]
+    if task.missing:
+        return [f"The spans of {_name(task)} are missing: {task.missing}"]
+    if dropped := task.answer.dropped:
+        return [f"The buffer of {_name(task)} was full, so it dropped its last {dropped} spans."]
     return []
 
 
-def write(file: TextIO, parts: Sequence[TaskTrace], began: int, notes: Sequence[str]) -> None:
-    """`parts` begins with the client's. `notes` are about the whole trace."""
-    parts = [*parts[:1], *sorted(parts[1:], key=lambda part: _natural(part.task))]
-    starts = (span.start_nanos - part.offset for part in parts for span in part.answer.spans)
+def write(file: TextIO, tasks: Sequence[TaskTrace], began: int, notes: Sequence[str]) -> None:
+    """`tasks` begins with the client's. `notes` are about the whole trace."""
+    tasks = [*tasks[:1], *sorted(tasks[1:], key=lambda task: _natural(task.name))]
+    starts = (span.start_nanos - task.offset for task in tasks for span in task.answer.spans)
     zero = min(began, min(starts, default=began))
-    other = {"notes": [*notes, *(note for part in parts for note in notes_on(part))]}
+    other = {"notes": [*notes, *(note for task in tasks for note in notes_on(task))]}
     file.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(other)}, "traceEvents": [')
     separator = "\n"
-    for event in _events(parts, zero, notes):
+    for event in _events(tasks, zero, notes):
         file.write(separator + json.dumps(event, separators=(",", ":")))
         separator = ",\n"
     file.write("\n]}\n")
 
 
-def _events(parts: Sequence[TaskTrace], zero: int, notes: Sequence[str]) -> Iterator[Event]:
+def _events(tasks: Sequence[TaskTrace], zero: int, notes: Sequence[str]) -> Iterator[Event]:
     # Perfetto takes a thread's id to be unique across processes, and a main thread's to be its pid.
-    tid = len(parts)
-    for pid, part in enumerate(parts, 1):
-        clock = {"clock_offset_us": part.offset / 1e3, "clock_error_us": part.uncertainty / 1e3}
-        yield _metadata("process_name", pid, pid, name=_name(part), **clock)
+    tid = len(tasks)
+    for pid, task in enumerate(tasks, 1):
+        clock = {"clock_offset_us": task.offset / 1e3, "clock_error_us": task.uncertainty / 1e3}
+        yield _metadata("process_name", pid, pid, name=_name(task), **clock)
         yield _metadata("process_sort_index", pid, pid, sort_index=pid)
-        for note in [*(notes if pid == 1 else ()), *notes_on(part)]:
+        for note in [*(notes if pid == 1 else ()), *notes_on(task)]:
             yield {
                 "ph": "i",
                 "s": "p",
@@ -137,7 +137,7 @@ def _events(parts: Sequence[TaskTrace], zero: int, notes: Sequence[str]) -> Iter
                 "tid": pid,
                 "ts": 0,
             }
-        for name, row in _rows(part.answer.spans):
+        for name, row in _rows(task.answer.spans):
             tid += 1
             yield _metadata("thread_name", pid, tid, name=name)
             for span in row:
@@ -147,7 +147,7 @@ def _events(parts: Sequence[TaskTrace], zero: int, notes: Sequence[str]) -> Iter
                     "name": span.name,
                     "pid": pid,
                     "tid": tid,
-                    "ts": (span.start_nanos - part.offset - zero) / 1e3,
+                    "ts": (span.start_nanos - task.offset - zero) / 1e3,
                     "dur": (span.end_nanos - span.start_nanos) / 1e3,
                     "args": json.loads(span.details) if span.details else {},
                 }
@@ -178,8 +178,8 @@ def _metadata(kind: str, pid: int, tid: int, **args: Any) -> Event:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "ts": 0, "args": args}
 
 
-def _name(part: TaskTrace) -> str:
-    return "client" if part.task == LOCAL_TASK else short_task(part.task)
+def _name(task: TaskTrace) -> str:
+    return "client" if task.name == LOCAL_TASK else short_task(task.name)
 
 
 def _natural(name: str) -> str:

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
 
@@ -39,7 +39,7 @@ _SIGNALLED = 128
 
 
 class Container:
-    """A `Service`, which reports on its standard output. What else it prints goes to our stderr.
+    """A `LaunchedService` that reports on its standard output. The rest goes to our stderr.
 
     Args:
         options: For the engine's `create_container`.
@@ -66,7 +66,7 @@ class Container:
             if not started.wait(START_SECONDS):
                 raise DeadlineExceededError(
                     f"The {self._role}'s container was not ready after {START_SECONDS:g} s. Set "
-                    f"OPMESH_LOG_LEVEL=info to see what it waits for. {self._last_words()}"
+                    f"OPMESH_LOG_LEVEL=info to see what it waits for. {self._last_output()}"
                 )
             self.ready, self.pid = started.result()
             self._engine.watch(self._follow, f"watch the {self._role}").on_done(self._ended)
@@ -108,7 +108,7 @@ class Container:
                 raise type(outcome)(f"{failed} {outcome.message}")
             if not details["State"]["Running"]:
                 how = _describe(details["State"])
-                raise UnavailableError(f"{failed} It {how}. {self._last_words()}")
+                raise UnavailableError(f"{failed} It {how}. {self._last_output()}")
             if outcome is not None:
                 ready = _as_published(outcome, details)
                 if ready.address != outcome.address:
@@ -119,20 +119,18 @@ class Container:
 
     def _await_published(self, address: Address) -> None:
         """An engine that answers at a socket of ours may still have a loopback of its own."""
-        deadline = time.monotonic() + _PUBLISH_SECONDS
-        while not self._dropped:
+        for _ in Backoff(_POLL_SECONDS, timeout=_PUBLISH_SECONDS, stop=self._ending):
             with contextlib.suppress(OSError):
                 socket.create_connection((address.host, address.port), _PUBLISH_SECONDS).close()
                 return
-            if time.monotonic() > deadline:
-                raise FailedPreconditionError(
-                    f"Docker has published the {self._role} at {address}, but that is not this "
-                    f"process's loopback. If this runs in a container that was given the engine's "
-                    f"socket, start that container with `--network host`."
-                )
-            self._ending.wait(_POLL_SECONDS)
+        if not self._dropped:
+            raise FailedPreconditionError(
+                f"Docker has published the {self._role} at {address}, but that is not this "
+                f"process's loopback. If this runs in a container that was given the engine's "
+                f"socket, start that container with `--network host`."
+            )
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         with explained(f"read the {self._role}'s output"):
             text = self._api.logs(self.name, tail=_LAST_LINES).decode(errors="replace").strip()
         return f"Its last output was:\n{text}" if text else "It printed nothing."

@@ -38,7 +38,9 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 class DockerEngine:
-    """Whatever is made with its `labels` is removed by `close`, or else when this process dies.
+    """One cluster's connection to a Docker engine.
+
+    Whatever is made with its `labels` is removed by `close`, or else when this process dies.
 
     Attributes:
         name: The cluster's, which is random.
@@ -155,6 +157,8 @@ _PROBE_SECONDS = 60
 
 @dataclass(frozen=True)
 class Image:
+    """An image that has been checked."""
+
     name: str
     #: Whom its containers run as, which is never root.
     user: str
@@ -163,6 +167,7 @@ class Image:
 
 
 def check_runnable(engine: DockerEngine, name: str) -> Image:
+    """Finds the image, and makes sure that it can run this process's functions."""
     details = in_background(lambda: _find(engine, name), f"find the image {name}").result()
     user = details["Config"].get("User") or "root"
     if user.partition(":")[0] in ("root", "0"):

@@ -35,9 +35,10 @@ _NCCL_SHARED_MEMORY = "1g"
 
 
 class ContainerLauncher(ClusterLauncher):
-    """Only the coordinator's port and the metrics are published, and only on loopback.
+    """A launcher whose services run in Docker containers.
 
-    A client that cannot reach the containers' network, as under Docker Desktop, uses the relay.
+    Only the coordinator's port and the metrics are published, and only on loopback. A client that
+    cannot reach the containers' network, as under Docker Desktop, uses the relay.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class ContainerLauncher(ClusterLauncher):
         metrics: bool,
     ) -> None:
         self._image_name, self._mounts = image, mounts
-        # The fleet's lock guards these two.
+        # The launcher's lock guards these two.
         self._containers: dict[str, Container] = {}  # The latest at each IP address.
         self._numbers = {"coordinator": itertools.count(), "worker": itertools.count()}
         listen = Address(LOOPBACK.host, port)
@@ -138,7 +139,7 @@ class ContainerLauncher(ClusterLauncher):
         return self._containers[ip]
 
     def _drop_containers(self) -> None:
-        """Or those that are removed last would complain about the others."""
+        """Stops following them, or the last to be removed would complain about the others."""
         for container in self._containers.values():
             container.drop()
 
@@ -149,7 +150,12 @@ _GATEWAY, _COORDINATOR, _FIRST_WORKER = 1, 2, 3
 
 
 class Network:
-    """It has the cluster's name. Its caller lets in one thread at a time."""
+    """A cluster's private network, whose addresses it hands out itself.
+
+    Left to the engine, a new container takes the address of the last that died. A worker would then
+    pass for another's replacement, and a restarted coordinator might not be where it is looked for.
+    The caller lets in one thread at a time.
+    """
 
     def __init__(self, engine: DockerEngine) -> None:
         self._subnet = engine.change(lambda: _create_network(engine), "make a network").result()

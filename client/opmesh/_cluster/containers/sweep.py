@@ -16,7 +16,7 @@ from docker.errors import APIError, DockerException, NotFound
 LABEL = "opmesh.cluster"
 
 _CONFLICT = 409
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _RETRY_SECONDS = 0.1
 # How long nothing must turn up, since the engine finishes the requests of a caller that has died.
 _QUIET_SECONDS = 3.0
@@ -41,7 +41,7 @@ def sweep(api: docker.APIClient, cluster: str) -> bool:
 
 def remove_container(api: docker.APIClient, container: str) -> None:
     """Sends SIGKILL if it runs, and returns once it is gone."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
             api.remove_container(container, v=True, force=True)
@@ -69,7 +69,7 @@ def main(cluster: str) -> None:
             if sweep(api, cluster):
                 last_seen = time.monotonic()
         except APIError:  # Such as for a volume that a late container has taken.
-            if (last_seen := time.monotonic()) > begun + _PATIENCE_SECONDS:
+            if (last_seen := time.monotonic()) > begun + _TIMEOUT_SECONDS:
                 raise
         time.sleep(5 * _RETRY_SECONDS)
 
