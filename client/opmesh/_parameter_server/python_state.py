@@ -7,19 +7,17 @@ to the original objects by number, and carries anything else by value.
 
 from __future__ import annotations
 
-import io
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.optim import Optimizer
 
 from opmesh._parameter_server.messages import Delta, Field, Key
 from opmesh._parameter_server.traced_numbers import plain as plain_number
 from opmesh._serialization import hooks
-from opmesh._session.user_code import BaseUnpickler
+from opmesh._session.user_code import BasePickler, BaseUnpickler
 from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica.rollback import set_state, state_of
@@ -201,23 +199,22 @@ def _same(first: Any, second: Any) -> bool:
     return first is second
 
 
-class _FieldPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FieldPickler(BasePickler):
     """Pickles a field's value, with numbers in place of the original objects."""
 
     def __init__(self, numbers: dict[int, int]) -> None:
-        self._file, self._numbers = io.BytesIO(), numbers
-        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+        super().__init__()
+        self._numbers = numbers
 
     def encode(self, value: Any) -> bytes:
         try:
-            self.dump(value)
+            return self.dumps(value)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidArgumentError(
                 f"A function has stored a {type(value).__name__} in a replicated object, and it "
                 f"cannot be pickled for the parameter servers: {error}. Keep it in a resource from "
                 "scheduler.per_worker instead."
             ) from error
-        return self._file.getvalue()
 
     def persistent_id(self, obj: Any) -> int | None:
         return self._numbers.get(id(obj))
