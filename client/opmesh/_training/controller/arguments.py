@@ -80,24 +80,26 @@ class RunArguments:
         self,
         controller: int,
         number: int,
-        places: ReplicaLayout,
+        layout: ReplicaLayout,
         frees: tuple[int, ...] = (),
         concluded: bool = False,
     ) -> list[StepRequest]:
         """One for each of this process's replicas."""
-        shares = [_scatter(item, places) for item in self._items]
+        shares = [_scatter(item, layout) for item in self._items]
         batches = [share for share in shares if share.rows is not None]
         rows = min(batches, key=lambda share: share.inherited).rows if batches else None
         handles = [each for each in self.stateful if hasattr(each, "_opmesh_replicated")]
-        dealt = (i for i, x in enumerate(self._items) if isinstance(x, PerReplica | PackedTensor))
+        scattered = (
+            i for i, x in enumerate(self._items) if isinstance(x, PerReplica | PackedTensor)
+        )
         request = StepRequest(
             *(controller, number, self.function.name, rows, self._pickle, [], frees, concluded),
             given=tuple(getattr(handle, "_key", 0) for handle in handles),
-            dealt=tuple((slot, shares[slot].axes) for slot in dealt),
+            scattered=tuple((slot, shares[slot].axes) for slot in scattered),
             has_copies=len(handles) < len(self.stateful),
             settings=self.settings,
         )
-        ranks = range(len(places.devices))
+        ranks = range(len(layout.devices))
         return [request._replace(contents=[share.values[i] for share in shares]) for i in ranks]
 
     def modes(self) -> contextlib.AbstractContextManager[None]:
@@ -133,16 +135,16 @@ def _size(item: Any) -> int:
     )
 
 
-def _scatter(item: Any, places: ReplicaLayout) -> Scattered:
+def _scatter(item: Any, layout: ReplicaLayout) -> Scattered:
     if isinstance(item, PerReplica):
-        return item._scatter(places)
+        return item._scatter(layout)
     if isinstance(item, PackedTensor):
-        return Scattered([remote.component(item, name) for name in places.devices])
-    return Scattered([item] * len(places.devices))
+        return Scattered([remote.component(item, name) for name in layout.devices])
+    return Scattered([item] * len(layout.devices))
 
 
 class _FrozenFunction(SerializedFunction):
-    """It may be sent long after the call, so it copies the tensors that it captured."""
+    """A function with copies of the tensors that it captured, since it may be sent much later."""
 
     read_only = True
 

@@ -23,8 +23,9 @@ from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.replica_calls import POLL_SECONDS, ReplicaCalls, answers_of
 from opmesh._training.controller.run import Run, exception_of
 from opmesh._training.controller.watchdog import Watchdog
-from opmesh._training.protocol import failures, recovery
-from opmesh._training.protocol.recovery import Goal, RecoveryFailed, RecoveryMachine, RecoveryPolicy
+from opmesh._training.protocol import actions, failures
+from opmesh._training.protocol.actions import Goal
+from opmesh._training.protocol.recovery import RecoveryFailed, RecoveryMachine, RecoveryPolicy
 from opmesh._training.replica import drift, service
 from opmesh._training.replica.mirrored_state import MirroredState
 from opmesh._training.replica.state import ReplicaState
@@ -233,28 +234,28 @@ class TrainingController:
                 lost = device.peer.link.error is not None
                 replicas.on_parting(device, error, lost=lost, draining=device.peer.leaving)
 
-    def _perform(self, action: recovery.Action[Run, PeerDevice]) -> None:
+    def _perform(self, action: actions.Action[Run, PeerDevice]) -> None:
         machine, calls, options = self._machine, self._calls, self.options
         match action:
-            case recovery.Issue(runs):
+            case actions.Issue(runs):
                 calls.issue(runs, self._layout())
                 self._watchdog.wake()
                 machine.on_issued()
-            case recovery.AwaitAnswers(run, stop_from):
+            case actions.AwaitAnswers(run, stop_from):
                 if stop_from is not None:
                     calls.stop(stop_from)
                 machine.on_answers(run, answers_of(run))
                 self._watchdog.note_answers(run)
-            case recovery.AwaitWorkers(seconds, first):
+            case actions.AwaitWorkers(seconds, first):
                 if first:
                     state = failures.shortfall(len(self._replicas.ranks), options.min_replicas)
                     wait = f"{state}, and waits up to {options.wait_timeout:g} s for more workers."
                     _log.warning("%s", f"{wait} {self.selector.shortage()}".rstrip())
                 self.selector.await_change(min(seconds, 1.0))
-            case recovery.AskCoordinator():
+            case actions.AskCoordinator():
                 directory = self.client.engine.directory
                 machine.on_coordinator(not directory or directory.refresh_with_retry(_NEWS_SECONDS))
-            case recovery.CreateReplicas(devices, step):
+            case actions.CreateReplicas(devices, step):
                 each = [(self.id, step, options.state)] * len(devices)
                 replies = calls.call(service.create, devices, each)
                 for device, reply in zip(devices, replies, strict=True):
@@ -263,7 +264,7 @@ class TrainingController:
                             functools.partial(_let_go, weakref.ref(self))
                         )
                 machine.on_created(action, replies, time.monotonic())
-            case recovery.Reconfigure(devices, committed, cause):
+            case actions.Reconfigure(devices, committed, cause):
                 timeout = max(COLLECTIVE_TIMEOUT, options.timeout) + _MARGIN_SECONDS
                 ranks = self.selector.assign(self._layout().devices, timeout, options.exact)
                 machine.on_reconfigured(calls.reconfigure(devices, ranks, committed, cause))

@@ -137,19 +137,19 @@ class PerReplica(abc.ABC):
         """Something with the structure of each value."""
         return self._parts()[0].value
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
-        """It is asked again for a replay, perhaps with other places."""
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
+        """It is asked again for a replay, perhaps with another layout."""
         parts = self._parts()
-        if len(parts) == len(places.devices):
+        if len(parts) == len(layout.devices):
             return Scattered([part.value for part in parts])
         try:
             whole = join([part.value for part in parts if not part.void], torch.cat)
         except (InvalidArgumentError, RuntimeError, TypeError):
             raise FailedPreconditionError(
-                f"This result has {len(parts)} values, but there are now {len(places.devices)} "
+                f"This result has {len(parts)} values, but there are now {len(layout.devices)} "
                 "replicas, and it has no rows to split again. Reduce it, and pass that instead."
             ) from None
-        count = len(places.devices)
+        count = len(layout.devices)
         return Scattered([tree_map(_piece(index, count), whole) for index in range(count)])
 
     def _opmesh_fetch(self) -> list[Any]:
@@ -196,8 +196,8 @@ class _PerReplicaItem(PerReplica):
     def _sample(self) -> Any:
         return self._whole._sample()[self._key]
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
-        scattered = self._whole._scatter(places)
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
+        scattered = self._whole._scatter(layout)
         path = f"{ROOT}[{self._key!r}]"
         within = (pair for pair in (scattered.axes or {}).items() if pair[0].startswith(path))
         axes = scattered.axes and {ROOT + each.removeprefix(path): axis for each, axis in within}
@@ -227,10 +227,10 @@ class _Mean:
 
 def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
     """A result for `reduce` and `gather`. `known` is as `Done.means`."""
-    places = itertools.count()
+    indexes = itertools.count()
 
     def mark(leaf: Any) -> Any:
-        addends = known.get(next(places))
+        addends = known.get(next(indexes))
         return leaf if addends is None else _Mean(leaf, addends)
 
     return tree_map(mark, value) if known else value

@@ -17,6 +17,7 @@ from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.run import PendingAnswer, Run
+from opmesh._training.protocol.actions import Cause
 from opmesh._training.protocol.messages import (
     Answer,
     RankAssignment,
@@ -24,7 +25,6 @@ from opmesh._training.protocol.messages import (
     StepRaised,
     StepStopped,
 )
-from opmesh._training.protocol.recovery import Cause
 from opmesh._training.replica import cancellation, service
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads

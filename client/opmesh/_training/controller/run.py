@@ -135,15 +135,15 @@ class RunResult(PerReplica):
     def _by_reference(self) -> bool:
         return True  # It hands out the very objects that `values` returns.
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
         """What was computed from a batch weighs as that batch did."""
         self._check_whole()
-        scattered, rows = super()._scatter(places), self._run.all_rows
+        scattered, rows = super()._scatter(layout), self._run.all_rows
         if rows is None:
             return scattered
-        if len(self._parts()) == len(places.devices):
+        if len(self._parts()) == len(layout.devices):
             return scattered._replace(
-                rows=rows if len(rows) == places.total else None, inherited=True
+                rows=rows if len(rows) == layout.total else None, inherited=True
             )
         firsts = (next(iter(tree_leaves(value)), ()) for value in scattered.values)
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.

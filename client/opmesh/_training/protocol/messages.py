@@ -49,8 +49,8 @@ class StepRequest(NamedTuple):
     concluded: bool = False
     #: The keys of the replicated objects that the function is given or captures.
     given: tuple[int, ...] = ()
-    #: The slots whose contents differ among the replicas, each with its `Deal.axes`.
-    dealt: tuple[tuple[int, dict[str, int] | None], ...] = ()
+    #: The slots whose contents differ among the replicas, each with its `Scattered.axes`.
+    scattered: tuple[tuple[int, dict[str, int] | None], ...] = ()
     #: It is also given copies of the client's own models, optimizers or schedulers.
     has_copies: bool = False
     #: Optimizers, with the settings that the client has changed in each group of their originals.

@@ -38,9 +38,10 @@ def elect(everyone: Sequence[ReplicaProgress]) -> ResumePoint | None:
         return ResumePoint(step, (rank,))
     # The earliest that loses nothing, since running again is what gives a lost replica's results.
     committed = min(each.committed for each in everyone)
-    step = min((s for each in everyone for s in each.steps if s >= committed), default=None)
-    if step is None:
+    steps = [step for each in everyone for step in each.steps if step >= committed]
+    if not steps:
         return None
+    step = min(steps)
     return ResumePoint(step, tuple(r for r, each in enumerate(everyone) if step in each.steps))
 
 

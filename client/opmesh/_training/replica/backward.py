@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 
 WHAT = "backward()"
 #: Gives the rule for a pass, from the replicas' reports and this one's roots.
-Judge = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
+RuleFinder = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
 
 
 class BackwardPasses:
     """The backward passes of one run. Its thread owns it."""
 
-    def __init__(self, gradients: GradientSync, judge: Judge) -> None:
-        self.gradients, self._judge = gradients, judge
+    def __init__(self, gradients: GradientSync, find_rule: RuleFinder) -> None:
+        self.gradients, self._find_rule = gradients, find_rule
         #: How many have ended, and how many had when an optimizer last stepped.
         self.count = self.count_at_update = 0
         #: Whether the replicas' losses were added up in the last, instead of averaged.
@@ -84,7 +84,7 @@ class BackwardPasses:
                 loss, table = self._exchange(run, roots, sources)
             # Only now are the others known to have sent the results of their earlier runs.
             run.rollback.before_backward()
-            rule = self._judge(run, table, roots)
+            rule = self._find_rule(run, table, roots)
             shares = [table.shares(weight)[run.group.rank] for weight in rule]
             self.summed = rule == (SUM,)
             if len(rule) == 1 and loss is not None:
@@ -138,7 +138,7 @@ class BackwardPasses:
         # A term that counts the other way, as under `abs`, is as if it came from other code. So is
         # one whose divisor is zero, of several that might be.
         code = hash((run.mode.code(), empty, *(seed < 0 for seed in rest[1::2]))) & 0xFFFFFFFF
-        own = LossReport(code, found, tuple(numbers[: len(counts)]), zero, run.given)
+        own = LossReport(code, found, tuple(numbers[: len(counts)]), zero, run.user_weight)
         with run.collective_scope(WHAT):
             rows = run.group.gather_numbers(own.row())
         return loss if scalar else None, ReportTable(list(map(LossReport.from_row, rows)), run.rows)

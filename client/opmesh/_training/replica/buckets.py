@@ -40,9 +40,10 @@ class BucketPlan:
 
 
 class BucketReducer:
-    """Each replica launches every bucket, in order, whichever parameters its own pass has reached.
+    """Sums one pass's gradients.
 
-    The last bucket also carries what each replica has to say about each parameter.
+    Each replica launches every bucket, in order, whichever parameters its own pass has reached. The
+    last bucket also carries four flags for each parameter, from `_flags`.
     """
 
     def __init__(self, plan: BucketPlan, group: ReplicaGroup, touched: set[int]) -> None:
@@ -85,8 +86,8 @@ class BucketReducer:
         for flat in flats:
             self._launch(flat)
         pieces = list(map(self._take, tail))
-        news = [flag for parameter in plan.parameters for flag in self._news(parameter)]
-        last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(news)])
+        own_flags = [flag for parameter in plan.parameters for flag in self._flags(parameter)]
+        last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(own_flags)])
         del pieces
         totals = [
             self._group.run(ALL_REDUCE, donate(flat), place=self._place(turn))
@@ -95,7 +96,7 @@ class BucketReducer:
         totals.append(self._group.run(ALL_REDUCE, donate(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
         total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
-        flags = (total[len(total) - len(news) :] != 0).view(-1, 4).tolist()
+        flags = (total[len(total) - len(own_flags) :] != 0).view(-1, 4).tolist()
         summed: dict[int, torch.Tensor] = {}
         for bucket, flat in zip(plan.buckets, totals, strict=False):
             sizes = [parameter.numel() for parameter in bucket]
@@ -124,7 +125,7 @@ class BucketReducer:
         rest = self._group.run(ALL_REDUCE, rest).view(-1)
         return _like(parameter, rest if values is None else values + rest)
 
-    def _news(self, parameter: Parameter) -> tuple[bool, bool, bool, bool]:
+    def _flags(self, parameter: Parameter) -> tuple[bool, bool, bool, bool]:
         """Whether it has new gradient, has put some in a bucket, and has more, dense or sparse."""
         key, rest = id(parameter), self._rest(parameter)
         bucketed = key in self._bucketed

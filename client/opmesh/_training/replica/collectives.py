@@ -69,7 +69,7 @@ def _mean(run: RunContext, tensor: Tensor) -> Tensor:
 
 def _mean_of_scalar(run: RunContext, tensor: Tensor, addends: Addends | None) -> Tensor:
     """As `strategy.reduce` takes it."""
-    addends = addends if addends and run.given is None else (Addend(None, None),)
+    addends = addends if addends and run.user_weight is None else (Addend(None, None),)
     value = tensor.item()
     row = [value, run.weight, len(addends)]
     for own, count, sure, floored, _ in addends:

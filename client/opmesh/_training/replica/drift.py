@@ -110,7 +110,7 @@ def state_of(objects: Sequence[Any], everything: bool, buffers: bool) -> State:
     With `everything`, it is also what plain containers and objects hold. A module's plain
     attributes never count, since they are where a forward pass leaves its own rows' activations.
     """
-    walker = _StateWalker(buffers)
+    walker = _DriftWalker(buffers)
     found = ((i, walker.walk(o, type(o).__name__, everything)) for i, o in enumerate(objects))
     return {(index, name): value for index, values in found for name, value in values}
 
@@ -171,7 +171,7 @@ def _roughly_equal(everyone: Sequence[Digests], key: tuple[int, str]) -> bool:
     return all(other and math.dist(first.sketch, other.sketch) <= room for other in others)
 
 
-class _StateWalker:
+class _DriftWalker:
     def __init__(self, buffers: bool) -> None:
         self._buffers = buffers
         self._names: dict[int, str] = {}  # Of all that it has met.

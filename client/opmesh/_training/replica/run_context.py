@@ -15,7 +15,7 @@ from opmesh._session.ambient import home_name
 from opmesh._session.call_context import TrialEnded
 from opmesh._training.protocol.messages import BUFFERS, ENDING, Activity
 from opmesh._training.replica import collectives
-from opmesh._training.replica.backward import BackwardPasses, Judge
+from opmesh._training.replica.backward import BackwardPasses, RuleFinder
 from opmesh._training.replica.buffers import Buffers
 from opmesh._training.replica.exact.means import MeanTracker
 from opmesh._training.replica.interception import StepMode
@@ -70,14 +70,14 @@ class RunContext(LocalRun):
         self.replica_id, self.num_replicas = group.rank, group.size
         self.exact = group.assignment.exact
         self.has_batch = bool(rows and any(rows))
-        #: Each replica's. With no batch, they count as one each.
+        #: Each replica's rows. With no batch, they count as one each.
         self.rows = rows if rows and self.has_batch else (1,) * group.size
-        #: It has none, and runs on a copy of another's, which must leave no trace.
+        #: Whether it has no rows, and runs on a copy of another's, which must leave no trace.
         self.borrowed = not self.rows[group.rank]
         #: The first replica that has rows of its own.
         self.lead = next(rank for rank, count in enumerate(self.rows) if count)
         #: What the step has given to `set_weight`.
-        self.given: float | None = None
+        self.user_weight: float | None = None
         self.means = MeanTracker(group.device.hold)
         self.mode = StepMode(self.means, self.exact)
         self.buffers = Buffers(())
@@ -89,11 +89,11 @@ class RunContext(LocalRun):
         self.compares = False
         #: Whether other replicas' losses may give this one gradients.
         self.shares_gradients = False
-        #: Whether it has summed gradients, and brought its buffers into step.
-        self.has_met = False
-        #: An optimizer is changing the parameters. Other threads read it.
+        #: Whether it has summed gradients, and so brought its buffers into step.
+        self.has_summed = False
+        #: Whether an optimizer is changing the parameters. Other threads read it.
         self.updating = False
-        #: It was ended from outside, and its thread must leave the replica alone. Others set it.
+        #: Whether another thread has ended it, so that its own must leave the replica alone.
         self.abandoned = False
         #: Set it on every replica to end an accumulation, so that this run is never replayed later.
         self.final = False
@@ -101,13 +101,17 @@ class RunContext(LocalRun):
         self._ending = self._finished = False
 
     def for_trial(
-        self, group: ReplicaGroup, rows: tuple[int, ...], attempt: TrialAttempt, judge: Judge
+        self,
+        group: ReplicaGroup,
+        rows: tuple[int, ...],
+        attempt: TrialAttempt,
+        find_rule: RuleFinder,
     ) -> RunContext:
         """A run on some of the rows. A replica that has given none of its own is not counted."""
         assert self.passes is not None
         nothing = RollbackPoint(self.rollback.step, StateIndex(()), self.step.cache.stream, None)
         run = RunContext(group, rows, nothing, self.step)
-        run.trial, run.passes = attempt, BackwardPasses(self.passes.gradients, judge)
+        run.trial, run.passes = attempt, BackwardPasses(self.passes.gradients, find_rule)
         if group is self.group:
             counted = [rank for rank, count in enumerate(rows) if count or not self.rows[rank]]
             run.num_replicas = len(counted)
@@ -121,7 +125,7 @@ class RunContext(LocalRun):
 
     @property
     def weight(self) -> float:
-        return self.rows[self.group.rank] if self.given is None else self.given
+        return self.rows[self.group.rank] if self.user_weight is None else self.user_weight
 
     # What the step asks for.
 
@@ -129,10 +133,10 @@ class RunContext(LocalRun):
         return self.group.assignment.cores
 
     def weigh(self, weight: float) -> None:
-        self.given, self._weights = 0.0 if self.borrowed else weight, None
+        self.user_weight, self._weights = 0.0 if self.borrowed else weight, None
 
     def weights(self) -> list[float]:
-        """Each replica's. It may take a collective."""
+        """Each replica's weight. Finding them may take a collective."""
         if self._weights is None:
             with self.collective_scope("set_weight"):
                 self._weights = [each for (each,) in self.group.gather_numbers([self.weight])]
@@ -178,7 +182,7 @@ class RunContext(LocalRun):
     # What PyTorch does for the step.
 
     def after_summing(self) -> None:
-        self.has_met = True
+        self.has_summed = True
         self.rollback.repeatable &= not self.step.served
         if self.buffers:
             self._follow_buffers(BUFFERS)
@@ -241,12 +245,12 @@ class RunContext(LocalRun):
             self._ending = False
 
     def finish(self) -> None:
-        """A run that has summed no gradient ends by meeting the others, so that it is whole."""
-        meets = not self.has_met or self.compares or self.group.assignment.shared
-        if self._finished or self.group.size == 1 or not meets:
+        """A run that has summed no gradient ends in a collective, so that it is applied whole."""
+        needed = not self.has_summed or self.compares or self.group.assignment.shared
+        if self._finished or self.group.size == 1 or not needed:
             return
         with self.ending():
-            if not self.has_met or (self.compares and self.buffers):
+            if not self.has_summed or (self.compares and self.buffers):
                 if self.buffers and self.group.device.lazy:
                     self.group.device.launch()  # Or each buffer that is read would take a graph.
                 self._follow_buffers(ENDING)

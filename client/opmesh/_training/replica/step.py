@@ -65,12 +65,12 @@ class Step:
     ) -> None:
         self.request, self.name, self.cache = request, request.signature, cache
         objects, self.gradients = state.objects, state.gradients
-        #: Tells it from other functions, and from the same function on other objects.
+        #: What tells it from other functions, and from the same function on other objects.
         self.identity = (request.signature, _line_of(function), request.given)
         #: All that the replica has, and those that the function is given.
         self.objects: list[Any] = list(objects.values())
         self.given = [objects[key] for key in request.given if key in objects]
-        #: Its objects are on parameter servers. The function then `call`s the user's own.
+        #: Whether its objects are on parameter servers. The function then `call`s the user's own.
         self.served = hasattr(getattr(function, "func", None), "_opmesh_served")
         #: The state at its start. It is set if the step may be tried.
         self.start: StateSnapshot
@@ -99,7 +99,7 @@ class Step:
             return
         run.buffers = Buffers(state_index.modules)
         self.gradients.begin_run(state_index)
-        run.passes = BackwardPasses(self.gradients, _judge)
+        run.passes = BackwardPasses(self.gradients, _find_rule)
         if run.exact and run.has_batch:
             self.start = start or StateSnapshot(state_index, self.stream)
 
@@ -112,7 +112,7 @@ class Step:
     def call(self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the user's own function."""
         if run.trial is not None:
-            return self._call_among_others(run, function, args, kwargs)
+            return self._call_in_group(run, function, args, kwargs)
         counters, body = None, present_body()
         if any(isinstance(each, Optimizer) for each in self.given):
             assert body.call is not None
@@ -121,13 +121,13 @@ class Step:
             if run.group.size == 1:
                 result = users_code(function, args, kwargs)
             else:
-                result = self._call_among_others(run, function, args, kwargs)
+                result = self._call_in_group(run, function, args, kwargs)
         if counters is not None:
             counters.check(self.name)
         return result
 
-    def again(self, run: RunContext, contents: list[Any], box: Sandbox) -> None:
-        """For a trial, with other contents in the slots of its arguments."""
+    def call_for_trial(self, run: RunContext, contents: list[Any], box: Sandbox) -> None:
+        """Calls the function afresh, with other contents in the slots of its arguments."""
         body = present_body()
 
         def own(value: Any) -> Any:
@@ -159,7 +159,7 @@ class Step:
     def refusal(self, buffer: str) -> InvalidArgumentError:
         return trial.refusal(self.name, buffer)
 
-    def _call_among_others(
+    def _call_in_group(
         self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         device = run.group.device
@@ -176,7 +176,9 @@ class Step:
             if metrics is not None:
                 metrics.merge(run, last=True)
         if run.trial is None and (run.buffers or self.cache.drew):
-            self.cache.drew = run.mode.drew_random_numbers or (self.cache.drew and not run.has_met)
+            self.cache.drew = run.mode.drew_random_numbers or (
+                self.cache.drew and not run.has_summed
+            )
         return result
 
 
@@ -187,7 +189,7 @@ def arguments_of(request: StepRequest) -> Any:
     return PayloadUnpickler(request.arguments, tree_map(here, request.contents)).unpack()
 
 
-def _judge(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
+def _find_rule(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
     return run.step.cache.trials.rule(run.step, run, table, roots)
 
 

@@ -60,14 +60,14 @@ class MirroredStrategy(Strategy):
         exact: bool = True,
         timeout: float | None = 1800,
     ) -> None:
-        minimum, patience = operator.index(min_replicas), seconds(wait_timeout, 600)
+        minimum, wait_seconds = operator.index(min_replicas), seconds(wait_timeout, 600)
         if minimum < 1:
             raise ValueError(f"min_replicas must be at least 1, not {minimum}.")
         options = options_for(exact, timeout, elastic=elastic, min_replicas=minimum)
         client = current_client()
         if devices is None and client.engine.directory is not None:
             client.engine.directory.refresh()
-            options.wait_timeout = patience
+            options.wait_timeout = wait_seconds
             super().__init__(JobSelector(client, check_job(job)), options)
             return
         if devices is None:

@@ -44,7 +44,7 @@ class _OriginalOptimizer:
 
 
 class Originals:
-    """One strategy's. Threads may race to change it, since each entry is replaced whole."""
+    """The objects that one strategy has replicated. Threads may race, as entries are replaced."""
 
     def __init__(self) -> None:
         self._optimizers: dict[int, _OriginalOptimizer] = {}  # By the key of the handle.

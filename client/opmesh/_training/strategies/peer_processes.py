@@ -37,7 +37,7 @@ _EXIT_SECONDS = 30.0
 
 
 class PeerProcesses:
-    """One for each client, which settles it as it closes. The user's thread owns it."""
+    """One client's way to the job's other processes. The user's thread owns it."""
 
     def __init__(self, job: MultiWorkerProcess, client: Client, key: int) -> None:
         self._tasks, self._client = job.tasks, client

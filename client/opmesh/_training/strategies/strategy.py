@@ -138,11 +138,11 @@ class Strategy:
             split: `split(batch, n)` returns n shares, for batches that axis 0 does not suit.
             already_sharded: With several processes, each has batches for its own replicas only.
         """
-        selector, places = self._controller.selector, self._controller.layout
+        selector, layout = self._controller.selector, self._controller.layout
         exchange = self._exchange if selector.shared else None
         cut = not self._controller.options.stateless  # A scheduled function gets its batch whole.
         return ClientInput(
-            batches, places, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
+            batches, layout, exchange, split, prefetch, prefetch_to_device, already_sharded, cut
         )
 
     def distribute_from_function(

@@ -7,7 +7,8 @@ import sys
 from collections import Counter
 
 from opmesh._training.protocol import failures, recovery, replica_set, run_log
-from opmesh._training.protocol.recovery import Goal, RecoveryFailed
+from opmesh._training.protocol.actions import Goal
+from opmesh._training.protocol.recovery import RecoveryFailed
 from tests.client.training.protocol.simulation import STEP_ERROR, Cluster
 
 _IN_THE_CLIENT = {module.__name__ for module in (failures, recovery, replica_set, run_log)}

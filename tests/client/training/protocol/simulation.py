@@ -7,10 +7,11 @@ made up, and nothing happens to them unless a schedule says so: a script, or a s
 import dataclasses
 from collections import deque
 
-from opmesh._training.protocol import recovery
+from opmesh._training.protocol import actions
+from opmesh._training.protocol.actions import Goal
 from opmesh._training.protocol.messages import INTERRUPTED, StepDone, StepStopped
 from opmesh._training.protocol.progress import StepHistory, elect
-from opmesh._training.protocol.recovery import Goal, RecoveryFailed, RecoveryMachine, RecoveryPolicy
+from opmesh._training.protocol.recovery import RecoveryFailed, RecoveryMachine, RecoveryPolicy
 from opmesh._training.protocol.run_log import LogEntry
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base.error_codec import to_proto
@@ -280,30 +281,30 @@ class Cluster:
     def _perform(self, action):
         machine = self.machine
         match action:
-            case recovery.Issue(runs):
+            case actions.Issue(runs):
                 numbered, first = [(run, run.number) for run in runs], runs[0].number
                 calls = [Call() for _ in self._group.members]
                 for place, run in enumerate(runs):
                     run.calls = [(call, place) for call in calls]
                 self._send(calls, self._group.members, lambda w: w.execute(numbered), first)
                 machine.on_issued()
-            case recovery.AwaitAnswers(run, stop_from):
+            case actions.AwaitAnswers(run, stop_from):
                 if stop_from is not None:
                     self._stop(self._group, stop_from)
                 self._wait(lambda: self._answers(run) != run.answers)
                 machine.on_answers(run, self._answers(run))
-            case recovery.AwaitWorkers(seconds):
+            case actions.AwaitWorkers(seconds):
                 self.now += 0 if self.between() else seconds
-            case recovery.AskCoordinator():
+            case actions.AskCoordinator():
                 for worker in self.workers if self.now >= self.coordinator_back_at else ():
                     if not (worker.alive or worker.known_lost):
                         self._end_link(worker)
                 machine.on_coordinator(in_touch := self.now >= self.coordinator_back_at)
                 self.now += 0 if in_touch else 2
-            case recovery.CreateReplicas(devices, step):
+            case actions.CreateReplicas(devices, step):
                 replies = self._call(devices, lambda worker: worker.create(step), None)
                 machine.on_created(action, replies, self.now)
-            case recovery.Reconfigure(devices, committed):
+            case actions.Reconfigure(devices, committed):
                 group = self._group = Group(list(devices))
                 replies = self._call(devices, lambda w: w.reconfigure(group, committed), 0)
                 machine.on_reconfigured(replies)

@@ -2,18 +2,16 @@
 
 import pytest
 
-from opmesh._training.protocol.recovery import (
-    MAX_FAILURES,
+from opmesh._training.protocol.actions import (
     AskCoordinator,
     AwaitAnswers,
     AwaitWorkers,
     CreateReplicas,
     Goal,
     Issue,
-    Phase,
     Reconfigure,
-    RecoveryFailed,
 )
+from opmesh._training.protocol.recovery import MAX_FAILURES, Phase, RecoveryFailed
 from opmesh_runtime.base.error_codec import to_proto
 from opmesh_runtime.base.errors import UnavailableError
 from tests.client.training.protocol.search import search

@@ -174,7 +174,7 @@ class _Trial:
     def _choose_counts(self, activations: int) -> tuple[int, ...]:
         """How many rows each replica gives to the trial."""
         run, request, lead = self._run, self._step.request, self._run.lead
-        found = (shares.rows_in(request.contents[slot], axes) for slot, axes in request.dealt)
+        found = (shares.rows_in(request.contents[slot], axes) for slot, axes in request.scattered)
         self._own_rows = next(filter(None, found), run.rows[self._group.rank] or 1)
         with run.collective_scope(_WHAT):
             table = self._group.gather_numbers([activations, 0 if run.borrowed else self._own_rows])
@@ -200,10 +200,10 @@ class _Trial:
             # A replica that gives none runs as many, at no weight, so that it makes as many passes.
             has = self._own_rows
             taken = counts[rank] or min(has, counts[run.lead])
-            for slot, axes in request.dealt:
+            for slot, axes in request.scattered:
                 own[slot] = shares.head(own[slot], axes, has, taken)
-            dealt = [own[slot] for slot, _ in request.dealt] if counts[rank] else None
-            data = shares.dump(dealt)
+            scattered = [own[slot] for slot, _ in request.scattered] if counts[rank] else None
+            data = shares.dump(scattered)
         with run.collective_scope(_WHAT):
             given = self._group.gather_bytes(data)
         if not all(given):
@@ -215,7 +215,7 @@ class _Trial:
                     shares.load(data) for data, count in zip(given, counts, strict=True) if count
                 ]
                 sizes, joined = list(filter(None, counts)), list(own)
-                for (slot, axes), *parts in zip(request.dealt, *loaded, strict=True):
+                for (slot, axes), *parts in zip(request.scattered, *loaded, strict=True):
                     joined[slot] = shares.join(parts, axes, sizes)
                 whole = joined
         return _TrialRows(counts, own, whole)
@@ -335,7 +335,7 @@ class _Trial:
         outer = current_replica.set(run)
         try:
             with contextlib.suppress(Exception, TrialEnded):
-                step.again(run, contents, box)
+                step.call_for_trial(run, contents, box)
         finally:
             current_replica.reset(outer)
             for tensor, data in memories:  # An assignment to `.data` is no op.

@@ -1,0 +1,43 @@
+"""What keeps `torch.compile` out of opmesh's own code."""
+
+import pytest
+import torch
+
+from opmesh_runtime.compat import dynamo
+
+
+def graphs_of(function, **options):
+    """The number of ops in each graph that is compiled."""
+    sizes = []
+
+    def count(graph, inputs):
+        sizes.append(sum(node.op == "call_function" for node in graph.graph.nodes))
+        return graph
+
+    x = torch.ones(2)
+    assert torch.equal(torch.compile(function, backend=count, **options)(x), function(x))
+    return sizes
+
+
+def test_an_untraced_function_stays_out_of_the_graphs():
+    inner = dynamo.untraced(lambda x: x * 2 * 3)
+    assert graphs_of(lambda x: inner(x + 1) + 1) == [1, 1]
+
+
+def test_code_that_is_never_compiled_makes_no_graph_of_its_own():
+    def skipped(x):
+        return x + 1
+
+    dynamo.never_compile(skipped.__code__)
+    assert graphs_of(skipped) == []
+
+
+def test_a_graph_break_cuts_the_graph_and_gives_its_reason():
+    def broken(x):
+        y = x + 1
+        dynamo.graph_break("for a reason")
+        return y + 1
+
+    with pytest.raises(Exception, match="for a reason"):
+        graphs_of(broken, fullgraph=True)
+    assert graphs_of(broken) == [1, 1]
