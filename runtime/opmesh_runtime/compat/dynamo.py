@@ -18,6 +18,11 @@ T = TypeVar("T")
 PRIVATE_MODULES = "torch._"
 
 
+def is_loaded() -> bool:
+    """Whether anything in this process has imported the compiler."""
+    return "torch._dynamo" in sys.modules
+
+
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
     """Like `torch.compiler.disable`, but it does not import the compiler, which takes seconds."""
     disabled: Callable[P, T] = _disable_dynamo(function)

@@ -13,7 +13,7 @@ def test_the_wrapper_sees_each_pass_with_the_arguments_that_a_replica_reads(monk
         def run(roots, seeds, *options, **keywords):
             inputs = options[2] if len(options) > 2 else keywords["inputs"]
             seen.append((len(roots), seeds[0].item(), len(inputs), keywords["accumulate_grad"]))
-            return engine(roots, [2 * seed for seed in seeds], *options, **keywords)
+            return engine(roots, (2 * seeds[0],), *options, **keywords)
 
         return run
 

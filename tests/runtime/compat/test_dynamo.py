@@ -22,6 +22,7 @@ def graphs_of(function, **options):
 def test_an_untraced_function_stays_out_of_the_graphs():
     inner = dynamo.untraced(lambda x: x * 2 * 3)
     assert graphs_of(lambda x: inner(x + 1) + 1) == [1, 1]
+    assert dynamo.is_loaded()
 
 
 def test_code_that_is_never_compiled_makes_no_graph_of_its_own():

@@ -16,6 +16,7 @@ import torch
 from opmesh._session.call_context import TrialEnded, leaves_no_trace
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.replica.rollback import copy_of, write_back
+from opmesh_runtime.compat import dynamo
 from opmesh_runtime.compat.dispatch import DispatchMode
 from opmesh_runtime.compat.ops import OpOverload
 from opmesh_runtime.engine.failures import memory_key
@@ -173,7 +174,7 @@ class _ProcessPatches:
         for name in ("stdout", "stderr"):
             setattr(sys, name, quiet := _MutedStream(getattr(sys, name)))
             self._changes.callback(_put_back, name, quiet)
-        if "torch._dynamo" in sys.modules:  # Other shapes would have it compile again.
+        if dynamo.is_loaded():  # Other shapes would have it compile again.
             self._changes.enter_context(torch.compiler.set_stance("force_eager"))
 
 
