@@ -50,7 +50,7 @@ class LocalCluster(connection.Connection):
         """Sends SIGKILL. It does nothing to a task that is dead."""
         self._launcher_for(task).kill(task)
         directory = self._directory()
-        # So that what the caller does next does not depend on how fast the news travels.
+        # So that what the caller does next does not depend on how fast the loss is reported.
         if task != COORDINATOR and directory is not None and directory.refresh(timeout=1.0):
             name = task_name(task)
             directory.wait_for(lambda now: name not in now or not now[name].alive, _UPDATE_SECONDS)

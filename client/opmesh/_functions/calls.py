@@ -365,10 +365,10 @@ class Call:
                 _lend(handle, self._lane, self._position)
 
         def deliver() -> None:
-            delivery = worker_pb2.Delivery(key=key, parcel=result.parcel.encode(link.ship))
+            delivery = worker_pb2.Delivery(key=key, parcel=result.payload.encode(link.ship))
             link.send(worker_pb2.Item(delivery=delivery), flush=True)
 
-        if len(result.parcel.pickle) > codec.INLINE_BYTES:
+        if len(result.payload.pickle) > codec.INLINE_BYTES:
             threads.spawn(deliver, "opmesh-forward")  # It may have to wait for room.
         else:
             deliver()

@@ -80,15 +80,15 @@ class CallResult:
     def __init__(self, answer: DecodedReply, client: Client, arguments: list[Handle]) -> None:
         """A result that is a view of one of the `arguments` shares its record of uses."""
         assert answer.parcel is not None
-        self.parcel, self.sets_gradients = answer.parcel, answer.message.sets_gradients
-        if self.parcel.slots:
+        self.payload, self.sets_gradients = answer.parcel, answer.message.sets_gradients
+        if self.payload.slots:
             self.handles = self._take_handles(client, arguments)
 
     def _take_handles(self, client: Client, arguments: list[Handle]) -> list[Handle]:
         handles: list[Handle] = []
         storages = {handle.storage.id: handle.storage for handle in arguments}
         problem = None
-        for message, _ in self.parcel.slots:
+        for message, _ in self.payload.slots:
             assert isinstance(message, tensor_pb2.Handle)
             try:
                 handles.append(client.handle(message, storages.get(message.storage)))
@@ -118,7 +118,7 @@ class CallResult:
     @property
     def differentiable_slots(self) -> list[int]:
         """The slots through which gradients flow back."""
-        return [index for index, slot in enumerate(self.parcel.slots) if slot.requires_grad]
+        return [index for index, slot in enumerate(self.payload.slots) if slot.requires_grad]
 
     def outputs(self, call: CallersGraph) -> Sequence[torch.Tensor]:
         """The tensors of those slots, joined to the caller's graph."""
@@ -136,7 +136,7 @@ class CallResult:
 
     def _load(self, call: CallersGraph, contents: list[Any]) -> Any:
         try:
-            data = self.parcel.pickle
+            data = self.payload.pickle
             return (
                 pickle.loads(data) if is_plain(data) else PayloadUnpickler(data, contents).unpack()
             )

@@ -79,7 +79,7 @@ class SerializedFunction:
         self.captures = pickler.captures
         self.stateful = pickler.stateful
         self.cut_off, self.compiles = pickler.cut_off, pickler.compiles
-        self._parcel = Payload(data, [Slot(value, value.requires_grad) for value in self.values])
+        self._payload = Payload(data, [Slot(value, value.requires_grad) for value in self.values])
         digest = hashlib.blake2b(data, digest_size=20)
 
         def absorb(memory: memoryview) -> int:
@@ -101,7 +101,7 @@ class SerializedFunction:
         """Sends large parts ahead, unless the peer has the function. Call it outside the lock."""
         if self.digest in peer.functions:
             return None
-        return worker_pb2.Function(digest=self.digest, parcel=self._parcel.encode(ship))
+        return worker_pb2.Function(digest=self.digest, parcel=self._payload.encode(ship))
 
     def define(self, peer: Peer, prepared: worker_pb2.Function | None) -> bool:
         """The caller holds the lock until it has queued its call. False means prepare again."""

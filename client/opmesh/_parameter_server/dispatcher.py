@@ -259,18 +259,16 @@ class Dispatcher:
             call.fail(error_codec.fresh(error) if error else _cancelled(call))
 
     def _wait_for_workers(self) -> None:
-        patience = self._controller.options.wait_timeout
+        timeout = self._controller.options.wait_timeout
         if self._workers or not self._queue:
             self._no_worker_since = None
         elif self._no_worker_since is None:
             self._no_worker_since = time.monotonic()
-            _log.warning("The scheduler has no worker, and waits up to %g s for one.", patience)
-        elif time.monotonic() > self._no_worker_since + patience:
+            _log.warning("The scheduler has no worker, and waits up to %g s for one.", timeout)
+        elif time.monotonic() > self._no_worker_since + timeout:
             call = self._queue.popleft()
             call.failures_seen, self._no_worker_since = self._failures_seen, None
-            message = (
-                f"No worker came in {patience:g} s. Start one, and schedule {call.name} again."
-            )
+            message = f"No worker came in {timeout:g} s. Start one, and schedule {call.name} again."
             self._fail(call, UnavailableError(message))
 
     def _watch(self) -> None:

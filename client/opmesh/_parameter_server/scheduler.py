@@ -111,15 +111,15 @@ class PerWorker(Generic[T]):
         self,
         scheduler: int,
         fn: Callable[[InputContext], T],
-        shipment: SerializedFunction,
+        serialized: SerializedFunction,
         per_worker: Callable[[Any], PerWorker[Any]],
     ) -> None:
         self._id, self._scheduler = random_id(), scheduler
         self._fn = fn  # For the handles that it holds.
-        self._shipment, self._per_worker = shipment, per_worker
+        self._serialized, self._per_worker = serialized, per_worker
 
     def __repr__(self) -> str:
-        return f"<PerWorker resource of {self._shipment.name}>"
+        return f"<PerWorker resource of {self._serialized.name}>"
 
     def __iter__(self) -> PerWorker[Any]:
         return self._per_worker(_MakeIterator(self))
@@ -134,7 +134,7 @@ class PerWorker(Generic[T]):
         return self
 
     def _arguments(self, device: PeerDevice) -> RunArguments:
-        return RunArguments(self._shipment, (_context_of(device),), {})
+        return RunArguments(self._serialized, (_context_of(device),), {})
 
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         pickler.varies = True

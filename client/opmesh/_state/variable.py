@@ -25,6 +25,8 @@ assigner: ContextVar[Callable[[Variable, torch.Tensor, str], None] | None] = Con
 
 
 class _Traits(NamedTuple):
+    """What a variable has besides its handle."""
+
     name: str | None
     trainable: bool
 

@@ -43,8 +43,9 @@ def start(
         ) from missing
     from opmesh._cluster.containers.launcher import ContainerLauncher
 
+    listen = Address(LOOPBACK.host, listen.port)
     return ContainerLauncher(
-        workers, ps, devices, image, paths, port=listen.port, token=token, metrics=metrics
+        image, paths, workers, ps, devices, listen=listen, token=token, metrics=metrics
     )
 
 

@@ -41,24 +41,13 @@ class ContainerLauncher(ClusterLauncher):
     cannot reach the containers' network, as under Docker Desktop, uses the relay.
     """
 
-    def __init__(
-        self,
-        workers: int,
-        ps: int,
-        devices: str,
-        image: str,
-        mounts: Sequence[str],
-        *,
-        port: int,
-        token: str | None,
-        metrics: bool,
-    ) -> None:
+    def __init__(self, image: str, mounts: Sequence[str], *size: Any, **options: Any) -> None:
+        """The arguments after the first two are those of a `ClusterLauncher`."""
         self._image_name, self._mounts = image, mounts
         # The launcher's lock guards these two.
         self._containers: dict[str, Container] = {}  # The latest at each IP address.
         self._numbers = {"coordinator": itertools.count(), "worker": itertools.count()}
-        listen = Address(LOOPBACK.host, port)
-        super().__init__(workers, ps, devices, listen=listen, token=token, metrics=metrics)
+        super().__init__(*size, **options)
 
     def command_to_replace(self, worker: LaunchedService) -> str:
         assert isinstance(worker, Container)

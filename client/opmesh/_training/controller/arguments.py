@@ -151,7 +151,7 @@ class _FrozenFunction(SerializedFunction):
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         super().__init__(function, name, users_code=True)
         slots = [Slot(value.detach().clone(), value.requires_grad) for value in self.values]
-        self._parcel = self._parcel._replace(slots=slots)
+        self._payload = self._payload._replace(slots=slots)
 
 
 class FunctionCache:
