@@ -156,6 +156,7 @@ def check(cluster, model, reported):
         assert list(model) == sorted(set(model)), f"A run was applied twice: {model}"
         assert {run.key for run in applied} <= set(model)
     for run in applied:
+        assert any(run.results), f"{run} counts as applied, though no replica has finished it."
         for seen in {done.contents[0] for done in run.results if done is not None}:
             before = [key for key in expected if key < run.key]
             assert [key for key in seen if key not in optional] == before, "A result is stale."
@@ -165,7 +166,8 @@ def justify(cluster, error):
     """A strategy fails only for a reason that its manual gives."""
     faults, policy = cluster.faults, cluster.machine.policy
     partings = faults["loss"] + faults["departure"] + faults["cut"]
-    holders = [w for w in cluster.replicas.members if w.alive and w.history.progress(0).steps]
+    progress = [w.history.progress(0) for w in cluster.replicas.members if w.alive]
+    holders = [each for each in progress if each.steps or each.stuck_in]
     reasons = {
         STEP_ERROR.message: True,
         "is not elastic": not policy.elastic,

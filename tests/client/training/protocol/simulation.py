@@ -205,7 +205,7 @@ class Cluster:
             if worker.can_work():
                 yield worker.work
             if worker.outbox:
-                yield lambda worker=worker: self._deliver(*worker.outbox.popleft())
+                yield lambda worker=worker: self.deliver(*worker.outbox.popleft())
             if worker.notices:
                 yield lambda worker=worker: self._hear(worker, *worker.notices.popleft())
             if not (worker.alive or worker.known_lost):
@@ -337,14 +337,14 @@ class Cluster:
                     self._end_link(worker)
         except KeyboardInterrupt:
             for call in calls[sent:]:
-                self._deliver(call, _SKIPPED)
+                self.deliver(call, _SKIPPED)
             self._stop(self._group, number)
             raise
 
     def before_sending(self):
         """Where Ctrl-C may come between two replicas' calls."""
 
-    def _deliver(self, call, reply):
+    def deliver(self, call, reply):
         call.answered, call.reply = True, reply
         answers = reply if isinstance(reply, list) else [reply]
         for place, answer in enumerate(answers):
@@ -357,7 +357,7 @@ class Cluster:
         worker.known_lost = True
         for call in self._calls:
             if call.worker is worker and not call.answered:
-                self._deliver(
+                self.deliver(
                     call, to_proto(UnavailableError(f"{worker} is gone.", task_of(worker)))
                 )
 

@@ -122,6 +122,21 @@ def test_a_failed_step_is_reported_once_and_the_runs_behind_it_are_skipped(raise
     assert cluster.fetch() == model
 
 
+def test_a_step_that_raised_after_its_update_is_reported_though_a_loss_hid_the_run_before():
+    cluster = started()
+    first, second = cluster.submit(), cluster.submit(raises="after")
+    a, b, c = cluster.workers
+    for _ in range(2):
+        finish_without_answering(cluster)
+        for worker in (a, c):
+            cluster.deliver(*worker.outbox.popleft())
+        b.outbox.clear()
+    cluster.kill(b)
+    cluster.drive(Goal.DRAINED)
+    assert first.results is not None and second.failure is cluster.log.take_failure()
+    assert cluster.fetch() == (0, 1)
+
+
 def test_a_run_that_kills_worker_after_worker_is_given_up_and_later_ones_go_on():
     cluster = started(MAX_FAILURES + 1)
     run = cluster.submit()
