@@ -18,7 +18,7 @@ from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.compat import amp
 
 #: A scaler's attribute: whether it is to be enabled on a GPU.
-_WANTED = "_enabled_on_a_gpu"
+_WANTED = "_opmesh_enabled_on_a_gpu"
 
 
 def is_disabled_here(scaler: GradScaler) -> bool:

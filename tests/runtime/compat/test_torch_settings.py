@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from opmesh_runtime.compat import torch_settings
@@ -11,11 +12,12 @@ def test_the_defaults_are_pytorchs():
     assert torch_settings.describe(torch_settings.read()) == "{}"
 
 
+@pytest.mark.filterwarnings("ignore:Please use the new API settings")
 def test_settings_that_are_written_show_in_the_public_api_and_can_be_undone():
     before = torch_settings.read()
     wanted = {"dtype": "float64", "cudnn_benchmark": True, "cuda.matmul": "tf32"}
-    torch_settings.write(torch_settings.parse(json.dumps(wanted), before), before)
     try:
+        torch_settings.write(torch_settings.parse(json.dumps(wanted), before), before)
         assert json.loads(torch_settings.describe(torch_settings.read())) == wanted
         assert torch.get_default_dtype() is torch.float64 and torch.backends.cudnn.benchmark
         assert torch.backends.cuda.matmul.allow_tf32

@@ -102,4 +102,5 @@ def test_factories_use_the_device_except_in_optimizers_and_loaders(monkeypatch):
         return [t.device.type for t in (weight, nested, optimizer.state[weight]["step"], batch)]
 
     monkeypatch.setattr(LaggingDevice, "__init__", place)
+    monkeypatch.setattr(LaggingDevice, "new_generator", lambda self: torch.Generator())
     assert om.remote_call(body, target="GPU:0") == ["meta", "meta", "cpu", "cpu"]
