@@ -24,13 +24,13 @@ from opmesh._functions.calls import Call
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_executor, executor_scope
-from opmesh._session.call_context import current_replica
 from opmesh._session.executor import Executor
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import remote, scope
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.replica import service
+from opmesh._training.replica.current import current_replica
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base import error_codec

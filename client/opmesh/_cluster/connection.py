@@ -12,9 +12,10 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from opmesh._collectives.options import integer
+from opmesh._execution.body import current_body
 from opmesh._functions.future import seconds
 from opmesh._session import process
-from opmesh._session.ambient import current_body, current_client
+from opmesh._session.ambient import current_client
 from opmesh._session.client import Client
 from opmesh._session.settings import settings
 from opmesh_protos.v1 import common_pb2

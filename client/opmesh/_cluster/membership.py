@@ -5,7 +5,8 @@ from __future__ import annotations
 import numbers
 
 from opmesh._cluster import connection
-from opmesh._session.ambient import current_body, current_client
+from opmesh._execution.body import current_body
+from opmesh._session.ambient import current_client
 from opmesh_protos.v1 import coordinator_pb2
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.device_spec import LOCAL_TASK, task_name

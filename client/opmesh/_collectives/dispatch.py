@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opmesh._collectives import eras
+from opmesh._execution.body import current_body
 from opmesh._session.ambient import (
     ambient,
-    current_body,
     current_client,
     current_executor,
     executor_scope,

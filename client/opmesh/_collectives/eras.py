@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from opmesh._execution.body import current_body
 from opmesh._execution.exceptions import pickle_exception
 from opmesh._session import client
-from opmesh._session.ambient import current_body, current_client
+from opmesh._session.ambient import current_client
 from opmesh_protos.v1 import collective_pb2
 from opmesh_runtime.base import error_codec, errors
 

@@ -10,7 +10,8 @@ import torch
 
 from opmesh._collectives import dispatch
 from opmesh._collectives.options import Options, OrderingToken, integer, make_spec
-from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._execution.body import current_body
+from opmesh._session.ambient import current_client, home_name
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import device_of

@@ -6,9 +6,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, cast
 
-from opmesh._session.ambient import ambient, current_body
+from opmesh._session import call_context
+from opmesh._session.ambient import ambient
 from opmesh._session.client import Client
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Mark, Storage
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from opmesh._execution.inputs import Inputs
 
 NOTHING = contextlib.nullcontext()
+#: The body that the calling code is inside, under its full type.
+current_body = cast("ContextVar[BodyContext | None]", call_context.current_body)
 
 # How long a failed body's part in a collective waits for the other members, in seconds.
 _GRACE_SECONDS = 0.5

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opmesh._execution.body import NOTHING, BodyContext
-from opmesh._session.ambient import ambient, current_body
+from opmesh._execution.body import NOTHING, BodyContext, current_body
+from opmesh._session.ambient import ambient
 from opmesh._tensor import dispatch, moves, scope
 from opmesh._tensor.remote import RemoteTensor
 from opmesh_runtime.compat.callers import expects_cpu, is_optimizer

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import NOTHING
-from opmesh._session.ambient import current_body
+from opmesh._execution.body import NOTHING, current_body
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.compat import torch_settings
 from opmesh_runtime.compat.dispatch import is_any_autocast_enabled

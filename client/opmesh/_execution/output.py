@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
-from opmesh._session.ambient import current_body
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._session.call_context import leaves_no_trace
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.device_spec import short_task
-
-if TYPE_CHECKING:
-    from opmesh._execution.body import BodyContext
 
 _LONGEST_LINE = 1 << 16
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
+from opmesh._execution.body import current_body
 from opmesh._functions.serialized import SerializedFunction
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.ambient import current_body
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Mark, Use
 from opmesh._session.lane import WaitLimit

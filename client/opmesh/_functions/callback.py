@@ -9,17 +9,12 @@ from typing import Any
 
 import torch
 
+from opmesh._execution.body import current_body
 from opmesh._functions.calls import Call
 from opmesh._functions.future import Future
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.ambient import (
-    LOCAL_HOST,
-    current_body,
-    current_client,
-    executor_scope,
-    home_name,
-)
+from opmesh._session.ambient import LOCAL_HOST, current_client, executor_scope, home_name
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle
 from opmesh._session.lane import WaitLimit

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from opmesh._execution import output
+from opmesh._execution.body import current_body
 from opmesh._functions import results
 from opmesh._functions.arguments import CallArguments
 from opmesh._functions.serialized import SerializedFunction
-from opmesh._session.ambient import current_body, current_executor
+from opmesh._session.ambient import current_executor
 from opmesh._session.call_context import end_any_trial
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle, Use

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from opmesh._execution import output
-from opmesh._execution.body import BodyContext
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._execution.default_device import body_scope
 from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
-from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.ambient import current_client, home_name
 from opmesh._tensor import moves, scope
 from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.device_spec import DeviceSpec

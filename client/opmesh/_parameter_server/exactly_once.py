@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from opmesh._execution.body import current_body
 from opmesh._functions.calls import Call
 from opmesh._functions.internal import InternalCalls
-from opmesh._session.ambient import current_body, current_client, current_executor
+from opmesh._session.ambient import current_client, current_executor
 from opmesh._state.variable import Variable, assigner
 from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.ids import random_id

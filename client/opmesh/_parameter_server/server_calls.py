@@ -16,9 +16,9 @@ from opmesh._parameter_server.messages import Field, ShardUpdate
 from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name
-from opmesh._session.call_context import current_replica
 from opmesh._tensor import moves, remote, scope
 from opmesh._training.replica import results
+from opmesh._training.replica.current import current_replica
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import UnavailableError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import BodyContext
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._functions import internal
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server.exactly_once import AttemptToken, applied_once
@@ -17,11 +17,12 @@ from opmesh._parameter_server.messages import ShardUpdate, StateAddress, WriteId
 from opmesh._parameter_server.server_calls import ServerRequest, call_servers, skeleton_of
 from opmesh._parameter_server.skeleton import Skeleton
 from opmesh._parameter_server.working_copy import WorkingCopy, WriteOrder
-from opmesh._session.ambient import current_body, current_client, home_name
-from opmesh._session.call_context import current_replica, end_any_trial
+from opmesh._session.ambient import current_client, home_name
+from opmesh._session.call_context import end_any_trial
 from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import lost_updates, results
 from opmesh._training.replica.context import ReplicaContext
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.replica import Replica, replica_of
 from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state_index import StateIndex

@@ -26,9 +26,9 @@ from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.skeleton import AssembledObjects, Skeleton, TensorSlot, settings_of
 from opmesh._parameter_server.sparse_table import SparseTable
 from opmesh._parameter_server.state_merger import StateMerger, estimates_in
-from opmesh._session.call_context import current_replica
 from opmesh._tensor.transfer import current_device
 from opmesh._training.replica import lost_updates
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.variable import ReplicaVariable
 from opmesh_runtime.base.cancellation import check_cancelled, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError

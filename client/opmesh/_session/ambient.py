@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from opmesh._session import process
-from opmesh._session.call_context import current_body as current_body
+from opmesh._session.call_context import current_body
 from opmesh._session.client import Client
 from opmesh._session.executor import Executor
 from opmesh._session.peer import PeerDevice

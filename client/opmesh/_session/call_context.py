@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from opmesh._execution.body import BodyContext
-    from opmesh._training.replica.run_context import RunContext
+    from collections.abc import Callable
 
-current_body: ContextVar[BodyContext | None] = ContextVar("opmesh_body", default=None)
-current_replica: ContextVar[RunContext | None] = ContextVar("opmesh_replica", default=None)
+    from opmesh._session.client import Client
+    from opmesh._session.executor import Executor
+    from opmesh_runtime.devices.device import Device
+
+
+class ActiveBody(Protocol):
+    """What the layers below `_execution` need of its `BodyContext`."""
+
+    client: Client
+    home: str
+    device: Device
+    core: Device | None
+    executor: Executor
+    executors: list[Executor]
+    read_only: list[Callable[[], bool]]
+
+    def owns(self, lane: int) -> bool: ...
+
+
+class ActiveReplica(Protocol):
+    """What the layers below `_training` need of its `RunContext`."""
+
+    @property
+    def trial(self) -> object | None: ...
+
+    @property
+    def borrowed(self) -> bool: ...
+
+
+# The layers that define those classes have the same two variables under their full types.
+current_body: ContextVar[ActiveBody | None] = ContextVar("opmesh_body", default=None)
+current_replica: ContextVar[ActiveReplica | None] = ContextVar("opmesh_replica", default=None)
 
 
 class TrialEnded(BaseException):
-    """Unwinds a step that was only being tried, past any `except Exception` of its own."""
-
-
-def current_run() -> RunContext:
-    run = current_replica.get()
-    assert run is not None
-    return run
+    """The end of a step that was only being tried. It passes the step's `except Exception`."""
 
 
 def leaves_no_trace() -> bool:
@@ -30,6 +53,6 @@ def leaves_no_trace() -> bool:
 
 
 def end_any_trial() -> None:
-    """Before something that could be neither dropped nor taken back."""
+    """Ends a step's trial before something that could be neither dropped nor taken back."""
     if (run := current_replica.get()) is not None and run.trial is not None:
         raise TrialEnded

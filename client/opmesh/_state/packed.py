@@ -9,8 +9,9 @@ from typing import Any, Self
 
 import torch
 
+from opmesh._execution.body import current_body
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.ambient import ambient, current_body, home_name
+from opmesh._session.ambient import ambient, home_name
 from opmesh._state.variable import Variable
 from opmesh._tensor import remote, scope
 from opmesh._tensor.transfer import device_of, fetch

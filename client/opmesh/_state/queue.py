@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from opmesh._execution.body import current_body
 from opmesh._functions import internal
 from opmesh._serialization import pickling
-from opmesh._session.ambient import current_body, home_name
+from opmesh._session.ambient import home_name
 from opmesh._session.call_context import leaves_no_trace
 from opmesh._session.handle import Handle
 from opmesh._tensor import scope

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from opmesh._session.ambient import ambient, current_body, current_client, current_executor
+from opmesh._execution.body import current_body
+from opmesh._session.ambient import ambient, current_client, current_executor
 from opmesh._state.variable import Variable
 from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import worker_pb2

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from opmesh._execution.body import current_body
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.ambient import ambient, current_body
+from opmesh._session.ambient import ambient
 from opmesh._session.call_context import leaves_no_trace
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves, remote, scope

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from opmesh._session.ambient import ambient, current_body, current_executor
+from opmesh._session.ambient import ambient, current_executor
+from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle, Storage, Use
 from opmesh._session.lane import closed_error
 from opmesh._session.peer import PeerDevice

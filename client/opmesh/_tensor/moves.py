@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from opmesh._session.ambient import current_body, current_executor
+from opmesh._session.ambient import current_executor
+from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle, Storage, Use
 from opmesh._session.lane import Lane
 from opmesh._session.peer import PeerDevice

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from opmesh._session.ambient import current_body, home_name
+from opmesh._session.ambient import home_name
+from opmesh._session.call_context import current_body
 from opmesh._session.peer import PeerDevice
 from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import dispatch, moves, plans, remote, scope

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from opmesh._session.ambient import current_body, current_client, home_name
+from opmesh._session.ambient import current_client, home_name
+from opmesh._session.call_context import current_body
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import DeviceSpec

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from opmesh._session.ambient import current_body, current_client, current_executor
+from opmesh._execution.body import current_body
+from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.client import Client
 from opmesh._tracing import timeline
 from opmesh._tracing.timeline import TaskTrace, gather

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
+from opmesh._execution.body import current_body
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.ambient import current_body
 from opmesh._session.handle import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opmesh._execution.body import BodyContext
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._functions import internal
-from opmesh._session.ambient import current_body, current_client, executor_scope
+from opmesh._session.ambient import current_client, executor_scope
 from opmesh._session.executor import Executor
 from opmesh._session.handle import Handle
 from opmesh._session.peer import PeerDevice

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opmesh._session.call_context import current_run
 from opmesh._training.replica import interception
+from opmesh._training.replica.current import current_run
 from opmesh._training.replica.exact import terms
 from opmesh._training.replica.exact.terms import TermSource
 from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy

@@ -13,7 +13,7 @@ from typing import Any
 
 from opmesh._functions.function import ManagerToken
 from opmesh._session.ambient import current_client
-from opmesh._session.call_context import current_replica
+from opmesh._training.replica.current import current_replica
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import users_code

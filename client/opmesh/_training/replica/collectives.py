@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from opmesh._session.call_context import current_run
+from opmesh._training.replica.current import current_run
 from opmesh._training.replica.exact import means
 from opmesh._training.replica.exact.means import MAX_ADDENDS, Addend, Addends
 from opmesh._training.replica.replica_group import ALL_REDUCE

@@ -13,9 +13,10 @@ import torch
 from opmesh._collectives.dispatch import as_tensor
 from opmesh._collectives.options import check_op
 from opmesh._execution import default_device
-from opmesh._session.ambient import current_body, home_name
-from opmesh._session.call_context import current_replica
+from opmesh._execution.body import current_body
+from opmesh._session.ambient import home_name
 from opmesh._tensor import moves, scope
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.run_context import LocalRun
 from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.tensors.trees import tree_map

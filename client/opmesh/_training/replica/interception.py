@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eve
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_update
 from torch.overrides import TorchFunctionMode
 
-from opmesh._session.call_context import current_replica
 from opmesh._training.replica import lost_updates
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.exact import layers, means
 from opmesh_runtime.compat import backward_engine, dynamo
 from opmesh_runtime.compat.dispatch import function_modes, no_autocast

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.body import BodyContext
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._execution.exceptions import describe, pickle_exception
-from opmesh._session.ambient import current_body
-from opmesh._session.call_context import current_replica
 from opmesh._training.protocol.messages import (
     RankAssignment,
     StepDone,
@@ -24,6 +22,7 @@ from opmesh._training.protocol.messages import (
 from opmesh._training.protocol.progress import HISTORY, ReplicaProgress, StepHistory, elect
 from opmesh._training.replica import results
 from opmesh._training.replica.active_run import ActiveRun, RunAborted
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.replica_group import ReplicaGroup, present_body
 from opmesh._training.replica.rollback import RollbackPoint
 from opmesh._training.replica.run_context import RunContext

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from opmesh._collectives.options import make_spec
-from opmesh._execution.body import BodyContext
-from opmesh._session.ambient import current_body
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error

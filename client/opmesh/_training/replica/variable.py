@@ -6,10 +6,11 @@ from typing import Any, Protocol, Self
 
 import torch
 
+from opmesh._execution.body import current_body
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.call_context import current_body, current_replica
 from opmesh._tensor import moves, remote
 from opmesh._training.replica.context import replica_context
+from opmesh._training.replica.current import current_replica
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.collectives.control.spec import OPS
 from opmesh_runtime.compat.tensor import make_subclass

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opmesh._session.call_context import current_replica
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.exact.shares import dump, load
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.compat import torchmetrics

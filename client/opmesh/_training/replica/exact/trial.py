@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from opmesh._session.call_context import TrialEnded, current_replica
+from opmesh._session.call_context import TrialEnded
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.exact import sandbox, shares, terms, weighting
 from opmesh._training.replica.exact.sketches import Sketches
 from opmesh._training.replica.exact.weighting import LossReport, ReportTable, Rule
