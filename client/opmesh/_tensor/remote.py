@@ -212,6 +212,7 @@ def _not_moved(tensor: RemoteTensor, call: str) -> InvalidArgumentError:
 
 def wrap(handle: Handle, cls: type[RemoteTensor] = RemoteTensor) -> RemoteTensor:
     meta = handle.meta
+    tensor: RemoteTensor
     if meta.sparse:
         tensor = make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, layout=torch.sparse_coo)
     else:
