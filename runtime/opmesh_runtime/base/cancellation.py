@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from opmesh_runtime.base import error_codec
@@ -51,6 +52,19 @@ current_token: ContextVar[CancelToken | None] = ContextVar("opmesh_cancel_token"
 
 
 def check_cancelled() -> None:
-    token = current_token.get()
-    if token is not None:
+    if (token := current_token.get()) is not None:
         token.check()
+
+
+@contextlib.contextmanager
+def on_cancel(
+    token: CancelToken | None, callback: Callable[[OpmeshError], object]
+) -> Iterator[None]:
+    """A scope in which cancelling the token, if there is one, calls back."""
+    try:
+        if token is not None:
+            token.add(callback)
+        yield
+    finally:
+        if token is not None:
+            token.remove(callback)

@@ -22,7 +22,7 @@ _IDLE_SECONDS = 2.0
 
 _Job = tuple[Callable[[], object], str]
 
-_lock = threading.Lock()  # Keeps one caller from turning the collector back on under another.
+_gc_lock = threading.Lock()  # Keeps one `frame_of` from turning the collector on under another.
 
 
 class ExitThread(BaseException):
@@ -36,7 +36,13 @@ class _Pool:
         self._threads: set[threading.Thread] = set()
         self._postponed: deque[_Job] = deque()
 
-    def spawn(self, job: _Job, may_wait: bool) -> None:
+    def spawn(self, work: Callable[[], object], name: str, *, may_wait: bool = False) -> None:
+        """Runs `work` on a pooled thread, with no context variables set.
+
+        If the system gives no more threads, that is a ResourceExhaustedError. With `may_wait`, the
+        work waits for the next one that is free instead.
+        """
+        job = work, name
         with self._lock:
             if self._idle:
                 self._idle.pop().put(job)
@@ -61,10 +67,12 @@ class _Pool:
                     ) from None
 
     def abandon(self, ident: int) -> None:
+        """Keeps `join` from waiting for a thread that may never end."""
         with self._lock:
             self._threads = {thread for thread in self._threads if thread.ident != ident}
 
     def join(self, timeout: float) -> None:
+        """Ends the idle threads, and waits that long for the busy ones."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             with self._lock:
@@ -110,27 +118,7 @@ class _Pool:
 
 
 _pool = _Pool()
-
-
-def spawn(work: Callable[[], object], name: str, *, may_wait: bool = False) -> None:
-    """Runs `work` on a pooled thread, with no context variables set.
-
-    If the system gives no more threads, that is a ResourceExhaustedError. With `may_wait`, the work
-    waits for the next one that is free instead.
-    """
-    _pool.spawn((work, name), may_wait)
-
-
-def abandon(ident: int) -> None:
-    """Keeps `join` from waiting for a thread that may never end."""
-    _pool.abandon(ident)
-
-
-def join(timeout: float) -> None:
-    """Ends the idle threads, and waits that long for the busy ones."""
-    _pool.join(timeout)
-
-
+spawn, abandon, join = _pool.spawn, _pool.abandon, _pool.join
 os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
 
 
@@ -140,7 +128,7 @@ def frame_of(thread: int) -> FrameType | None:
     Python 3.11.7 can collect garbage while it holds its lock on the list of threads. Freeing a
     `threading.local` then waits for that lock for ever, and so does every new thread.
     """
-    with _lock:
+    with _gc_lock:
         collecting = gc.isenabled()
         gc.disable()
         try:

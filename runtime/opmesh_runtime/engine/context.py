@@ -76,11 +76,8 @@ class Context:
             if (failure := self.table.poisoned.get(id)) is not None:
                 raise Skipped(failure)
             raise NotFoundError(f"{self.engine.endpoint.task} holds no tensor with handle {id}.")
-        if (
-            self.failures.tainted
-            and not as_view
-            and (failure := self.failures.taint_of(tensor, lane))
-        ):
+        failures = self.failures
+        if failures.tainted and not as_view and (failure := failures.taint_of(tensor, lane)):
             raise Skipped(failure)
         return tensor
 
@@ -93,9 +90,8 @@ class Context:
                     lane.put(functools.partial(lane.pass_report, failure))
 
     def random_stream(self, device: Device) -> RandomStream:
-        return self._streams.get(device.name) or self._new_stream(device)
-
-    def _new_stream(self, device: Device) -> RandomStream:
+        if (stream := self._streams.get(device.name)) is not None:
+            return stream
         with self.lock:
             if device.name not in self._streams:
                 stream = RandomStream(device, bool(self.engine.endpoint.address) and device.whole)

@@ -15,7 +15,6 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError, InternalError, OpmeshError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
-from opmesh_runtime.base.threads import frame_of
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
@@ -100,18 +99,16 @@ class Invocation:
             self._leave_lane()
             return
         outer = current_token.set(self.token)
-        started, running = time.perf_counter(), self.context.engine.running
+        started, engine = time.perf_counter(), self.context.engine
         thread, where = threading.get_ident(), self.device.name
-        running[self] = self.call.name, where, self.context.id, self.request, thread, started
+        engine.running[self] = self.call.name, where, self.context.id, self.request, thread, started
         try:
             for condition in self.conditions:
                 condition.wait()
             self.token.check()
             recorder = self.context.recorder
             with self.device.visit(self.lane.issued if self.lane else None):
-                reply = (
-                    tracing.call(recorder, self) if recorder else self.context.engine.runner(self)
-                )
+                reply = tracing.call(recorder, self) if recorder else engine.runner(self)
         except Skipped as skipped:
             failure = self.lane.apply_failure(skipped.failure) if self.lane else skipped.failure
             reply = worker_pb2.Reply(error=failure.error)
@@ -119,11 +116,11 @@ class Invocation:
             error = exception if isinstance(exception, OpmeshError) else None
             error = error or InternalError(f"{self.call.name} could not be run: {exception!r}")
             reply = worker_pb2.Reply(error=error_codec.to_proto(error))
-        del running[self]
+        del engine.running[self]
         if not self.commit():
             raise threads.ExitThread
         current_token.reset(outer)
-        self.context.engine.metrics.call_seconds.observe(time.perf_counter() - started)
+        engine.metrics.call_seconds.observe(time.perf_counter() - started)
         if reply.HasField("error") and self.lane and self.call.queued:
             reply.error.failure = reply.error.failure or self.request
             self._fail_lane(self.lane, reply.error)
@@ -191,7 +188,7 @@ class Invocation:
 
     def _in_users_code(self) -> bool:
         thread = self._thread_in_body
-        return thread is not None and _in_users_code(frame_of(thread))
+        return thread is not None and _in_users_code(threads.frame_of(thread))
 
     def raise_in_body(self, exception: type[BaseException]) -> bool:
         """Raises it in the user's code, if that is running. C code sees it only when it returns."""

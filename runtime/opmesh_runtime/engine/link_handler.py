@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from opmesh_protos.v1 import worker_pb2
@@ -100,8 +101,7 @@ class LinkHandler:
         self._functions, self._compiled_ops = {}, {}
 
     def _lane(self, item: worker_pb2.Item) -> LaneRunner:
-        lane = self._lanes.get(item.lane)
-        if lane is None:
+        if (lane := self._lanes.get(item.lane)) is None:
             kind = item.WhichOneof("kind")
             raise InvalidArgumentError(f"A {kind} item needs an open lane, and {item.lane} is not.")
         return lane
@@ -139,8 +139,7 @@ class LinkHandler:
             self._close_lane(item.lane, error if item.close_lane.cancel else None)
 
     def _close_lane(self, id: int, cancel: OpmeshError | None) -> None:
-        lane = self._lanes.get(id)
-        if lane is None:
+        if (lane := self._lanes.get(id)) is None:
             return
         if cancel is not None:
             lane.token.cancel(cancel)
@@ -283,9 +282,7 @@ class LinkHandler:
         def answer() -> None:
             with self._lock:
                 met = [list(lane.failures.values()) for lane in self._lanes.values()]
-                failures = [
-                    f for some in (self._orphans, *met) for f in some if f.pending_lanes is None
-                ]
+                failures = [f for f in chain(self._orphans, *met) if f.pending_lanes is None]
             self._link.reply(item.request, _listing(failures))
 
         self.when_idle(answer)
@@ -356,9 +353,8 @@ class LinkHandler:
             else:
                 self._link.reply(item.request, worker_pb2.Reply(collective=done.value))
 
-        self._context.engine.collectives.handle(self._context, item.collective_control).on_done(
-            answer
-        )
+        context = self._context
+        context.engine.collectives.handle(context, item.collective_control).on_done(answer)
 
 
 def _sync(lane: LaneRunner) -> worker_pb2.Reply:

@@ -86,9 +86,9 @@ class LinkRegistry:
                 self._summoned = (link, Promise())
             summoned = self._summoned
         link.ended.on_done(lambda _: self._remove(link))
-        if not local and (eras := self._context.eras.state).ByteSize():
-            link.send(worker_pb2.Item(eras=eras), flush=True)
         if not local:
+            if (eras := self._context.eras.state).ByteSize():
+                link.send(worker_pb2.Item(eras=eras), flush=True)
             self._context.tracing.on_new_link(link)
         directory = self._context.engine.directory
         if self._end is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, get_args
@@ -25,17 +26,12 @@ class EngineMetrics:
         #: Set by the engine. Gauges are worked out when they are scraped.
         self.contexts: Callable[[], Sequence[Context]] = tuple
         self._ops = Counter("opmesh_ops", "Eager ops run or skipped.", registry=registry)
-        self._batch_seconds = Histogram(
-            "opmesh_op_batch_duration_seconds",
-            "Time that batches of eager ops ran for.",
-            buckets=BUCKETS,
-            registry=registry,
+        histogram = functools.partial(Histogram, buckets=BUCKETS, registry=registry)
+        self._batch_seconds = histogram(
+            "opmesh_op_batch_duration_seconds", "Time that batches of eager ops ran for."
         )
-        self.call_seconds = Histogram(
-            "opmesh_call_duration_seconds",
-            "Time that function calls ran for.",
-            buckets=BUCKETS,
-            registry=registry,
+        self.call_seconds = histogram(
+            "opmesh_call_duration_seconds", "Time that function calls ran for."
         )
         self.sent_bytes = Counter("opmesh_sent_bytes", "Bytes sent on links.", registry=registry)
         self.received_bytes = Counter(

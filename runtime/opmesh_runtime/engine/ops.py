@@ -214,10 +214,8 @@ class CompiledOp:
         everywhere = schemas.leaves([self._args, list(self._kwargs.values())])
         indexes = [leaf.index for leaf in everywhere if isinstance(leaf, _Operand)]
         self._flat = flat if len(flat) == len(indexes) and -1 not in indexes else None
-        single = (
-            schema.returns == (None,)
-            and str(function_schema(schema.op).returns[0].type) == "Tensor"
-        )
+        declared = function_schema(schema.op).returns
+        single = schema.returns == (None,) and str(declared[0].type) == "Tensor"
         self._single = self._expected[0] if single and self.outputs == 1 else None
 
 

@@ -108,7 +108,8 @@ def format_stack(innermost: FrameType | None) -> str:
         lines.append(f"  ({hidden} frames in the middle are left out)\n")
     if inside := list(itertools.takewhile(_is_own, reversed(frames))):
         called = bool(users) and inside[-1][0].f_back is users[-1][0]
-        places = dict.fromkeys(map(_name, (inside[-1], inside[0]) if called else inside[:1]))
+        shown = (inside[-1], inside[0]) if called else inside[:1]
+        places = dict.fromkeys(frame.f_code.co_qualname for frame, _ in shown)
         lines.append(f"  Inside opmesh: {', which waits in '.join(places)}\n")
     elif not users:  # Such as an import, while the function is being loaded.
         lines = traceback.StackSummary.extract(iter(frames[-_MAX_FRAMES // 2 :])).format()
@@ -121,7 +122,3 @@ def _module(frame: _Frame) -> str:
 
 def _is_own(frame: _Frame) -> bool:
     return _module(frame).partition(".")[0] in _OWN_PACKAGES
-
-
-def _name(frame: _Frame) -> str:
-    return frame[0].f_code.co_qualname

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 import json
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -201,7 +202,8 @@ def _load_yaml(text: str, not_json: json.JSONDecodeError) -> Any:
         content = line.lstrip()
         if "\t" in line.removesuffix(content) and content[:1] not in "#" and not in_braces:
             raise ValueError(f"Line {number} is indented with a tab. YAML needs spaces.")
-        lines.append(_BARE_IPV6.sub(_quote, line.replace("\t", " ")))
+        line = line.replace("\t", " ")
+        lines.append(_BARE_IPV6.sub(lambda m: f'"{m[0]}"' if m["address"] else m[0], line))
     try:
         root = yaml.compose("\n".join(lines), Loader=yaml.BaseLoader)
     # Its scanner passes escapes such as \UFFFFFFFF to chr(), and numbers to int(), unchecked.
@@ -209,11 +211,7 @@ def _load_yaml(text: str, not_json: json.JSONDecodeError) -> Any:
         if in_braces:
             raise ValueError(f"It is not valid JSON: {not_json}.") from None
         raise ValueError(f"It is neither JSON nor YAML: {_describe(not_yaml)}.") from None
-    return None if root is None else _YamlBuilder().build(root, 0)
-
-
-def _quote(match: re.Match[str]) -> str:
-    return f'"{match[0]}"' if match["address"] else match[0]
+    return None if root is None else _plain(root, 0, itertools.count(1))
 
 
 def _describe(error: Exception) -> str:
@@ -234,25 +232,19 @@ def _mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _YamlBuilder:
+def _plain(node: yaml.Node, depth: int, count: Iterator[int]) -> Any:
     """Turns YAML's nodes into plain values. It constructs no objects, whatever their tags say."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def build(self, node: yaml.Node, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_CLUSTER_FILE_VALUES:
-            raise ValueError(
-                f"With its aliases expanded, it has over {MAX_CLUSTER_FILE_VALUES:,} values."
-            )
-        if depth > MAX_CLUSTER_FILE_DEPTH:
-            raise ValueError(_TOO_DEEP)
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in _NULLS else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise ValueError(f"The key on line {key.start_mark.line + 1} is not a name.")
-        return _mapping((key.value, self.build(value, depth + 1)) for key, value in node.value)
+    if next(count) > MAX_CLUSTER_FILE_VALUES:
+        raise ValueError(
+            f"With its aliases expanded, it has over {MAX_CLUSTER_FILE_VALUES:,} values."
+        )
+    if depth > MAX_CLUSTER_FILE_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, depth + 1, count) for item in node.value]
+    for key, _ in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise ValueError(f"The key on line {key.start_mark.line + 1} is not a name.")
+    return _mapping((key.value, _plain(value, depth + 1, count)) for key, value in node.value)

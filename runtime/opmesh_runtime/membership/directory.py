@@ -58,7 +58,7 @@ class Directory:
         )
         # Only the watch's thread writes these four, and any thread may read them.
         self.mutual_tls = False
-        self._view = ClusterView()
+        self.view = ClusterView()  # All that the directory knows, as of one moment.
         self._failure: OpmeshError | None = None  # Why there is no stream now.
         self._lost = RecentIds()
         self._closed: Promise[None] = Promise()
@@ -69,17 +69,12 @@ class Directory:
     @property
     def tasks(self) -> Mapping[str, TaskInfo]:
         """The server_def's tasks by full name, in order. Never changed, only replaced."""
-        return self._view.tasks
+        return self.view.tasks
 
     @property
     def version(self) -> int:
         """The version of the server_def."""
-        return self._view.version
-
-    @property
-    def view(self) -> ClusterView:
-        """All that the directory knows, as of one moment."""
-        return self._view
+        return self.view.version
 
     def is_lost(self, incarnation: int) -> bool:
         """Whether it is among the latest incarnations that are known to be lost."""
@@ -109,7 +104,7 @@ class Directory:
     def try_connect(self, timeout: float) -> bool:
         """Waits for one attempt to connect. False if nobody is there yet; raises for a refusal."""
         self.start()
-        self._wait(lambda: bool(self._view.epoch or self._failure), timeout)
+        self._wait(lambda: bool(self.view.epoch or self._failure), timeout)
         if isinstance(self._failure, UnavailableError):
             diagnose(self.address, self.credentials)
         return self._is_connected()
@@ -120,7 +115,7 @@ class Directory:
         refusals = (UnauthenticatedError, UnimplementedError)
 
         def answered() -> bool:
-            return bool(self._view.epoch) or isinstance(self._failure, refusals)
+            return bool(self.view.epoch) or isinstance(self._failure, refusals)
 
         while not self.try_connect(deadline - time.monotonic()):
             if self._closed.done or (left := deadline - time.monotonic()) <= 0:
@@ -150,7 +145,7 @@ class Directory:
             return False
 
         def caught_up() -> bool:
-            view = self._view
+            view = self.view
             return bool(view.epoch == wanted.epoch and view.revision >= wanted.number)
 
         return self._wait(caught_up, deadline - time.monotonic())
@@ -176,7 +171,7 @@ class Directory:
 
     def _is_connected(self) -> bool:
         failure = self._failure
-        if self._view.epoch:
+        if self.view.epoch:
             return True
         if isinstance(failure, UnimplementedError):
             raise not_a_coordinator(self.address)
@@ -203,14 +198,14 @@ class Directory:
         return self.stub.Watch(coordinator_pb2.WatchRequest(), metadata=self.credentials.metadata)
 
     def _apply(self, update: coordinator_pb2.WatchResponse) -> None:
-        view, losses = self._view.apply(update)
+        view, losses = self.view.apply(update)
         for task in update.tasks:  # Some were lost before this process saw them alive.
             if not task.alive:
                 self._lost.add(task.endpoint.incarnation)
         for info, _ in losses:
             self._lost.add(info.incarnation)
         self.mutual_tls = update.mutual_tls
-        self._view, self._failure = view, None
+        self.view, self._failure = view, None
         self._announce(losses)
         self._wake()
         if update.polls:
@@ -235,7 +230,7 @@ class Directory:
                 self.call(self.stub.Report, request, _REPORT_SECONDS)
 
     def _on_break(self, error: OpmeshError) -> bool:
-        if self._view.epoch and type(error) is not type(self._failure):
+        if self.view.epoch and type(error) is not type(self._failure):
             level = logging.WARNING if isinstance(error, UnauthenticatedError) else logging.INFO
             _log.log(level, "Lost %s, and will keep trying. %s", self.peer, error)
         self._failure = error

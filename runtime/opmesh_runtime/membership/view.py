@@ -169,9 +169,7 @@ class FilteredView:
 
     def __init__(self, task: str, view: ClusterView) -> None:
         self.filter = _filter_of(task, view.device_filters)
-        self._allowed = [
-            DeviceSpec.from_string(p) for p in (task, LOCAL_TASK, *(self.filter or ()))
-        ]
+        self._allowed = list(map(DeviceSpec.from_string, (task, LOCAL_TASK, *(self.filter or ()))))
         self.tasks = view.tasks
         if self.filter is not None:
             self.tasks = {

@@ -30,9 +30,7 @@ def unary_call(
     """Calls a stub's method and returns its response, or raises an opmesh error about `peer`."""
     try:
         future = method.future(
-            request,
-            metadata=credentials.metadata,
-            timeout=None if math.isinf(timeout) else timeout,
+            request, metadata=credentials.metadata, timeout=None if math.isinf(timeout) else timeout
         )
     except ValueError:
         raise UnavailableError(f"The connection to {peer} has been closed.") from None

@@ -1,4 +1,4 @@
-"""What a process shows, and asks to be shown, on each RPC."""
+"""A cluster's token and certificates."""
 
 from __future__ import annotations
 

@@ -24,7 +24,6 @@ from opmesh_runtime.rpc.tls import TLS
 
 _SETTINGS = 4
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, _SETTINGS, 0, 0, 0, 0, 0])
-_HOW = "in om.TLS, or with --tls-{0} or OPMESH_TLS_{1}"
 
 
 def speaks_http2(address: Address, tls: TLS | None, timeout: float) -> bool | None:
@@ -118,7 +117,7 @@ def _greet(connection: socket.socket) -> bool | None:
 
 
 def _how(setting: str) -> str:
-    return _HOW.format(setting, setting.upper().replace("-", "_"))
+    return f"in om.TLS, or with --tls-{setting} or OPMESH_TLS_{setting.upper().replace('-', '_')}"
 
 
 def identify(address: str, credentials: Credentials, timeout: float, incarnation: int = 0) -> int:

@@ -33,7 +33,6 @@ def encode(outcome: Ready | OpmeshError) -> bytes:
 def decode(line: bytes) -> Ready | OpmeshError:
     fields = json.loads(line)
     if "error" in fields:
-        return error_codec.from_proto(
-            common_pb2.Error(code=fields["code"], message=fields["error"])
-        )
+        error = common_pb2.Error(code=fields["code"], message=fields["error"])
+        return error_codec.from_proto(error)
     return Ready(**fields)

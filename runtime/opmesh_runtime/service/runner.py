@@ -54,7 +54,9 @@ class ServiceRunner:
         self.log.token = settings.credentials.token
         check_bindable(settings.listen)
         if settings.metrics is not None:
-            endpoint = MetricsEndpoint(settings.metrics, self.registry, self._is_ready)
+            endpoint = MetricsEndpoint(
+                settings.metrics, self.registry, lambda: self._serving and not self.stopping
+            )
             self.cleanup.callback(endpoint.close)
             self._metrics_url = endpoint.url
 
@@ -107,9 +109,6 @@ class ServiceRunner:
                     self._complain(error)
         _leave_behind_stuck_threads(code)
         return code
-
-    def _is_ready(self) -> bool:
-        return self._serving and not self.stopping
 
     def _open_report(self, given: FlagValues) -> None:
         if (fd := given.get(READY_FD)) is not None:

@@ -149,9 +149,8 @@ class ServiceSettings:
                 "`export OPMESH_TOKEN=$(openssl rand -hex 32)` or --token-file. Or pass "
                 "--insecure, which lets anyone who can reach the port run code on the workers."
             )
-        return ServiceSettings(
-            address, credentials, metrics, read_mutual_tls(given, credentials.tls)
-        )
+        mutual_tls = read_mutual_tls(given, credentials.tls)
+        return ServiceSettings(address, credentials, metrics, mutual_tls)
 
 
 def read_credentials(given: FlagValues) -> Credentials:

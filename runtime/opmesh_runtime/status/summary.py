@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import GroupMember
@@ -21,6 +21,7 @@ _STAGES = {
 
 # An incarnation and a device's name, since all clients' devices have the same names.
 _Member = tuple[int, str]
+_Waiters = dict[_Member, WaitReport]
 
 
 @dataclass(frozen=True)
@@ -193,14 +194,9 @@ class GroupSummary:
     reason: str | None = None
 
 
-@dataclass
-class _Waiters:
-    parts: dict[_Member, WaitReport] = field(default_factory=dict)
-
-    @property
-    def furthest(self) -> WaitReport:
-        """Processes report at different moments, so their stages may differ."""
-        return max(self.parts.values(), key=lambda wait: wait.stage)
+def _furthest(waiters: _Waiters) -> WaitReport:
+    """Processes report at different moments, so their stages may differ."""
+    return max(waiters.values(), key=lambda wait: wait.stage)
 
 
 def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
@@ -209,7 +205,7 @@ def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
     doing: dict[_Member, WaitReport] = {}
     for member, wait in _parts(status):
         key = _group_of(wait), wait.spec.instance_key
-        instances.setdefault(key, _Waiters()).parts[member] = wait
+        instances.setdefault(key, {})[member] = wait
         doing.setdefault(member, wait)
     forming = _forming(status)
     answered = {report.endpoint.incarnation for report in status.reports}
@@ -228,11 +224,11 @@ def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
 
     waits = []
     for instance in instances.values():
-        wait = instance.furthest
+        wait = _furthest(instance)
         spec, joined = wait.spec, len(wait.group.members)
-        others = [m for m in map(_member, wait.group.members) if m not in instance.parts]
+        others = [m for m in map(_member, wait.group.members) if m not in instance]
         if wait.stage == WaitReport.STAGE_FORMING:
-            come = forming[_group_of(wait)].parts
+            come = forming[_group_of(wait)]
             joined, names = len(come), {device for _, device in come}
             missing = [
                 absent((holders.get(device, wait.context), device), "has not joined")
@@ -253,8 +249,8 @@ def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
                 group_size=spec.group_size,
                 joined=joined,
                 stage=_STAGES.get(wait.stage, "unknown"),
-                waited=max(part.waited.ToMilliseconds() for part in instance.parts.values()) / 1e3,
-                waiting=_sorted_devices(list(instance.parts)),
+                waited=max(part.waited.ToMilliseconds() for part in instance.values()) / 1e3,
+                waiting=_sorted_devices(instance),
                 absent=missing,
             )
         )
@@ -277,9 +273,9 @@ def merge_groups(status: GetStatusResponse) -> list[GroupSummary]:
                     entry.error.message if broken else None,
                 )
     for id, joiners in _forming(status).items():
-        wait = joiners.furthest
+        wait = _furthest(joiners)
         key = None if wait.spec.private_keys else wait.spec.group_key
-        members = _sorted_devices(list(joiners.parts))
+        members = _sorted_devices(joiners)
         groups[id] = GroupSummary(wait.namespace, key, wait.spec.group_size, "forming", members)
     states = ("broken", "forming", "formed")
     return sorted(
@@ -300,7 +296,7 @@ def _forming(status: GetStatusResponse) -> dict[Hashable, _Waiters]:
     groups: dict[Hashable, _Waiters] = {}
     for member, wait in _parts(status):
         if wait.stage == WaitReport.STAGE_FORMING:
-            groups.setdefault(_group_of(wait), _Waiters()).parts[member] = wait
+            groups.setdefault(_group_of(wait), {})[member] = wait
     return groups
 
 
@@ -314,7 +310,7 @@ def _member(member: GroupMember) -> _Member:
     return member.endpoint.incarnation, member.device
 
 
-def _sorted_devices(members: Sequence[_Member]) -> list[str]:
+def _sorted_devices(members: Iterable[_Member]) -> list[str]:
     def order(name: str) -> tuple[str, int, str, int]:
         spec = DeviceSpec.from_string(name)
         return spec.job or "", spec.task or 0, spec.device_type or "", spec.device_index or 0

@@ -111,8 +111,7 @@ def _carry(link: Link, target: StreamTarget, hello: worker_pb2.Hello) -> tuple[b
     link.ended.on_done(cancel)
     target.superseded.on_done(cancel)
     try:
-        responses: Iterator[bytes] = stream
-        for data in responses:
+        for data in stream:
             if not answered:
                 answered, link.down_since = True, None
                 link.peer_versions = worker_pb2.Frame.FromString(data).hello.versions

@@ -12,11 +12,7 @@ from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.errors import (
-    InternalError,
-    OpmeshError,
-    ResourceExhaustedError,
-)
+from opmesh_runtime.base.errors import InternalError, OpmeshError, ResourceExhaustedError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise, after_all
 from opmesh_runtime.rpc import validation
@@ -31,6 +27,7 @@ _log = logging.getLogger(__name__)
 # items copy much, compile, or may run a finalizer of the user's.
 _BRIEF_BYTES = 16 << 10
 _BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
+_DONE = worker_pb2.Reply()
 
 
 class DecodedReply(NamedTuple):
@@ -245,9 +242,6 @@ class Link:
             request.fail(error if isinstance(error, OpmeshError) else InternalError(repr(error)))
         else:
             request.resolve(answer)
-
-
-_DONE = worker_pb2.Reply()
 
 
 class DrainState:

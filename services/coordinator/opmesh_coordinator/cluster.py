@@ -196,9 +196,8 @@ class Cluster:
     def _read_clock(self) -> None:
         """Precedes every event, since those that an outage caused may come ahead of the timer."""
         known = self._clock.cause
-        self._clock.advance(
-            time.monotonic(), len(self._subscribers.workers) + len(self._subscribers.clients)
-        )
+        callers = len(self._subscribers.workers) + len(self._subscribers.clients)
+        self._clock.advance(time.monotonic(), callers)
         if self._clock.cause:
             self._members.stall(self._clock.now + self._timing.recovery)
             self._contexts.stall(self._clock.now + self._timing.recovery)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
@@ -61,22 +60,18 @@ class Contexts:
     """
 
     def __init__(self) -> None:
-        self._live: dict[int, ContextRecord] = {}
+        self.records: dict[int, ContextRecord] = {}
         self._ended = RecentIds()
         self._grace_ends = -math.inf
 
     @property
     def live(self) -> tuple[int, ...]:
-        return tuple(self._live)
-
-    @property
-    def records(self) -> Mapping[int, ContextRecord]:
-        return self._live
+        return tuple(self.records)
 
     @property
     def deadline(self) -> float:
         """When `tick` next has something to do."""
-        first = min((context.expires for context in self._live.values()), default=math.inf)
+        first = min((context.expires for context in self.records.values()), default=math.inf)
         return max(first, self._grace_ends)
 
     def attach(
@@ -84,9 +79,9 @@ class Contexts:
     ) -> list[Action]:
         self._check_not_ended(id)
         actions: list[Action] = []
-        context = self._live.get(id)
+        context = self.records.get(id)
         if context is None:
-            context = self._live[id] = ContextRecord(namespace or f"{id:x}", lease, client)
+            context = self.records[id] = ContextRecord(namespace or f"{id:x}", lease, client)
             actions.append(AnnounceContexts(self.live))
         elif context.stream is not None:
             actions.append(EndStream(context.stream, superseded=True))
@@ -94,7 +89,7 @@ class Contexts:
         return [*actions, ConfirmAttach(stream)]
 
     def disconnect(self, stream: int, now: float) -> list[Action]:
-        for context in self._live.values():
+        for context in self.records.values():
             if context.stream == stream:
                 context.stream, context.expires = None, now + context.lease
         return []
@@ -110,13 +105,13 @@ class Contexts:
     def tick(self, now: float) -> list[Action]:
         if now < self._grace_ends:
             return []
-        expired = [id for id, context in self._live.items() if context.expires <= now]
+        expired = [id for id, context in self.records.items() if context.expires <= now]
         return self._end(expired) if expired else []
 
     def stream_of(self, id: int, recovering: bool) -> int:
         """The stream on which the context's client listens."""
         self._check_not_ended(id)
-        context = self._live.get(id)
+        context = self.records.get(id)
         if context is None and not recovering:
             raise NotFoundError(
                 f"The coordinator knows no context {id:x}, so it cannot reach that client. "
@@ -130,10 +125,10 @@ class Contexts:
         return context.stream
 
     def _end(self, ids: list[int]) -> list[Action]:
-        ended = [self._live.pop(id) for id in ids if id in self._live]
+        ended = [self.records.pop(id) for id in ids if id in self.records]
         for id in ids:
             self._ended.add(id)
-        emptied = {c.namespace for c in ended} - {c.namespace for c in self._live.values()}
+        emptied = {c.namespace for c in ended} - {c.namespace for c in self.records.values()}
         return [
             AnnounceContexts(self.live, tuple(ids)),
             *(EndStream(c.stream, superseded=False) for c in ended if c.stream is not None),

@@ -6,14 +6,14 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import grpc
+from grpc import Server, ServicerContext
 from prometheus_client import CollectorRegistry, Gauge
 
 from opmesh_coordinator import requests
-from opmesh_protos.v1 import groups_pb2, groups_pb2_grpc
-from opmesh_protos.v1.groups_pb2 import StoreKey
+from opmesh_protos.v1 import groups_pb2 as pb
+from opmesh_protos.v1 import groups_pb2_grpc
 from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
@@ -50,7 +50,7 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
         for name, description, read in gauges:
             Gauge(f"opmesh_coordinator_{name}", description, registry=registry).set_function(read)
 
-    def add_to_server(self, server: grpc.Server) -> None:
+    def add_to_server(self, server: Server) -> None:
         groups_pb2_grpc.add_GroupsServicer_to_server(self, server)
 
     def namespace_ended(self, namespace: str) -> None:
@@ -67,40 +67,29 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
         self._groups.close(error)
         self._store.close(error)
 
-    def Join(
-        self, request: groups_pb2.JoinRequest, context: grpc.ServicerContext
-    ) -> groups_pb2.JoinResponse:
+    def Join(self, request: pb.JoinRequest, rpc: ServicerContext) -> pb.JoinResponse:
         requests.check_join(request)
         joined = self._groups.join(request)
+        group = _await(joined, rpc, lambda: joined.fail(CancelledError("The RPC has ended.")))
+        return pb.JoinResponse(group=group)
 
-        def stop_waiting() -> None:
-            joined.fail(CancelledError("The RPC has ended."))
-
-        return groups_pb2.JoinResponse(group=_await(joined, context, stop_waiting))
-
-    def Leave(
-        self, request: groups_pb2.LeaveRequest, context: grpc.ServicerContext
-    ) -> groups_pb2.LeaveResponse:
+    def Leave(self, request: pb.LeaveRequest, rpc: ServicerContext) -> pb.LeaveResponse:
         self._groups.leave(requests.withdrawal(request))
-        return groups_pb2.LeaveResponse()
+        return pb.LeaveResponse()
 
-    def StoreSet(
-        self, request: groups_pb2.StoreSetRequest, context: grpc.ServicerContext
-    ) -> groups_pb2.StoreSetResponse:
+    def StoreSet(self, request: pb.StoreSetRequest, rpc: ServicerContext) -> pb.StoreSetResponse:
         self._store.set(request.key, request.value)
-        return groups_pb2.StoreSetResponse()
+        return pb.StoreSetResponse()
 
-    def StoreGet(
-        self, request: groups_pb2.StoreGetRequest, context: grpc.ServicerContext
-    ) -> groups_pb2.StoreGetResponse:
+    def StoreGet(self, request: pb.StoreGetRequest, rpc: ServicerContext) -> pb.StoreGetResponse:
         reader = self._store.get(request.key)
-        value = _await(reader, context, lambda: self._store.give_up(request.key, reader))
-        return groups_pb2.StoreGetResponse(value=value)
+        value = _await(reader, rpc, lambda: self._store.give_up(request.key, reader))
+        return pb.StoreGetResponse(value=value)
 
 
-def _await(promise: Promise[T], context: grpc.ServicerContext, give_up: Callable[[], None]) -> T:
+def _await(promise: Promise[T], rpc: ServicerContext, give_up: Callable[[], Any]) -> T:
     """`give_up` is called if the RPC ends first, and must settle the promise."""
-    if not promise.done and not context.add_callback(give_up):
+    if not promise.done and not rpc.add_callback(give_up):
         give_up()
     return promise.result()
 
@@ -119,7 +108,7 @@ class KeyValueStore:
     def __len__(self) -> int:
         return len(self._values)
 
-    def set(self, key: StoreKey, value: bytes) -> None:
+    def set(self, key: pb.StoreKey, value: bytes) -> None:
         validation.check_names(key)
         if len(value) > MAX_STORE_VALUE_BYTES:
             raise InvalidArgumentError(
@@ -144,7 +133,7 @@ class KeyValueStore:
         for reader in readers:
             reader.resolve(value)
 
-    def get(self, key: StoreKey) -> Promise[bytes]:
+    def get(self, key: pb.StoreKey) -> Promise[bytes]:
         """Settles once the key is set. A reader that loses interest calls `give_up`."""
         validation.check_names(key)
         reader: Promise[bytes] = Promise()
@@ -157,7 +146,7 @@ class KeyValueStore:
                 self._readers.setdefault(_plain(key), set()).add(reader)
         return reader
 
-    def give_up(self, key: StoreKey, reader: Promise[bytes]) -> None:
+    def give_up(self, key: pb.StoreKey, reader: Promise[bytes]) -> None:
         with self._lock:
             readers = self._readers.get(_plain(key), set())
             readers.discard(reader)
@@ -192,5 +181,5 @@ def _cost(key: _Key, value: bytes) -> int:
     return _ENTRY_BYTES + len(key[0]) + len(key[2]) + len(value)
 
 
-def _plain(key: StoreKey) -> _Key:
+def _plain(key: pb.StoreKey) -> _Key:
     return key.namespace, key.communicator, key.name

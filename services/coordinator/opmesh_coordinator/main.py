@@ -76,9 +76,8 @@ def start(
     cluster = Cluster(state, groups, timing)
     cleanup.callback(RecoveryProber(cluster, credentials, timing.recovery).close)
     cleanup.callback(cluster.close)
-    CoordinatorServicer(cluster, credentials, registry, server.mutual_tls).add_to_server(
-        server.grpc
-    )
+    servicer = CoordinatorServicer(cluster, credentials, registry, server.mutual_tls)
+    servicer.add_to_server(server.grpc)
     server.grpc.add_generic_rpc_handlers([Relay(cluster, credentials, registry)])
     groups.add_to_server(server.grpc)
     server.start(SERVICES)
@@ -91,22 +90,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return ServiceRunner("coordinator").run(given, _serve)
 
 
-def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
+def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     runner.log.task = "coordinator"
     settings = CoordinatorSettings.read(given)
-    mutual, certificates = settings.service.mutual_tls, settings.service.credentials.tls
+    mutual, credentials = settings.service.mutual_tls, settings.service.credentials
     if mutual is None:
-        mutual = certificates is not None and tls.has_authority(certificates)
+        mutual = credentials.tls is not None and tls.has_authority(credentials.tls)
     runner.open_metrics(settings.service)
     server = runner.bind(settings.service, mutual, settings.liveness_timeout)
     timing = Timing.of(settings.liveness_timeout)
-    cluster = start(
-        server,
-        settings.service.credentials,
-        runner.registry,
-        settings.state,
-        timing,
-        runner.cleanup,
-    )
+    cluster = start(server, credentials, runner.registry, settings.state, timing, runner.cleanup)
     runner.announce("coordinator", str(server.address))
     cluster.failed.result()

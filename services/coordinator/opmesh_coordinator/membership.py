@@ -222,17 +222,17 @@ class Membership:
                     name, address, "is not registered with this coordinator"
                 )
 
-        changed, admits = [], []
+        changed, assignments = [], []
         for name, address in new.items():
             old, stream = self.tasks.get(name), self._streams[found[address]]
             if old is not None and old.process == found[address]:  # Only the spelling differs.
                 changed.append(dataclasses.replace(old, address=address))
             else:
                 changed.append(self._callers[stream].as_task(name, address, new_id()))
-                admits.append(AssignTask(stream, changed[-1]))
+                assignments.append(AssignTask(stream, changed[-1]))
         displaced = [task for task in self.tasks.values() if holders.get(task.process) != task.name]
         left_out = [task.process for task in displaced if task.process not in holders]
-        admits += [AssignTask(self._streams[p], None) for p in left_out if p in self._streams]
+        assignments += [AssignTask(self._streams[p], None) for p in left_out if p in self._streams]
         spares = [process for process in (*self.head.spares, *left_out) if process not in holders]
         forgotten = set([p for p in spares if p not in self._streams][:-ABSENT_SPARES])
         self.head = Head(
@@ -240,7 +240,7 @@ class Membership:
         )
         lost = [self._as_lost(t, REMOVED) for t in displaced if t.alive]
         commit = self._commit(changed, [n for n in self.tasks if n not in update.addresses])
-        return [commit, *map(MarkLost, lost), *admits]
+        return [commit, *map(MarkLost, lost), *assignments]
 
     def leave(self, process: int) -> None:
         if (stream := self._streams.get(process)) is not None:
@@ -267,9 +267,7 @@ class Membership:
     def tick(self, now: float) -> list[MembershipAction]:
         if now < self.deadline:
             return []
-        self._extensions = {
-            process: until for process, until in self._extensions.items() if until > now
-        }
+        self._extensions = {p: until for p, until in self._extensions.items() if until > now}
         self.deadline = min(self._extensions.values(), default=math.inf)
         self._began_empty = self._stalled = self._rebuilding = False
         overdue = [task for task in self.awaited() if task.process not in self._extensions]
@@ -279,9 +277,7 @@ class Membership:
         return next((task for task in self.tasks.values() if task.process == process), None)
 
     def _earlier_at(self, address: str) -> list[TaskInfo]:
-        tasks = [
-            task for task in self.tasks.values() if address in (task.address, task.own_address)
-        ]
+        tasks = [t for t in self.tasks.values() if address in (t.address, t.own_address)]
         for task in tasks:
             if task.process in self._streams:
                 raise errors.address_taken(f"The live worker {task.name}", address)

@@ -70,11 +70,6 @@ def attachment(request: coordinator_pb2.AttachRequest) -> tuple[int, float, str,
     return context.id, lease_of(context), context.namespace, client
 
 
-def summons(request: coordinator_pb2.SummonRequest) -> tuple[int, common_pb2.Endpoint]:
-    validation.check_names(request)
-    return request.context, request.worker
-
-
 def check_join(request: groups_pb2.JoinRequest) -> None:
     validation.check_names(request)
     if not 1 <= request.spec.group_size <= MAX_GROUP_SIZE or not request.member.device:

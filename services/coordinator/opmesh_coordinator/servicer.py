@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
+from grpc import ServicerContext
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -22,6 +23,7 @@ from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_protos.v1 import coordinator_pb2_grpc, report_pb2
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.rpc import validation
 from opmesh_runtime.rpc.credentials import Credentials
 
 T = TypeVar("T")
@@ -59,34 +61,32 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         coordinator_pb2_grpc.add_CoordinatorServicer_to_server(self, server)
 
     def Register(
-        self, request: pb.RegisterRequest, context: grpc.ServicerContext
+        self, request: pb.RegisterRequest, rpc: ServicerContext
     ) -> Iterator[pb.RegisterResponse]:
         queue = self._cluster.register(requests.registering_worker(request))
-        yield from map(coalesce_register, self._batches(queue, context))
+        yield from map(coalesce_register, self._batches(queue, rpc))
 
-    def Resign(self, request: pb.ResignRequest, context: grpc.ServicerContext) -> pb.ResignResponse:
+    def Resign(self, request: pb.ResignRequest, rpc: ServicerContext) -> pb.ResignResponse:
         self._cluster.leave(request.process)
         return pb.ResignResponse()
 
     def GetRevision(
-        self, request: pb.GetRevisionRequest, context: grpc.ServicerContext
+        self, request: pb.GetRevisionRequest, rpc: ServicerContext
     ) -> pb.GetRevisionResponse:
         return pb.GetRevisionResponse(revision=self._cluster.revision())
 
     def GetServerDef(
-        self, request: pb.GetServerDefRequest, context: grpc.ServicerContext
+        self, request: pb.GetServerDefRequest, rpc: ServicerContext
     ) -> pb.GetServerDefResponse:
         return pb.GetServerDefResponse(server_def=self._cluster.server_def())
 
     def UpdateServerDef(
-        self, request: pb.UpdateServerDefRequest, context: grpc.ServicerContext
+        self, request: pb.UpdateServerDefRequest, rpc: ServicerContext
     ) -> pb.UpdateServerDefResponse:
         server_def = apply_update(self._cluster, requests.update(request), self._credentials)
         return pb.UpdateServerDefResponse(server_def=server_def)
 
-    def GetStatus(
-        self, request: pb.GetStatusRequest, context: grpc.ServicerContext
-    ) -> pb.GetStatusResponse:
+    def GetStatus(self, request: pb.GetStatusRequest, rpc: ServicerContext) -> pb.GetStatusResponse:
         response = self._cluster.status()
         with self._polls.open(describe.engines(response)) as poll:
             self._cluster.poll(poll.id)
@@ -94,31 +94,32 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         response.reports.extend(poll.reports())
         return response
 
-    def Report(self, request: pb.ReportRequest, context: grpc.ServicerContext) -> pb.ReportResponse:
+    def Report(self, request: pb.ReportRequest, rpc: ServicerContext) -> pb.ReportResponse:
         self._polls.answer(request.polls, request.report)
         return pb.ReportResponse()
 
     def Attach(
-        self, request: pb.AttachRequest, context: grpc.ServicerContext
+        self, request: pb.AttachRequest, rpc: ServicerContext
     ) -> Iterator[pb.AttachResponse]:
         queue = self._cluster.attach(*requests.attachment(request))
-        yield from map(coalesce_attach, self._batches(queue, context))
+        yield from map(coalesce_attach, self._batches(queue, rpc))
 
-    def Detach(self, request: pb.DetachRequest, context: grpc.ServicerContext) -> pb.DetachResponse:
+    def Detach(self, request: pb.DetachRequest, rpc: ServicerContext) -> pb.DetachResponse:
         self._cluster.detach(request.context)
         return pb.DetachResponse()
 
-    def Summon(self, request: pb.SummonRequest, context: grpc.ServicerContext) -> pb.SummonResponse:
-        self._cluster.summon(*requests.summons(request))
+    def Summon(self, request: pb.SummonRequest, rpc: ServicerContext) -> pb.SummonResponse:
+        validation.check_names(request)
+        self._cluster.summon(request.context, request.worker)
         return pb.SummonResponse()
 
-    def _watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _watch(self, request: pb.WatchRequest, rpc: ServicerContext) -> Iterator[bytes]:
         queue = self._cluster.watch()
-        for batch in self._batches(queue, context):
+        for batch in self._batches(queue, rpc):
             yield self._cluster.watch_response(queue, batch) + self._policy
 
-    def _batches(self, queue: MessageQueue[T], context: grpc.ServicerContext) -> Iterator[list[T]]:
-        if not context.add_callback(lambda: self._cluster.stream_ended(queue)):
+    def _batches(self, queue: MessageQueue[T], rpc: ServicerContext) -> Iterator[list[T]]:
+        if not rpc.add_callback(lambda: self._cluster.stream_ended(queue)):
             self._cluster.stream_ended(queue)
         return queue.batches(
             lambda: min(self._cluster.watcher_count * _PAUSE_PER_WATCHER, _LONGEST_PAUSE)

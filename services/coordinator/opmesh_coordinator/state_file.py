@@ -45,16 +45,13 @@ class StateFile:
                 isolation_level=None,
                 check_same_thread=False,
             )
+            try:
+                self.head, self.tasks = self._load()
+            except BaseException:
+                self._db.close()
+                raise
         except sqlite3.Error as cause:
             raise self._explain(cause) from None
-        try:
-            self.head, self.tasks = self._load()
-        except sqlite3.Error as cause:
-            self._db.close()
-            raise self._explain(cause) from None
-        except BaseException:
-            self._db.close()
-            raise
 
     def commit(self, change: Commit) -> None:
         """Returns once the whole change is on disk."""
@@ -112,9 +109,8 @@ class StateFile:
             raise self._damaged(f"it holds {len(tasks)} of its {head.tasks} tasks")
         if [task.name for task in tasks] != [name for name, *_ in rows]:
             raise self._damaged("a task is stored under another's name")
-        return Head(
-            head.version, filters_from_proto(head.device_filters), tuple(head.spares)
-        ), tasks
+        filters = filters_from_proto(head.device_filters)
+        return Head(head.version, filters, tuple(head.spares)), tasks
 
     def _verified(self, what: str, record: object, checksum: object) -> bytes:
         if not isinstance(record, bytes) or zlib.crc32(record) != checksum:

@@ -170,7 +170,7 @@ class TaskChangeLog:
     def __init__(self, tasks: Iterable[TaskInfo]) -> None:
         #: How many changes it has recorded.
         self.revision = 0
-        # The latest word on each task, and the revision that brought it, oldest first.
+        # The latest change of each task, and the revision that brought it, oldest first.
         self._latest: dict[str, tuple[int, bytes]] = {}
         self._present: dict[str, bytes] = {}
         self._removed: dict[str, int] = {}
@@ -188,9 +188,7 @@ class TaskChangeLog:
         """What has changed since then or, with None, every task."""
         if revision is None:
             return b"".join(self._present.values())
-        newer = itertools.takewhile(
-            lambda word: word[0] > revision, reversed(self._latest.values())
-        )
+        newer = itertools.takewhile(lambda c: c[0] > revision, reversed(self._latest.values()))
         return b"".join([piece for _, piece in newer])
 
     def forget_removals(self, revision: int) -> None:

@@ -133,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return ServiceRunner("worker").run(given, _serve)
 
 
-def _serve(given: flags.FlagValues, runner: ServiceRunner) -> None:
+def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     allocator.tune()
     settings = WorkerSettings.read(given)
     runner.open_metrics(settings.service)

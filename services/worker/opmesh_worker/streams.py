@@ -30,10 +30,8 @@ class EnqueueStream:
 
     def handler(self) -> Any:
         def serve(requests: Iterator[bytes], rpc: grpc.ServicerContext, write: Any) -> None:
-            try:
+            with error_codec.from_errors(rpc):
                 self._serve(requests, rpc, write)
-            except OpmeshError as error:
-                error_codec.abort(rpc, error)
             write(None)
 
         return writable_stream_handler(serve, self._deserialize)

@@ -14,12 +14,8 @@ import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import CancelToken, current_token
-from opmesh_runtime.base.errors import (
-    CancelledError,
-    InvalidArgumentError,
-    OpmeshError,
-)
+from opmesh_runtime.base.cancellation import CancelToken, current_token, on_cancel
+from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
@@ -136,12 +132,9 @@ def _cancelled_with(rpc: grpc.ServicerContext, context: Context | None) -> Itera
     gone = CancelledError("The RPC was cancelled, or its deadline passed.")
     if not rpc.add_callback(lambda: token.cancel(gone)):
         token.cancel(gone)
-    if context is not None:
-        context.token.add(token.cancel)
     outer = current_token.set(token)
     try:
-        yield
+        with on_cancel(context.token if context else None, token.cancel):
+            yield
     finally:
         current_token.reset(outer)
-        if context is not None:
-            context.token.remove(token.cancel)

@@ -10,7 +10,6 @@ import torch
 
 import opmesh as om
 from opmesh._tracing import scope
-from opmesh_runtime.engine import tracing
 from opmesh_runtime.tracing import recorder
 
 W0, W1, W2 = (f"/job:worker/task:{index}" for index in range(3))
@@ -79,7 +78,7 @@ def test_ops_copies_collectives_and_waits(cluster, path):
 
 def test_a_call_lies_inside_its_wait_although_the_workers_clock_differs(cluster, path):
     def set_clock(ahead):
-        recorder.now = tracing.now = lambda: time.perf_counter_ns() + ahead
+        recorder.now = lambda: time.perf_counter_ns() + ahead
 
     def nap():
         time.sleep(0.05)

@@ -13,12 +13,12 @@ def test_work_that_gets_no_thread_is_refused_unless_it_may_wait(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     pool, go_on, ran = threads._Pool(), threading.Event(), threading.Event()
-    pool.spawn((go_on.wait, "first"), may_wait=False)
+    pool.spawn(go_on.wait, "first", may_wait=False)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         with pytest.raises(ResourceExhaustedError, match="cannot start another thread"):
-            pool.spawn((ran.set, "refused"), may_wait=False)
-        pool.spawn((ran.set, "postponed"), may_wait=True)
+            pool.spawn(ran.set, "refused", may_wait=False)
+        pool.spawn(ran.set, "postponed", may_wait=True)
     assert not ran.is_set()
     go_on.set()
     assert ran.wait(60)

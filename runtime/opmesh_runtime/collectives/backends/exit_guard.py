@@ -24,25 +24,21 @@ class _ExitGuard:
         # No lock, as this is on the path of every collective: each access is atomic, and a thread
         # lists itself before it looks at the flag, whereas the exit does those the other way round.
         self._inside: set[int] = set()
-        self._exiting = False
+        self.exiting = False
         #: Owners of native objects, which are leaked at exit rather than destroyed.
         self.owners: set[object] = set()
 
     def __enter__(self) -> None:
         self._inside.add(threading.get_ident())
-        if self._exiting:
+        if self.exiting:
             self.__exit__()
             raise TransportError("this process is exiting")
 
     def __exit__(self, *_: object) -> None:
         self._inside.discard(threading.get_ident())
 
-    @property
-    def exiting(self) -> bool:
-        return self._exiting
-
     def shut(self) -> None:
-        self._exiting = True
+        self.exiting = True
         deadline = time.monotonic() + _MAX_WAIT
         while self._inside and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -9,6 +9,7 @@ only once every process has said, through the hosts, that its own part has ended
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -165,14 +166,13 @@ class SupervisedBackend:
     def close_when_done(self) -> None:
         """Closes it once every process has finished what was launched. It never blocks."""
         # The last exchange shows that all have heard how the one before it ended.
-        word = torch.zeros(1, dtype=torch.uint8, device="cpu")
         done: Promise[Tensor] = Promise()
         done.on_done(lambda _: self.close())
-        self._jobs.put(
-            _QueuedLaunch(
-                lambda: self._hosts.all_gather(word, _RELEASE_TIMEOUT), _RELEASE_TIMEOUT, done
-            )
-        )
+        barrier = functools.partial(self._barrier, _RELEASE_TIMEOUT)
+        self._jobs.put(_QueuedLaunch(barrier, _RELEASE_TIMEOUT, done))
+
+    def _barrier(self, timeout: float) -> CollectiveWork:
+        return self._hosts.all_gather(torch.zeros(1, dtype=torch.uint8, device="cpu"), timeout)
 
     def _stop(self, reason: str) -> None:
         if self._failure.fail(UnavailableError(reason)):
@@ -212,14 +212,13 @@ class SupervisedBackend:
             return False
         deadline = time.monotonic() + job.timeout + TIMEOUT_MARGIN
         result = self._await(job.launch(), deadline)
-        word = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        self._await(self._hosts.all_gather(word, job.timeout), deadline)
+        self._await(self._barrier(job.timeout), deadline)
         job.done.resolve(result)
         return True
 
-    def _await(self, transfer: CollectiveWork, deadline: float) -> Tensor:
+    def _await(self, work: CollectiveWork, deadline: float) -> Tensor:
         while True:
-            result = transfer.wait(WAIT_SLICE)
+            result = work.wait(WAIT_SLICE)
             # It comes before any abort here, so a result that has passed this is not an abort's.
             if self._failure.done:
                 raise TransportError("the communicator was closed")

@@ -12,6 +12,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
@@ -49,23 +50,21 @@ T = TypeVar("T")
 CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
+@dataclass(eq=False)
 class _ProcessGroupWork:
-    def __init__(
-        self, backend: ProcessGroupBackend, work: dist.Work, result: Callable[[], Tensor]
-    ) -> None:
-        self.work = work
-        self._backend = backend
-        self._result = result
+    backend: ProcessGroupBackend
+    work: dist.Work
+    result: Callable[[], Tensor]
 
     def wait(self, seconds: float) -> Tensor | None:
         with exit_guard:
             try:
-                if not self._backend.ends_within(self.work, seconds):
+                if not self.backend.ends_within(self.work, seconds):
                     return None
             except RuntimeError as error:
                 raise TransportError(_first_sentence(error)) from None
-        self._backend._pending.discard(self)
-        return self._result()
+        self.backend._pending.discard(self)
+        return self.result()
 
 
 class ProcessGroupBackend(abc.ABC):
@@ -142,10 +141,9 @@ class ProcessGroupBackend(abc.ABC):
         with self._lock, exit_guard:
             self._check_open()
             self._forget_finished()
-            work = getattr(self._group, method)(*arguments)
-            transfer = _ProcessGroupWork(self, work, result)
-            self._pending.add(transfer)
-        return transfer
+            launched = _ProcessGroupWork(self, getattr(self._group, method)(*arguments), result)
+            self._pending.add(launched)
+        return launched
 
     def _check_open(self) -> None:
         if self._closed.done:
@@ -177,9 +175,9 @@ class ProcessGroupBackend(abc.ABC):
                 time.sleep(WAIT_SLICE)
 
     def _forget_finished(self) -> None:
-        for transfer in list(self._pending):
-            if transfer.work.is_completed():
-                self._pending.discard(transfer)
+        for launched in list(self._pending):
+            if launched.work.is_completed():
+                self._pending.discard(launched)
 
 
 def _limit(timeout: float) -> timedelta:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,16 +43,12 @@ class SharedMemoryBackend:
         self.ready = resolved(None)
         self.fast_path = SharedMemoryFastPath(segment, rank, size)
         self._rank, self._size = rank, size
+        self._others = [other for other in range(size) if other != rank]
         start = SharedMemoryFastPath.bytes_for(size)
+        first, step = segment.address + start, shared_memory.SEMAPHORE_BYTES
         # By receiver, then by sender.
         self._signals = [
-            [
-                Semaphore(
-                    segment.address + start + (to * size + by) * shared_memory.SEMAPHORE_BYTES,
-                    segment,
-                )
-                for by in range(size)
-            ]
+            [Semaphore(first + (to * size + by) * step, segment) for by in range(size)]
             for to in range(size)
         ]
         slots = segment.bytes(start + _SIGNALS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
@@ -68,15 +64,14 @@ class SharedMemoryBackend:
     def initialize(self) -> None:
         """The process that made the segment calls it, before the others open that."""
         self.fast_path.initialize()
-        for row in self._signals:
-            for signal in row:
-                signal.initialize()
+        for signal in itertools.chain(*self._signals):
+            signal.initialize()
 
     def all_reduce(
         self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         source, result = borrowed or BorrowedBuffer(buffer), buffer.view(-1)
-        rank, size, others = self._rank, self._size, list(self._others())
+        rank, size, others = self._rank, self._size, self._others
         part = _SLOT_BYTES // buffer.element_size() // size
 
         def reduce() -> Tensor:
@@ -131,10 +126,8 @@ class SharedMemoryBackend:
     def all_to_all(
         self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
     ) -> CollectiveWork:
-        result, step = (
-            raw.huge_page_empty([sum(received)], torch.uint8, "cpu"),
-            _SLOT_BYTES // self._size,
-        )
+        result = raw.huge_page_empty([sum(received)], torch.uint8, "cpu")
+        step = _SLOT_BYTES // self._size
 
         def exchange() -> Tensor:
             lengths = self._next_slots()[:, :8].view(torch.int64)
@@ -180,9 +173,6 @@ class SharedMemoryBackend:
                     work()
                     del work  # Freeing a tensor is a native call too.
 
-    def _others(self) -> Iterator[int]:
-        return (other for other in range(self._size) if other != self._rank)
-
     def _next_slots(self) -> Tensor:
         """A row for each process."""
         self._slots.reverse()
@@ -201,9 +191,9 @@ class SharedMemoryBackend:
         return self._cells[key]
 
     def _barrier(self) -> None:
-        for other in self._others():
+        for other in self._others:
             self._signals[other][self._rank].post()
-        for other in self._others():
+        for other in self._others:
             signal = self._signals[self._rank][other]
             over = False  # One more wait follows, since it may have posted just before it left.
             while not signal.wait(WAIT_SLICE):

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.promise import Promise, resolved
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.collectives.control.rendezvous import GroupsClient
@@ -172,18 +171,6 @@ class BorrowedBuffer:
         with self._lock, no_dispatch():
             if self._borrowed:
                 self._values, self._borrowed = self._values.clone(), False
-
-    @contextlib.contextmanager
-    def released_on_cancel(self) -> Iterator[None]:
-        """A scope whose canceller releases it, since the lane goes on before the member notices."""
-        token = current_token.get()
-        try:
-            if token is not None:
-                token.add(self.release)
-            yield
-        finally:
-            if token is not None:
-                token.remove(self.release)
 
 
 class Gpu(NamedTuple):

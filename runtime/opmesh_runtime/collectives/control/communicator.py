@@ -29,20 +29,6 @@ from opmesh_runtime.tensors.raw import to_host
 class FormedGroup:
     """A group that has formed, as one process sees it."""
 
-    __slots__ = (
-        "confirmed",
-        "error",
-        "failed_keys",
-        "fast_path",
-        "group",
-        "layout",
-        "leader",
-        "leads",
-        "lost",
-        "processes",
-        "ranks",
-    )
-
     def __init__(self, group: Group, incarnation: int) -> None:
         self.group = group
         #: By incarnation, in rank order.
@@ -173,17 +159,10 @@ class Communicator:
             while (turn := self._take_turn(me)) is not None:
                 backend, this = turn
                 contributions = [this.contributions[rank] for rank in sorted(this.contributions)]
-                first, buffers = (
-                    contributions[0],
-                    [contribution.op.buffer for contribution in contributions],
-                )
-                timeout = max(contribution.timeout for contribution in contributions)
+                first, buffers = contributions[0], [each.op.buffer for each in contributions]
+                timeout = max(each.timeout for each in contributions)
                 launch = LaunchArgs(backend, buffers, first.layout, first.response.source, timeout)
-                if gpus := [
-                    contribution.gpu
-                    for contribution in contributions
-                    if contribution.gpu is not None
-                ]:
+                if gpus := [each.gpu for each in contributions if each.gpu is not None]:
                     this.launched.resolve(self._launch_from(gpus, first.op, launch))
                 else:
                     this.launched.resolve(first.op.launch(launch))

@@ -102,10 +102,8 @@ class _Reducing(CollectiveOp):
         self._reduction = reduction_for(op_of(spec), tensor.dtype)
         large = tensor.nbytes > FAST_PATH_BYTES and tensor.is_cpu
         if large and isinstance(self, _AllReduce) and self._reduction.needs_no_conversion(tensor):
-            self.buffer, self.borrowed = (
-                raw.huge_page_empty(tensor.shape, tensor.dtype, "cpu"),
-                BorrowedBuffer(tensor),
-            )
+            self.buffer = raw.huge_page_empty(tensor.shape, tensor.dtype, "cpu")
+            self.borrowed = BorrowedBuffer(tensor)
         else:
             self.buffer = self._reduction.stage(tensor)
 

@@ -20,13 +20,13 @@ from torch import Tensor
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
 from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base.cancellation import current_token, on_cancel
 from opmesh_runtime.base.collective_errors import listing, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control import member_call, negotiation
 from opmesh_runtime.collectives.control.backend import (
     FastPath,
-    Gpu,
     InProcessBackend,
     TransportError,
     default_stream,
@@ -59,19 +59,15 @@ def run(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
         with no_dispatch(), no_torch_function():
             if gpu is None or call.spec.implementation == "ring":
                 return _run_through_host(call, slot, tensor)
-            return _run_on_gpu(call, slot, tensor, gpu)
+            # The leader may still send the data through the host, for another member's sake.
+            call.gpu = gpu
+            with default_stream(tensor.device):
+                result = _run_in_place(call, slot, tensor)
+            return gpu.device.adopt(result)
     except RuntimeError as exception:  # Such as no memory for the result.
         if isinstance(exception, OpmeshError):
             raise
         raise classify(exception, f"{call.name} on {call.device}") from None
-
-
-def _run_on_gpu(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor, gpu: Gpu) -> Tensor:
-    """The leader may still send the data through the host, for another member's sake."""
-    call.gpu = gpu
-    with default_stream(tensor.device):
-        result = _run_in_place(call, slot, tensor)
-    return gpu.device.adopt(result)
 
 
 def _run_through_host(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
@@ -102,7 +98,8 @@ def _run_in_place(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -
     if spec.group_size > 1:
         if op.borrowed is None:
             return _run_with_peers(call, slot, tensor, op)
-        with op.borrowed.released_on_cancel():
+        # The canceller releases it, since the lane goes on before the member notices.
+        with on_cancel(current_token.get(), op.borrowed.release):
             return _run_with_peers(call, slot, tensor, op)
     if (formed := call.namespace.find_group(call.caller, spec)) is not None:
         negotiation.check_fit(call, formed)
@@ -173,8 +170,7 @@ def fail_in_advance(call: MemberCall, error: OpmeshError) -> None:
 
 
 def _no_input(call: MemberCall, error: OpmeshError) -> common_pb2.Error:
-    prefix = f"{call.name} failed, because {call.device} has no input for it: "
-    return with_prefix(error, prefix)
+    return with_prefix(error, f"{call.name} failed, because {call.device} has no input for it: ")
 
 
 def _enter(call: MemberCall, slot: OrderingSlot | None) -> FormedGroup:
@@ -196,11 +192,7 @@ def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
 
 
 def _try_fast_path(
-    fast_path: FastPath,
-    formed: FormedGroup,
-    call: MemberCall,
-    tensor: Tensor,
-    op: CollectiveOp,
+    fast_path: FastPath, formed: FormedGroup, call: MemberCall, tensor: Tensor, op: CollectiveOp
 ) -> Tensor | None:
     """The member's result, or None if the leader must decide. Each member has its own process."""
     spec = call.spec
@@ -229,7 +221,7 @@ def _try_fast_path(
 
 
 def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> Tensor:
-    communicator = _communicator(call, formed, contribution)
+    communicator = call.connect(contribution.response, formed)
     launched = communicator.contribute(contribution)
     deadline = max(call.deadline, time.monotonic() + member_call.ANSWER_GRACE)
     blame_deadline = math.inf
@@ -251,10 +243,10 @@ def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> 
         now = time.monotonic()
         if fault is not None:
             raise _failure(call, formed, communicator, fault)
-        if communicator.transport_error is not None:
+        if (cause := communicator.transport_error) is not None:
             blame_deadline = min(blame_deadline, now + BLAME_GRACE)
             if now >= blame_deadline:
-                call.report_fault(_transport_failure(call, formed, communicator), breaks=False)
+                call.report_fault(_transport_failure(call, formed, cause), breaks=False)
         elif now >= deadline:
             raise call.timeout_error(
                 f"on {call.device} for data from {listing(_peers(call, formed))}, "
@@ -267,7 +259,7 @@ def _launch_unattended(call: MemberCall, formed: FormedGroup, contribution: Cont
     """Every member must launch a numbered instance, or the communicator would be stuck."""
 
     def launch() -> None:
-        communicator = _communicator(call, formed, contribution)
+        communicator = call.connect(contribution.response, formed)
         communicator.contribute(contribution)
         if communicator.error is not None and not communicator.failed_group:
             call.report_fault(communicator.error, breaks=False)
@@ -283,13 +275,6 @@ def _check_while_moving(call: MemberCall, communicator: Communicator) -> None:
         if communicator.hub is not None and call.abort is not None:
             call.report_fault(error, breaks=False)
         raise
-
-
-def _communicator(
-    call: MemberCall, formed: FormedGroup, contribution: Contribution
-) -> Communicator:
-    call.communicator = contribution.response.communicator
-    return call.namespace.communicator(contribution.response, formed)
 
 
 def _failure(
@@ -315,13 +300,11 @@ def _peers(call: MemberCall, formed: FormedGroup) -> list[str]:
     return [peer.task for peer in peers if peer.incarnation != own.incarnation] or [own.task]
 
 
-def _transport_failure(
-    call: MemberCall, formed: FormedGroup, communicator: Communicator
-) -> UnavailableError:
+def _transport_failure(call: MemberCall, formed: FormedGroup, cause: str) -> UnavailableError:
     peers = _peers(call, formed)
     return UnavailableError(
         f"{call.name} failed, because {call.process.endpoint.task} could not exchange data "
-        f"with {listing(peers)} ({communicator.transport_error}). Check that they can reach "
+        f"with {listing(peers)} ({cause}). Check that they can reach "
         "each other on any TCP port, and issue it again on every member.",
         peers[0] if len(peers) == 1 else None,
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Withdrawal
+from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Withdrawal
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.cancellation import check_cancelled, current_token
@@ -17,7 +17,7 @@ from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_nam
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control.backend import Gpu
-from opmesh_runtime.collectives.control.communicator import FormedGroup
+from opmesh_runtime.collectives.control.communicator import Communicator, FormedGroup
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.process import Caller
 from opmesh_runtime.collectives.control.spec import timeout_of
@@ -100,6 +100,11 @@ class MemberCall:
             if task is not None:
                 raise member_lost(self.name, task)
 
+    def connect(self, response: CollectiveAnswer, formed: FormedGroup) -> Communicator:
+        """Takes up the communicator that the leader has named."""
+        self.communicator = response.communicator
+        return self.namespace.communicator(response, formed)
+
     def wait_until(self, promise: Promise[Any], deadline: float) -> bool:
         while not promise.wait(min(WAIT_SLICE, deadline - time.monotonic())):
             self.check()
@@ -155,12 +160,11 @@ class MemberCall:
             return error_codec.to_proto(abort)
         if isinstance(reason, UnavailableError):
             return error_codec.to_proto(reason)
-        return error_codec.to_proto(
-            CancelledError(
-                f"{self.name} was cancelled on {self.device} before any data moved. "
-                "The group still works: issue it again on every member."
-            )
+        cancelled = CancelledError(
+            f"{self.name} was cancelled on {self.device} before any data moved. "
+            "The group still works: issue it again on every member."
         )
+        return error_codec.to_proto(cancelled)
 
     def report_fault(self, error: OpmeshError, breaks: bool) -> None:
         """Retires its communicator, if it has one. With `breaks`, a user's group breaks too."""

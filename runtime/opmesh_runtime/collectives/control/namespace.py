@@ -106,8 +106,7 @@ class Namespace:
 
     def communicator(self, response: CollectiveAnswer, formed: FormedGroup) -> Communicator:
         identity, hub = response.communicator, None
-        communicator = self._communicators.get(identity)
-        if communicator is not None:
+        if (communicator := self._communicators.get(identity)) is not None:
             return communicator
         if response.hubs:
             rank = response.hubs[formed.layout.process]
@@ -117,10 +116,8 @@ class Namespace:
                 processes, backend = formed.processes, None
                 # Whatever rules out connecting also ends the member's wait.
                 if self._closed is None and formed.lost is None:
-                    endpoints = list(processes.values())
-                    backend = self.process.connect(
-                        self.name, identity, endpoints, response.ring, hub
-                    )
+                    peers = list(processes.values())
+                    backend = self.process.connect(self.name, identity, peers, response.ring, hub)
                 communicator = Communicator(identity, frozenset(processes), backend, hub)
                 self._communicators[identity] = communicator
                 if backend is None:

@@ -102,17 +102,10 @@ class LocalProcess:
 class Caller(Protocol):
     """The context that issues a collective, as collectives see it."""
 
-    @property
-    def id(self) -> int: ...
-
-    @property
-    def namespace(self) -> str: ...
-
-    @property
-    def eras(self) -> EraTracker: ...
-
-    @property
-    def recorder(self) -> Recorder | None: ...
+    id: int
+    namespace: str
+    eras: EraTracker
+    recorder: Recorder | None
 
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         """Does not block."""

@@ -56,16 +56,17 @@ class GroupRegistry:
     def join(self, request: JoinRequest) -> Promise[Group]:
         """Failing the promise does not give up the place. A join with its ticket takes over."""
         promise: Promise[Group] = Promise()
-        replaced: list[Promise[Group] | None] = []
+        replaced: Promise[Group] | None = None
 
         def event() -> list[JoinResult]:
-            replaced.append(self._joins.get(request.ticket))
+            nonlocal replaced
+            replaced = self._joins.get(request.ticket)
             self._joins[request.ticket] = promise
             return self._formation.join(request)
 
         self._apply(event)
-        for earlier in filter(None, replaced):
-            earlier.fail(CancelledError("Another call has taken this join over."))
+        if replaced is not None:
+            replaced.fail(CancelledError("Another call has taken this join over."))
         if self._closed is not None:
             promise.fail(self._closed)
         return promise
@@ -117,7 +118,7 @@ class GroupsClient:
     def address(self) -> str:
         return self._directory.address
 
-    def join(self, request: groups_pb2.JoinRequest) -> Promise[Group]:
+    def join(self, request: JoinRequest) -> Promise[Group]:
         return self._call("Join", request, None, lambda response: response.group)
 
     def leave(self, withdrawal: Withdrawal) -> None:
@@ -188,16 +189,13 @@ class GroupsClient:
         send()
         return promise
 
-    def _start(self, method: str, request: object, timeout: float | None) -> grpc.Future[Any]:
+    def _start(self, method: str, request: object, timeout: float | None) -> Any:
         credentials = self._directory.credentials
         if self._channel is None:
             self._channel = open_channel(self.address, credentials)
             self._stub = groups_pb2_grpc.GroupsStub(self._channel)
         rpc = getattr(self._stub, method)
-        future: grpc.Future[Any] = rpc.future(
-            request, timeout=timeout, metadata=credentials.metadata
-        )
-        return future
+        return rpc.future(request, timeout=timeout, metadata=credentials.metadata)
 
     def _forget(self, promise: Promise[Any], future: grpc.Future[Any]) -> None:
         future.cancel()

@@ -138,7 +138,7 @@ class Collectives:
         """Has an instance that this member will not issue fail for any other that does.
 
         Nothing has failed yet, so nothing is counted. All members must be past the instances with
-        lower keys that this one has forestalled. Never blocks.
+        lower keys that this one has failed in advance. Never blocks.
         """
         member.fail_in_advance(MemberCall(self._namespace(caller), caller, device, spec), error)
 

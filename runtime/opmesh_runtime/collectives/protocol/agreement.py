@@ -128,9 +128,8 @@ class Agreement:
         if instance is None:
             return []
         if withdrawal.HasField("waited"):
-            error = error_codec.to_proto(
-                _timed_out(instance, withdrawal.waited.ToNanoseconds() / 1e9)
-            )
+            seconds = withdrawal.waited.ToNanoseconds() / 1e9
+            error = error_codec.to_proto(_timed_out(instance, seconds))
             if not instance.group.private_keys:
                 return self.retire(Retirement(error=error, group=instance.group, breaks=True))
         else:
@@ -191,17 +190,14 @@ class Agreement:
             processes[endpoint.incarnation] = endpoint
             epochs[endpoint.incarnation] = announcement.epoch
         ring, hubs = choose_path(announcements)
-        key = _CommunicatorKey(
-            tuple(processes), ring, tuple([announcements[hub].gpu for hub in hubs])
-        )
+        gpus = tuple([announcements[hub].gpu for hub in hubs])
+        key = _CommunicatorKey(tuple(processes), ring, gpus)
 
         actions: list[Action] = []
         communicator = self._communicators.get(key)
         if communicator is not None and communicator.epochs != list(epochs.values()):
-            error = AbortedError("another member closed its context")
-            actions += self.retire(
-                Retirement(communicator=communicator.id, error=error_codec.to_proto(error))
-            )
+            error = error_codec.to_proto(AbortedError("another member closed its context"))
+            actions += self.retire(Retirement(communicator=communicator.id, error=error))
             communicator = None
         if communicator is None:
             communicator = self._communicators[key] = _CommunicatorRecord(
@@ -271,10 +267,8 @@ def _name(instance: _Instance) -> str:
 
 
 def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
-    members = instance.group.members
-    absent = [
-        member.device for rank, member in enumerate(members) if rank not in instance.announced
-    ]
+    members, came = instance.group.members, instance.announced
+    absent = [member.device for rank, member in enumerate(members) if rank not in came]
     state = "is alive but has" if len(absent) == 1 else "are alive but have"
     return timed_out(
         _name(instance),
