@@ -11,7 +11,7 @@ import torch
 
 from opmesh._execution.body import BodyContext
 from opmesh._execution.captures import CaptureGuard
-from opmesh._serialization import compiled, hooks
+from opmesh._serialization import hooks, reducers
 from opmesh._serialization.pickling import PayloadUnpickler, is_plain
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves, remote
@@ -66,7 +66,7 @@ class Inputs:
         self._awaited: dict[int, list[torch.Tensor]] = {}
         self._copy: _LoadedFunction | None = None
         self._lazy = True
-        self._function_pool: compiled.FunctionPool | None = None
+        self._function_pool: reducers.FunctionPool | None = None
 
     def function(self) -> Callable[..., Any]:
         call = self.call
@@ -74,7 +74,7 @@ class Inputs:
         copy: _LoadedFunction | None = None
         if call.call.compiles:
             last = self.body.client.compiled.pop((call.device.name, call.call.name), None)
-            number, copy, self._function_pool = last or (0, None, compiled.FunctionPool())
+            number, copy, self._function_pool = last or (0, None, reducers.FunctionPool())
             copy = copy if number == call.call.copy else None
         elif copies := call.function.loaded.get(call.device):
             copy = copies.pop(call.call.copy, None)
@@ -236,7 +236,7 @@ class _InputUnpickler(PayloadUnpickler):
         super().__init__(data, [slot.content for slot in slots])
         self._inputs, self.slots, self._open_references = inputs, slots, open_references
         self._own_generators = own_generators
-        self.function_pool: compiled.FunctionPool | None = None
+        self.function_pool: reducers.FunctionPool | None = None
         #: The slots whose handles arrive as copies.
         self.copied: set[int] = set()
 

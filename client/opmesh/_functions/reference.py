@@ -30,7 +30,7 @@ class Ref(Generic[T]):
 
     def __repr__(self) -> str:
         device = self._handle.device
-        return f"<Ref to an object on {device.name}{device.peer.fate}>"
+        return f"<Ref to an object on {device.name}{device.peer.repr_suffix}>"
 
     if not TYPE_CHECKING:  # A type checker is to go on refusing unknown attributes.
 

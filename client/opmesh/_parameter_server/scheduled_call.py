@@ -178,7 +178,7 @@ class SchedulerWorker:
     @property
     def available(self) -> bool:
         """Whether it is neither lost nor leaving."""
-        return self.device.peer.parting is None
+        return self.device.peer.unavailable is None
 
     def attempt(
         self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]

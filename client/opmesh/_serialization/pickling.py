@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from opmesh._serialization import compiled, diagnostics, hooks, reducers
+from opmesh._serialization import diagnostics, hooks, reducers
 from opmesh._session import amp, user_code
 from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
@@ -124,7 +124,7 @@ class PayloadPickler(user_code.BasePickler):
         if kind is OrderedDict:
             return hooks.reduce_table(obj) if obj and hooks.is_table(obj) else NotImplemented
         if kind is CodeType:
-            self.compiles |= compiled.may_compile(obj)
+            self.compiles |= reducers.may_compile(obj)
             # cloudpickle drops the file's name, and a worker's traceback would not say where.
             make, parts = self.dispatch_table[CodeType](obj)
             return make, tuple(obj.co_filename if _is_no_file(p) else p for p in parts)
@@ -190,13 +190,13 @@ class PayloadPickler(user_code.BasePickler):
 
     def _compiled(self, obj: Any) -> Any:
         self.compiles = True
-        return compiled.reduce(obj)
+        return reducers.reduce_compiled(obj)
 
     def by_value(self, code: Any) -> None:
         """Is called with each function, class and module of the user's own."""
         if isinstance(code, type):
             user_code.note_sent(code)
-            self.compiles |= compiled.may_be_compiled(code)
+            self.compiles |= reducers.may_be_compiled(code)
 
 
 class _DiagnosingPickler(PayloadPickler):

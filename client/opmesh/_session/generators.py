@@ -57,10 +57,12 @@ def _with_lists(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
+# How many captured generators are remembered.
 _KEPT = 256
 
-_lock = threading.Lock()  # Guards every table of this module's.
-#: By id, since few of them take weak references. Holding one keeps its id from being used again.
+_lock = threading.Lock()  # Guards `_names`, and the table of each `CapturedGenerators`.
+#: The names of captured generators. They are by id, since few generators take weak references.
+#: Holding one keeps its id from being used again.
 _names: OrderedDict[int, tuple[Any, int]] = OrderedDict()
 
 

@@ -57,12 +57,12 @@ class Peer:
         return self.link.drain.announced.done
 
     @property
-    def parting(self) -> OpmeshError | None:
+    def unavailable(self) -> OpmeshError | None:
         """Why it is gone or is about to go, if it is."""
         return self.link.error or self.link.drain.announced.error
 
     @property
-    def fate(self) -> str:
+    def repr_suffix(self) -> str:
         """For the end of a `repr`: why what it held is gone, or nothing."""
         return ", closed" if self.client.closed else ", lost" if self.link.error else ""
 

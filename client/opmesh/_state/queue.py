@@ -38,7 +38,7 @@ class FIFOQueue:
 
     def __repr__(self) -> str:
         device = self._handle.device
-        return f"<FIFOQueue on {device.name}{device.peer.fate}>"
+        return f"<FIFOQueue on {device.name}{device.peer.repr_suffix}>"
 
     def enqueue(self, x: Any) -> None:
         """Adds a copy of a tensor or any picklable value. It waits while the queue is full."""

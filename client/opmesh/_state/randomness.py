@@ -53,7 +53,7 @@ class Generator:
 
     def __repr__(self) -> str:
         device = self._state._handle.device
-        return f"<Generator on {device.name}{device.peer.fate}>"
+        return f"<Generator on {device.name}{device.peer.repr_suffix}>"
 
     @property
     def state(self) -> Variable:

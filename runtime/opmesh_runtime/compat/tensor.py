@@ -15,8 +15,6 @@ from torch._utils import _get_obj_state, _set_obj_state
 
 #: A counter that each write in place raises. It raises an error for an inference tensor.
 version: Callable[[Tensor], int] = attrgetter("_version")
-#: The tensor of which this one is a view, or None.
-view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 #: The address of the C++ object behind a tensor or a storage.
 impl_id: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage

@@ -21,6 +21,8 @@ _C: Any = torch._C
 
 
 class _Setting(NamedTuple):
+    """One setting, with PyTorch's default for it."""
+
     name: str
     default: Any
     get: Callable[[], Any]

@@ -11,7 +11,6 @@ def test_a_view_shares_the_version_and_the_storage_of_its_base():
     view, before = base[1:], compat.version(base)
     view.add_(1)
     assert compat.version(base) == before + 1
-    assert compat.view_base(view) is base and compat.view_base(base) is None
     assert compat.storage_id(view) == compat.storage_id(base) != compat.storage_id(base.clone())
     assert compat.impl_id(view) != compat.impl_id(base)
     assert compat.impl_id(base.untyped_storage()) == compat.storage_id(base)

@@ -81,7 +81,7 @@ class TrainingController:
     def describe(self) -> str:
         """Where its replicas are. It takes no lock, since the holder may be waiting for a run."""
         devices = self._replicas.ranks
-        names = [short_task(device.name) for device in devices if not device.peer.fate]
+        names = [short_task(device.name) for device in devices if not device.peer.repr_suffix]
         count = len(devices if self.client.closed else names)
         text = f"on {count} replica{'' if count == 1 else 's'}"
         if self.client.closed:
@@ -191,7 +191,7 @@ class TrainingController:
                         raise exception_for(errors)
                     return list(map(take, answers))
                 except UnavailableError:
-                    if not any(device.peer.parting for device in self._replicas.members):
+                    if not any(device.peer.unavailable for device in self._replicas.members):
                         raise
 
     def check_alike(self, handles: Sequence[Any]) -> None:
@@ -230,7 +230,7 @@ class TrainingController:
         if self.selector.changed():
             replicas.offered = self.selector.devices()
         for device in {*replicas.members, *replicas.offered}:
-            if (error := device.peer.parting) is not None:
+            if (error := device.peer.unavailable) is not None:
                 lost = device.peer.link.error is not None
                 replicas.on_parting(device, error, lost=lost, draining=device.peer.leaving)
 

@@ -30,7 +30,7 @@ class DeviceSelector:
 
     def devices(self) -> list[PeerDevice]:
         """Those that are up and mean to stay, in the order of their ranks."""
-        return [device for device in self._devices if device.peer.parting is None]
+        return [device for device in self._devices if device.peer.unavailable is None]
 
     def changed(self) -> bool:
         """Whether `devices` may have gained any since it was last called. It is quick."""
@@ -98,7 +98,7 @@ class JobSelector(DeviceSelector):
             if kind == self._type:
                 with contextlib.suppress(OpmeshError):
                     devices.append(self._client.peer(task.endpoint).device(name))
-        return [device for device in devices if device.peer.parting is None]
+        return [device for device in devices if device.peer.unavailable is None]
 
     def changed(self) -> bool:
         return self._client.tasks() is not self._seen
