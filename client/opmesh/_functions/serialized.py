@@ -29,7 +29,7 @@ _copies = itertools.count(1)
 _in_use: weakref.WeakValueDictionary[bytes, SerializedFunction] = weakref.WeakValueDictionary()
 
 
-class _FunctionPacker(PayloadPickler):
+class _FunctionPickler(PayloadPickler):
     """Keeps plain tensors with the function, and numbers what each call supplies from -1 down."""
 
     def __init__(self, read_only: bool) -> None:
@@ -66,7 +66,7 @@ class SerializedFunction:
         self._watch = (
             CaptureGuard(function) if reused else None
         )  # First, so that it misses no change.
-        pickler = _FunctionPacker(self.read_only)
+        pickler = _FunctionPickler(self.read_only)
         if self._watch is not None:
             pickler.namespaces = self._watch.namespaces()
         data = pickler.pack(function, f"The function {name}")

@@ -20,7 +20,7 @@ from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.skeleton import (
     AssembledObjects,
     Skeleton,
-    SkeletonPacker,
+    SkeletonPickler,
     TensorSlot,
     place_tensors,
 )
@@ -56,7 +56,7 @@ class ServerState:
         """`loads` has the bytes on each server so far."""
         self.id = random_id()
         self._on_drop = partial(on_drop, self.id)
-        pickler = SkeletonPacker(objects)
+        pickler = SkeletonPickler(objects)
         contents = place_tensors(pickler, loads)
         homes = {content.server for content in contents if isinstance(content, TensorSlot)}
         servers = tuple(s for s in loads if s in homes) or (min(loads, key=loads.__getitem__),)

@@ -60,7 +60,7 @@ class Skeleton(NamedTuple):
         return [content for content in self.contents if isinstance(content, StateAddress)]
 
 
-class SkeletonPacker(PayloadPickler):
+class SkeletonPickler(PayloadPickler):
     """Takes the user's objects apart, and changes nothing in them."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
@@ -118,7 +118,7 @@ class AssembledObjects:
             else _here(c)
             for i, c in enumerate(skeleton.contents)
         ]
-        builder = _SkeletonUnpacker(skeleton.data, contents)
+        builder = _SkeletonUnpickler(skeleton.data, contents)
         self.objects: list[Any]
         self.optimizers: list[Optimizer]
         self.objects, self.optimizers = builder.unpack()
@@ -136,7 +136,7 @@ def settings_of(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-class _SkeletonUnpacker(PayloadUnpickler):
+class _SkeletonUnpickler(PayloadUnpickler):
     """Loads a skeleton around tensors that may be parameters already."""
 
     def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
@@ -186,7 +186,7 @@ def _content(item: Any, kinds: dict[int, Any]) -> Any:
     return TensorSlot(kinds.get(id(item), "other"), content.shape, strides, content.dtype)
 
 
-def place_tensors(pickler: SkeletonPacker, loads: dict[str, int]) -> list[Any]:
+def place_tensors(pickler: SkeletonPickler, loads: dict[str, int]) -> list[Any]:
     """The contents with a server in each slot: the largest first, each on the emptiest server."""
     contents, loads = list(pickler.contents), dict(loads)
     slots = {

@@ -212,7 +212,6 @@ def _not_moved(tensor: RemoteTensor, call: str) -> InvalidArgumentError:
 
 def wrap(handle: Handle, cls: type[RemoteTensor] = RemoteTensor) -> RemoteTensor:
     meta = handle.meta
-    tensor: RemoteTensor
     if meta.sparse:
         tensor = make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, layout=torch.sparse_coo)
     else:
@@ -221,7 +220,7 @@ def wrap(handle: Handle, cls: type[RemoteTensor] = RemoteTensor) -> RemoteTensor
             set_conj(tensor, meta.conjugate)
             set_neg(tensor, meta.negative)
     tensor._handle = handle
-    return tensor
+    return tensor  # type: ignore[no-any-return]
 
 
 def adopt(tensor: RemoteTensor, handle: Handle) -> None:
