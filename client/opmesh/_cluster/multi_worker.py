@@ -13,11 +13,10 @@ from datetime import timedelta
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from opmesh import config
 from opmesh._cluster import connection
 from opmesh._cluster.processes import ReapedProcesses, ServiceProcess, environment
 from opmesh._cluster.resolver import ProcessRole, device_choice
-from opmesh._session import process, user_code
+from opmesh._session import config, process, user_code
 from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.base.errors import (
@@ -103,21 +102,24 @@ class MultiWorkerProcess:
         return service
 
     def _host(self) -> Address:
-        """Starts the coordinator."""
-        role = self.role
-        listen = role.binding(role.coordinator).listen
-        if not role.through_store:
+        """Starts the coordinator, and returns its address."""
+        known = self.role.coordinator
+        listen = self.role.binding(known).listen
+        if not self.role.through_store:
             self._coordinator = self._start("coordinator", f"--listen={listen}")
-            return role.coordinator
+            return known
+        # Any port that is worked out from MASTER_PORT may be another job's. So the coordinator
+        # takes a free one, and the other processes read it from torchrun's store.
         self._coordinator = self._start("coordinator", f"--listen={Address(listen.host, 0)}")
         port = Address.parse(self._coordinator.ready.address).port
-        return _announce_port(role.coordinator, port)
+        _store(known).set(_KEY, str(port))
+        return Address(known.host, port)
 
     def _find(self) -> Address:
         if not self.role.through_store:
             return self.role.coordinator
         with self._needing_the_chief():
-            return _find_coordinator(self.role.coordinator, self._credentials, JOIN_SECONDS)
+            return _find_coordinator(self.role.coordinator, self._credentials)
 
     def _connect(self) -> connection.Connection:
         address, client = self._address, process.client()
@@ -187,13 +189,13 @@ class MultiWorkerProcess:
 
     def _outlive_peers(self, coordinator: ServiceProcess) -> None:
         def gone(tasks: Mapping[str, TaskInfo]) -> bool:
-            return not any(name in tasks and tasks[name].alive for name in self.role.tasks[1:])
+            others = (tasks[name] for name in self.role.tasks[1:] if name in tasks)
+            return bool(tasks) and not any(task.alive for task in others)
 
-        directory = Directory(str(self._address), self._credentials)
-        with contextlib.closing(directory):
+        with contextlib.closing(Directory(str(self._address), self._credentials)) as directory:
             directory.start()
             while coordinator.how_it_ended() is None:
-                if directory.wait_for(lambda tasks: bool(tasks) and gone(tasks), 1.0):
+                if directory.wait_for(gone, 1.0):
                     return
 
 
@@ -231,26 +233,16 @@ def _lost(task: str, reason: str) -> UnavailableError:
     )
 
 
-def _announce_port(master: Address, port: int) -> Address:
-    """Writes the chief's port in torchrun's store, and returns the coordinator's address.
-
-    Any port that is worked out from MASTER_PORT may be another job's. So the coordinator takes a
-    free one, and the other processes read it from the store.
-    """
-    _store(master).set(_KEY, str(port))
-    return Address(master.host, port)
-
-
-def _find_coordinator(master: Address, credentials: Credentials, timeout: float) -> Address:
+def _find_coordinator(master: Address, credentials: Credentials) -> Address:
     """Waits for a port that answers, since the store outlives torchrun's restarts of the job."""
     store = _store(master)
-    for _ in Backoff(_POLL_SECONDS, timeout=timeout):
+    for _ in Backoff(_POLL_SECONDS, timeout=JOIN_SECONDS):
         if store.check([_KEY]):
             address = Address(master.host, int(store.get(_KEY)))
             with contextlib.closing(Directory(str(address), credentials)) as directory:
                 if directory.try_connect(_CONNECT_SECONDS):
                     return address
-    raise UnavailableError(f"No coordinator was announced at {master} in {timeout:g} s.")
+    raise UnavailableError(f"No coordinator was announced at {master} in {JOIN_SECONDS:g} s.")
 
 
 def _store(master: Address) -> TCPStore:
