@@ -19,7 +19,7 @@ from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.service.flags import Flag
-from opmesh_runtime.service.settings import read_credentials
+from opmesh_runtime.service.settings import TLS_CLIENT_FLAGS, read_credentials
 
 _ADDRESS: Flag[Address | None] = Flag(
     "--address", "HOST:PORT", Address.parse, None, "the coordinator (default: OPMESH_ADDRESS)"
@@ -34,7 +34,9 @@ class CoordinatorChannel:
     def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(_ADDRESS.name, metavar=_ADDRESS.value, help=_ADDRESS.help)
         options.add_token_file(parser)
-        options.add_tls(parser)
+        for flag in TLS_CLIENT_FLAGS:
+            described = f"{flag.help} [{flag.variable}]"
+            parser.add_argument(flag.name, metavar=flag.value, help=described)
         options.add_json(parser)
 
     def __init__(self, arguments: argparse.Namespace) -> None:

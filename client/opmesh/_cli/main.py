@@ -32,8 +32,7 @@ def parser() -> argparse.ArgumentParser:
     from opmesh._cli import evict, run, server_def, status, up
 
     top = argparse.ArgumentParser(
-        prog="opmesh",
-        description="One Python program drives PyTorch on a cluster of gRPC workers.",
+        prog="opmesh", description="One Python program drives PyTorch on a cluster of gRPC workers."
     )
     version = f"opmesh {importlib.metadata.version('opmesh')}"
     top.add_argument("--version", action="version", version=version)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.settings import TLS_CLIENT_FLAGS, TOKEN_FILE, TOKEN_VARIABLE
+from opmesh_runtime.service.settings import TOKEN_FILE, TOKEN_VARIABLE
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -53,18 +53,10 @@ def add_token_file(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_tls(parser: argparse.ArgumentParser) -> None:
-    for flag in TLS_CLIENT_FLAGS:
-        help = f"{flag.help} [{flag.variable}]"
-        parser.add_argument(flag.name, metavar=flag.value, help=help)
-
-
 def given(arguments: argparse.Namespace) -> FlagValues:
     """For reading the token and TLS from the same places as a service does."""
-    flags = {f"--{name.replace('_', '-')}": value for name, value in vars(arguments).items()}
-    return FlagValues(
-        {name: text for name, text in flags.items() if isinstance(text, str)}, os.environ
-    )
+    texts = {name: text for name, text in vars(arguments).items() if isinstance(text, str)}
+    return FlagValues({f"--{n.replace('_', '-')}": text for n, text in texts.items()}, os.environ)
 
 
 def _count(text: str) -> int:

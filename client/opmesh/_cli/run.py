@@ -17,6 +17,11 @@ from opmesh._cli import options
 from opmesh._cluster.processes import ProcessLauncher, without_tls
 from opmesh_runtime.base.errors import InvalidArgumentError
 
+_RELAYED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_POLL_SECONDS = 0.02
+#: How long a script has to end after SIGTERM or SIGHUP.
+_GRACE_SECONDS = 10.0
+
 
 def add_to(commands: options.Commands) -> None:
     parser = commands.add_parser(
@@ -67,12 +72,6 @@ def _check_script(command: list[str]) -> None:
     else:
         return
     raise InvalidArgumentError(f"Cannot run {path}: {problem}. Give the path of a Python script.")
-
-
-_RELAYED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-_POLL_SECONDS = 0.02
-#: How long a script has to end after SIGTERM or SIGHUP.
-_GRACE_SECONDS = 10.0
 
 
 class Script:

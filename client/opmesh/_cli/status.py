@@ -27,6 +27,8 @@ from opmesh_runtime.status.summary import (
 
 _REFRESH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_MAX_GROUPS = 30
+_NOTHING = "-"
 
 
 def add_to(commands: options.Commands) -> None:
@@ -68,10 +70,6 @@ def _page(coordinator: CoordinatorChannel, arguments: argparse.Namespace) -> str
     if not arguments.json:
         return render(summary)
     return json.dumps(dataclasses.asdict(summary), indent=None if arguments.watch else 2)
-
-
-_MAX_GROUPS = 30
-_NOTHING = "-"
 
 
 def render(summary: Summary) -> str:

@@ -8,7 +8,6 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from types import TracebackType
 from typing import NoReturn, Self
 
 from opmesh._collectives.options import integer
@@ -61,12 +60,7 @@ class Connection:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._close(finish=error is None)
 
     def __repr__(self) -> str:

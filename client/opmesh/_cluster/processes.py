@@ -24,6 +24,8 @@ from opmesh_runtime.service.settings import TLS_VARIABLES
 
 # These would be about some other cluster. The services' other variables are overridden by flags.
 _NOT_INHERITED = ("ADDRESS", "ADVERTISE", "INSECURE", "METRICS_PORT", "TASK", "TOKEN_FILE")
+#: How long a service has to say that it is ready.
+START_SECONDS = 300.0
 
 
 class ProcessLauncher(ClusterLauncher):
@@ -90,23 +92,15 @@ class ReapedProcesses:
     does not reach it. The caller lets in one thread at a time.
 
     Args:
-        last_will: What the reaper runs if this process dies without closing the group.
+        cleanup_command: What the reaper runs if this process dies without closing the group.
     """
 
     def __init__(self, cleanup_command: Sequence[str] = ()) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="opmesh-"))
-        program = Path(__file__).with_name("reaper.py")
+        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
         try:
             self._reaper = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    program,
-                    str(os.getpid()),
-                    self.folder,
-                    *cleanup_command,
-                ],
+                [*program, str(os.getpid()), self.folder, *cleanup_command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 bufsize=0,
@@ -152,24 +146,13 @@ class ReapedProcesses:
                 pass
 
 
-START_SECONDS = 300.0
-
-
 class ServiceProcess:
-    """One service, which starts when this is made. Its maker calls `wait_ready` or `abandon`.
-
-    Attributes:
-        ready: What it reported, once `wait_ready` has returned.
-    """
+    """A `LaunchedService` that is a subprocess, and reports on a pipe."""
 
     ready: readiness.Ready
 
     def __init__(
-        self,
-        group: ReapedProcesses,
-        role: str,
-        arguments: Sequence[str],
-        environ: Mapping[str, str],
+        self, group: ReapedProcesses, role: str, flags: Sequence[str], environ: Mapping[str, str]
     ) -> None:
         self._role = role
         read_end, write_end = os.pipe()
@@ -177,7 +160,7 @@ class ServiceProcess:
         # -P keeps files in the current folder from shadowing what the service imports.
         command = [sys.executable, "-P", "-m", f"opmesh_{role}", f"--ready-fd={write_end}"]
         try:
-            self._process = group.start([*command, *arguments], environ, write_end)
+            self._process = group.start([*command, *flags], environ, write_end)
         except BaseException:
             self._pipe.close()
             raise
@@ -187,7 +170,6 @@ class ServiceProcess:
         self.title = f"process {self.pid}"
 
     def wait_ready(self) -> None:
-        """Raises the service's own reason if it cannot start, and leaves it dead."""
         try:
             outcome = self._read_report()
             if isinstance(outcome, OpmeshError):
@@ -199,7 +181,6 @@ class ServiceProcess:
             raise
 
     def how_it_ended(self) -> str | None:
-        """A clause such as "exited with code 1", or None while it runs."""
         code = self._process.poll()
         return None if code is None else describe_exit(code)
 

@@ -31,9 +31,8 @@ class ClusterResolver:
         task_type: str | None = None,
         task_id: int | None = None,
     ) -> None:
-        self._cluster_spec = normalize_jobs(
-            ClusterSpec({} if cluster_spec is None else cluster_spec)
-        )
+        given = ClusterSpec({} if cluster_spec is None else cluster_spec)
+        self._cluster_spec = normalize_jobs(given)
         jobs = self._cluster_spec.as_dict()
         task_type = task_type.strip() if isinstance(task_type, str) else task_type
         self._task_type = None if task_type is None else normalize_job(check_job(task_type), jobs)

@@ -139,11 +139,8 @@ def _prepare(client: Client, devices: Sequence[str], specs: Sequence[CollectiveS
     for device, spec in zip(devices, specs, strict=True):
         validate(spec, device)
         spec.era = era
-        if (
-            spec.implementation == "nccl"
-            and ":GPU:" not in device
-            and client not in _warned_of_nccl
-        ):
+        ignored = spec.implementation == "nccl" and ":GPU:" not in device
+        if ignored and client not in _warned_of_nccl:
             _warned_of_nccl.add(client)
             warnings.warn(
                 f'The hint implementation="nccl" is ignored on {device}, since NCCL needs GPUs.',

@@ -27,9 +27,8 @@ def abort(error: BaseException) -> None:
     if isinstance(error, errors.OpmeshError):
         message = error_codec.to_proto(error)
     else:
-        message = error_codec.to_proto(
-            errors.AbortedError(f"Collectives were aborted with {error!r}")
-        )
+        aborted = errors.AbortedError(f"Collectives were aborted with {error!r}")
+        message = error_codec.to_proto(aborted)
     if type(error).__module__ != errors.__name__:
         message.pickled_exception = pickle_exception(error)
     context, body = current_client().context, current_body.get()

@@ -186,9 +186,8 @@ def _private_spec(
 
 def _incarnation(tensor: torch.Tensor) -> int:
     device = moves.location(tensor)
-    return (
-        current_client().engine.endpoint if device is None else device.peer.link.peer
-    ).incarnation
+    owner = current_client().engine.endpoint if device is None else device.peer.link.peer
+    return owner.incarnation
 
 
 def _check_members(tensors: list[torch.Tensor], taker: str) -> list[str]:

@@ -45,7 +45,7 @@ class CallArguments:
     uses: Sequence[tuple[Handle, Use]] = ()
     #: The calls whose results it takes, by the key under which each is to be delivered.
     awaited: Mapping[int, Any] = MappingProxyType({})
-    horizon: WaitLimit | None = None
+    wait_limit: WaitLimit | None = None
     _items: Sequence[Any] = ()
     _captures: Sequence[Slot] = ()
     _slots: Sequence[Slot] = ()
@@ -70,10 +70,8 @@ class CallArguments:
         everything = (*serialized.values, *serialized.captures, *pickler.items)
         self.leaves = [t for t in everything if isinstance(t, torch.Tensor) and t.requires_grad]
         self.differentiable = self._modes.grad_enabled and bool(self.leaves)
-        self.grad_enabled, self.cut_off = (
-            self._modes.grad_enabled,
-            pickler.cut_off or serialized.cut_off,
-        )
+        self.grad_enabled = self._modes.grad_enabled
+        self.cut_off = pickler.cut_off or serialized.cut_off
         self.tensors = {
             index: item
             for index, item in enumerate(everything)
@@ -127,8 +125,8 @@ class CallArguments:
         self, executor: Executor, uses: list[tuple[Handle, Use]], awaited: dict[int, Any], item: Any
     ) -> Slot:
         if hasattr(item, "_opmesh_bind"):
-            self.horizon = self.horizon or executor._limit_here()
-            item = item._opmesh_bind(self.horizon)
+            self.wait_limit = self.wait_limit or executor._limit_here()
+            item = item._opmesh_bind(self.wait_limit)
         if not isinstance(item, torch.Tensor | Handle):
             key = self.device.peer.new_id()
             awaited[key] = item
@@ -147,12 +145,8 @@ class CallArguments:
 def _choose_device(pickler: PayloadPickler) -> PeerDevice:
     if pickler.references:
         return pickler.references[0].device
-    if (
-        pickler.items
-        and scope.current_scope() is None
-        and current_body.get() is None
-        and not pickler.packed
-    ):
+    may_follow = pickler.items and not pickler.packed
+    if may_follow and scope.current_scope() is None and current_body.get() is None:
         for item in pickler.items:
             if type(item) is remote.RemoteTensor:
                 return item._handle.device

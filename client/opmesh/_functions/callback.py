@@ -71,8 +71,8 @@ class _ClientCallable:
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         return pickler.handle(self if pickler.for_a_call else self._opmesh_bind(None))
 
-    def _opmesh_bind(self, horizon: WaitLimit | None) -> Handle:
-        return current_client().keep((self._fn, horizon), LOCAL_HOST)
+    def _opmesh_bind(self, wait_limit: WaitLimit | None) -> Handle:
+        return current_client().keep((self._fn, wait_limit), LOCAL_HOST)
 
 
 def py_function(fn: Callable[..., Any] | None = None, *, out_dtypes: OutDtypes = None) -> Any:

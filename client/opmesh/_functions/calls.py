@@ -318,8 +318,8 @@ class Call:
         held = [handle for handle, _ in arguments.uses] if arguments.uses else []
         for source in arguments.awaited.values():
             held += source._arrived.value.handles if source._arrived.value else ()
-        if arguments.horizon is not None:
-            arguments.horizon.lift()
+        if arguments.wait_limit is not None:
+            arguments.wait_limit.lift()
         client, lane = self.device.peer.client, self._lane
         error, result = reply.error, None
         if reply.value is not None:

@@ -84,9 +84,8 @@ class Function(Generic[T]):
     def _prepare(self, args: Any, kwargs: dict[str, Any], device: Any = None) -> Call:
         serialized = self._serialized
         if serialized is None or not serialized.is_current():
-            serialized = self._serialized = SerializedFunction(
-                self._fn, name_of(self._fn), users_code=True
-            )
+            serialized = SerializedFunction(self._fn, name_of(self._fn), users_code=True)
+            self._serialized = serialized
         call = Call(serialized, args, kwargs, device)
         again = call.differentiable and call.await_other_gradients()
         return Function._prepare(self, args, kwargs, device) if again else call.repeatable()
@@ -158,9 +157,8 @@ def remote_call(
     if isinstance(fn, Function):
         call = fn._prepare(args, {}, device)
     elif callable(fn):
-        call = Call(
-            SerializedFunction(fn, name_of(fn), reused=False, users_code=True), args, {}, device
-        ).repeatable()
+        serialized = SerializedFunction(fn, name_of(fn), reused=False, users_code=True)
+        call = Call(serialized, args, {}, device).repeatable()
     else:
         raise TypeError(f"om.remote_call takes a callable, not a {type(fn).__name__}.")
     return call.run_outside_lanes(limit)  # type: ignore[no-any-return]

@@ -95,7 +95,7 @@ class Future(Generic[T]):
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         # Autograd must see the result, and the user may have changed one that they have read.
         if self._value is not _UNREAD or self._call.differentiable or not pickler.for_a_call:
-            return _same, (self.result(),)
+            return identity, (self.result(),)
         return ask, (CurrentUnpickler, "awaited", pickler.slot(self._call))
 
     def _opmesh_state(self) -> Any:
@@ -105,7 +105,7 @@ class Future(Generic[T]):
         return fetch(self.result())
 
 
-def _same(value: T) -> T:
+def identity(value: T) -> T:
     return value
 
 

@@ -102,11 +102,8 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _serve(context: Context, device: Device, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller, token = current_body.get(), current_token.get()
-    body = (
-        BodyContext(context, device, caller.link, caller.request)
-        if caller
-        else BodyContext(context, device)
-    )
+    reply_to = (caller.link, caller.request) if caller else ()
+    body = BodyContext(context, device, *reply_to)
     if token is not None:
         token.add(body.cancel)
 

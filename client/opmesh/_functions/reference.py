@@ -79,8 +79,8 @@ class ClassWatcher:
 
     def changed(self) -> tuple[type, ...]:
         """The classes that have ever changed, which each later call must bring along."""
-        for cls, watch in list(self._unchanged.items()):
-            if not watch.unchanged():
+        for cls, guard in list(self._unchanged.items()):
+            if not guard.unchanged():
                 self._changed += (cls,)
                 self._unchanged.pop(cls, None)
         return self._changed

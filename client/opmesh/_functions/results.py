@@ -77,10 +77,10 @@ class CallResult:
 
     handles: Sequence[Handle] = ()
 
-    def __init__(self, answer: DecodedReply, client: Client, arguments: list[Handle]) -> None:
+    def __init__(self, reply: DecodedReply, client: Client, arguments: list[Handle]) -> None:
         """A result that is a view of one of the `arguments` shares its record of uses."""
-        assert answer.parcel is not None
-        self.payload, self.sets_gradients = answer.parcel, answer.message.sets_gradients
+        assert reply.parcel is not None
+        self.payload, self.sets_gradients = reply.parcel, reply.message.sets_gradients
         if self.payload.slots:
             self.handles = self._take_handles(client, arguments)
 
@@ -136,10 +136,9 @@ class CallResult:
 
     def _load(self, call: CallersGraph, contents: list[Any]) -> Any:
         try:
-            data = self.payload.pickle
-            return (
-                pickle.loads(data) if is_plain(data) else PayloadUnpickler(data, contents).unpack()
-            )
+            if is_plain(data := self.payload.pickle):
+                return pickle.loads(data)
+            return PayloadUnpickler(data, contents).unpack()
         except OpmeshError:
             raise
         except Exception as error:

@@ -63,12 +63,11 @@ class SerializedFunction:
     ) -> None:
         #: Whether it is or runs the user's code, and so needs its caller's modes and settings.
         self.users_code = users_code
-        self._watch = (
-            CaptureGuard(function) if reused else None
-        )  # First, so that it misses no change.
+        # This comes first, so that it misses no change.
+        self._guard = CaptureGuard(function) if reused else None
         pickler = _FunctionPickler(self.read_only)
-        if self._watch is not None:
-            pickler.namespaces = self._watch.namespaces()
+        if self._guard is not None:
+            pickler.namespaces = self._guard.namespaces()
         data = pickler.pack(function, f"The function {name}")
         #: Equal functions share their bytes on an engine, but not what is unpickled from them.
         self.copy = next(_copies) if reused and not pickler.varies else 0
@@ -95,7 +94,7 @@ class SerializedFunction:
 
     def is_current(self) -> bool:
         """False once the function, or anything that it has captured, has changed."""
-        return self._watch is not None and self._watch.unchanged()
+        return self._guard is not None and self._guard.unchanged()
 
     def prepare(self, peer: Peer, ship: codec.Ship | None) -> worker_pb2.Function | None:
         """Sends large parts ahead, unless the peer has the function. Call it outside the lock."""

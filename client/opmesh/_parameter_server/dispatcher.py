@@ -60,9 +60,7 @@ class Dispatcher:
         self._queue: deque[ScheduledCall] = deque()
         # The worker that has been free longest is first.
         self._workers: dict[PeerDevice, SchedulerWorker] = {}
-        self._resources: weakref.WeakValueDictionary[int, PerWorker[Any]] = (
-            weakref.WeakValueDictionary()
-        )
+        self._resources = weakref.WeakValueDictionary[int, "PerWorker[Any]"]()
         self._failure: ScheduledCall | None = None  # Until it is reported.
         self._failed_resources: set[int] = set()  # Their failures are not reported again.
         self._failures_seen = 0
@@ -289,15 +287,14 @@ class Dispatcher:
         (sent, since), timeout = call.running, self._controller.options.timeout
         seconds = time.monotonic() - since
         if seconds >= timeout:
-            call.stall, work = "ended", functools.partial(_time_out, call, device, sent, timeout)
+            call.stall = "ended"
+            threads.spawn(lambda: _time_out(call, device, sent, timeout), "opmesh-scheduled-stall")
         elif call.stall is None and seconds >= self._stalls.threshold(call.name):
-            call.stall, work = "reported", functools.partial(_report, call, device, sent, seconds)
-        else:
-            return
-        threads.spawn(work, "opmesh-scheduled-stall")
+            call.stall = "reported"
+            threads.spawn(lambda: _log_stall(call, device, sent, seconds), "opmesh-scheduled-stall")
 
 
-def _report(call: ScheduledCall, device: PeerDevice, sent: Call | None, seconds: float) -> None:
+def _log_stall(call: ScheduledCall, device: PeerDevice, sent: Call | None, seconds: float) -> None:
     stack = _NOT_BEGUN if sent is None else stack_of(sent)
     if not call.settled.done:
         text = "%s has been running on %s for %.0f s. It is at:\n%s"

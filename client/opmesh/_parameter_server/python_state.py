@@ -170,9 +170,8 @@ class PythonState:
             if isinstance(holder, dict):
                 served = id(holder) in self._optimizers
                 for key, value in holder.items():
-                    if not (
-                        served and key in ("state", "state_dict", "step")
-                    ) and not moves.is_own_hook(value):
+                    is_machinery = served and key in ("state", "state_dict", "step")
+                    if not (is_machinery or moves.is_own_hook(value)):
                         yield (number, self._name(key)), value
             else:
                 yield (number, _WHOLE), self._whole(number)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Collection
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar, cast
 
 from opmesh._execution.exceptions import pickle_exception
 from opmesh._functions.calls import Call
-from opmesh._functions.future import Future
+from opmesh._functions.future import Future, identity
 from opmesh._functions.internal import InternalCalls
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import server_calls, step_session
@@ -37,19 +38,13 @@ T = TypeVar("T")
 _calls = InternalCalls("a scheduler's ")
 
 
-class _AnyWorker(NamedTuple):
-    """Stands for the device of a call in the messages of its future."""
-
-    name: str
-
-
 class ScheduledCall:
     """A scheduled function, with what a `Future` needs of a `Call`.
 
     Its dispatcher's lock guards it.
     """
 
-    device = _AnyWorker("any worker")
+    device = SimpleNamespace(name="any worker")  # For the messages of its future.
 
     def __init__(
         self,
@@ -132,7 +127,7 @@ class ScheduledFuture(Future[T]):
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         if getattr(pickler, "for_a_run", False) and not self.done():
             return pickler.handle(_PendingFuture(self))
-        return _same, (self.result(),)
+        return identity, (self.result(),)
 
 
 class _PendingFuture(PerReplica):
@@ -147,12 +142,8 @@ class _PendingFuture(PerReplica):
     def _parts(self) -> list[ReplicaValue]:
         return [ReplicaValue(self._future.result())]
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
-        return Scattered([self._future.result()] * len(places.devices))
-
-
-def _same(value: T) -> T:
-    return value
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
+        return Scattered([self._future.result()] * len(layout.devices))
 
 
 #: A packed result, whose tensors have all been brought here, or an error.
@@ -199,9 +190,8 @@ class SchedulerWorker:
     ) -> AttemptResult:
         if self._cache is None:
             self._cache = _calls.run(self.device, step_session.create_cache, self._scheduler)
-        (request,) = arguments.requests(
-            self._controller.id, 0, ReplicaLayout((self.device.name,), 0, 1)
-        )
+        layout = ReplicaLayout((self.device.name,), 0, 1)
+        (request,) = arguments.requests(self._controller.id, 0, layout)
         with arguments.modes():
             args = (request, call.attempt, alive, call.resource, call.retry_cause)
             sent = Call(arguments.function, args, {}, self.device)

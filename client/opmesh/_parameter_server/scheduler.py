@@ -48,10 +48,10 @@ class Scheduler:
         self._strategy = strategy  # Kept alive for as long as functions may run.
         self._dispatcher = Dispatcher(strategy._controller, strategy._states)
         strategy._dispatchers.add(self._dispatcher)
-        name = step_session.CacheKey(self._dispatcher.id, strategy._controller.id)
+        key = step_session.CacheKey(self._dispatcher.id, strategy._controller.id)
         self._functions = FunctionCache(
             "A scheduler",
-            lambda fn: functools.partial(step_session.execute_scheduled, name, fn),
+            lambda fn: functools.partial(step_session.execute_scheduled, key, fn),
             strategy._functions.classes,
         )
 
@@ -91,9 +91,8 @@ class Scheduler:
         need not be picklable. A failure of `fn` is reported like a scheduled function's.
         """
         with scope.entered(None):
-            resource = PerWorker(
-                self._dispatcher.id, fn, self._functions.serialize(fn), self.per_worker
-            )
+            serialized = self._functions.serialize(fn)
+            resource = PerWorker(self._dispatcher.id, fn, serialized, self.per_worker)
             self._dispatcher.add_resource(resource)
         return resource
 
@@ -122,7 +121,7 @@ class PerWorker(Generic[T]):
         return f"<PerWorker resource of {self._serialized.name}>"
 
     def __iter__(self) -> PerWorker[Any]:
-        return self._per_worker(_MakeIterator(self))
+        return self._per_worker(functools.partial(_iterate, self))
 
     def __next__(self) -> NoReturn:
         raise TypeError(
@@ -141,14 +140,8 @@ class PerWorker(Generic[T]):
         return step_session.look_up_resource, (self._scheduler, self._id)
 
 
-class _MakeIterator:
-    """The function that makes the resource `iter(resource)`."""
-
-    def __init__(self, iterable: Any) -> None:
-        self._iterable = iterable
-
-    def __call__(self, context: InputContext) -> Any:
-        return iter(self._iterable)
+def _iterate(resource: Any, context: InputContext) -> Any:
+    return iter(resource)
 
 
 def _context_of(device: PeerDevice) -> InputContext:

@@ -13,9 +13,15 @@ import torch
 
 from opmesh._checkpoint import participants, state_loader, state_tree
 from opmesh._checkpoint.state_tree import Gradients, ObjectState
-from opmesh._parameter_server import server_calls, step_session
+from opmesh._parameter_server import step_session
 from opmesh._parameter_server.messages import ShardUpdate, StateAddress
-from opmesh._parameter_server.server_calls import ServerRequest
+from opmesh._parameter_server.server_calls import (
+    ServerRequest,
+    call_servers,
+    contents_of,
+    create_shard,
+    overwrite,
+)
 from opmesh._parameter_server.server_shard import ServerShard
 from opmesh._parameter_server.skeleton import (
     AssembledObjects,
@@ -69,9 +75,7 @@ class ServerState:
         }
         tables = {index for index, slot in self.slots.items() if slot.kind == "table"}
         self._shards = [
-            server_calls.create_shard(
-                server, self.id, pickler.shard(self._on(server)), tables, skeleton
-            )
+            create_shard(server, self.id, pickler.shard(self._on(server)), tables, skeleton)
             for server in servers
             for skeleton in [self.skeleton if server == servers[0] else None]
         ]
@@ -104,23 +108,17 @@ class ServerState:
                 if id(optimizer) in changed
             }
             fields = view.fields.changes() if server == servers[0] else {}
-            requests.append(
-                ServerRequest(server, self.id, server_calls.overwrite, (fields, states))
-            )
-        server_calls.call_servers(requests)
+            requests.append(ServerRequest(server, self.id, overwrite, (fields, states)))
+        call_servers(requests)
 
     def read(self) -> torch.Tensor:
         """The value of a state that is a variable."""
-        request = ServerRequest(
-            self.slots[0].server, self.id, server_calls.contents_of, ([0], False)
-        )
-        return server_calls.call_servers([request])[0][0][0]  # type: ignore[no-any-return]
+        request = ServerRequest(self.slots[0].server, self.id, contents_of, ([0], False))
+        return call_servers([request])[0][0][0]  # type: ignore[no-any-return]
 
     def assign(self, value: torch.Tensor, method: str) -> None:
         args: Any = (ShardUpdate(assignment=(0, method, value)), {}, [])
-        server_calls.call_servers(
-            [ServerRequest(self.slots[0].server, self.id, ServerShard.update, args)]
-        )
+        call_servers([ServerRequest(self.slots[0].server, self.id, ServerShard.update, args)])
 
     def _on(self, server: str) -> list[int]:
         return [index for index, slot in self.slots.items() if slot.server == server]
@@ -132,10 +130,8 @@ class ServerState:
         for server in servers:
             slots = [slot for slot in self._on(server) if slot in wanted]
             if slots or server == servers[0]:
-                requests.append(
-                    ServerRequest(server, self.id, server_calls.contents_of, (slots, states))
-                )
-        answers = server_calls.call_servers(requests, by_handle)
+                requests.append(ServerRequest(server, self.id, contents_of, (slots, states)))
+        answers = call_servers(requests, by_handle)
         tensors = collections.ChainMap(*(answer[0] for answer in answers))
 
         def make(index: int, slot: TensorSlot) -> torch.Tensor:
@@ -179,11 +175,8 @@ class ServerObject(Replicated[T]):
 
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
         pickler.varies = True
-        return step_session.look_up, (
-            self._controller.id,
-            self._state.skeleton.address,
-            self._index,
-        )
+        address = self._state.skeleton.address
+        return step_session.look_up, (self._controller.id, address, self._index)
 
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         kin = [each for each in others if type(each) is ServerObject and each._state is self._state]

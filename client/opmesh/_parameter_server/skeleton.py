@@ -51,9 +51,7 @@ class Skeleton(NamedTuple):
 
     @property
     def slots(self) -> dict[int, TensorSlot]:
-        return {
-            i: content for i, content in enumerate(self.contents) if isinstance(content, TensorSlot)
-        }
+        return {i: each for i, each in enumerate(self.contents) if isinstance(each, TensorSlot)}
 
     @property
     def variables(self) -> list[StateAddress]:
@@ -110,14 +108,14 @@ class AssembledObjects:
         make: Callable[[int, TensorSlot], torch.Tensor],
         find: Callable[[StateAddress], Any],
     ) -> None:
-        contents = [
-            make(i, c)
-            if isinstance(c, TensorSlot)
-            else find(c)
-            if isinstance(c, StateAddress)
-            else _here(c)
-            for i, c in enumerate(skeleton.contents)
-        ]
+        def fill(index: int, content: Any) -> Any:
+            if isinstance(content, TensorSlot):
+                return make(index, content)
+            if isinstance(content, StateAddress):
+                return find(content)
+            return content.to(current_device()) if type(content) is torch.Tensor else content
+
+        contents = [fill(index, content) for index, content in enumerate(skeleton.contents)]
         builder = _SkeletonUnpickler(skeleton.data, contents)
         self.objects: list[Any]
         self.optimizers: list[Optimizer]
@@ -142,11 +140,6 @@ class _SkeletonUnpickler(PayloadUnpickler):
     def tensor(self, index: int, leaf: bool, parameter: bool, grad: Any, rebuild: Any) -> Any:
         is_parameter = isinstance(self.contents[index], nn.Parameter)
         return super().tensor(index, leaf, parameter and not is_parameter, grad, rebuild)
-
-
-def _here(constant: Any) -> Any:
-    plain = type(constant) is torch.Tensor
-    return constant.to(current_device()) if plain else constant
 
 
 def _steps_on_servers(optimizer: Optimizer) -> bool:

@@ -105,9 +105,8 @@ def _look_up(lookup: Callable[..., Any], given: dict[str, Any]) -> Any:
     norm = given.get("max_norm")
     limit = None if norm is None else (norm, given.get("norm_type", 2.0))
     rows = _FetchRows.apply(table, ids, limit)  # type: ignore[no-untyped-call]
-    return lookup(
-        **{**given, "input": places.to(indices.dtype), "weight": rows, "padding_idx": padding}
-    )
+    local = {"input": places.to(indices.dtype), "weight": rows, "padding_idx": padding}
+    return lookup(**(given | local))
 
 
 class _FetchRows(torch.autograd.Function):

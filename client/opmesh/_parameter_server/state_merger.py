@@ -73,9 +73,8 @@ class StateMerger:
         fields, mine = self._fields, dict(mine)
         behind = _overtaken_schedulers(fields, self._objects, mine, delta)
         redone = {fields.number_of(c) for each, _ in behind for c in StateIndex(each).containers}
-        for field in [
-            field for field in mine if field[0] in redone or field in self._metric_fields
-        ]:
+        undone = [field for field in mine if field[0] in redone or field in self._metric_fields]
+        for field in undone:
             fields.write(field, fields.base(field))
             del mine[field]
         contested = [field for field in mine if field in delta]
@@ -106,10 +105,8 @@ class StateMerger:
                 if isinstance(value, torch.Tensor | np.ndarray):
                     self._held[id(container), key] = value
                 elif type(value) in NUMBERS:
-                    may_vary = id(container) not in in_modules and not (
-                        type(value) is int and value
-                    )
-                    if may_vary or fields.has_been_written(container, key):
+                    is_constant = id(container) in in_modules or (type(value) is int and value)
+                    if not is_constant or fields.has_been_written(container, key):
                         container[key] = traced = trace(value, {(id(container), key): 1})
                         self._traced[id(container), key] = container, traced
 
@@ -216,9 +213,8 @@ def _items(container: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
 
 def _schedulers(state_index: StateIndex) -> list[LRScheduler]:
     held = (c.values() if isinstance(c, dict) else c for c in state_index.containers)
-    return list(
-        {id(s): s for values in held for s in values if isinstance(s, LRScheduler)}.values()
-    )
+    found = {id(s): s for values in held for s in values if isinstance(s, LRScheduler)}
+    return list(found.values())
 
 
 def _overtaken_schedulers(

@@ -103,11 +103,9 @@ def current_session(controller: int, cache: dict[int, Any] | None = None) -> Ste
     body = current_body.get()
     found = None if body is None else _sessions.get(body)
     if found is None:
-        found = StepSession(
-            controller, replica_of(controller).state.objects if cache is None else cache
-        )
+        cache = replica_of(controller).state.objects if cache is None else cache
         assert body is not None
-        _sessions[body] = found
+        found = _sessions[body] = StepSession(controller, cache)
     if found.controller != controller:
         raise FailedPreconditionError(
             "A replicated object can be used only by the strategy that made it, or its scheduler."
@@ -124,19 +122,15 @@ def execute_run(
     controller: int, function: Callable[..., Any], number: int, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs a step of `strategy.run`. Its `number` is never reused, unlike a failed run's own."""
-    replica, context, session = (
-        replica_of(controller),
-        current_replica.get(),
-        current_session(controller),
-    )
+    replica, context = replica_of(controller), current_replica.get()
+    session = current_session(controller)
     assert isinstance(context, RunContext)
     step = context.step
     if context.trial is not None:
         return step.call(context, function, args, kwargs)
     replica.state.objects.update(session.used)
-    step.given = step.objects = [
-        each for cached in session.used.values() for each in cached.objects
-    ]
+    objects = [each for cached in session.used.values() for each in cached.objects]
+    step.given = step.objects = objects
     # A server takes one replica's changes for those of all.
     context.compares = True
     if context.follows_a_synchronized_run:
@@ -193,9 +187,9 @@ def create_cache(scheduler: int) -> Ref[WorkerCache]:
 
 
 def execute_scheduled(
-    name: CacheKey,
+    cache_key: CacheKey,
     function: Callable[..., Any],
-    order: StepRequest,
+    request: StepRequest,
     attempt: AttemptToken,
     alive: Collection[int],
     resource: int | None,
@@ -207,20 +201,20 @@ def execute_scheduled(
     """
     if retry_cause is not None:
         current_client().engine.metrics.recoveries[retry_cause].inc()
-    session = _session_for(name)
-    cache = session.cache
+    cache = _caches[cache_key.scheduler, home_name()]
+    session = current_session(cache_key.controller, cache)
     for key in cache.keys() - alive:
         del cache[key]
     try:
-        args, kwargs = arguments_of(order)
+        args, kwargs = arguments_of(request)
         cache.update(session.used)
         with session.working(WriteOrder(attempt)), applied_once(attempt):
             objects = [cached.objects for cached in session.used.values()]
-            with lost_updates.guarded(order, (function, args, kwargs), objects):
+            with lost_updates.guarded(request, (function, args, kwargs), objects):
                 result = users_code(function, args, kwargs)
             if resource is not None:
                 cache[resource], result = result, None
-            packed = results.pack(result, order.signature)
+            packed = results.pack(result, request.signature)
             body = current_body.get()
             assert body is not None
             body.finish()
@@ -249,13 +243,8 @@ def look_up_resource(scheduler: int, key: int) -> Any:
 
 
 def _open_session(scheduler: int, controller: int) -> CacheKey:
-    name = CacheKey(scheduler, controller)
-    _session_for(name)
-    return name
-
-
-def _session_for(name: CacheKey) -> StepSession:
-    return current_session(name.controller, _caches[name.scheduler, home_name()])
+    current_session(controller, _caches[scheduler, home_name()])
+    return CacheKey(scheduler, controller)
 
 
 class RunWriteOrder(WriteOrder):

@@ -79,9 +79,8 @@ def _class_for(kind: type) -> type:
         for name in _SLOPES
         for reflected in (False, True)
     }
-    bases = (
-        (TracedNumber, kind) if kind in (int, float) else (kind, TracedNumber)
-    )  # NumPy must come first.
+    # A class of NumPy's must come first.
+    bases = (TracedNumber, kind) if kind in (int, float) else (kind, TracedNumber)
     own = {name: vars(TracedNumber)[name] for name in ("__reduce_ex__", "__repr__", "__round__")}
     return type(kind.__name__, bases, methods | own)
 

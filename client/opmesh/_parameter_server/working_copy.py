@@ -190,12 +190,11 @@ class WorkingCopy:
         return blank
 
     def _make(self, index: int, slot: TensorSlot) -> torch.Tensor:
+        device = current_device()
         if slot.kind == "table":
             source = functools.partial(_rows, self._copy_ref, index)
-            return SparseTable(slot.shape, slot.dtype, current_device(), source)
-        tensor = torch.empty_strided(
-            slot.shape, slot.strides, dtype=slot.dtype, device=current_device()
-        )
+            return SparseTable(slot.shape, slot.dtype, device, source)
+        tensor = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
         if self.skeleton.variable is None:
             return tensor.zero_()
         variable: WorkingVariable = make_subclass(WorkingVariable, tensor)
@@ -231,19 +230,15 @@ class WorkingCopy:
             if not (alike and torch.equal(as_bytes(new), as_bytes(old))):
                 adds = alike and slot not in self._estimates and new.dtype is not torch.bool
                 racing = adds and self._order.now() is None
-                writes[slot] = TensorWrite(
-                    new, version, (new - old).where(new != old, 0) if racing else None
-                )
+                difference = (new - old).where(new != old, 0) if racing else None
+                writes[slot] = TensorWrite(new, version, difference)
         return writes
 
     def _known(self, server: str) -> dict[Key, int]:
-        known: dict[Key, int] = {
-            s: version
-            for s, (version, _) in self._pulled.items()
-            if self._slots[s].server == server
-        }
-        if self.skeleton.variable is not None:
-            known = {}  # Its component, an om.Variable, can be written without a new version.
+        known: dict[Key, int] = {}
+        # A variable's component, an om.Variable, can be written without a new version.
+        if self.skeleton.variable is None:
+            known = {s: v for s, (v, _) in self._pulled.items() if self._slots[s].server == server}
         first = server == self.skeleton.address.servers[0]
         return known | self.assembled.fields.versions if first else known
 

@@ -26,20 +26,9 @@ COMPOSITE = f"{LOCAL_TASK}/device:COMPOSITE:0"
 
 # The components agree on these, so the wrapper answers them itself.
 _OWN = {"shape", "dtype", "ndim", "device", "layout", "size", "dim", "numel", "__len__", "__hash__"}
-_AUGMENTED = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "matmul",
-)
-_WRITERS = {"__setitem__", "__set__", "backward", *(f"__i{name}__" for name in _AUGMENTED)}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_AUGMENTED = [f"__i{name}__" for name in (*_ARITHMETIC, "and", "or", "xor")]
+_WRITERS = {"__setitem__", "__set__", "backward", *_AUGMENTED}
 
 
 class PackedTensor(torch.Tensor):
@@ -215,7 +204,7 @@ def each(names: Sequence[str], func: Callable[..., Any], args: Any, kwargs: dict
     results = []
     for name in names:
         own_args, own_kwargs = select((args, kwargs), name)
-        with _at(name):
+        with scope.entered(scope.Scope(DeviceSpec.from_string(name))):
             results.append(_invoke(func, own_args, own_kwargs))
     return merge(names, results, packed_in(args, kwargs))
 
@@ -230,9 +219,8 @@ def merge(names: Sequence[str], results: list[Any], inputs: Sequence[PackedTenso
                 return packed
         return from_parts(parts)
     columns = list(map(tree_leaves, results))
-    if len({len(column) for column in columns}) == 1 and any(
-        isinstance(leaf, torch.Tensor) for leaf in columns[0]
-    ):
+    alike = len(set(map(len, columns))) == 1
+    if alike and any(isinstance(leaf, torch.Tensor) for leaf in columns[0]):
         merged = iter([merge(names, list(row), inputs) for row in zip(*columns, strict=True)])
         return tree_map(lambda leaf: next(merged), first)
     with contextlib.suppress(ValueError):  # As from comparing NumPy arrays.
@@ -273,10 +261,6 @@ def _invoke(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], torch.Tensor) and getattr(torch.Tensor, name, None) is func:
         func = getattr(type(args[0]), name)
     return func(*args, **kwargs)
-
-
-def _at(name: str) -> contextlib.AbstractContextManager[None]:
-    return scope.entered(scope.Scope(DeviceSpec.from_string(name)))
 
 
 def _by_device(items: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:

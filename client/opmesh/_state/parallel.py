@@ -86,10 +86,9 @@ class ParallelDevice:
 
     def _share(self, value: Any, name: str) -> Any:
         def own(leaf: Any) -> Any:
-            shared = type(leaf) is remote.RemoteTensor
-            return (
-                moves.bring(leaf, scope.resolve(name)) if shared else remote.component(leaf, name)
-            )
+            if type(leaf) is remote.RemoteTensor:
+                return moves.bring(leaf, scope.resolve(name))
+            return remote.component(leaf, name)
 
         with scope.entered(None):
             return tree_map(own, value)
@@ -125,19 +124,15 @@ class ParallelDevice:
 
 def _put(value: Any, name: str) -> Any:
     device, value = scope.resolve(name), packed.select(value, name)
-    if not _has_tensor(value) and not isinstance(value, dict):
+    has_tensor = any(isinstance(leaf, torch.Tensor) for leaf in leaves(value))
+    if not has_tensor and not isinstance(value, dict):
         value = to_tensor(value)
 
     def bring(leaf: Any) -> torch.Tensor:
-        return moves.bring(
-            leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf, device="cpu"), device
-        )
+        tensor = leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf, device="cpu")
+        return moves.bring(tensor, device)
 
     return tree_map(bring, value)
-
-
-def _has_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in leaves(value))
 
 
 class _Mode(TorchFunctionMode):
@@ -150,10 +145,8 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if ambient.parallel is not self._parallel or packed.packed_in(args, kwargs):
             return func(*args, **kwargs)
-        if (
-            getattr(func, "__name__", "") == "__get__"
-            or packed.written_by(func, args, kwargs) is not None
-        ):
+        is_getter = getattr(func, "__name__", "") == "__get__"
+        if is_getter or packed.written_by(func, args, kwargs) is not None:
             with scope.entered(None):
                 return func(*args, **kwargs)
         results = []

@@ -49,9 +49,8 @@ class Variable(remote.RemoteTensor):
     @staticmethod
     def __new__(cls, value: Any, *, name: str | None = None, trainable: bool = True) -> Any:
         if ambient.parallel is not None:
-            return ambient.parallel._each(
-                Variable, (value,), {"name": name, "trainable": trainable}
-            )
+            traits = {"name": name, "trainable": trainable}
+            return ambient.parallel._each(Variable, (value,), traits)
         device = scope.scope_or_home()
         with scope.entered(None):
             tensor = value if isinstance(value, torch.Tensor) else to_tensor(value)

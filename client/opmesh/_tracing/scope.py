@@ -91,11 +91,20 @@ class _Recording:
         try:
             self._end()
         finally:
-            with _replacing(target) as temporary, temporary.open("w", encoding="utf-8") as file:
-                timeline.write(file, self._tasks, self._began, self.notes)
+            self._write(target)
             for task in self._tasks:
                 for note in timeline.notes_on(task):
                     _log.warning("%s is incomplete. %s", target, note)
+
+    def _write(self, target: Path) -> None:
+        """Replaces the file whole, or not at all."""
+        temporary = _beside(target)
+        try:
+            with temporary.open("w", encoding="utf-8") as file:
+                timeline.write(file, self._tasks, self._began, self.notes)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def _end(self) -> None:
         with self._lock:
@@ -144,16 +153,6 @@ def _writable(path: str | os.PathLike[str]) -> Path:
         message = f"om.trace cannot write there ({error.strerror}). {advice}"
         raise OSError(error.errno, message, os.fspath(path)) from None
     return target
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    temporary = _beside(target)
-    try:
-        yield temporary
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _beside(target: Path) -> Path:

@@ -22,6 +22,8 @@ from opmesh_runtime.transport.link import Link, PendingReply
 _ANSWER_SECONDS = 30.0
 _ROUND_TRIPS = 8
 
+Event = dict[str, Any]
+
 
 @dataclass
 class TaskTrace:
@@ -94,9 +96,6 @@ def _answer(request: PendingReply, timeout: float) -> TraceAnswer:
     return request.result().message.trace
 
 
-Event = dict[str, Any]
-
-
 def notes_on(task: TaskTrace) -> list[str]:
     """What the file lacks of that task's work."""
     if task.missing:
@@ -127,16 +126,9 @@ def _events(tasks: Sequence[TaskTrace], zero: int, notes: Sequence[str]) -> Iter
         clock = {"clock_offset_us": task.offset / 1e3, "clock_error_us": task.uncertainty / 1e3}
         yield _metadata("process_name", pid, pid, name=_name(task), **clock)
         yield _metadata("process_sort_index", pid, pid, sort_index=pid)
+        at_start = {"pid": pid, "tid": pid, "ts": 0}
         for note in [*(notes if pid == 1 else ()), *notes_on(task)]:
-            yield {
-                "ph": "i",
-                "s": "p",
-                "cat": "note",
-                "name": note,
-                "pid": pid,
-                "tid": pid,
-                "ts": 0,
-            }
+            yield {"ph": "i", "s": "p", "cat": "note", "name": note, **at_start}
         for name, row in _rows(task.answer.spans):
             tid += 1
             yield _metadata("thread_name", pid, tid, name=name)

@@ -60,7 +60,7 @@ def test_an_unchanged_function_is_pickled_and_unpickled_once(cluster):
 def test_a_function_that_captures_only_code_and_constants_is_not_pickled_to_be_compared():
     scale = (1, "two")
     serialized = SerializedFunction(lambda: torch.ones(1) * scale[0] * Config().weight, "f")
-    assert not serialized._watch._values
+    assert not serialized._guard._values
 
 
 def test_two_functions_each_see_a_class_as_it_is_at_their_call(cluster):

@@ -35,6 +35,11 @@ _log = logging.getLogger("opmesh")
 
 # The package gives a Unix socket the first of these as its host.
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+# The user of opmesh's own image.
+_UNPRIVILEGED = "10001:10001"
+_PROBE = "import os, platform; print(platform.python_version(), len(os.sched_getaffinity(0)))"
+_ANSWER = re.compile(r"^((\d+\.\d+)\S*) (\d+)$", re.MULTILINE)
+_PROBE_SECONDS = 60
 
 
 class DockerEngine:
@@ -146,13 +151,6 @@ def _root_cause(error: Exception) -> str:
             return cause.strerror
         cause = cause.__cause__ or cause.__context__
     return str(error)
-
-
-# The user of opmesh's own image.
-_UNPRIVILEGED = "10001:10001"
-_PROBE = "import os, platform; print(platform.python_version(), len(os.sched_getaffinity(0)))"
-_ANSWER = re.compile(r"^((\d+\.\d+)\S*) (\d+)$", re.MULTILINE)
-_PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ _STOP_SECONDS = 30
 _ALL_GPUS = -1
 # NCCL keeps buffers in /dev/shm for each communicator, and the engine's default is 64 MiB.
 _NCCL_SHARED_MEMORY = "1g"
+_SUBNET_TRIES = 8
+# Places in the subnet.
+_GATEWAY, _COORDINATOR, _FIRST_WORKER = 1, 2, 3
 
 
 class ContainerLauncher(ClusterLauncher):
@@ -133,11 +136,6 @@ class ContainerLauncher(ClusterLauncher):
             container.drop()
 
 
-_TRIES = 8
-# Places in the subnet.
-_GATEWAY, _COORDINATOR, _FIRST_WORKER = 1, 2, 3
-
-
 class Network:
     """A cluster's private network, whose addresses it hands out itself.
 
@@ -163,7 +161,7 @@ class Network:
 
 
 def _create_network(engine: DockerEngine) -> ipaddress.IPv4Network:
-    for _ in range(_TRIES - 1):
+    for _ in range(_SUBNET_TRIES - 1):
         with contextlib.suppress(APIError):  # Somebody else may take the subnet in between.
             return _claim_a_subnet(engine)
     return _claim_a_subnet(engine)
