@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh_runtime.compat.accelerators import xla_bindings
+from opmesh_runtime.compat.backends import xla_bindings
 from tests.xla.probes import xla
 
 pytestmark = [pytest.mark.xla, pytest.mark.usefixtures("xla_cluster")]

@@ -23,7 +23,7 @@ from opmesh._tensor import moves, remote
 from opmesh._tensor.transfer import device_of
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CHECKPOINT_DEPTH, MAX_DIMENSIONS, MAX_EMPTY_ENTRIES
-from opmesh_runtime.compat.state_dict import METADATA
+from opmesh_runtime.compat.modules import METADATA
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
 
 POLICIES = ("none", "save_variable_devices", "expand_distributed_variables")

@@ -18,8 +18,12 @@ from opmesh._session.ambient import current_client
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import current_device
-from opmesh_runtime.compat.state_dict import make_per_channel_quantized, make_per_tensor_quantized
-from opmesh_runtime.compat.tensor import sparse_indices, sparse_values
+from opmesh_runtime.compat.tensor import (
+    make_per_channel_quantized,
+    make_per_tensor_quantized,
+    sparse_indices,
+    sparse_values,
+)
 from opmesh_runtime.tensors import codec
 
 NUMPY = "numpy"

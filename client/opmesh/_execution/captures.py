@@ -21,13 +21,13 @@ from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import generators, user_code
 from opmesh._session.handle import Handle
 from opmesh._tensor import remote
-from opmesh_runtime.compat.compiled import (
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
+from opmesh_runtime.compat.dynamo import (
     compiled_parts,
     is_compiled_function,
     is_compiled_module,
     original_module,
 )
-from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.compat.pickling import code_globals
 from opmesh_runtime.compat.tensor import get_grad, hook_tables
 from opmesh_runtime.tensors.raw import fingerprint

@@ -23,8 +23,8 @@ from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnimplementedError
+from opmesh_runtime.compat.autograd import backward_accumulates
 from opmesh_runtime.compat.tensor import get_grad, set_grad, version
-from opmesh_runtime.compat.training import backward_accumulates
 from opmesh_runtime.transport.link import DecodedReply
 
 

@@ -18,9 +18,8 @@ from opmesh._parameter_server.python_state import ABSENT, PythonState
 from opmesh._parameter_server.traced_numbers import NUMBERS, TracedNumber, plain, recompute, trace
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.compat import torchmetrics
-from opmesh_runtime.compat.modules import own_buffers
+from opmesh_runtime.compat.modules import SPECTRAL_NORM_SUFFIXES, child_schedulers, own_buffers
 from opmesh_runtime.compat.torchmetrics import UPDATE_COUNT
-from opmesh_runtime.compat.training import SPECTRAL_NORM_SUFFIXES, child_schedulers
 from opmesh_runtime.tensors.trees import tree_map
 
 #: A container's id, and a key or an index in it.

@@ -21,7 +21,7 @@ from opmesh._session.call_context import current_body
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
-from opmesh_runtime.compat.compiled import (
+from opmesh_runtime.compat.dynamo import (
     COMPILED_FORWARD,
     is_compiled_function,
     is_compiled_module,

@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import UnimplementedError
-from opmesh_runtime.compat.compiled import compiled_parts
 from opmesh_runtime.compat.dispatch import no_subclass_torch_function
+from opmesh_runtime.compat.dynamo import compiled_parts
 from opmesh_runtime.compat.modules import (
     WRAPPED_BY_SCHEDULER,
     is_optimizer_hook_table,

@@ -1,8 +1,8 @@
-"""The private parts of `nn.Module` and of optimizers."""
+"""The private parts of `nn.Module`, of optimizers and of their schedulers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 #: The entries of `vars(module)` that hold its parameters, its buffers and its children.
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
@@ -21,6 +22,10 @@ own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 #: The last part of the key under which `state_dict()` holds what `get_extra_state` returns.
 EXTRA_STATE = "_extra_state"
+#: The attribute of a module's `state_dict()` that tells `load_state_dict` each submodule's version.
+METADATA = "_metadata"
+#: How the names of spectral norm's two buffers end. They estimate the weight's singular vectors.
+SPECTRAL_NORM_SUFFIXES = ("_u", "_v")
 
 #: The live tables that `register_step_pre_hook` and `register_step_post_hook` fill.
 step_pre_hooks: Callable[[Optimizer], dict[int, Any]] = attrgetter("_optimizer_step_pre_hooks")
@@ -37,6 +42,11 @@ def is_optimizer_hook_table(name: str) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Tells the optimizer's schedulers that it has stepped, so that they do not warn."""
     vars(optimizer)["_opt_called"] = True
+
+
+def child_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
+    """The schedulers that a `SequentialLR` or a `ChainedScheduler` steps. Others have none."""
+    return getattr(scheduler, "_schedulers", ())
 
 
 def drop_flat_weights(rnn: torch.nn.RNNBase) -> None:

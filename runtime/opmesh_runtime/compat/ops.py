@@ -4,25 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
-__all__ = [
-    "OpOverload",
-    "OpOverloadPacket",
-    "custom_op_module",
-    "decompose",
-    "function_schema",
-    "is_composite",
-    "is_defined",
-    "pack_padded_sequence",
-    "refuse_data_from",
-    "to_copy",
-]
+OpOverload: TypeAlias = torch._ops.OpOverload
+OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket
 
 function_schema: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
+#: Calling the result is the same as calling the `OpOverload`, with one Python frame fewer.
+kernel_of: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
 #: The op behind `tensor.to`, where that copies.
 to_copy = torch.ops.aten._to_copy.default
 #: The op behind `nn.utils.rnn.pack_padded_sequence`.

@@ -29,6 +29,10 @@ is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 set_conj: Callable[[Tensor, bool], None] = torch._C._set_conj
 set_neg: Callable[[Tensor, bool], None] = torch._C._set_neg
 
+#: These make a quantized tensor from its `int_repr()`. Quantizing floats again could round them.
+make_per_tensor_quantized = torch._make_per_tensor_quantized_tensor
+make_per_channel_quantized = torch._make_per_channel_quantized_tensor
+
 #: A copy that shares memory with the original until either is written.
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 #: Whether it is either side of a lazy clone, and has not been written since.

@@ -15,7 +15,7 @@ import torch
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import FailedPreconditionError, InternalError
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.compat.accelerators import use_expandable_segments
+from opmesh_runtime.compat.backends import use_expandable_segments
 from opmesh_runtime.compat.dispatch import ignore_lazy_bits
 from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.configuration import DevicePart

@@ -20,7 +20,7 @@ import torch
 
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
-from opmesh_runtime.compat.accelerators import xla_bindings
+from opmesh_runtime.compat.backends import xla_bindings
 from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.tensors import faults
 

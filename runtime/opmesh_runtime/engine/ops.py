@@ -21,8 +21,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.limits import MAX_NAME_CHARACTERS, MAX_OPERANDS
-from opmesh_runtime.compat.kernels import kernel_of
-from opmesh_runtime.compat.ops import function_schema
+from opmesh_runtime.compat.ops import function_schema, kernel_of
 from opmesh_runtime.devices import rewrites
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import tracing

@@ -1,4 +1,4 @@
-"""What keeps `torch.compile` out of opmesh's own code."""
+"""What opmesh relies on in `torch.compile` and in its results."""
 
 import pytest
 import torch
@@ -42,3 +42,24 @@ def test_a_graph_break_cuts_the_graph_and_gives_its_reason():
     with pytest.raises(Exception, match="for a reason"):
         graphs_of(broken, fullgraph=True)
     assert graphs_of(broken) == [1, 1]
+
+
+def double(x):
+    return 2 * x
+
+
+def test_a_compiled_function_gives_back_its_original_and_its_options():
+    options = {"backend": "eager", "fullgraph": True, "dynamic": True}
+    function = torch.compile(double, **options)
+    assert dynamo.is_compiled_function(function) and not dynamo.is_compiled_function(double)
+    assert dynamo.compiled_parts(function) == (double, options)
+    assert dynamo.compiled_parts(torch.compiler.disable(double)) == (double, None)
+
+
+def test_a_compiled_module_gives_back_its_original():
+    module = torch.nn.ReLU()
+    wrapper = torch.compile(module, backend="eager")
+    assert dynamo.is_compiled_module(wrapper) and not dynamo.is_compiled_module(module)
+    assert dynamo.original_module(wrapper) is dynamo.compiled_parts(wrapper)[0] is module
+    module.compile(backend="eager")
+    assert dynamo.is_compiled_function(vars(module)[dynamo.COMPILED_FORWARD])

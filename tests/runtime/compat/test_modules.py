@@ -2,8 +2,10 @@
 
 import warnings
 
+import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 from opmesh_runtime.compat import modules
 
@@ -61,3 +63,30 @@ def test_a_parametrized_module_can_be_made_from_its_state():
     vars(twin).update(vars(original))
     assert nn.utils.parametrize.is_parametrized(twin, "weight")
     assert torch.equal(twin.weight, original.weight)
+
+
+@pytest.mark.parametrize("apply", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_suffixes_name_the_buffers_of_spectral_norm(apply):
+    names = [name for name, _ in apply(nn.Linear(3, 2)).named_buffers()]
+    assert len(names) == 2 and all(name.endswith(modules.SPECTRAL_NORM_SUFFIXES) for name in names)
+
+
+def test_composite_schedulers_show_their_children():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0)
+    children = [lr_scheduler.StepLR(optimizer, 1), lr_scheduler.StepLR(optimizer, 2)]
+    for parent in (
+        lr_scheduler.ChainedScheduler(children),
+        lr_scheduler.SequentialLR(optimizer, children, [1]),
+    ):
+        assert list(modules.child_schedulers(parent)) == children
+    assert not modules.child_schedulers(children[0])
+
+
+def test_loading_reads_the_versions_in_the_metadata():
+    norm = torch.nn.BatchNorm1d(2)
+    state = norm.state_dict()
+    del state["num_batches_tracked"]  # Version 1 of the module had none.
+    with pytest.raises(RuntimeError, match="num_batches_tracked"):
+        norm.load_state_dict(state)
+    getattr(state, modules.METADATA)[""]["version"] = 1
+    norm.load_state_dict(state)

@@ -73,3 +73,8 @@ def test_importing_opmesh_changes_no_aten_kernel_of_plain_tensors():
     }
     assert ours == {("aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot")}
     assert "PythonTLSSnapshot" not in str(torch._C._dispatch_keys(torch.ones(1)))
+
+
+def test_a_kernel_takes_the_arguments_of_its_op():
+    add = ops.kernel_of(aten.add.Tensor)
+    assert add(torch.ones(2), torch.ones(2), alpha=3).tolist() == [4, 4]

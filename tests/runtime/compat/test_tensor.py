@@ -1,5 +1,6 @@
 """What opmesh relies on in the private parts of tensors."""
 
+import pytest
 import torch
 
 from opmesh_runtime.compat import tensor as compat
@@ -99,3 +100,13 @@ def test_a_subclasses_attributes_include_its_slots():
 def test_a_fake_tensor_is_a_tracing_subclass():
     assert compat.is_tracing_subclass(torch._subclasses.FakeTensor)
     assert not compat.is_tracing_subclass(Subclass)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor")
+def test_a_quantized_tensor_is_made_from_its_integers():
+    integers = torch.tensor([[2, 4], [6, 8]], dtype=torch.int8)
+    tensor = compat.make_per_tensor_quantized(integers, 0.5, 2)
+    assert tensor.dequantize().tolist() == [[0, 1], [2, 3]]
+    scales, zeros = torch.tensor([1.0, 2.0], dtype=torch.float64), torch.tensor([0, 6])
+    tensor = compat.make_per_channel_quantized(integers, scales, zeros, 0)
+    assert tensor.dequantize().tolist() == [[2, 4], [0, 4]]

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from opmesh._training.replica import lost_updates
 from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.exact import layers, means
-from opmesh_runtime.compat import backward_engine, dynamo
+from opmesh_runtime.compat import autograd, dynamo
 from opmesh_runtime.compat.dispatch import function_modes, no_autocast
 from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.compat.tensor import get_data, get_grad, set_data
@@ -123,7 +123,7 @@ def install() -> None:
     """
     # TorchDynamo may trace through the mode, but must not compile it as a function of its own.
     dynamo.never_compile(StepMode.__torch_function__.__code__)
-    if backward_engine.wrap_once(_through_the_run):
+    if autograd.wrap_engine_once(_through_the_run):
         before_every_update(_before_update)
         after_every_update(_after_update)
 

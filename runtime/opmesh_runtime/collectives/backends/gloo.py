@@ -15,7 +15,7 @@ from opmesh_runtime.collectives.backends.process_group import (
     ProcessGroupBackend,
 )
 from opmesh_runtime.collectives.control.backend import TransportError
-from opmesh_runtime.compat.distributed import gloo_group
+from opmesh_runtime.compat.backends import gloo_group
 from opmesh_runtime.rpc.address import Address, local_ip
 
 

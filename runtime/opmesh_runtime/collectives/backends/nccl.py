@@ -39,7 +39,7 @@ from opmesh_runtime.collectives.control.backend import (
     default_stream,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
-from opmesh_runtime.compat.distributed import set_timeout
+from opmesh_runtime.compat.backends import set_timeout
 
 # PyTorch reads these as it makes a group. The first leaves out its watchdog, which would end the
 # process on a fault, or stall the group for a minute. The others disarm one that runs after all.

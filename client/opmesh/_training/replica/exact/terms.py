@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from opmesh_runtime.compat import autograd_graph as graph
-from opmesh_runtime.compat.autograd_graph import output_metadata
+from opmesh_runtime.compat import autograd
+from opmesh_runtime.compat.autograd import output_metadata
 
 # How many ops may lie between scalars and the scalar made of them, as in `stack(losses).sum()`.
 _DETOUR = 3
@@ -109,12 +109,12 @@ def activation_bytes(roots: Sequence[Any]) -> int:
 
 def _order(node: Any) -> int:
     """Higher for a node than for those that it sends gradients to. A parameter's comes last."""
-    return graph.sequence_number(node) if node.next_functions else -1
+    return autograd.sequence_number(node) if node.next_functions else -1
 
 
 def _combines_scalars(node: Any, detour: int) -> bool:
     """Whether the node only combines terms. Such a node is called, so it must not be opaque."""
-    if graph.is_opaque(node) or len(output_metadata(node)) != 1:
+    if autograd.is_opaque(node) or len(output_metadata(node)) != 1:
         return False
     inputs = [(earlier, output) for earlier, output in node.next_functions if earlier is not None]
     if not inputs or _numel(output_metadata(node)[0]) > 64:
@@ -145,14 +145,14 @@ def _source(node: Any, output: int, seed: torch.Tensor) -> TermSource:
     edge, name = GradientEdge(node, output), node.name()
     inputs = [output_metadata(each)[at] for each, at in node.next_functions if each is not None]
     size = max(map(_numel, inputs), default=1)
-    if seed.ndim or graph.is_opaque(node):
+    if seed.ndim or autograd.is_opaque(node):
         return TermSource(edge, seed, TermKind.OTHER, 1, size)
-    reduction = getattr(node, graph.SAVED_REDUCTION, None)
-    if reduction == graph.REDUCTION_MEAN and name.startswith("NllLoss"):
-        return TermSource(edge, seed, TermKind.MEAN, graph.nll_total_weight(node), size)
-    if reduction == graph.REDUCTION_MEAN or name.startswith("Mean"):
+    reduction = getattr(node, autograd.SAVED_REDUCTION, None)
+    if reduction == autograd.REDUCTION_MEAN and name.startswith("NllLoss"):
+        return TermSource(edge, seed, TermKind.MEAN, autograd.nll_total_weight(node), size)
+    if reduction == autograd.REDUCTION_MEAN or name.startswith("Mean"):
         return TermSource(edge, seed, TermKind.MEAN, size, size)
-    summed = reduction == graph.REDUCTION_SUM or name.startswith(("Sum", "Nansum"))
+    summed = reduction == autograd.REDUCTION_SUM or name.startswith(("Sum", "Nansum"))
     # A loss that is a leaf, such as a fresh zero, stands for no rows.
     return TermSource(
         edge, seed, TermKind.SUM if summed else TermKind.OTHER, int(bool(inputs)), size

@@ -27,7 +27,7 @@ from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
 from opmesh._training.replica.rollback import StateSnapshot
 from opmesh._training.replica.state_index import StateIndex
 from opmesh_runtime.base.errors import InvalidArgumentError
-from opmesh_runtime.compat.autograd_graph import preserve_versions
+from opmesh_runtime.compat.autograd import preserve_versions
 from opmesh_runtime.compat.dispatch import only_function_modes
 from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.engine.failures import memory_key

@@ -1,12 +1,14 @@
-"""The private parts of CUDA's allocator, and of torch_xla."""
+"""The private parts of CUDA's allocator, of torch_xla, and of Gloo's and NCCL's process groups."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def use_expandable_segments() -> None:
@@ -35,3 +37,20 @@ class XlaBindings:
 def xla_bindings() -> XlaBindings:
     """Imports torch_xla."""
     return XlaBindings(importlib.import_module("torch_xla")._XLAC)
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """Sets how long a Gloo or NCCL group that is made with these options waits for its peers."""
+    options._timeout = timeout
+
+
+def gloo_group(store: Any, rank: int, size: int, ip: str, timeout: timedelta) -> Any:
+    """Makes a Gloo group that listens on that address, and waits until its peers have connected."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=ip, lazy_init=False)]
+    set_timeout(options, timeout)
+    try:
+        return gloo(store, rank, size, options)
+    finally:
+        del options  # It holds the listening socket.

@@ -1,4 +1,4 @@
-"""The private parts of the nodes of an autograd graph, which show how a loss was computed."""
+"""The private parts of autograd: the nodes of a graph, and the entry to the engine."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ REDUCTION_MEAN, REDUCTION_SUM = 1, 2
 
 #: A scope for a tuple of tensors, after which autograd takes none of them to have been written.
 preserve_versions = torch.autograd.grad_mode._unsafe_preserve_version_counter
+#: Whether the running backward pass adds to every leaf's `.grad`. It is False under
+#: `autograd.grad` and `backward(inputs=...)`, which leave the other leaves alone.
+backward_accumulates: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+#: The one function through which `backward()` and `torch.autograd.grad` enter the engine. It takes
+#: the roots, their gradients, `retain_graph`, `create_graph` and `inputs`, and by keyword
+#: `allow_unreachable` and `accumulate_grad`. Only `backward()` accumulates.
+RunBackward = Callable[..., Any]
 
 
 def is_opaque(node: Any) -> bool:
@@ -40,3 +48,13 @@ def is_opaque(node: Any) -> bool:
 def _saved_names(kind: type) -> list[str]:
     custom = issubclass(kind, BackwardCFunction)
     return [] if custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def wrap_engine_once(wrap: Callable[[RunBackward], RunBackward]) -> bool:
+    """Puts `wrap(original)` in place of the entry to the engine. False if that is done."""
+    autograd: Any = torch.autograd
+    if hasattr(autograd._engine_run_backward, "_opmesh_wrapper"):
+        return False
+    autograd._engine_run_backward = wrapper = wrap(autograd._engine_run_backward)
+    vars(wrapper)["_opmesh_wrapper"] = True
+    return True

@@ -1,4 +1,4 @@
-"""What opmesh relies on in the options of process groups."""
+"""CUDA's allocator and process groups. `tests/xla/test_bindings.py` covers torch_xla."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from opmesh_runtime.compat.distributed import gloo_group
+from opmesh_runtime.compat import backends
+
+
+def test_the_allocators_settings_have_a_setter(monkeypatch):
+    newer = hasattr(torch._C, name := "_accelerator_setAllocatorSettings")
+    owner = torch._C if newer else torch.cuda.memory
+    given = []
+    monkeypatch.setattr(owner, name if newer else "_set_allocator_settings", given.append)
+    backends.use_expandable_segments()
+    assert given == ["expandable_segments:True"]
+
 
 MINUTE = timedelta(seconds=60)
 
@@ -17,7 +27,10 @@ def test_groups_form_on_the_given_address_with_no_global_group(monkeypatch):
     store = dist.HashStore()
 
     def reduce(rank):
-        group, tensor = gloo_group(store, rank, 2, "127.0.0.1", MINUTE), torch.tensor([rank + 1])
+        group, tensor = (
+            backends.gloo_group(store, rank, 2, "127.0.0.1", MINUTE),
+            torch.tensor([rank + 1]),
+        )
         group.allreduce([tensor]).wait()
         return group, tensor.item()
 
@@ -28,4 +41,4 @@ def test_groups_form_on_the_given_address_with_no_global_group(monkeypatch):
 
 def test_the_timeout_ends_the_wait_for_a_peer_that_never_comes():
     with pytest.raises(RuntimeError, match=r"(?i)time"):
-        gloo_group(dist.HashStore(), 0, 2, "127.0.0.1", timedelta(milliseconds=50))
+        backends.gloo_group(dist.HashStore(), 0, 2, "127.0.0.1", timedelta(milliseconds=50))
