@@ -9,8 +9,11 @@ from collections import Counter
 from opmesh._training.protocol import failures, recovery, replica_set, run_log
 from opmesh._training.protocol.actions import Goal
 from opmesh._training.protocol.recovery import RecoveryFailed
+from opmesh_runtime.base.error_codec import to_proto
+from opmesh_runtime.base.errors import InvalidArgumentError
 from tests.client.training.protocol.simulation import STEP_ERROR, Cluster
 
+_REFUSAL = to_proto(InvalidArgumentError("It lacks a package."))
 _IN_THE_CLIENT = {module.__name__ for module in (failures, recovery, replica_set, run_log)}
 
 
@@ -32,6 +35,8 @@ class RandomCluster(Cluster):
 
     def between(self):
         rng = self.rng
+        if self.interrupts and rng.random() < 0.02:  # A real one nearly always comes in a wait.
+            raise KeyboardInterrupt
         if self.faults_left and rng.random() < self.fault_rate:
             self.faults_left -= 1
             self._fault()
@@ -48,11 +53,14 @@ class RandomCluster(Cluster):
 
     def _fault(self):
         rng, live = self.rng, [worker for worker in self.workers if worker.alive]
-        kind = rng.choice(["loss"] * 4 + ["join"] * 3 + ["departure", "cut", "outage"])
+        kind = rng.choice(["loss"] * 4 + ["join"] * 3 + ["departure", "cut", "outage", "refusal"])
         if kind == "join" or len(live) < 2:
             kind = "join"
             self.join()
-        elif kind == "loss":
+        elif kind == "refusal" and self.replicas.has_state:
+            self.join().refusal = _REFUSAL
+        elif kind in ("loss", "refusal"):
+            kind = "loss"
             self.kill(rng.choice(live))
         elif kind == "departure":
             rng.choice(live).draining = True
@@ -101,7 +109,7 @@ def play(seed):
         return cluster.machine.fatal is None
 
     def submit():
-        raises = rng.choice(["before", "after"]) if rng.random() < 0.06 else None
+        raises = rng.choice(["before", "after", "split"]) if rng.random() < 0.08 else None
         on = rng.choice([0, 1, None])
         cluster.submit(synchronizes=rng.random() < 0.7, raises=raises, on=on)
 
@@ -109,6 +117,14 @@ def play(seed):
         if cluster.runs and (run := rng.choice(cluster.runs[-3:])) in log:
             log.release()
             cluster.drive(run)
+
+    def look():
+        """As `strategy.devices`, a multi-worker script's waits, and a change of epoch do."""
+        cluster.drive(rng.choice([Goal.UP_TO_DATE, Goal.CONFIGURED, Goal.DRAINED]))
+
+    def fetch():
+        if (model := cluster.fetch()) is not None:
+            check_model(cluster.runs, model)
 
     def let_workers_go():
         for _ in range(rng.randint(0, 30)):
@@ -121,7 +137,8 @@ def play(seed):
 
     going = attempt(lambda: cluster.drive(Goal.READY))
     for _ in range(rng.randint(1, 24)):
-        going = going and attempt(rng.choice([submit, submit, submit, wait, let_workers_go]))
+        work = rng.choice([submit] * 9 + [wait, let_workers_go] * 3 + [look, fetch])
+        going = going and attempt(work)
         if log.failure is not None and rng.random() < 0.5:
             reported.append(log.take_failure())
     interrupted, models = False, [None]
@@ -147,6 +164,11 @@ def check(cluster, model, reported):
     assert failed <= {*reported, cluster.log.failure}, "A failure was never reported."
     for failure in reported:
         justify(cluster, failure.error)
+    check_model(runs, model)
+
+
+def check_model(runs, model):
+    """Each run that has results is in the model once, and was computed from those before it."""
     # As in plain PyTorch, an update stays if its step raised after it.
     optional = {run.key for run in runs if run.raises == "after" and run.synchronizes}
     applied = [run for run in runs if run.results is not None]

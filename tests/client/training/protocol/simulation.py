@@ -2,6 +2,9 @@
 
 A model is the tuple of the runs that it has had. Workers, collectives, links and the clock are
 made up, and nothing happens to them unless a schedule says so: a script, or a seeded search.
+
+It has one client, and no watchdog. `Cluster` and `Worker` imitate `TrainingController` and
+`Replica`, so a change to the order of their calls has to be made here too.
 """
 
 import dataclasses
@@ -28,7 +31,10 @@ class Hang(AssertionError):
 
 class Step(LogEntry):
     def __init__(self, key, synchronizes=True, raises=None, on=0):
-        """It `raises` "before" its collective or "after" its update, on rank `on` or on all."""
+        """It `raises` "before" its collective or "after" its update, on rank `on` or on all.
+
+        With "split", it raises in the client, as a batch does that cannot be cut for the replicas.
+        """
         super().__init__(f"step {key}", batch_key=0)
         self.key, self.synchronizes, self.raises, self.on = key, synchronizes, raises, on
 
@@ -71,6 +77,8 @@ class Worker:
         self.cluster, self.name = cluster, f"/job:worker/replica:0/task:{index}/device:CPU:0"
         self.alive, self.draining, self.known_lost, self.known_draining = True, False, False, False
         self.history = self.model = self.group = None
+        #: If set, what it answers when it is asked to make a replica.
+        self.refusal = None
         #: The calls that it has yet to finish, the answers on their way, and the notices to it.
         self.lane, self.outbox, self.notices = deque(), deque(), deque()
         self.waits_for = None
@@ -92,6 +100,8 @@ class Worker:
             self.lane.popleft()
 
     def create(self, step):
+        if self.refusal is not None:
+            return self.refusal
         self.history, self.model, self.group = StepHistory(step), None if step is None else (), None
         return "replica"
         yield
@@ -233,7 +243,7 @@ class Cluster:
 
     def submit(self, **behaviour):
         run, log = Step(len(self.runs), **behaviour), self.log
-        while (head := log.head()) and not head.held and all(c.answered for c, _ in head.calls):
+        while (head := log.head()) and not head.held and None not in self._answers(head):
             self.drive(head)
         self.drive(Goal.READY)
         self.runs.append(run)
@@ -249,6 +259,7 @@ class Cluster:
         """The model, once every run is over, or None if there is a failure to report first."""
         while True:
             self.log.release()
+            self.drive(Goal.DRAINED)
             self.drive(Goal.RESTORED)
             if self.log.failure is not None:
                 return None
@@ -282,11 +293,7 @@ class Cluster:
         machine = self.machine
         match action:
             case actions.Issue(runs):
-                numbered, first = [(run, run.number) for run in runs], runs[0].number
-                calls = [Call() for _ in self._group.members]
-                for place, run in enumerate(runs):
-                    run.calls = [(call, place) for call in calls]
-                self._send(calls, self._group.members, lambda w: w.execute(numbered), first)
+                self._issue(runs)
                 machine.on_issued()
             case actions.AwaitAnswers(run, stop_from):
                 if stop_from is not None:
@@ -309,6 +316,18 @@ class Cluster:
                 replies = self._call(devices, lambda w: w.reconfigure(group, committed), 0)
                 machine.on_reconfigured(replies)
                 self.now += 1
+
+    def _issue(self, runs):
+        members, first, numbered = self._group.members, runs[0].number, []
+        calls = [Call() for _ in members]
+        for place, run in enumerate(runs):
+            if run.raises == "split":  # The runs behind it are not sent either.
+                run.calls = [(Call(True, STEP_ERROR), 0)] * len(members)
+                break
+            run.calls = [(call, place) for call in calls]
+            numbered.append((run, run.number))
+        if numbered:
+            self._send(calls, members, lambda worker: worker.execute(numbered), first)
 
     def _answers(self, run):
         if not run.calls:
@@ -335,6 +354,7 @@ class Cluster:
                 sent += 1
                 if worker.known_lost:
                     self._end_link(worker)
+            self.before_sending()
         except KeyboardInterrupt:
             for call in calls[sent:]:
                 self.deliver(call, _SKIPPED)
@@ -342,7 +362,7 @@ class Cluster:
             raise
 
     def before_sending(self):
-        """Where Ctrl-C may come between two replicas' calls."""
+        """Where Ctrl-C may come between two replicas' calls, or after the last."""
 
     def deliver(self, call, reply):
         call.answered, call.reply = True, reply

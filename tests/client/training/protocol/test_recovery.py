@@ -261,5 +261,5 @@ def test_a_call_that_may_have_reached_only_some_replicas_is_issued_again():
 
 def test_every_run_is_applied_exactly_once_under_random_schedules():
     met = search(range(4000))
-    kinds = ("loss", "join", "departure", "cut", "outage", "failed step", "lost answer", "Ctrl-C")
-    assert min(met[kind] for kind in kinds) > 100, met
+    faults = ("loss", "join", "departure", "cut", "outage", "refusal", "Ctrl-C")
+    assert min(met[kind] for kind in (*faults, "failed step", "lost answer")) > 100, met
