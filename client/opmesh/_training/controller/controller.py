@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opmesh._functions.reference import Ref
 from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.client import exception_for
 from opmesh._session.peer import PeerDevice
@@ -135,12 +134,8 @@ class TrainingController:
         with self._working(after_the_end=run.over):
             self._log.release()
             self._drive(run)
-            if run.failure is not None:
-                raise (
-                    self._report()
-                    if run.failure is self._log.failure
-                    else exception_of(run.failure)
-                )
+            if (failure := run.failure) is not None:
+                raise self._report() if failure is self._log.failure else exception_of(failure)
 
     def drain(self) -> None:
         """Waits for every run. A failure is left for a later call to report."""
@@ -227,7 +222,7 @@ class TrainingController:
 
     def _observe(self) -> None:
         replicas = self._replicas
-        if self.selector.changed():
+        if self._machine.grows and self.selector.changed():  # Listing them connects to each.
             replicas.offered = self.selector.devices()
         for device in {*replicas.members, *replicas.offered}:
             if (error := device.peer.unavailable) is not None:
@@ -258,12 +253,13 @@ class TrainingController:
             case actions.CreateReplicas(devices, step):
                 each = [(self.id, step, options.state)] * len(devices)
                 replies = calls.call(service.create, devices, each)
-                for device, reply in zip(devices, replies, strict=True):
-                    if options.elastic and isinstance(reply, Ref):
-                        device.peer.link.drain.hold_for(
-                            functools.partial(_let_go, weakref.ref(self))
-                        )
-                machine.on_created(action, replies, time.monotonic())
+                let_go = functools.partial(_let_go, weakref.ref(self))
+                try:
+                    machine.on_created(action, replies, time.monotonic())
+                finally:  # Afterwards, since `_let_go` may begin at once, and looks at the members.
+                    for device in devices:
+                        if options.elastic and device in self._replicas.members:
+                            device.peer.link.drain.hold_for(let_go)
             case actions.Reconfigure(devices, committed, cause):
                 timeout = max(COLLECTIVE_TIMEOUT, options.timeout) + _MARGIN_SECONDS
                 ranks = self.selector.assign(self._layout().devices, timeout, options.exact)

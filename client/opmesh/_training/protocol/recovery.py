@@ -170,6 +170,11 @@ class RecoveryMachine(Generic[R, D]):
 
     # Decisions.
 
+    @property
+    def grows(self) -> bool:
+        """Whether it would take in a device that is offered."""
+        return self.policy.elastic or not self.replicas.has_state
+
     def poll(self, goal: Goal | R, now: float) -> Action[R, D] | None:
         """The next thing to do, or None once the goal is reached. It may raise RecoveryFailed."""
         self.log.tidy()
@@ -239,8 +244,7 @@ class RecoveryMachine(Generic[R, D]):
         return bool(self._candidates(now)) and (self.log.head() is not None or not self.log)
 
     def _candidates(self, now: float) -> list[D]:
-        grows = self.policy.elastic or not self.replicas.has_state
-        return self.replicas.candidates(now) if grows else []
+        return self.replicas.candidates(now) if self.grows else []
 
     def _has_quorum(self) -> bool:
         return len(self.replicas.ranks) >= self.policy.min_replicas
