@@ -30,7 +30,7 @@ from opmesh._tensor import remote, scope
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.replica import service
-from opmesh._training.replica.current import current_replica
+from opmesh._training.replica.current import current_run
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base import error_codec
@@ -189,10 +189,8 @@ class CheckpointGroup:
         }
         # Every thread pauses them in the same order.
         self._controllers = sorted(controllers, key=lambda controller: controller.id)
-        self._selector = next(
-            (controller.selector for controller in self._controllers if controller.selector.shared),
-            None,
-        )
+        selectors = (controller.selector for controller in self._controllers)
+        self._selector = next((selector for selector in selectors if selector.shared), None)
         #: Whether other processes take part, and the index of this one. The chief's is 0.
         self.shared = self._selector is not None
         self.process = 0 if self._selector is None else self._selector.process
@@ -230,9 +228,7 @@ class CheckpointGroup:
     def check_drift(self) -> None:
         """Raises if replicas have drifted apart, since one's copy is about to stand for all."""
         for controller in self._controllers:
-            controller.check_alike(
-                [handle for handle in self._handles if handle._controller is controller]
-            )
+            controller.check_alike([x for x in self._handles if x._controller is controller])
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -256,9 +252,7 @@ def end_accumulation(controller: TrainingController) -> None:
 
 
 def _mark_final() -> None:
-    context = current_replica.get()
-    assert context is not None
-    context.final = True
+    current_run().final = True
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
@@ -37,13 +37,6 @@ _CHUNK = 4 << 20
 
 #: A tensor's dtype and shape, in the words of a file's header.
 Form = tuple[str, list[int]]
-
-
-class VerifiedShard(NamedTuple):
-    """What `verify` has learned of a file."""
-
-    stamp: storage.Stamp
-    forms: dict[str, Form]
 
 
 def form_of(dtype: torch.dtype, shape: Sequence[int]) -> Form:
@@ -79,7 +72,7 @@ def write(folder: str, save: str, shard: str, tensors: dict[str, torch.Tensor]) 
     return {"bytes": len(head) + size, "sha256": digest.hexdigest()}
 
 
-def verify(path: str, size: int, checksum: str) -> VerifiedShard:
+def verify(path: str, size: int, checksum: str) -> tuple[storage.Stamp, dict[str, Form]]:
     """Checks the file against what the index says of it, and lists its tensors."""
     stamp, digest = storage.check_size(path, size), hashlib.sha256()
     with storage.open_shard(path) as file:
@@ -91,7 +84,7 @@ def verify(path: str, size: int, checksum: str) -> VerifiedShard:
     with storage.reading(path), safetensors.safe_open(path, "pt") as shard:
         views = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
         forms = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
-    return VerifiedShard(stamp, forms)
+    return stamp, forms
 
 
 def read(path: str, stamp: storage.Stamp, name: str, start: int, size: int) -> bytearray:

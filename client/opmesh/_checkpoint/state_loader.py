@@ -28,15 +28,8 @@ from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.compat.modules import EXTRA_STATE
 
 # Keys that schedulers and named parameters add to an optimizer's groups.
-_ADDED = {
-    "initial_lr",
-    "max_lr",
-    "min_lr",
-    "max_momentum",
-    "base_momentum",
-    "swa_lr",
-    "param_names",
-}
+_SCHEDULED = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+_ADDED = {*_SCHEDULED, "param_names"}
 _LIKE_THEIR_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _MUTABLE = (dict, list, deque, set, bytearray)
 _LISTED = 8

@@ -177,11 +177,8 @@ def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The dense parts of a sparse or quantized tensor."""
     match layout_of(tensor):
         case "sparse_coo":
-            return [
-                sparse_indices(tensor),
-                sparse_values(tensor),
-                torch.tensor(tensor.is_coalesced(), device="cpu"),
-            ]
+            coalesced = torch.tensor(tensor.is_coalesced(), device="cpu")
+            return [sparse_indices(tensor), sparse_values(tensor), coalesced]
         case "sparse_csr" | "sparse_bsr":
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         case "sparse_csc" | "sparse_bsc":
@@ -190,12 +187,8 @@ def take_apart(tensor: torch.Tensor) -> list[torch.Tensor]:
             scale = torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu")
             return [tensor.int_repr(), scale, torch.tensor(tensor.q_zero_point(), device="cpu")]
     scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-    return [
-        tensor.int_repr(),
-        scales,
-        zeros,
-        torch.tensor(tensor.q_per_channel_axis(), device="cpu"),
-    ]
+    axis = torch.tensor(tensor.q_per_channel_axis(), device="cpu")
+    return [tensor.int_repr(), scales, zeros, axis]
 
 
 def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]) -> torch.Tensor:
@@ -207,12 +200,7 @@ def _put_together(layout: str, shape: tuple[int, ...], parts: list[torch.Tensor]
             return make_per_channel_quantized(first, second, third, int(rest[0]))
         if layout == "sparse_coo":
             return codec.assemble_sparse(first, second, shape, bool(third))
+        kind = getattr(torch, layout)
         return torch.sparse_compressed_tensor(
-            first,
-            second,
-            third,
-            shape,
-            layout=getattr(torch, layout),
-            check_invariants=True,
-            device=second.device,
+            first, second, third, shape, layout=kind, check_invariants=True, device=second.device
         )

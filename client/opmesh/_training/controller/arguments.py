@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
-from opmesh._execution.body import current_body
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
@@ -23,6 +22,7 @@ from opmesh._tensor import remote
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, Scattered
 from opmesh._training.protocol.messages import StepRequest
 from opmesh._training.replica import cancellation
+from opmesh._training.replica.replica_group import present_body
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.tensors.codec import Slot
 
@@ -128,11 +128,8 @@ def _is_reference(item: Any) -> bool:
 def _size(item: Any) -> int:
     if isinstance(item, PerReplica):
         return item._nbytes
-    return (
-        item.nbytes
-        if type(item) in (torch.Tensor, remote.RemoteTensor) and not item.is_sparse
-        else 0
-    )
+    dense = type(item) in (torch.Tensor, remote.RemoteTensor) and not item.is_sparse
+    return item.nbytes if dense else 0
 
 
 def _scatter(item: Any, layout: ReplicaLayout) -> Scattered:
@@ -207,9 +204,7 @@ class FunctionCache:
 
 
 def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    body = current_body.get()
-    assert body is not None
-    with body.device.inference_mode():
+    with present_body().device.inference_mode():
         return users_code(fn, args, kwargs)
 
 

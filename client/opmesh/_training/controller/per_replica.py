@@ -226,7 +226,7 @@ class _Mean:
 
 
 def with_means(value: Any, known: Mapping[int, Addends]) -> Any:
-    """A result for `reduce` and `gather`. `known` is as `Done.means`."""
+    """A result for `reduce` and `gather`. `known` is as `StepDone.means`."""
     indexes = itertools.count()
 
     def mark(leaf: Any) -> Any:
@@ -265,9 +265,8 @@ def _reduce(op: str, weights: list[float], leaves: list[Any]) -> Any:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     known = [leaf.addends if isinstance(leaf, _Mean) else () for leaf in leaves]
     if op == "mean" and means.alike(known):
-        return torch.tensor(
-            means.combine([t.item() for t in tensors], known, weights), dtype=dtype, device="cpu"
-        )
+        mean = means.combine([t.item() for t in tensors], known, weights)
+        return torch.tensor(mean, dtype=dtype, device="cpu")
     if op == "mean":
         wide = torch.promote_types(dtype, torch.float64)
         total = sum(w * tensor.to(wide) for w, tensor in zip(weights, tensors, strict=True))

@@ -142,15 +142,13 @@ class RunResult(PerReplica):
         if rows is None:
             return scattered
         if len(self._parts()) == len(layout.devices):
-            return scattered._replace(
-                rows=rows if len(rows) == layout.total else None, inherited=True
-            )
+            rows = rows if len(rows) == layout.total else None
+            return scattered._replace(rows=rows, inherited=True)
         firsts = (next(iter(tree_leaves(value)), ()) for value in scattered.values)
         rows = tuple(map(len, firsts))  # It has been split again, among other replicas.
         pairs = zip(scattered.values, rows, strict=True)
-        return Scattered(
-            [value if count else scattered.values[0] for value, count in pairs], rows, True
-        )
+        values = [value if count else scattered.values[0] for value, count in pairs]
+        return Scattered(values, rows, inherited=True)
 
     def _check_whole(self) -> None:
         self._await()

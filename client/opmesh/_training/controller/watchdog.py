@@ -127,9 +127,8 @@ class Watchdog:
             self._end(run, [each for each in stuck if each.is_past(limit, waited)], limit)
         if seconds < report_at:
             return reported
-        ends = f"at its timeout of {self._timeout:g} s, or " * (
-            run.timed and self._timeout < math.inf
-        )
+        limited = run.timed and self._timeout < math.inf
+        ends = f"at its timeout of {self._timeout:g} s, or " if limited else ""
         _log.warning(
             "A run of %s has not finished after %.0f s. It ends %son Ctrl-C.\n%s",
             *(run.name, seconds, ends, _stacks(stuck)),
@@ -185,10 +184,8 @@ class _ReplicaProbe:
                 self._ask(service.abort, self.status.number, data, timeout=math.inf)
         elif self.call.cancel(error) and not self._answers:
             link = self.call.device.peer.link
-            why = (
-                f"{short_task(link.peer.task)} was given up, since it was stuck and did not answer."
-            )
-            link.end(UnavailableError(why, link.peer.task))
+            why = "was given up, since it was stuck and did not answer."
+            link.end(UnavailableError(f"{short_task(link.peer.task)} {why}", link.peer.task))
 
     def _ask(self, function: Callable[..., Any], *args: Any, timeout: float) -> Any:
         device = self.call.device

@@ -89,9 +89,8 @@ class FunctionSplitter:
                     f"split(batch, {count}) must return {count} shares, but returned "
                     f"{len(values)}. A share may be empty, as those of `tensor_split` can be."
                 )
-            self._made[count] = Shares(
-                values, _weigh(self.batch, values), _axes(self.batch, values)
-            )
+            rows, axes = _weigh(self.batch, values), _axes(self.batch, values)
+            self._made[count] = Shares(values, rows, axes)
         return self._made[count]
 
     def filler(self, count: int) -> Any:
@@ -147,10 +146,8 @@ def _rows(batch: Any) -> int:
 
 def _size(batch: Any) -> int:
     """A number in proportion to the rows, whichever axis they are on."""
-    return next(
-        (math.prod(leaf.shape) for leaf in structure.leaves_of(batch) if structure.is_array(leaf)),
-        0,
-    )
+    arrays = filter(structure.is_array, structure.leaves_of(batch))
+    return next((math.prod(array.shape) for array in arrays), 0)
 
 
 class Destination(NamedTuple):
@@ -272,10 +269,8 @@ def copy_to(value: Any, name: str) -> Any:
     device = None if name == home_name() else scope.resolve(name)
 
     def leaf_there(leaf: Any) -> Any:
-        return (
-            moves.copy_value(leaf, device)
-            if isinstance(leaf, torch.Tensor)
-            else structure.snapshot(leaf)
-        )
+        if isinstance(leaf, torch.Tensor):
+            return moves.copy_value(leaf, device)
+        return structure.snapshot(leaf)
 
     return structure.map_leaves(leaf_there, value)

@@ -110,9 +110,8 @@ class Cursor:
         marks, first = loader_state.global_marks(), self.iterator is None
         try:
             if self.iterator is None:
-                self.position.start = loader_state.global_states() | loader_state.own_states(
-                    self._loader
-                )
+                states = loader_state.global_states()
+                self.position.start = states | loader_state.own_states(self._loader)
                 self.iterator = iter(self._loader)
                 self.position.drawn |= loader_state.drawn_since(marks)
                 marks = loader_state.global_marks()

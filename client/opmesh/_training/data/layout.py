@@ -148,9 +148,8 @@ def find(batch: Any, hints: LoaderHints) -> BatchLayout:
     if option.rows > 1:
         hints.roles.update({node.path: role for node, role in option.roles()})
         hints.roles.update({node.path: node.size for node in option.whole})
-    return BatchLayout(
-        option.rows, frozenset(node.path for node in option.columns), "", option.rows
-    )
+    columns = frozenset(node.path for node in option.columns)
+    return BatchLayout(option.rows, columns, weight=option.rows)
 
 
 def _sizes(node: _BatchNode) -> set[int]:

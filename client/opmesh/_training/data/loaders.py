@@ -51,11 +51,7 @@ def is_torchdata(part: Any) -> bool:
 
 def draws_order_late(loader: Any) -> bool:
     """Whether draws after its first batch may decide which examples come."""
-    sampler = _sampler_of(loader)
-    return not shuffles_once(loader) and type(sampler) not in (
-        SequentialSampler,
-        DistributedSampler,
-    )
+    return type(_sampler_of(loader)) not in (*_SHUFFLERS, SequentialSampler, DistributedSampler)
 
 
 def hints(loader: Any, roles: dict[str, str | int]) -> LoaderHints:

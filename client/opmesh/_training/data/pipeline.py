@@ -6,6 +6,7 @@ A pipeline runs on a host, and keeps the elements that it makes there. The clien
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -133,10 +134,7 @@ def build(
     fn: pickling.Parts, context: InputContext, origin: loader_state.States, now: loader_state.States
 ) -> Handle:
     """Makes a pipeline on this host. Given an `origin` and a `now`, it makes one again."""
-    if origin:
-        with loader_state.globals_as(origin):
-            pipeline = _Pipeline(fn, context)
-    else:
+    with loader_state.globals_as(origin) if origin else contextlib.nullcontext():
         pipeline = _Pipeline(fn, context)
     loader_state.set_own_states(pipeline.loader, now)
     return internal.keep(pipeline)
@@ -189,24 +187,20 @@ class PipelineSpec(NamedTuple):
     feeds: int
 
 
+@dataclasses.dataclass(eq=False)
 class PipelineRecord:
     """All that it takes to make a pipeline again where it was. Its reader's lock guards it."""
 
-    def __init__(self, spec: PipelineSpec) -> None:
-        self.spec, self.position = spec, Position().state()
-        #: As `_Pipeline.origin`, and as the last `PipelineStep.now`.
-        self.origin: loader_state.States = {}
-        self.now: loader_state.States = {}
+    spec: PipelineSpec
+    position: dict[str, Any] = dataclasses.field(default_factory=lambda: Position().state())
+    #: As `_Pipeline.origin`, and as the last `PipelineStep.now`.
+    origin: loader_state.States = dataclasses.field(default_factory=dict)
+    now: loader_state.States = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_state(cls, saved: dict[str, Any]) -> PipelineRecord:
-        record = cls(PipelineSpec(InputContext(*saved["context"]), saved["feeds"]))
-        record.origin, record.position, record.now = (
-            saved["origin"],
-            saved["position"],
-            saved["now"],
-        )
-        return record
+        spec = PipelineSpec(InputContext(*saved["context"]), saved["feeds"])
+        return cls(spec, saved["position"], saved["origin"], saved["now"])
 
     def state(self) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""A run in status, as other threads see it: where it is, and how it is ended from outside."""
+"""A run in progress, as other threads see it: where it is, and how it is ended from outside."""
 
 from __future__ import annotations
 

@@ -63,13 +63,9 @@ class BucketReducer:
         self._bucketed: set[int] = set()  # Those whose gradients it has put in buckets.
 
     def reached(self, parameter: Parameter) -> None:
-        index = self._plan.bucket_of.get(id(parameter))
-        if (
-            index is not None
-            and index >= len(self._launched)
-            and id(parameter) not in self._reached
-        ):
-            self._reached.add(id(parameter))
+        index = self._plan.bucket_of.get(key := id(parameter))
+        if index is not None and index >= len(self._launched) and key not in self._reached:
+            self._reached.add(key)
             self._missing[index] -= 1
             while (turn := len(self._launched)) < len(self._missing) - 1:
                 if self._missing[turn]:
@@ -90,8 +86,8 @@ class BucketReducer:
         last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(own_flags)])
         del pieces
         totals = [
-            self._group.run(ALL_REDUCE, donate(flat), place=self._place(turn))
-            for turn, flat in enumerate(waiting)
+            self._group.run(ALL_REDUCE, donate(flat), place=place)
+            for place, flat in enumerate(waiting, self._first_place)
         ]
         totals.append(self._group.run(ALL_REDUCE, donate(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
@@ -152,11 +148,9 @@ class BucketReducer:
     def _fill(self, bucket: Sequence[Parameter]) -> torch.Tensor:
         return torch.cat(list(map(self._take, bucket)))
 
-    def _place(self, turn: int) -> int:
-        return self._first_place + turn
-
     def _launch(self, flat: torch.Tensor) -> None:
-        self._launched.append(self._group.start(self._place(len(self._launched)), donate(flat)))
+        place = self._first_place + len(self._launched)
+        self._launched.append(self._group.start(place, donate(flat)))
 
     def _sum_sparse(self, parameter: Parameter, gradient: torch.Tensor | None) -> torch.Tensor:
         """Only the rows in use travel."""

@@ -82,10 +82,8 @@ class AllReduceSync:
         known = set(map(id, modules))
         for module in modules:
             new = [m for m in own_modules(module).values() if m is not None and id(m) not in known]
-            for parameter in (
-                *own_parameters(module).values(),
-                *(p for m in new for p in m.parameters()),
-            ):
+            added = [p for m in new for p in m.parameters()]
+            for parameter in (*own_parameters(module).values(), *added):
                 if parameter is None or parameter.grad is None:
                     continue
                 hooked = self._hooked.get(id(parameter))
@@ -106,11 +104,9 @@ class AllReduceSync:
         for parameter in deferred:
             parameter.grad = None
         self._arrivals = {}
-        reducer = (
-            BucketReducer(self._current_plan(), this.group, self._touched)
-            if this.syncing or deferred
-            else None
-        )
+        reducer = None
+        if this.syncing or deferred:
+            reducer = BucketReducer(self._current_plan(), this.group, self._touched)
         try:
             self._reducer = reducer if reducer is not None and reducer.overlaps else None
             with self.diverted(lambda *arrival: self._take_in(this, *arrival)):
@@ -180,7 +176,7 @@ class AllReduceSync:
         """Has autograd run the hooks and accumulate, as in one process."""
         if parameter.grad is not None and this.protected(parameter):
             parameter.grad = parameter.grad.detach().clone()
-        self._intake = _whole
+        self._intake = lambda _, gradient: gradient
         try:
             torch.autograd.backward(parameter, total)
         finally:
@@ -271,10 +267,6 @@ class _ParameterHooks:
 def _remove(hooks: Sequence[RemovableHandle]) -> None:
     for hook in hooks:
         hook.remove()
-
-
-def _whole(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    return gradient
 
 
 @contextlib.contextmanager

@@ -149,11 +149,9 @@ def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
         run.before_update(optimizer)
         return None
     whole = functools.partial(run.evaluate, optimizer, closure)
-    return (
-        (args, {**kwargs, "closure": whole})
-        if "closure" in kwargs
-        else ((args[0], whole, *args[2:]), kwargs)
-    )
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": whole}
+    return (args[0], whole, *args[2:]), kwargs
 
 
 @untraced

@@ -118,9 +118,7 @@ class _CopyFinder(PayloadPickler):
             return tuple, ()
         if isinstance(obj, nn.Module | Optimizer | LRScheduler | GradScaler):
             self.found.append(obj)
-            return (
-                (tuple, ()) if isinstance(obj, nn.Module) else (list, (list(vars(obj).values()),))
-            )
+            return list, ([] if isinstance(obj, nn.Module) else list(vars(obj).values()),)
         return super().reducer_override(obj)
 
 
@@ -149,11 +147,7 @@ def _last_rates(scheduler: LRScheduler) -> Any:
 def _any_gradient(owner: nn.Module | Optimizer) -> bool:
     if isinstance(owner, nn.Module):
         return any(parameter.grad is not None for parameter in owner.parameters())
-    return any(
-        each.grad is not None
-        for param_group in owner.param_groups
-        for each in param_group["params"]
-    )
+    return any(each.grad is not None for group in owner.param_groups for each in group["params"])
 
 
 class CapturedCounters:

@@ -183,7 +183,7 @@ class Replica:
         if (resume := elect(everyone)) is None:
             return None
         self.cache.share_trials(group, [row[0] for row in table])
-        if history.open is not None and history.open.step == resume.step and not own.stuck_in:
+        if history.open is not None and history.open.step == resume.step:
             history.open.snapshot.rewind_randomness()  # No other replica could send it that.
         history.roll_back(own, resume, group.rank)
         self.state.redistribute(group, resume, whole=bool(own.steps))
@@ -232,9 +232,8 @@ def replica_of(controller: int, device: str | None = None) -> Replica:
 def _stopped(group: ReplicaGroup, failure: OpmeshError) -> StepStopped:
     if group.assignment.shared:
         group.exchange_errors(None)  # It may learn of a better reason.
-    return StepStopped(
-        error_codec.to_proto(group.failure or failure).SerializeToString(), group.failed_in
-    )
+    error = error_codec.to_proto(group.failure or failure)
+    return StepStopped(error.SerializeToString(), group.failed_in)
 
 
 def _use_cores(body: BodyContext, assignment: RankAssignment) -> None:

@@ -87,13 +87,10 @@ class ReplicaGroup:
         with self._lock:
             ended, self._ended = self._ended, None
         if ended is not None:
-            spec, collectives = (
-                self._spec(ALL_REDUCE, "sum", *ended),
-                self._context.engine.collectives,
-            )
+            spec, context = self._spec(ALL_REDUCE, "sum", *ended), self._context
             error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
             with contextlib.suppress(OpmeshError):
-                collectives.fail_in_advance(self._context, self.device.name, spec, error)
+                context.engine.collectives.fail_in_advance(context, self.device.name, spec, error)
 
     def interrupt(self, first: int) -> None:
         """Fails the collectives of that run and of later ones. Earlier runs can still finish."""
@@ -202,7 +199,7 @@ class ReplicaGroup:
 
     def _stop_if_due(self) -> None:
         if self.number >= self._stop_at:
-            self._token.cancel(_stopped())
+            self._token.cancel(UnavailableError(INTERRUPTED))
 
     def _spec(self, kind: Any, op: str, number: int, place: int) -> CollectiveSpec:
         keys = (self.size, self.assignment.key, number << _PLACE_BITS | place)
@@ -220,16 +217,15 @@ class ReplicaGroup:
                 raise
             if self.failure is None or INTERRUPTED in self.failure.message:
                 self.failure = error_codec.fresh(error)
-            self._token.cancel(_stopped())  # Its other buckets must not keep it waiting.
+            # Its other buckets must not keep it waiting.
+            self._token.cancel(UnavailableError(INTERRUPTED))
             raise
 
     def _take_part(self, spec: CollectiveSpec, input: torch.Tensor | OpmeshError) -> torch.Tensor:
-        outer = current_token.set(self._token)
+        context, outer = self._context, current_token.set(self._token)
         try:
             self._token.check()
-            return self._context.engine.collectives.run(
-                self._context, self.device.name, spec, input
-            )
+            return context.engine.collectives.run(context, self.device.name, spec, input)
         finally:
             current_token.reset(outer)
 
@@ -239,7 +235,3 @@ def present_body() -> BodyContext:
     body = current_body.get()
     assert body is not None
     return body
-
-
-def _stopped() -> UnavailableError:
-    return UnavailableError(INTERRUPTED)

@@ -18,19 +18,15 @@ from opmesh._training.replica import collectives
 from opmesh._training.replica.backward import BackwardPasses, RuleFinder
 from opmesh._training.replica.buffers import Buffers
 from opmesh._training.replica.exact.means import MeanTracker
+from opmesh._training.replica.exact.trial import TrialAttempt, refusal
 from opmesh._training.replica.interception import StepMode
 from opmesh._training.replica.replica_group import ALL_REDUCE, BROADCAST, ReplicaGroup, RunStopped
 from opmesh._training.replica.rollback import RollbackPoint
 from opmesh._training.replica.state_index import StateIndex
-from opmesh_runtime.base.errors import (
-    FailedPreconditionError,
-    OpmeshError,
-    UnavailableError,
-)
+from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 from opmesh_runtime.compat.dispatch import no_torch_function
 
 if TYPE_CHECKING:
-    from opmesh._training.replica.exact.trial import TrialAttempt
     from opmesh._training.replica.step import Step
 
 
@@ -206,7 +202,7 @@ class RunContext(LocalRun):
         """An optimizer's closure, whose loss it may steer by. It gets that of the whole batch."""
         loss, passes = closure(), self.passes
         scalar = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
-        if passes is not None and scalar and not self.step.ignores_its_closure(optimizer):
+        if passes is not None and scalar and not _ignores_its_closure(optimizer):
             own = (
                 loss.detach()
                 if isinstance(loss, Tensor)
@@ -232,13 +228,8 @@ class RunContext(LocalRun):
                 yield
         except RunStopped:
             lost = isinstance(self.group.failure, UnavailableError)
-            if (
-                needed
-                or self.group.assignment.shared
-                or self.step.served
-                or not lost
-                or self.rollback.possible
-            ):
+            must_meet = needed or self.group.assignment.shared or self.step.served
+            if must_meet or not lost or self.rollback.possible:
                 raise
             self._finished = True
         finally:
@@ -266,7 +257,7 @@ class RunContext(LocalRun):
             name = self.buffers.follow(self.group, self.lead)
         strict = self.exact and self.has_batch and not self.borrowed
         if name and strict and not (self.step.cache.drew or self.mode.drew_random_numbers):
-            raise self.step.refusal(name)
+            raise refusal(self.step.name, name)
 
     def _activity(self, what: str) -> Activity:
         frames = (f for f, _ in traceback.walk_stack(None) if not _is_library(f.f_globals))
@@ -283,6 +274,12 @@ _UNDER_NO_SYNC = (
     "The optimizer was about to step on gradients that only this replica has, since the last "
     "backward() was under no_sync(). Make the last backward() before a step outside no_sync()."
 )
+
+
+def _ignores_its_closure(optimizer: Optimizer) -> bool:
+    """Whether it only returns the closure's loss, as all of PyTorch's but one do."""
+    own = type(optimizer).step.__module__.startswith("torch.optim.")
+    return own and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 def _is_library(names: dict[str, Any]) -> bool:

@@ -28,7 +28,6 @@ from opmesh._training.replica.rollback import StateSnapshot
 from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state import ReplicaState
 from opmesh._training.replica.state_index import StateIndex
-from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.compat.dispatch import only_function_modes
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.randomness import RandomStream
@@ -81,10 +80,6 @@ class Step:
         self._grad_enabled = self._autocast = False
 
     @property
-    def stream(self) -> RandomStream:
-        return self.cache.stream
-
-    @property
     def has_process(self) -> bool:
         """Whether no other replica, and no client, draws from this process's generators."""
         return self.cache.stream.is_process_stream
@@ -101,7 +96,7 @@ class Step:
         self.gradients.begin_run(state_index)
         run.passes = BackwardPasses(self.gradients, _find_rule)
         if run.exact and run.has_batch:
-            self.start = start or StateSnapshot(state_index, self.stream)
+            self.start = start or StateSnapshot(state_index, self.cache.stream)
 
     def perform(self, run: RunContext) -> Any:
         args, kwargs = arguments_of(self.request)
@@ -150,14 +145,6 @@ class Step:
     def before_update(self, run: RunContext) -> None:
         if self._metrics is not None:
             self._metrics.merge(run)  # Now, a loss can still stop the run at no cost.
-
-    def ignores_its_closure(self, optimizer: Optimizer) -> bool:
-        """Whether it only returns the closure's loss, as all of PyTorch's but one do."""
-        own = type(optimizer).step.__module__.startswith("torch.optim.")
-        return own and not isinstance(optimizer, torch.optim.LBFGS)
-
-    def refusal(self, buffer: str) -> InvalidArgumentError:
-        return trial.refusal(self.name, buffer)
 
     def _call_in_group(
         self, run: RunContext, function: Callable[..., Any], args: Any, kwargs: Any

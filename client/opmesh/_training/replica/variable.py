@@ -99,7 +99,10 @@ def update(variable: ReplicaVariable, value: torch.Tensor, method: str) -> Repli
 
 def fitted(variable: Shaped, value: Any) -> torch.Tensor:
     """The value in the variable's dtype and shape, or else an error."""
-    tensor = to_tensor(value, dtype=None if _has_dtype(value) else _literal(variable.dtype))
+    # Python's floats keep their precision, and are refused by an integer variable.
+    inexact = variable.dtype.is_floating_point or variable.dtype.is_complex
+    literal = not hasattr(value, "dtype")
+    tensor = to_tensor(value, dtype=variable.dtype if literal and inexact else None)
     try:
         fits = torch.broadcast_shapes(tensor.shape, variable.shape) == variable.shape
     except RuntimeError:
@@ -136,12 +139,3 @@ def _arrive(value: torch.Tensor, *traits: Any) -> torch.Tensor:
 
 def plain_view(variable: ReplicaVariable) -> torch.Tensor:
     return variable.detach()
-
-
-def _has_dtype(value: Any) -> bool:
-    return hasattr(value, "dtype")
-
-
-def _literal(dtype: torch.dtype) -> torch.dtype | None:
-    """Python's floats keep their precision, and are refused by an integer variable."""
-    return dtype if dtype.is_floating_point or dtype.is_complex else None

@@ -91,11 +91,8 @@ class Replicated(Generic[T]):
 
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
         """Copies of it and of its kin among `others`, by id. They keep the links between them."""
-        kin = [
-            each
-            for each in others
-            if type(each) is type(self) and each._controller is self._controller
-        ]
+        alike = (each for each in others if type(each) is type(self))
+        kin = [each for each in alike if each._controller is self._controller]
         with self._controller.paused():
             self._controller.check_alike(kin)
             (values,) = self._controller.query(service.parts_of, kin, take=_local)

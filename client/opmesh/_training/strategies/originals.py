@@ -81,7 +81,7 @@ class Originals:
                 self._optimizers[handle._key] = _OriginalOptimizer(each)
 
     def changes(self, sent: Sequence[Any]) -> list[tuple[Any, _Groups]]:
-        """For `Order.settings`. `sent` are the handles and the copies that a function is given."""
+        """For `StepRequest.settings`. `sent` are the handles and copies that a function gets."""
         found = []
         for each in sent:
             original = self._optimizers.get(each._key) if isinstance(each, Replicated) else None

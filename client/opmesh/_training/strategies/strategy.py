@@ -169,9 +169,8 @@ class Strategy:
         with scope.entered(None):
             arguments = RunArguments(self._functions.of(fn), args, kwargs, managers_of(fn))
             arguments.settings = self._originals.changes(arguments.stateful)
-            return RunResult(
-                self._controller.submit(arguments, fn is not service.install), self._controller.wait
-            )
+            run = self._controller.submit(arguments, timed=fn is not service.install)
+        return RunResult(run, self._controller.wait)
 
     def reduce(self, value: Any, op: str = "sum") -> Any:
         """Waits, and reduces the replicas' values to a local one, leaf by leaf.

@@ -89,12 +89,11 @@ def _renormalizing(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def look_up(run: RunContext, ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """`max_norm` rewrites the rows that are looked up."""
         used = collectives.gather(run, ids.unique(), "an embedding with max_norm")
+        max_norm, norm_type = options["max_norm"], options["norm_type"]
         if hasattr(weight, "_opmesh_hollow"):  # A parameter server rewrites them as it is asked.
-            F.embedding(used, weight, max_norm=options["max_norm"], norm_type=options["norm_type"])
+            F.embedding(used, weight, max_norm=max_norm, norm_type=norm_type)
         else:
-            torch.embedding_renorm_(
-                weight.detach(), used, options["max_norm"], options["norm_type"]
-            )
+            torch.embedding_renorm_(weight.detach(), used, max_norm, norm_type)
         return func(ids, weight, **{**options, "max_norm": None})
 
     return look_up

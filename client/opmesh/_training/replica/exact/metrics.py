@@ -79,10 +79,8 @@ class MetricSync:
             run.rollback.before_collective()
             own = [self._own_states(run, index) for index in updated]
             everyone = list(map(load, group.gather_bytes(dump(own))))
-            for index, gathered in zip(updated, zip(*everyone, strict=True), strict=True):
-                self._combine(
-                    index, gathered[0], [each for each in gathered[1:] if each is not None]
-                )
+            for index, first, *others in zip(updated, *everyone, strict=True):
+                self._combine(index, first, [each for each in others if each is not None])
             self._updated.clear()
 
     def _update(self, index: int, update: Any, run: RunContext, args: Any, kwargs: Any) -> None:
@@ -203,9 +201,8 @@ def _gather_arguments(run: RunContext, own: Any) -> Any:
         return mine
 
     args = [join(arg, [each[0][at] for each in everyone]) for at, arg in enumerate(own[0])]
-    return args, {
-        key: join(arg, [each[1][key] for each in everyone]) for key, arg in own[1].items()
-    }
+    kwargs = {key: join(arg, [each[1][key] for each in everyone]) for key, arg in own[1].items()}
+    return args, kwargs
 
 
 def _can_merge(metric: Any) -> bool:

@@ -14,7 +14,7 @@ from opmesh._tensor import moves
 from opmesh._training.protocol import structure
 from opmesh._training.protocol.structure import ROOT, concatenate, cut
 
-#: As `Deal.axes`.
+#: As `Scattered.axes`.
 Axes = dict[str, int] | None
 
 

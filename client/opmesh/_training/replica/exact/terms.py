@@ -153,10 +153,9 @@ def _source(node: Any, output: int, seed: torch.Tensor) -> TermSource:
     if reduction == autograd.REDUCTION_MEAN or name.startswith("Mean"):
         return TermSource(edge, seed, TermKind.MEAN, size, size)
     summed = reduction == autograd.REDUCTION_SUM or name.startswith(("Sum", "Nansum"))
+    kind = TermKind.SUM if summed else TermKind.OTHER
     # A loss that is a leaf, such as a fresh zero, stands for no rows.
-    return TermSource(
-        edge, seed, TermKind.SUM if summed else TermKind.OTHER, int(bool(inputs)), size
-    )
+    return TermSource(edge, seed, kind, int(bool(inputs)), size)
 
 
 def _numel(metadata: Any) -> int:

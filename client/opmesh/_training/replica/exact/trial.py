@@ -97,7 +97,8 @@ class TrialAttempt:
         self, backward: Callable[[], object], passes: BackwardPasses, weightless: bool
     ) -> None:
         counts = passes.count >= self.focus
-        with passes.gradients.diverted(self.sketches.add if counts and not weightless else _drop):
+        intake = self.sketches.add if counts and not weightless else lambda *_: None
+        with passes.gradients.diverted(intake):
             backward()
         self.passes += counts
         if counts and not self._to_update:
@@ -262,8 +263,8 @@ class _Trial:
         """Runs all the rows on the lead alone, and tells every replica the result."""
         measured = None
         if rows.whole is not None:
-            group, total = self._group.alone(), (sum(rows.counts),)
-            measured, _ = self._attempt(group, total, rows.whole, to_update, jitter, _by_rows)
+            group, total, rule = self._group.alone(), (sum(rows.counts),), (weighting.ROWS,)
+            measured, _ = self._attempt(group, total, rows.whole, to_update, jitter, lambda _: rule)
         with self._run.collective_scope(_WHAT):
             data = self._group.gather_bytes(pickle.dumps(measured) if measured else b"")
         return pickle.loads(data[self._run.lead]) if data[self._run.lead] else None
@@ -349,22 +350,16 @@ class _Trial:
         now = sandbox.host_randomness()
         shared = now != drawn and not step.has_process
         drew = box.random or shared or step.start.generators_have_moved()
-        report = attempt.table.reports[group.rank]
-        return _AttemptResult(
-            report,
-            values,
-            attempt.passes,
-            drew,
-            box.epsilon,
-            attempt.sketches.any_zero(values),
-            hash((now * step.has_process, *sorted(box.bounds))),
-        ), attempt.table
+        report, zero = attempt.table.reports[group.rank], attempt.sketches.any_zero(values)
+        draws = hash((now * step.has_process, *sorted(box.bounds)))
+        result = _AttemptResult(report, values, attempt.passes, drew, box.epsilon, zero, draws)
+        return result, attempt.table
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         """Keeps all that the real run has done, for when the trial is over."""
         state_index = StateIndex(self._step.objects)
-        now = StateSnapshot(state_index, self._step.stream)
+        now = StateSnapshot(state_index, self._step.cache.stream)
         gradients = [parameter.grad for parameter in self._parameters]
         # The real graph must not take the tensors that it has saved to have been written.
         written = tuple(tensor for tensor in state_index.tensors if not tensor.is_inference())
@@ -381,14 +376,6 @@ class _Trial:
                 if self._step.has_process:
                     random.setstate(python)
                     np.random.set_state(numpy)
-
-
-def _by_rows(table: ReportTable) -> Rule:
-    return (weighting.ROWS,)
-
-
-def _drop(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-    return None
 
 
 def refusal(function: str, differing: str) -> InvalidArgumentError:

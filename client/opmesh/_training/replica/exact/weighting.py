@@ -80,12 +80,10 @@ class Weight(NamedTuple):
 
 #: One for each term, or one for the whole loss.
 Rule = tuple[Weight, ...]
-ROWS, SUM, GIVEN, FIRST = (
-    Weight(WeightBy.ROWS),
-    Weight(WeightBy.SUM),
-    Weight(WeightBy.GIVEN),
-    Weight(WeightBy.TERM),
-)
+ROWS = Weight(WeightBy.ROWS)
+SUM = Weight(WeightBy.SUM)
+GIVEN = Weight(WeightBy.GIVEN)
+FIRST = Weight(WeightBy.TERM)
 _UNLESS_ZERO = Weight(WeightBy.TERM_UNLESS_ZERO)
 
 
@@ -118,7 +116,7 @@ class ReportTable:
             return [each / (sum(weights) or max(own) or 1) for each in own]
         by_rows = _normalized(self.rows)
         shares = _normalized(weights) if any(weights) else by_rows
-        return by_rows if _close(shares, by_rows, _ROUNDING) else shares
+        return by_rows if _close(shares, by_rows) else shares
 
     def situation(self) -> Hashable:
         """A key that is equal for passes that one rule suits. It says which weights agree."""
@@ -127,10 +125,10 @@ class ReportTable:
             Weight(WeightBy.COUNT, at) for at in range(max(len(r.counts) for r in self.live))
         ]
         known = [_normalized(self.rows), _normalized([bool(count) for count in self.rows])]
-        pattern = [_close(known[0], known[1], _ROUNDING), all(self.rows)]
+        pattern = [_close(known[0], known[1]), all(self.rows)]
         for column in columns:
             known.append(_normalized(self.weights(column)))
-            pattern += [_close(known[-1], other, _ROUNDING) for other in known[:-1]]
+            pattern += [_close(known[-1], other) for other in known[:-1]]
         codes = frozenset((report.code, report.zero) for report in self.live)
         # A term that is being warmed up was too small to show anything.
         totals = [sum(self.weights(Weight(WeightBy.TERM, at))) for at in range(len(self.kinds))]
@@ -184,7 +182,7 @@ class ReportTable:
             return Weight(WeightBy.TERM, at)
         # Even shares cannot tell a constant divisor from the number of rows, unless it is 1.
         undivided = weights == {1} and set(self.kinds) == {TermKind.SUM}
-        over_rows = _close(_normalized(sizes), _normalized(rows), _ROUNDING)
+        over_rows = _close(_normalized(sizes), _normalized(rows))
         return SUM if over_rows and (undivided or len(set(rows)) > 1) else Weight(WeightBy.TERM, at)
 
 
@@ -272,5 +270,5 @@ def _normalized(weights: Sequence[float]) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _close(first: Sequence[float], second: Sequence[float], tolerance: float) -> bool:
-    return all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(first, second, strict=True))
+def _close(first: Sequence[float], second: Sequence[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=_ROUNDING) for a, b in zip(first, second, strict=True))
