@@ -20,7 +20,7 @@ from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError
 from opmesh_runtime.base.promise import WAIT_SLICE, run_blocking
 from opmesh_runtime.compat.dispatch import DispatchMode
-from opmesh_runtime.devices.device import Device
+from opmesh_runtime.devices.device import NOTHING, Device, Scope
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import Invocation, passed_on
 from opmesh_runtime.engine.randomness import RandomStream
@@ -30,7 +30,6 @@ from opmesh_runtime.transport.link import Link, PendingReply
 if TYPE_CHECKING:
     from opmesh._execution.inputs import Inputs
 
-NOTHING = contextlib.nullcontext()
 #: The body that the calling code is inside, under its full type.
 current_body = cast("ContextVar[BodyContext | None]", call_context.current_body)
 
@@ -109,7 +108,7 @@ class BodyContext:
         self._stream = RandomStream(self.device, is_process_stream=False)
         self._stream.seed(seed)
 
-    def randomness(self) -> contextlib.AbstractContextManager[Any]:
+    def randomness(self) -> Scope:
         """A scope for its draws. The mode slows every op, so it is used only with a seed."""
         stream = self._stream
         needed = stream.seeded and not stream.is_process_stream

@@ -96,14 +96,10 @@ class CaptureGuard:
 
         A process has one copy of any other class, which calls that run side by side then share.
         """
-        own = (
-            each
-            for each in self._met.values()
-            if type(each) is type and id(each) not in self._whole
-        )
         return {
-            id(cls)
-            for cls in own
+            key
+            for key, cls in self._met.items()
+            if type(cls) is type and key not in self._whole
             if user_code.is_pickled_whole(cls) and user_code.is_namespace(cls)
         }
 
@@ -189,11 +185,8 @@ class CaptureGuard:
         for name, getter in getters + [(name, partial(_content, cell)) for name, cell in cells]:
             self._getters.append(getter)
             value = getter()
-            if (
-                type(value) is type
-                and user_code.is_namespace(value)
-                and name not in _used_whole(code)
-            ):
+            is_namespace = type(value) is type and user_code.is_namespace(value)
+            if is_namespace and name not in _used_whole(code):
                 self._meet(value)
             else:
                 self._add(value)
@@ -205,7 +198,7 @@ class CaptureGuard:
     def _entries(self, table: Any, skip: Prefixes = (), only_code: Prefixes = ()) -> None:
         """Looks at all of a dict, but for names that begin with `skip`.
 
-        Of those that begin with `only_code`, it getters inside none but functions.
+        Of those that begin with `only_code`, it looks inside none but functions.
         """
         self._getters.append(partial(_has_size, table, len(table)))
         for name, value in list(table.items()):

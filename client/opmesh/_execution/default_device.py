@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opmesh._execution.body import NOTHING, BodyContext, current_body
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._session.ambient import ambient
 from opmesh._tensor import dispatch, moves, scope
 from opmesh._tensor.remote import RemoteTensor
@@ -21,7 +21,7 @@ from opmesh_runtime.compat.callers import expects_cpu, is_optimizer
 from opmesh_runtime.compat.dispatch import factory_functions, no_dispatch
 from opmesh_runtime.compat.ops import OpOverload, OpOverloadPacket
 from opmesh_runtime.compat.pytree import tree_map_only
-from opmesh_runtime.devices.device import Device, is_lazy
+from opmesh_runtime.devices.device import NOTHING, Device, Scope, is_lazy
 from opmesh_runtime.engine.invocation import passed_on, users_code
 from opmesh_runtime.tensors.schema import leaves
 
@@ -35,7 +35,7 @@ _READS = frozenset(
 )
 
 
-def body_scope(body: BodyContext) -> contextlib.AbstractContextManager[Any]:
+def body_scope(body: BodyContext) -> Scope:
     """The scope in which a body's own code runs."""
     return body.randomness() if body.device.plain else _accelerated(body)
 

@@ -110,10 +110,9 @@ class Inputs:
             for key in list(kept)[: -_COMPILED_KEPT * len(call.context.engine.devices)]:
                 kept.pop(key, None)
         elif self._copy is not None and self._is_kept():
-            known = self.call.function
-            with known.lock:
-                copies = known.loaded.setdefault(self.call.device, {})
-                copies[self.call.call.copy] = self._copy
+            with call.function.lock:
+                copies = call.function.loaded.setdefault(call.device, {})
+                copies[call.call.copy] = self._copy
                 if len(copies) > _COPIES_KEPT:
                     copies.pop(min(copies.copy(), default=0), None)
 
@@ -198,7 +197,7 @@ class Inputs:
                 self._remote[number] = (tensor, version(tensor), content)
             if slots[index].requires_grad:
                 leaf = unpickler.tensors[index]
-                if isinstance(slots[index].content, tensor_pb2.Handle):
+                if isinstance(content, tensor_pb2.Handle):
                     self.gradients[len(self.leaves)] = leaf.grad
                 self.leaves.append(leaf)
         return value

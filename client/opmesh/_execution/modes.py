@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import NOTHING, current_body
+from opmesh._execution.body import current_body
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.compat import torch_settings
 from opmesh_runtime.compat.dispatch import is_any_autocast_enabled
-from opmesh_runtime.devices.device import TORCH_TYPES, Device
+from opmesh_runtime.devices.device import NOTHING, TORCH_TYPES, Device, Scope
 from opmesh_runtime.engine.invocation import Invocation
 from opmesh_runtime.engine.settings_gate import SettingsScope, gate
 from opmesh_runtime.tensors.meta import dtype_name, dtype_named
-
-Scope = contextlib.AbstractContextManager[object]
-
 
 #: Set for a call that is made on behalf of an earlier moment, such as a run that is replayed.
 _recalled: ContextVar[Modes | None] = ContextVar("opmesh_modes", default=None)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opmesh._execution import exceptions, modes, output
-from opmesh._execution.body import NOTHING, BodyContext, lock_objects, retain, wait_for_uses
+from opmesh._execution.body import BodyContext, lock_objects, retain, wait_for_uses
 from opmesh._execution.default_device import body_scope
 from opmesh._execution.inputs import Inputs
 from opmesh._serialization import hooks
@@ -21,7 +22,7 @@ from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.compat.dispatch import set_grad_enabled
 from opmesh_runtime.compat.tensor import post_accumulate_hooks, set_conj, set_neg
-from opmesh_runtime.devices.device import Device, is_lazy
+from opmesh_runtime.devices.device import NOTHING, Device, is_lazy
 from opmesh_runtime.engine.failures import Skipped, memory_key
 from opmesh_runtime.engine.handles import StoredObject
 from opmesh_runtime.engine.invocation import Invocation
@@ -189,20 +190,15 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     return empty
 
 
+@dataclass(eq=False, repr=False)
 class SavedGraph:
     """The autograd graph that a device keeps of a call, for the call's backward pass."""
 
-    def __init__(
-        self,
-        inputs: list[torch.Tensor],
-        outputs: list[torch.Tensor],
-        locks: dict[int, threading.Lock],
-        callers_hooks: list[tuple[Any, list[int]]],
-    ) -> None:
-        """`locks` are the lock_objects of the objects that the call was given by reference."""
-        self.inputs = inputs
-        self.outputs = outputs
-        self._locks, self._callers_hooks = locks, callers_hooks
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    #: The locks of the objects that the call was given by reference.
+    locks: dict[int, threading.Lock]
+    callers_hooks: list[tuple[Any, list[int]]]
 
     def backward(
         self, seeds: Sequence[torch.Tensor | None], accumulate: bool
@@ -214,8 +210,8 @@ class SavedGraph:
         """
         pairs = [(o, s) for o, s in zip(self.outputs, seeds, strict=True) if s is not None]
         outputs = [output for output, _ in pairs]
-        with lock_objects(self._locks), hooks.left_out(self._callers_hooks):
-            own = _other_leaves(outputs, self.inputs) if accumulate and self._locks else []
+        with lock_objects(self.locks), hooks.left_out(self.callers_hooks):
+            own = _other_leaves(outputs, self.inputs) if accumulate and self.locks else []
             if not (own or self.inputs):
                 return []
             gradients = torch.autograd.grad(

@@ -30,6 +30,7 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.cancellation import CancelToken, check_cancelled, current_token
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, OpmeshError
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat.dispatch import may_be_recomputed
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.transport.link import DecodedReply, PendingReply
@@ -94,7 +95,7 @@ class Call:
 
     def repeatable(self) -> Call:
         """In `torch.utils.checkpoint`, has the body draw the same numbers when it is run again."""
-        if special_ops.may_be_recomputed():
+        if may_be_recomputed():
             assert self._arguments is not None
             self._arguments.seed = special_ops.draw_ticket()
         return self

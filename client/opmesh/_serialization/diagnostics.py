@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,8 @@ def _members(value: Any, path: str) -> Iterator[tuple[Any, str]]:
         yield from ((item, path and f"{path}[{index}]") for index, item in enumerate(value))
     elif not isinstance(value, type | ModuleType):
         owner = path or type(value).__name__
-        yield from ((item, f"{owner}.{name}") for name, item in _attributes(value).items())
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            yield from ((item, f"{owner}.{name}") for name, item in attributes.items())
 
 
 def _captures(function: FunctionType) -> Iterator[tuple[Any, str]]:
@@ -52,12 +54,5 @@ def _captures(function: FunctionType) -> Iterator[tuple[Any, str]]:
     code, variables = function.__code__, function.__globals__
     yield from ((variables[name], name) for name in sorted(variables.keys() & code_globals(code)))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # The cell is empty.
             yield cell.cell_contents, name
-        except ValueError:
-            continue
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    attributes = getattr(value, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else {}

@@ -12,11 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError
-from opmesh_runtime.compat.tensor import (
-    HOOK_TABLES,
-    backward_hooks,
-    hook_tables,
-)
+from opmesh_runtime.compat.tensor import HOOK_TABLES, backward_hooks, hook_tables
 
 #: A tensor's tables of hooks, by attribute.
 Hooks = dict[str, Any]
@@ -73,12 +69,7 @@ def left_out(hooks: list[tuple[Any, list[int]]]) -> Iterator[None]:
 
 def tables_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor]) -> list[Any]:
     """Every table that a hook could be added to. It makes those that tensors do not have yet."""
-    tables = [
-        table
-        for module in modules
-        for name, table in vars(module).items()
-        if name in _MODULE_TABLES
-    ]
+    tables = [t for module in modules for name, t in vars(module).items() if name in _MODULE_TABLES]
     for tensor in filter(remote.is_parameter, tensors):
         for name in HOOK_TABLES:
             if getattr(tensor, name) is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import io
 import pickle
 import sys
 from collections import OrderedDict
@@ -12,6 +13,7 @@ from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
 import torch
 from torch.amp.grad_scaler import GradScaler
 
@@ -27,11 +29,7 @@ from opmesh_runtime.compat.dynamo import (
     is_compiled_module,
 )
 from opmesh_runtime.compat.pickling import reduce_untracked_class
-from opmesh_runtime.compat.tensor import (
-    get_attributes,
-    get_grad,
-    set_attributes,
-)
+from opmesh_runtime.compat.tensor import get_attributes, get_grad, set_attributes
 from opmesh_runtime.tensors.raw import fingerprint
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
@@ -54,7 +52,9 @@ class PayloadPickler(user_code.BasePickler):
     def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
         self.for_a_call = for_a_call
-        super().__init__(file)
+        # Every call pickles twice, so this and `pack` do without the base's two Python frames.
+        self._file = io.BytesIO() if file is None else file
+        cloudpickle.Pickler.__init__(self, self._file)
         self._met_hooks = self._refuses_hooks = False
         self._begin()
 
@@ -75,10 +75,12 @@ class PayloadPickler(user_code.BasePickler):
 
     def pack(self, value: Any, what: str) -> bytes:
         try:
-            return self.dumps(value)
+            self.dump(value)
         except user_code.UNPICKLABLE as error:
             if self.defers_hook_errors and self._met_hooks and not self._refuses_hooks:
                 self._refuses_hooks = True
+                self._file.truncate(self._file.seek(0))
+                self.clear_memo()
                 self._begin()
                 return self.pack(value, what)
             raise InvalidArgumentError(
@@ -86,6 +88,9 @@ class PayloadPickler(user_code.BasePickler):
                 f"{error}. Make that part where it is needed, inside the function or with "
                 "om.create."
             ) from error
+        finally:
+            self.clear_memo()
+        return self._file.getvalue()
 
     def slot(self, item: Any) -> int:
         self.items.append(item)
@@ -108,12 +113,8 @@ class PayloadPickler(user_code.BasePickler):
             extras, tensor, rebuild = get_attributes(tensor), reducers.as_plain(tensor), kind
         state = (extras, own_hooks) if extras or own_hooks else None
         method = "read_only" if self.read_only and kind is remote.RemoteTensor else "tensor"
-        return (
-            ask,
-            (CurrentUnpickler, method, self.slot(tensor), *flags, grad, rebuild),
-            state,
-            *_SET,
-        )
+        arguments = (CurrentUnpickler, method, self.slot(tensor), *flags, grad, rebuild)
+        return ask, arguments, state, None, None, _restore_state
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -146,11 +147,7 @@ class PayloadPickler(user_code.BasePickler):
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
             self.stateful.append(obj)
-            return (
-                reducers.reduce_optimizer(obj)
-                if reducers.is_ordinary_optimizer(obj)
-                else reducers.reduce_custom_optimizer(obj)
-            )
+            return reducers.reduce_optimizer(obj)
         elif isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise UnimplementedError(
                 "What torch.jit has scripted, traced or loaded cannot be sent. Send the original, "
@@ -259,14 +256,11 @@ def _restore_state(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) 
         hooks.install(tensor, own_hooks)
 
 
-_SET = (None, None, _restore_state)
-
-
 class PayloadUnpickler(user_code.BaseUnpickler):
     """The inverse of `PayloadPickler`. `contents` has a tensor or a handle for each slot."""
 
     def __init__(self, data: bytes | memoryview, contents: list[Any]) -> None:
-        super().__init__(data)
+        pickle.Unpickler.__init__(self, io.BytesIO(data))  # Without the base's Python frame.
         self.contents = contents
         #: The tensors that it has made, by slot.
         self.tensors: dict[int, torch.Tensor] = {}
@@ -298,12 +292,11 @@ class PayloadUnpickler(user_code.BaseUnpickler):
     ) -> torch.Tensor:
         kind = rebuild if isinstance(rebuild, type) else None
         tensor = self.make_tensor(index, None if kind else rebuild)
+        requires_grad = leaf or self.needs_grad(index)
         if kind is not None:
-            tensor = reducers.as_subclass(tensor, kind, leaf or self.needs_grad(index))
+            tensor = reducers.as_subclass(tensor, kind, requires_grad)
         elif tensor.is_leaf:
-            tensor = remote.restore_attributes(
-                tensor, leaf or self.needs_grad(index), parameter, {}
-            )
+            tensor = remote.restore_attributes(tensor, requires_grad, parameter, {})
         if grad is not None and tensor.is_leaf:
             tensor.grad = grad
         self.tensors[index % len(self.contents)] = tensor

@@ -106,12 +106,14 @@ def is_ordinary_optimizer(optimizer: Optimizer) -> bool:
 
 
 def reduce_optimizer(optimizer: Optimizer) -> Any:
+    if not is_ordinary_optimizer(optimizer):
+        return _reduce_custom_optimizer(optimizer)
     state = dict(vars(optimizer))
     scheduled = hasattr(state.pop("step", None), WRAPPED_BY_SCHEDULER)
     return copyreg.__newobj__, (type(optimizer),), (state, scheduled), None, None, _set_state  # type: ignore[attr-defined]
 
 
-def reduce_custom_optimizer(optimizer: Optimizer) -> Any:
+def _reduce_custom_optimizer(optimizer: Optimizer) -> Any:
     """Adds the hooks to the reduction of an optimizer that pickles itself in its own way."""
     reduction: Any = optimizer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     if len(reduction) < 3 or type(reduction[2]) is not dict:
@@ -125,7 +127,7 @@ def _set_state(optimizer: Optimizer, packed: tuple[dict[str, Any], bool]) -> Non
     optimizer.__setstate__(state)
     for group in optimizer.param_groups:
         if not (group.get("capturable") or group.get("fused")):
-            _count_on_host(optimizer.state.get(parameter) for parameter in group["params"])
+            _count_on_host(map(optimizer.state.get, group["params"]))
     if scheduled:
         vars(optimizer)["step"] = _ScheduledStep(optimizer)
 
@@ -158,11 +160,8 @@ def is_parametrized(module: nn.Module) -> bool:
 
 def reduce_parametrized(module: Any) -> Any:
     original: Any = parametrize.type_before_parametrizations(module)
-    return (
-        new_parametrized,
-        (original, list(module.parametrizations)),
-        original.__getstate__(module),
-    )
+    names = list(module.parametrizations)
+    return new_parametrized, (original, names), original.__getstate__(module)
 
 
 #: Whether this process has sent anything compiled. Any thread may set it.

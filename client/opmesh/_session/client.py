@@ -94,7 +94,7 @@ class Client:
 
     def tasks(self) -> Mapping[str, TaskInfo]:
         """The tasks and devices that this task's filter lets it see."""
-        return self._sight().tasks
+        return self._filtered_view().tasks
 
     @property
     def server_def_version(self) -> int:
@@ -121,7 +121,7 @@ class Client:
 
     def handle(self, message: tensor_pb2.Handle, storage: Storage | None = None) -> Handle:
         """Takes over one reference to a handle that has no work queued on it."""
-        if not self._sight().sees(message.device):
+        if not self._filtered_view().sees(message.device):
             raise self._unknown(DeviceSpec.from_string(message.device))
         device = self.peer(message.owner).device(message.device)
         meta = Meta.from_proto(message.meta) if message.HasField("meta") else OBJECT
@@ -175,13 +175,13 @@ class Client:
             if not lane.unheard:
                 del self.lost_calls[lane]
 
-    def _sight(self) -> FilteredView:
+    def _filtered_view(self) -> FilteredView:
         now = self.engine.directory.view if self.engine.directory else _NO_VIEW
-        view, sight = self._seen
+        view, filtered = self._seen
         if view.tasks is not now.tasks or view.device_filters is not now.device_filters:
-            sight = FilteredView(self.engine.endpoint.task, now)
-            self._seen = (now, sight)
-        return sight
+            filtered = FilteredView(self.engine.endpoint.task, now)
+            self._seen = (now, filtered)
+        return filtered
 
     def _find(self, spec: DeviceSpec) -> tuple[PeerDevice, bool]:
         home = self._own if spec.job is None else DeviceSpec(spec.job, 0, 0)
@@ -218,7 +218,7 @@ class Client:
         listed = ", ".join(names[:_DEVICES_LISTED])
         more = f" and {len(names) - _DEVICES_LISTED} more" if names[_DEVICES_LISTED:] else ""
         hint = "" if self.engine.directory else " For workers, call om.connect() first."
-        if (parts := self._sight().filter) is not None:
+        if (parts := self._filtered_view().filter) is not None:
             task = short_task(self.engine.endpoint.task)
             hint = f" The server_def gives {task} the device filter {list(parts)}."
         return InvalidArgumentError(f"{spec} is an unknown device. There are {listed}{more}.{hint}")

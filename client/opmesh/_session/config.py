@@ -120,10 +120,8 @@ def _physical_devices() -> dict[DeviceName, Physical]:
 
 
 def _physical(device: str) -> Physical:
-    if (
-        not isinstance(device, str)
-        or (found := _physical_devices().get(DeviceName(device))) is None
-    ):
+    found = _physical_devices().get(DeviceName(device)) if isinstance(device, str) else None
+    if found is None:
         raise ValueError(f"{device!r} is not one of om.config.list_physical_devices().")
     return found
 

@@ -129,9 +129,8 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
             _log.warning("Waiting for work on %s to finish. Ctrl-C drops it.", peer.link.peer.task)
             request.wait()
     lost = [lane for lane, at in list(closing.lost_calls.items()) if lane.heard < at]
-    return [error_codec.to_proto(lane.peer.link.error) for lane in lost if lane.peer.link.error] + [
-        failure for r in requests if r.value for failure in r.value.message.failures
-    ]
+    losses = [error_codec.to_proto(lane.peer.link.error) for lane in lost if lane.peer.link.error]
+    return losses + [failure for r in requests if r.value for failure in r.value.message.failures]
 
 
 def _run(call: Invocation) -> worker_pb2.Reply:

@@ -55,9 +55,7 @@ def is_pickled_whole(code: Any) -> bool:
 
 def is_namespace(cls: type) -> bool:
     """Whether it only holds values, as a `class Config:` of settings does."""
-    members = (
-        member for name, member in vars(cls).items() if name not in ("__dict__", "__weakref__")
-    )
+    members = (each for name, each in vars(cls).items() if name not in ("__dict__", "__weakref__"))
     alone = type(cls) is type and cls.__bases__ == (object,) and not cls.__subclasses__()
     return alone and all(
         type(member) is staticmethod or not hasattr(type(member), "__get__") for member in members
@@ -129,11 +127,7 @@ def _register(module: ModuleType) -> bool:
 
 @functools.cache
 def _installed() -> tuple[str, ...]:
-    paths = [
-        sysconfig.get_path("stdlib"),
-        sysconfig.get_path("platstdlib"),
-        *site.getsitepackages(),
-    ]
+    paths = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
     return tuple(os.path.realpath(path) + os.sep for path in paths)
 
 
@@ -182,11 +176,11 @@ def _set_class_state(cls: type, state: Any) -> Any:
 
 
 class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The base of every pickler of a user's values. It writes to memory unless given a file."""
+    """The base of every pickler of a user's values. It writes to memory."""
 
-    def __init__(self, file: Any = None) -> None:
-        self._file = io.BytesIO() if file is None else file
-        super().__init__(self._file, protocol=pickle.HIGHEST_PROTOCOL)
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
 
     def dumps(self, value: Any) -> bytes:
         """Pickles a value afresh, and keeps no reference to its parts."""

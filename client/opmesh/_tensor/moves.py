@@ -179,13 +179,10 @@ def keep_gradient_placed(tensor: torch.Tensor) -> None:
 
 def update_placement_hooks(tensor: torch.Tensor) -> None:
     """Points the hooks of a tensor at the device on which it now has its data."""
-    for home in _placement_hooks(tensor):
-        home.device = location(tensor)
+    for hook in _placement_hooks(tensor):
+        hook.device = location(tensor)
 
 
 def _placement_hooks(tensor: torch.Tensor) -> list[_GradientPlacementHook]:
-    return [
-        hook
-        for hook in (backward_hooks(tensor) or {}).values()
-        if isinstance(hook, _GradientPlacementHook)
-    ]
+    hooks = backward_hooks(tensor) or {}
+    return [hook for hook in hooks.values() if isinstance(hook, _GradientPlacementHook)]

@@ -50,9 +50,8 @@ def _choose(
     """None means here, on plain tensors."""
     if written or op.schema.view:
         return moves.location(written[0] if written else args[0])
-    if op.saved and isinstance(
-        saved := op.schema.argument(op.saved, args, {}), remote.RemoteTensor
-    ):
+    saved = op.saved and op.schema.argument(op.saved, args, {})
+    if isinstance(saved, remote.RemoteTensor):
         return moves.location(saved)
     if active is not None and not op.query:
         return active.device()

@@ -7,6 +7,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,38 +29,26 @@ _CONFIRMATION_ELEMENTS = 1 << 22
 INT64 = range(-(1 << 63), 1 << 63)
 
 
+@dataclass(slots=True, eq=False)
 class OpPlan:
     """The predicted results of one op on inputs of given layouts. Immutable once made."""
 
-    __slots__ = (
-        "count",
-        "outputs",
-        "reshaped",
-        "shape",
-        "signature",
-        "single",
-        "unusual",
-        "waits",
-        "written",
-    )
-
-    def __init__(self) -> None:
-        #: It needs a look from `special_ops`.
-        self.unusual = True
-        #: Nothing below is known: the device must be asked.
-        self.waits = True
-        self.signature = worker_pb2.Signature()
-        #: The layout of each new result, or None where there is none.
-        self.outputs: list[Meta | None] = []
-        self.count = 0
-        #: That of the only one, if it is all that the op returns and is no view.
-        self.single: Meta | None = None
-        #: For each return, the length of its list, or None if it is not one.
-        self.shape: list[int | None] = []
-        #: Which tensor arguments it writes.
-        self.written: list[int] = []
-        #: The new layout of its first argument, if all that it does is change that.
-        self.reshaped: Meta | None = None
+    #: It needs a look from `special_ops`.
+    unusual: bool = True
+    #: Nothing below is known: the device must be asked.
+    waits: bool = True
+    signature: worker_pb2.Signature = field(default_factory=worker_pb2.Signature)
+    #: The layout of each new result, or None where there is none.
+    outputs: list[Meta | None] = field(default_factory=list)
+    count: int = 0
+    #: That of the only one, if it is all that the op returns and is no view.
+    single: Meta | None = None
+    #: For each return, the length of its list, or None if it is not one.
+    shape: list[int | None] = field(default_factory=list)
+    #: Which tensor arguments it writes.
+    written: list[int] = field(default_factory=list)
+    #: The new layout of its first argument, if all that it does is change that.
+    reshaped: Meta | None = None
 
 
 #: Read without a lock on the hot path. `_evicting` guards removal.

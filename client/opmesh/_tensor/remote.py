@@ -197,9 +197,8 @@ class RemoteTensor(torch.Tensor):
             return getattr(local, method)(*args, **kwargs)
 
     def _with_attributes(self, data: torch.Tensor, extras: dict[str, Any]) -> torch.Tensor:
-        return restore_attributes(
-            data, self.requires_grad and self.is_leaf, is_parameter(self), extras
-        )
+        requires_grad = self.requires_grad and self.is_leaf
+        return restore_attributes(data, requires_grad, is_parameter(self), extras)
 
 
 def _not_moved(tensor: RemoteTensor, call: str) -> InvalidArgumentError:
@@ -263,9 +262,8 @@ def component(value: Any, device_name: str) -> Any:
 def run_where_it_lives(func: Any, tensor: RemoteTensor, *rest: Any, **kwargs: Any) -> Any:
     """Queues an op on its first argument's device, whatever the scope, and below autograd."""
     with scope.entered(None):
-        return dispatch.issue(
-            dispatch.op_of(func)[0], (tensor, *rest), kwargs, tensor._handle.device
-        )
+        op, _ = dispatch.op_of(func)
+        return dispatch.issue(op, (tensor, *rest), kwargs, tensor._handle.device)
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

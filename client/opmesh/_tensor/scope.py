@@ -1,4 +1,4 @@
-"""PeerDevice scopes."""
+"""Device scopes: `om.device`, and the dispatch mode that shows a scope its ops."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def current_scope() -> Scope | None:
 
 
 def in_backward() -> bool:
-    return bool(current_graph_task_id() != -1)
+    return current_graph_task_id() != -1
 
 
 class ScopeMode(DispatchMode):
@@ -36,9 +36,7 @@ class ScopeMode(DispatchMode):
 @contextlib.contextmanager
 def entered(scope: Scope | None) -> Iterator[None]:
     outer = ambient.scope, ambient.parallel
-    needs_mode = scope is not None and not any(
-        isinstance(mode, ScopeMode) for mode in dispatch_modes()
-    )
+    needs_mode = scope is not None and ScopeMode not in map(type, dispatch_modes())
     try:
         ambient.scope, ambient.parallel = scope, None
         with ScopeMode() if needs_mode else contextlib.nullcontext():

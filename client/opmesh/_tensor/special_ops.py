@@ -18,13 +18,14 @@ from opmesh._tensor import dispatch, moves, plans, remote, scope
 from opmesh._tensor.plans import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.compat.dispatch import has_saved_tensor_hooks, in_custom_function, no_dispatch
+from opmesh_runtime.compat.dispatch import may_be_recomputed, no_dispatch
 from opmesh_runtime.compat.ops import decompose, to_copy
 from opmesh_runtime.tensors import values
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.schema import leaves
 from opmesh_runtime.transport.link import DecodedReply, PendingReply
 
+aten = torch.ops.aten
 Override = Callable[[Op, Any, dict[str, Any]], Any]
 
 
@@ -75,9 +76,8 @@ def _empty(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     That tensor has no bytes. A call from Python differs, since it always says whether to pin.
     """
     of_no_bytes = args[0] == [0] and kwargs.get("dtype") is torch.uint8
-    return (
-        op.func(*args, **kwargs) if of_no_bytes and "pin_memory" not in kwargs else NotImplemented
-    )
+    is_placeholder = of_no_bytes and "pin_memory" not in kwargs
+    return op.func(*args, **kwargs) if is_placeholder else NotImplemented
 
 
 def _new_empty(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -104,9 +104,6 @@ _BY_NAME: dict[str, Override] = {
 }
 
 
-aten = torch.ops.aten
-
-
 def issue_unplanned(
     op: Op, plan: plans.OpPlan, args: Any, kwargs: dict[str, Any], device: PeerDevice
 ) -> Any:
@@ -124,11 +121,6 @@ def issue_unplanned(
     if op.draws and may_be_recomputed():
         _make_replayable(device)
     return _run_and_wait(op, args, kwargs, device) if plan.waits else NotImplemented
-
-
-def may_be_recomputed() -> bool:
-    """True in either kind of `torch.utils.checkpoint`, and in the backward pass that reruns it."""
-    return in_custom_function() or has_saved_tensor_hooks() or scope.in_backward()
 
 
 def draw_ticket() -> int:

@@ -160,10 +160,8 @@ def _move_module(module: nn.Module, target: PeerDevice | None) -> None:
 
 def _moved_copy(tensor: torch.Tensor, target: PeerDevice | None) -> torch.Tensor:
     data = moves.copy_value(tensor, target)
-    extras = remote.attributes(tensor)
-    data = remote.restore_attributes(
-        data, tensor.requires_grad, remote.is_parameter(tensor), extras
-    )
+    parameter, extras = remote.is_parameter(tensor), remote.attributes(tensor)
+    data = remote.restore_attributes(data, tensor.requires_grad, parameter, extras)
     if tensor.is_leaf and tensor.grad is not None:
         data.grad = moves.copy_value(tensor.grad, target)
     return data

@@ -20,7 +20,8 @@ def expects_cpu(caller: FrameType, outermost: CodeType) -> bool:
 
     The search ends at a frame that runs `outermost`.
     """
-    if is_optimizer(caller) or _module_of(caller) == "torch._utils":  # It rebuilds loaded tensors.
+    # The private modules rebuild loaded tensors, and hold the compiler and its generators' states.
+    if is_optimizer(caller) or _module_of(caller).startswith("torch._"):
         return True
     # A dataset's code makes CPU tensors in a loader's processes, and so it must without them.
     frame: FrameType | None = caller

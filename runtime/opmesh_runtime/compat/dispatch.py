@@ -85,11 +85,13 @@ def only_function_modes(stack: Sequence[TorchFunctionMode]) -> Iterator[None]:
         swap(outer)
 
 
-def in_custom_function() -> bool:
-    """Whether this thread is in the `forward` of a `torch.autograd.Function`."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def may_be_recomputed() -> bool:
+    """True in either kind of `torch.utils.checkpoint`, and in the backward pass that reruns it.
 
-
-def has_saved_tensor_hooks() -> bool:
-    """Whether this thread is inside `torch.autograd.graph.saved_tensors_hooks`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    One kind runs in the `forward` of a custom function, and the other under `saved_tensors_hooks`.
+    """
+    return (
+        not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or current_graph_task_id() != -1
+    )

@@ -99,10 +99,6 @@ class CudaDevice(Accelerator):
         self.hold(tensor)
         return tensor
 
-    @staticmethod
-    def export(tensor: torch.Tensor) -> torch.Tensor:
-        return _staged(tensor, torch.device("cpu"), tensor.device)
-
     def default_generator(self) -> GeneratorLike:
         # Without a context, or a checkpoint would make one on each GPU that its client can see.
         with _starting(self.part):
@@ -110,7 +106,7 @@ class CudaDevice(Accelerator):
         return torch.cuda.default_generators[self.part.index]
 
 
-EXPORTERS["cuda"] = CudaDevice.export
+EXPORTERS["cuda"] = lambda tensor: _staged(tensor, torch.device("cpu"), tensor.device)
 
 
 @functools.cache

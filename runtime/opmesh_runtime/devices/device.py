@@ -106,11 +106,6 @@ class Device:
         """The tensor if it is here, and else a copy. This thread's work may then use it."""
         return tensor if tensor.is_cpu else tensor.cpu()
 
-    @staticmethod
-    def export(tensor: torch.Tensor) -> torch.Tensor:
-        """One of its tensors as a CPU tensor, with the same order of axes in memory."""
-        return tensor
-
     def hold(self, tensor: torch.Tensor) -> None:
         """Notes a tensor that may stay.
 

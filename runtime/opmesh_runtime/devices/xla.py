@@ -7,7 +7,7 @@ program decides: where a value leaves the device, where a body ends, and where a
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,14 +37,19 @@ class XlaDevice(Accelerator):
     ) -> Any:
         if self._tracer.is_due(schema):
             _try_launch(self.torch_device)
-        check_writable(schema.written(args, kwargs))
+        if any(vars(tensor).get(_READ_ONLY) for tensor in schema.written(args, kwargs)):
+            raise UnimplementedError(
+                "XLA cannot write through an as_strided view whose axes interleave."
+            )
         with self._tracer:
             if schema.base_name == "aten::as_strided":
                 return as_strided(*args, **kwargs)
             result = super().compute(schema, args, kwargs, kernel)
         if schema.view:
             for view in leaves(result):
-                note_view(view, args[0])
+                if view is not (base := args[0]):
+                    vars(view)[_ROOT] = vars(base).get(_ROOT, base)
+                    vars(view)[_READ_ONLY] = vars(base).get(_READ_ONLY, False)
         return result
 
     def launch(self, wait: bool = False) -> None:
@@ -77,28 +82,11 @@ class XlaDevice(Accelerator):
         with tracer:
             return tracer.computed(tensor)
 
-    @staticmethod
-    def export(tensor: torch.Tensor) -> torch.Tensor:
-        _try_launch(tensor.device)
-        tracer = xla_runtime.tracer(tensor.device)
-        try:
-            with tracer:
-                host = _download(tracer.computed(tensor.detach()))
-        except RuntimeError as error:
-            if tracer.fault is None:
-                raise
-            what = f"Reading a tensor failed ({error}), after this: {tracer.fault.message}"
-            raise type(tracer.fault)(what) from None
-        meta = layout_of(tensor).compact()
-        if host.stride() == meta.strides:
-            return host
-        return host.new_empty_strided(meta.shape, meta.strides).copy_(host)
-
     def describe(self, tensor: torch.Tensor) -> Meta:
         return layout_of(tensor)
 
     def assume(self, tensor: torch.Tensor, meta: Meta) -> bool:
-        assume_layout(tensor, meta)
+        vars(tensor)[_LAYOUT] = meta
         return True
 
     def default_generator(self) -> GeneratorLike:
@@ -108,7 +96,24 @@ class XlaDevice(Accelerator):
         return xla_runtime.Seed()
 
 
-EXPORTERS["xla"] = XlaDevice.export
+def _export(tensor: torch.Tensor) -> torch.Tensor:
+    _try_launch(tensor.device)
+    tracer = xla_runtime.tracer(tensor.device)
+    try:
+        with tracer:
+            host = _download(tracer.computed(tensor.detach()))
+    except RuntimeError as error:
+        if tracer.fault is None:
+            raise
+        what = f"Reading a tensor failed ({error}), after this: {tracer.fault.message}"
+        raise type(tracer.fault)(what) from None
+    meta = layout_of(tensor).compact()
+    if host.stride() == meta.strides:
+        return host
+    return host.new_empty_strided(meta.shape, meta.strides).copy_(host)
+
+
+EXPORTERS["xla"] = _export
 
 
 def _try_launch(device: torch.device) -> None:
@@ -134,23 +139,6 @@ _LAYOUT, _ROOT, _READ_ONLY = "_opmesh_layout", "_opmesh_root", "_opmesh_read_onl
 def layout_of(tensor: torch.Tensor) -> Meta:
     meta: Meta | None = vars(tensor).get(_LAYOUT)
     return meta if meta is not None and meta.shape == tensor.shape else Meta.of(tensor)
-
-
-def assume_layout(tensor: torch.Tensor, meta: Meta) -> None:
-    vars(tensor)[_LAYOUT] = meta
-
-
-def note_view(view: torch.Tensor, base: torch.Tensor) -> None:
-    if view is not base:
-        vars(view)[_ROOT] = vars(base).get(_ROOT, base)
-        vars(view)[_READ_ONLY] = vars(base).get(_READ_ONLY, False)
-
-
-def check_writable(tensors: Iterable[torch.Tensor]) -> None:
-    if any(vars(tensor).get(_READ_ONLY) for tensor in tensors):
-        raise UnimplementedError(
-            "XLA cannot write through an as_strided view whose axes interleave."
-        )
 
 
 def as_strided(

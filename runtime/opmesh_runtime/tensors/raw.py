@@ -14,7 +14,7 @@ import torch
 from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.compat.tensor import is_lazy_clone, sparse_indices, sparse_values, version
 
-#: How to copy a tensor to the host, by `torch.device.type`. Each class of device adds its own.
+#: How to copy a tensor to the host, by `torch.device.type`. Each kind of device adds its own.
 EXPORTERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 
 

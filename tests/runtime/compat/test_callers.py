@@ -58,6 +58,10 @@ def test_loading_a_sparse_tensor_names_no_device():
     assert answers_in(lambda: torch.load(io.BytesIO(file.getvalue()))) == {True}
 
 
+def test_the_compilers_helpers_name_no_device():
+    assert answers_in(lambda: torch._prims.rng_prims.philox_rand_offset_meta((1,))) == {True}
+
+
 def test_other_code_does_not_expect_the_cpu():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     assert answers_in(lambda: Rows()[0]) == {False}

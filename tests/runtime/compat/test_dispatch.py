@@ -96,18 +96,22 @@ def test_each_backward_pass_has_an_id():
     assert len({-1, *ids}) == 3
 
 
-def test_a_custom_function_and_saved_tensor_hooks_can_be_noticed():
+def test_a_custom_function_saved_tensor_hooks_and_a_backward_pass_can_be_noticed():
     class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return torch.tensor(dispatch.in_custom_function())
+            return torch.tensor(dispatch.may_be_recomputed())
 
     assert Probe.apply(torch.ones(1, requires_grad=True))
     with torch.inference_mode():
-        assert not dispatch.in_custom_function()
-    assert not dispatch.in_custom_function() and not dispatch.has_saved_tensor_hooks()
+        assert not dispatch.may_be_recomputed()
+    assert not dispatch.may_be_recomputed()
     with torch.autograd.graph.save_on_cpu():
-        assert dispatch.has_saved_tensor_hooks()
+        assert dispatch.may_be_recomputed()
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(dispatch.may_be_recomputed()))
+    x.backward()
+    assert seen == [True]
 
 
 def test_factory_functions():
