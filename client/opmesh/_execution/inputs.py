@@ -130,11 +130,11 @@ class Inputs:
         with known.lock:
             own = [
                 Slot(_private(slot.content, self._lazy), slot.requires_grad)
-                for slot in known.parcel.slots
+                for slot in known.payload.slots
             ]
         order = [*range(len(own)), *reversed(range(len(own), len(own) + len(captures)))]
         unpickler = _InputUnpickler(
-            self, known.parcel.pickle, own + captures[::-1], False, own_generators
+            self, known.payload.pickle, own + captures[::-1], False, own_generators
         )
         unpickler.function_pool = self._function_pool
         return self._unpack(unpickler, order, 0)  # type: ignore[no-any-return]
@@ -143,7 +143,7 @@ class Inputs:
         data, slots = self.call.arguments
         if is_plain(data):
             return pickle.loads(data)
-        before = len(self.call.function.parcel.slots) + len(self.call.captures)
+        before = len(self.call.function.payload.slots) + len(self.call.captures)
         return self._unpack(_InputUnpickler(self, data, slots, True), range(len(slots)), before)
 
     def finish_loading(self) -> None:

@@ -79,8 +79,8 @@ class CallResult:
 
     def __init__(self, reply: DecodedReply, client: Client, arguments: list[Handle]) -> None:
         """A result that is a view of one of the `arguments` shares its record of uses."""
-        assert reply.parcel is not None
-        self.payload, self.sets_gradients = reply.parcel, reply.message.sets_gradients
+        assert reply.payload is not None
+        self.payload, self.sets_gradients = reply.payload, reply.message.sets_gradients
         if self.payload.slots:
             self.handles = self._take_handles(client, arguments)
 

@@ -36,7 +36,7 @@ _GRACE_SECONDS = 1.0
 class ReceivedFunction:
     """Pickled code that a link has been given."""
 
-    parcel: Payload
+    payload: Payload
     #: The runner's, for the copies that it has unpickled, by device. `lock` guards it.
     loaded: dict[Device, dict[int, Any]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)

@@ -206,8 +206,8 @@ class LinkHandler:
     def _on_function(self, item: worker_pb2.Item) -> None:
         for digest in item.function.forget:
             self._functions.pop(digest, None)
-        parcel = Payload.decode(item.function.parcel, self._link.transfers.claim)
-        self._functions[item.function.digest] = ReceivedFunction(parcel)
+        payload = Payload.decode(item.function.parcel, self._link.transfers.claim)
+        self._functions[item.function.digest] = ReceivedFunction(payload)
         self._link.reply(item.request)
 
     def _on_call(self, item: worker_pb2.Item) -> None:

@@ -35,7 +35,7 @@ class DecodedReply(NamedTuple):
 
     message: worker_pb2.Reply
     tensor: torch.Tensor | None = None
-    parcel: Payload | None = None
+    payload: Payload | None = None
 
 
 class PendingReply(Promise[DecodedReply]):
