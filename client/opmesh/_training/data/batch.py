@@ -17,8 +17,7 @@ from opmesh._training.controller.per_replica import (
     ReplicaValue,
     Scattered,
 )
-from opmesh._training.data import layout
-from opmesh._training.data.layout import LoaderHints
+from opmesh._training.data.row_inference import LoaderHints, infer_rows
 from opmesh._training.protocol import structure
 from opmesh._training.protocol.structure import Columns
 from opmesh_runtime.base.device_spec import host_of
@@ -43,7 +42,7 @@ class RowSplitter:
     def __init__(self, batch: Any, hints: LoaderHints) -> None:
         self.batch = structure.snapshot(batch)
         self.nbytes = structure.size_in_bytes(self.batch)
-        self.rows, self.columns, self.error, self.weight = layout.find(self.batch, hints)
+        self.rows, self.columns, self.error, self.weight = infer_rows(self.batch, hints)
 
     def shares(self, count: int) -> Shares:
         if self.error and count > 1:
@@ -141,7 +140,7 @@ def _shapes(batch: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _rows(batch: Any) -> int:
-    return layout.find(batch, LoaderHints()).rows or 0
+    return infer_rows(batch, LoaderHints()).rows or 0
 
 
 def _size(batch: Any) -> int:
@@ -154,7 +153,7 @@ class Destination(NamedTuple):
     """Where the shares of an input's batches go."""
 
     #: Says where the replicas are now.
-    places: Callable[[], ReplicaLayout]
+    layout: Callable[[], ReplicaLayout]
     #: Whether a batch's `.values` are on the replicas' devices, or on their hosts' CPUs.
     to_device: bool
 
@@ -168,7 +167,7 @@ class InputValue(PerReplica):
     )
 
     def __init__(self, columns: Columns, destination: Destination) -> None:
-        self._columns, (self._places, self._to_device) = columns, destination
+        self._columns, (self._layout, self._to_device) = columns, destination
         # Any thread may replace it.
         self._made: tuple[ReplicaLayout, list[ReplicaValue]] | None = None
 
@@ -176,11 +175,11 @@ class InputValue(PerReplica):
         return "<PerReplica of a batch>"
 
     def _parts(self) -> list[ReplicaValue]:
-        places, made = self._places(), self._made
-        if made is None or made[0] != places:
-            targets = [name if self._to_device else host_of(name) for name in places.devices]
+        layout, made = self._layout(), self._made
+        if made is None or made[0] != layout:
+            targets = [name if self._to_device else host_of(name) for name in layout.devices]
             with scope.entered(None):
-                made = self._made = (places, self._make_parts(places, targets))
+                made = self._made = (layout, self._make_parts(layout, targets))
         return made[1]
 
     def _parts_to_combine(self) -> list[ReplicaValue]:
@@ -190,7 +189,7 @@ class InputValue(PerReplica):
             for part in self._parts()
         ]
 
-    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
+    def _make_parts(self, layout: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
         raise NotImplementedError
 
 
@@ -207,40 +206,40 @@ class Batch(InputValue):
         return super().__repr__()
 
     def _sample(self) -> Any:
-        count = 1 if isinstance(self._splitter, RowSplitter) else self._places().total
+        count = 1 if isinstance(self._splitter, RowSplitter) else self._layout().total
         return self._splitter.filler(count)
 
-    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
-        values, rows, _ = self._shares(places)
-        weights = rows[places.first :] if rows else [1] * len(targets)
+    def _make_parts(self, layout: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
+        values, rows, _ = self._shares(layout)
+        weights = rows[layout.first :] if rows else [1] * len(targets)
         return [
             ReplicaValue(copy_to(value, target), weight, not weight)
             for value, target, weight in zip(values, targets, weights, strict=False)
         ]
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
         try:
-            values, rows, axes = self._shares(places)
+            values, rows, axes = self._shares(layout)
         except OpmeshError:
             raise
         except Exception as error:
             raise InvalidArgumentError(
-                f"The batch could not be split among {places.total} replicas: {error!r}"
+                f"The batch could not be split among {layout.total} replicas: {error!r}"
             ) from error
         if rows is not None and not all(rows):
-            filler = self._filler(places)
-            own = zip(values, rows[places.first :], strict=False)
+            filler = self._filler(layout)
+            own = zip(values, rows[layout.first :], strict=False)
             values = [value if count else filler for value, count in own]
         axes = dict.fromkeys(self._columns, 0) if axes is None else axes
         return Scattered(values, rows, axes=axes)
 
-    def _shares(self, places: ReplicaLayout) -> Shares:
+    def _shares(self, layout: ReplicaLayout) -> Shares:
         """The values of this process's replicas, and the rows of all."""
-        values, rows, axes = self._splitter.shares(places.total)
-        return Shares(values[places.first : places.first + len(places.devices)], rows, axes)
+        values, rows, axes = self._splitter.shares(layout.total)
+        return Shares(values[layout.first : layout.first + len(layout.devices)], rows, axes)
 
-    def _filler(self, places: ReplicaLayout) -> Any:
-        return self._splitter.filler(places.total)
+    def _filler(self, layout: ReplicaLayout) -> Any:
+        return self._splitter.filler(layout.total)
 
 
 class ProcessBatch(Batch):
@@ -252,16 +251,16 @@ class ProcessBatch(Batch):
         self._rows = rows
 
     def _sample(self) -> Any:
-        return self._filler(self._places())
+        return self._filler(self._layout())
 
-    def _shares(self, places: ReplicaLayout) -> Shares:
-        count = len(places.devices)
-        if any(self._rows[places.first : places.first + count]):
+    def _shares(self, layout: ReplicaLayout) -> Shares:
+        count = len(layout.devices)
+        if any(self._rows[layout.first : layout.first + count]):
             return self._splitter.shares(count)._replace(rows=self._rows)
         return Shares([self._splitter.empty_share()] * count, self._rows)
 
-    def _filler(self, places: ReplicaLayout) -> Any:
-        return self._splitter.filler(len(places.devices))
+    def _filler(self, layout: ReplicaLayout) -> Any:
+        return self._splitter.filler(len(layout.devices))
 
 
 def copy_to(value: Any, name: str) -> Any:

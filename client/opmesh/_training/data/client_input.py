@@ -27,7 +27,7 @@ from opmesh._training.data.batch import (
 from opmesh._training.data.cursor import Cursor, Position
 from opmesh._training.data.distributed import DistributedInput, Exchange, State, agree_on_rows
 from opmesh._training.data.iterators import END
-from opmesh._training.data.layout import LoaderHints
+from opmesh._training.data.row_inference import LoaderHints
 from opmesh._training.protocol import structure
 from opmesh._training.protocol.structure import ROOT
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
@@ -42,7 +42,7 @@ class ClientInput(DistributedInput):
     def __init__(
         self,
         batches: Iterable[Any],
-        places: Callable[[], ReplicaLayout],
+        layout: Callable[[], ReplicaLayout],
         exchange: Exchange | None,
         split: Split | None,
         prefetch: int,
@@ -62,7 +62,7 @@ class ClientInput(DistributedInput):
             )
         if split is not None and not callable(split):
             raise TypeError(f"split must be a function of (batch, n), not {split!r}.")
-        self._batches, self._places, self._exchange, self._split = batches, places, exchange, split
+        self._batches, self._layout, self._exchange, self._split = batches, layout, exchange, split
         self._sharded, self._always_cut = sharded, always_cut
         rewinds = hasattr(batches, "__len__") or loaders.is_stateful(batches)
         self._once = isinstance(batches, Iterator) and not rewinds
@@ -141,7 +141,7 @@ class _ClientEpoch:
         self._source, self._cursor = source, cursor
         self._progress = _ClientProgress(source._batches, cursor.position, source._drawn)
         self.state = self._progress.state
-        self._destination = Destination(source._places, source._to_device)
+        self._destination = Destination(source._layout, source._to_device)
         self._lender: Splitter | None = None
         self._over = False
         self._drawing = True  # Whether the loader of any process may draw for the next batch.
@@ -154,10 +154,10 @@ class _ClientEpoch:
         splitter = self._take_same_as_chief(exchange) if exchange and alike else self._take()
         batch: PerReplica | None = None
         if exchange and not alike:
-            batch = self._process_batch(splitter, source._places(), exchange)
+            batch = self._process_batch(splitter, source._layout(), exchange)
         elif splitter is not None:
             if source._split or (splitter.error and source._always_cut):
-                splitter.shares(source._places().total)  # So that mistakes are raised here.
+                splitter.shares(source._layout().total)  # So that mistakes are raised here.
             batch = Batch(splitter, self._destination)
         if batch is None:
             self._over = True
@@ -170,7 +170,7 @@ class _ClientEpoch:
         with contextlib.ExitStack() as stack:
             if self._drawing:
                 new = cursor.iterator is None and not cursor.position.taken
-                chief, loader = not source._places().first, source._batches if new else None
+                chief, loader = not source._layout().first, source._batches if new else None
                 stack.enter_context(_chiefs_generators(exchange, chief, loader))
             splitter = self._take()
         batch = None if splitter is None else splitter.batch
@@ -193,16 +193,16 @@ class _ClientEpoch:
         return None
 
     def _process_batch(
-        self, splitter: Splitter | None, places: ReplicaLayout, exchange: Exchange
+        self, splitter: Splitter | None, layout: ReplicaLayout, exchange: Exchange
     ) -> ProcessBatch | None:
-        count, own = len(places.devices), None
+        count, own = len(layout.devices), None
         if splitter is not None:
             if (own := splitter.shares(count).rows) is None and splitter.error:
                 raise InvalidArgumentError(splitter.error)
             own = own or (1,) * count
             self._lender = splitter if any(own) or self._lender is None else self._lender
         filler = functools.partial(self._lender.filler, count) if self._lender else None
-        rows, lent = agree_on_rows(exchange, places, own, filler)
+        rows, lent = agree_on_rows(exchange, layout, own, filler)
         if rows is None:
             return None
         if self._lender is None:

@@ -9,7 +9,7 @@ from typing import Any
 from opmesh._session.generators import text_of
 from opmesh._training.data import loader_state, loaders
 from opmesh._training.data.iterators import END, Prefetcher, read_next
-from opmesh._training.data.layout import LoaderHints
+from opmesh._training.data.row_inference import LoaderHints
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import FailedPreconditionError
 

@@ -167,7 +167,7 @@ class InputIterator:
 
 def agree_on_rows(
     exchange: Exchange,
-    places: ReplicaLayout,
+    layout: ReplicaLayout,
     rows: tuple[int, ...] | None,
     filler: Callable[[], Any] | None,
 ) -> tuple[tuple[int, ...] | None, Any]:
@@ -175,18 +175,18 @@ def agree_on_rows(
 
     Args:
         exchange: The strategy's way to gather a value from each process.
-        places: Where the strategy's replicas are.
+        layout: Where the strategy's replicas are.
         rows: The rows of this process's replicas, or None if its input has ended.
         filler: Makes a row to borrow. A process that has none is given another's, as the second
             result.
     """
-    own = rows or (0,) * len(places.devices)
-    answers = exchange((own, rows is None, filler is not None, places.first))
+    own = rows or (0,) * len(layout.devices)
+    answers = exchange((own, rows is None, filler is not None, layout.first))
     if all(ended for _, ended, _, _ in answers):
         return None, None
     lenders = [first for _, _, has_filler, first in answers if has_filler]
     lent = None
     if lenders and len(lenders) < len(answers):
-        offers = exchange([fetch(filler())] if filler and places.first == lenders[0] else [])
+        offers = exchange([fetch(filler())] if filler and layout.first == lenders[0] else [])
         (lent,) = next(filter(None, offers))
     return tuple(count for counts, *_ in answers for count in counts), lent

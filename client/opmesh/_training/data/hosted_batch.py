@@ -57,15 +57,15 @@ class HostedBatch(InputValue):
     def _sample(self) -> Any:
         return self._lender.outline
 
-    def _scatter(self, places: ReplicaLayout) -> Scattered:
-        self._ensure_hosts(places)
-        shares, rows = self._arrange(len(places.devices))
+    def _scatter(self, layout: ReplicaLayout) -> Scattered:
+        self._ensure_hosts(layout)
+        shares, rows = self._arrange(len(layout.devices))
         filler = _filler(self._lender)
         values = [_share(pieces if n else filler) for pieces, n in zip(shares, rows, strict=True)]
         return Scattered(values, self._rows or rows, axes=dict.fromkeys(self._columns, 0))
 
-    def _make_parts(self, places: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
-        self._ensure_hosts(places)
+    def _make_parts(self, layout: ReplicaLayout, targets: list[str]) -> list[ReplicaValue]:
+        self._ensure_hosts(layout)
         shares, rows = self._arrange(len(targets))
         nothing = [] if self._lender.rows is None else [(self._lender, (0, 0))]
         return [
@@ -75,20 +75,20 @@ class HostedBatch(InputValue):
 
     def _parts(self) -> list[ReplicaValue]:
         while True:
-            places = self._places()
+            layout = self._layout()
             try:
                 return super()._parts()
             except UnavailableError:
                 lost = any(element.reader.lost for element in self._elements())
-                if not lost and self._places() == places:
+                if not lost and self._layout() == layout:
                     raise
 
     def _elements(self) -> list[HostedElement]:
         return [self._lender, *filter(None, self._slots)]
 
-    def _ensure_hosts(self, places: ReplicaLayout) -> None:
+    def _ensure_hosts(self, layout: ReplicaLayout) -> None:
         for element in self._elements():
-            element.reader.ensure_host(places)
+            element.reader.ensure_host(layout)
 
     def _arrange(self, count: int) -> tuple[list[list[_Piece]], tuple[int, ...]]:
         """Each replica's pieces, and its rows."""

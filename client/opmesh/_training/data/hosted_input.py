@@ -70,8 +70,8 @@ class HostedInput(DistributedInput):
         if restored is not None:
             records = [PipelineRecord.from_state(saved) for saved in restored["pipelines"]]
             if mid_epoch := any(record.position["taken"] for record in records):
-                places = self._controller.layout()
-                if _is_shared(places) and [r.spec for r in records] != list(self._specs(places)):
+                layout = self._controller.layout()
+                if _is_shared(layout) and [r.spec for r in records] != list(self._specs(layout)):
                     raise FailedPreconditionError(
                         "This input was saved in mid-epoch by another process, or with another "
                         "number of processes. Restore without it, to begin a new epoch."
@@ -85,33 +85,33 @@ class HostedInput(DistributedInput):
         """Waits for the runs first, since they would draw from the hosts' generators too."""
         while True:
             self._controller.drain()
-            places = self._controller.layout()
+            layout = self._controller.layout()
             try:
-                return attempt(places)
+                return attempt(layout)
             except UnavailableError:
-                if self._controller.layout() == places:
+                if self._controller.layout() == layout:
                     raise
 
-    def _specs(self, places: ReplicaLayout) -> dict[PipelineSpec, str]:
+    def _specs(self, layout: ReplicaLayout) -> dict[PipelineSpec, str]:
         """The pipelines that the replicas need, each with the name of its host."""
-        feeds = Counter(map(host_of, places.devices))
+        feeds = Counter(map(host_of, layout.devices))
         first, total = 0, len(feeds)
-        if _is_shared(places):
+        if _is_shared(layout):
             if self._numbering is None:
-                counts = self._exchange((places.first, len(feeds)))
-                before = sum(count for rank, count in counts if rank < places.first)
+                counts = self._exchange((layout.first, len(feeds)))
+                before = sum(count for rank, count in counts if rank < layout.first)
                 self._numbering = before, sum(count for _, count in counts)
             first, total = self._numbering
         return {
-            PipelineSpec(InputContext(index, total, places.total), count): host
+            PipelineSpec(InputContext(index, total, layout.total), count): host
             for index, (host, count) in enumerate(feeds.items(), first)
         }
 
-    def _build(self, places: ReplicaLayout) -> None:
+    def _build(self, layout: ReplicaLayout) -> None:
         """Has each host make its pipeline, side by side, unless it has that one already."""
         known = {record.spec: record for record in self._records}
         prefetchers, pending, built = [], {}, {}
-        for spec, name in self._specs(places).items():
+        for spec, name in self._specs(layout).items():
             host, record = scope.resolve(name), known.get(spec) or PipelineRecord(spec)
             if spec in self._built and self._built[spec].device is host:
                 built[spec] = self._built[spec]
@@ -121,10 +121,10 @@ class HostedInput(DistributedInput):
             build = functools.partial(calls.run, host, pipeline.build, *arguments)
             pending[spec] = prefetchers[-1].submit(build)
         built |= {spec: collect(each) for spec, each in pending.items()}
-        self._built = {spec: built[spec] for spec in self._specs(places)}
+        self._built = {spec: built[spec] for spec in self._specs(layout)}
 
-    def _start(self, places: ReplicaLayout) -> list[PipelineReader]:
-        self._build(places)
+    def _start(self, layout: ReplicaLayout) -> list[PipelineReader]:
+        self._build(layout)
         readers = [self._reader(PipelineRecord(spec)) for spec in self._built]
         self._pool.wait_for_prefetch([built.device for built in self._built.values()])
         for reader, built in zip(readers, self._built.values(), strict=True):
@@ -200,5 +200,5 @@ def _state(records: list[PipelineRecord], ended: bool) -> State:
     return {"pipelines": [{**record.state(), **fresh} for record in records]}
 
 
-def _is_shared(places: ReplicaLayout) -> bool:
-    return len(places.devices) < places.total
+def _is_shared(layout: ReplicaLayout) -> bool:
+    return len(layout.devices) < layout.total

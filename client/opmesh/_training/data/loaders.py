@@ -23,7 +23,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from opmesh._training.data.layout import LoaderHints
+from opmesh._training.data.row_inference import LoaderHints
 from opmesh_runtime.compat.dataloader import DataLoaderIterator, batching_of
 
 _PARTS = ("loader", "dataloader", "iterable", "sampler", "batch_sampler", "dataset", "transform")

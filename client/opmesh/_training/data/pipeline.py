@@ -280,26 +280,26 @@ class PipelineReader:
         for pending in self._prefetcher.pending.copy():
             pending.wait()
 
-    def ensure_host(self, places: ReplicaLayout) -> None:
+    def ensure_host(self, layout: ReplicaLayout) -> None:
         """Makes a pipeline that has no host again on a live one, with the elements still in use.
 
         That borrows the host's global generators, so no run should be in flight.
         """
-        while self._needs_host(places):
-            host = self._pool.choose_host(places)
+        while self._needs_host(layout):
+            host = self._pool.choose_host(layout)
             with self._lock:
                 try:
-                    if self._needs_host(places):
+                    if self._needs_host(layout):
                         self._move_to(host)
                 except UnavailableError:
                     if not internal.is_lost(host):
                         raise
 
-    def _needs_host(self, places: ReplicaLayout) -> bool:
+    def _needs_host(self, layout: ReplicaLayout) -> bool:
         """A host that is draining may go at any moment, once the strategy has let go of it."""
         if (host := self.host) is None or internal.is_lost(host):
             return True
-        return host.peer.leaving and host_of(host.name) not in map(host_of, places.devices)
+        return host.peer.leaving and host_of(host.name) not in map(host_of, layout.devices)
 
     def _move_to(self, host: PeerDevice) -> None:
         record, in_use = self.record, dict(self._in_use)
@@ -326,9 +326,9 @@ class ReaderPool:
     def add(self, reader: PipelineReader) -> None:
         self._readers[id(reader)] = reader
 
-    def choose_host(self, places: ReplicaLayout) -> PeerDevice:
+    def choose_host(self, layout: ReplicaLayout) -> PeerDevice:
         """The live host with the fewest pipelines, once those have stopped reading."""
-        hosts = _live_hosts(places)
+        hosts = _live_hosts(layout)
         load = Counter(reader.host for reader in self._all() if not reader.ended)
         host = min(hosts, key=load.__getitem__)
         self.wait_for_prefetch([host])
@@ -343,9 +343,9 @@ class ReaderPool:
         return [reader for ref in self._readers.valuerefs() if (reader := ref()) is not None]
 
 
-def _live_hosts(places: ReplicaLayout) -> list[PeerDevice]:
+def _live_hosts(layout: ReplicaLayout) -> list[PeerDevice]:
     hosts, error = [], UnavailableError("No worker is left to run the input's pipelines.")
-    for name in dict.fromkeys(map(host_of, places.devices)):
+    for name in dict.fromkeys(map(host_of, layout.devices)):
         try:
             hosts.append(scope.resolve(name))
         except UnavailableError as lost:

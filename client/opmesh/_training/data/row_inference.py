@@ -37,7 +37,7 @@ class LoaderHints:
     collated: bool = False
     #: PyTorch's `default_convert` made it, which turns a tuple of fields into a list.
     converted: bool = False
-    #: What the lists of earlier batches were, by path. `find` adds to it.
+    #: What the lists of earlier batches were, by path. `infer_rows` adds to it.
     roles: dict[str, str | int] = dataclasses.field(default_factory=dict)
 
 
@@ -129,7 +129,7 @@ class _Interpretation:
         return sum(node.is_list for node in self.whole)
 
 
-def find(batch: Any, hints: LoaderHints) -> BatchLayout:
+def infer_rows(batch: Any, hints: LoaderHints) -> BatchLayout:
     root = _BatchNode(batch, ROOT)
     tried = filter(None, (_interpret(root, rows, hints) for rows in sorted(_sizes(root))))
     options = [option for option in tried if _is_plausible(option, root)]
