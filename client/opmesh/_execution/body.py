@@ -33,6 +33,14 @@ if TYPE_CHECKING:
 #: The body that the calling code is inside, under its full type.
 current_body = cast("ContextVar[BodyContext | None]", call_context.current_body)
 
+
+def present_body() -> BodyContext:
+    """For code that only ever runs inside a body."""
+    body = current_body.get()
+    assert body is not None
+    return body
+
+
 # How long a failed body's part in a collective waits for the other members, in seconds.
 _GRACE_SECONDS = 0.5
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from opmesh._execution.body import current_body
+from opmesh._execution.body import present_body
 from opmesh._functions.calls import Call
 from opmesh._functions.internal import InternalCalls
 from opmesh._session.ambient import current_client, current_executor
@@ -156,8 +156,7 @@ def _assign(
     number: int,
 ) -> None:
     """Runs on the variable's device."""
-    progress, body = progress_of(attempt, target), current_body.get()
-    assert body is not None
+    progress, body = progress_of(attempt, target), present_body()
     with progress.lock:
         if number >= progress.applied:
             body.commit()  # The caller's loss must not come between the write and its record.

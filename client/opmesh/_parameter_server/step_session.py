@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._execution.body import BodyContext, current_body
+from opmesh._execution.body import BodyContext, current_body, present_body
 from opmesh._functions import internal
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server.exactly_once import AttemptToken, applied_once
@@ -215,8 +215,7 @@ def execute_scheduled(
             if resource is not None:
                 cache[resource], result = result, None
             packed = results.pack(result, request.signature)
-            body = current_body.get()
-            assert body is not None
+            body = present_body()
             body.finish()
     except Exception as exception:
         if resource is not None:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from opmesh._execution.body import current_body
+from opmesh._execution.body import present_body
 from opmesh._functions import internal
 from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
@@ -85,8 +85,7 @@ class _Elements:
 
     def change_when(self, ready: Callable[[], bool], change: Callable[[], Any]) -> Any:
         """Either the change is made and its reply sent, or the call is cancelled and it is not."""
-        body = current_body.get()
-        assert body is not None
+        body = present_body()
         while True:
             with self.lock:
                 later = self._next_change

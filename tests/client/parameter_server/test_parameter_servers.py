@@ -15,7 +15,7 @@ from torch import nn
 
 import opmesh as om
 from opmesh._parameter_server import server_calls
-from opmesh._training.replica import cancellation
+from opmesh._training.replica import service
 from tests import manual
 from tests.client.parameter_server.training import PS0, PS1, WORKERS, Tally, id_batches, where
 from tests.client.training.oracle import (
@@ -351,7 +351,7 @@ def test_cancelling_a_run_between_two_servers_updates_leaves_its_step_whole(stra
 
         def late(request, leave):
             if request.server == full(PS1):
-                eventually(lambda: any(token.error for token in cancellation._tokens.values()))
+                eventually(lambda: any(token.error for token in service._tokens.values()))
             answer = ask(request, leave)
             (tmp_path / "one has it").touch()
             return answer

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from opmesh._execution import modes
+from opmesh._execution.body import present_body
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
@@ -21,8 +22,7 @@ from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, Scattered
 from opmesh._training.protocol.messages import StepRequest
-from opmesh._training.replica import cancellation
-from opmesh._training.replica.replica_group import present_body
+from opmesh._training.replica import service
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.tensors.codec import Slot
 
@@ -196,7 +196,7 @@ class FunctionCache:
         name, own = name_of(fn), str(getattr(fn, "__module__", "")).startswith("opmesh.")
         if torch.is_inference_mode_enabled() and not own:
             fn = functools.partial(_inferring, fn)
-        covered = functools.partial(cancellation.run_under, keys, fn) if keys else fn
+        covered = functools.partial(service.run_under, keys, fn) if keys else fn
         wrapped = self._wrap(covered)
         if changed := self.classes.changed():
             vars(wrapped)["classes"] = changed  # Unpickling them brings them up to date.

@@ -25,7 +25,7 @@ from opmesh._training.protocol.messages import (
     StepRaised,
     StepStopped,
 )
-from opmesh._training.replica import cancellation, service
+from opmesh._training.replica import service
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import host_of
@@ -168,7 +168,7 @@ class _GroupNotices:
                 return
             self._cancelled.add(manager)
         for device in self.devices:
-            internal_calls.notify(host_device(device), cancellation.cancel, manager)
+            internal_calls.notify(host_device(device), service.cancel, manager)
 
     def notify(self, function: Callable[..., Any], *args: Any) -> None:
         for device in self.devices:

@@ -18,10 +18,11 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
+from opmesh._execution.body import present_body
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.replica.buffers import persistent
 from opmesh._training.replica.exact.sketches import fold
-from opmesh._training.replica.replica_group import BROADCAST, present_body
+from opmesh._training.replica.replica_group import BROADCAST
 from opmesh._training.replica.state_index import is_object, slots_of
 from opmesh._training.replica.tensor_bytes import checksum, pieces_of
 from opmesh_runtime.base.device_spec import short_task

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.body import BodyContext
+from opmesh._execution.body import BodyContext, present_body
 from opmesh._serialization import pickling
 from opmesh._session.handle import Handle
 from opmesh._tensor import moves
 from opmesh._training.protocol.progress import ResumePoint
 from opmesh._training.replica.gradients import AllReduceSync
-from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup, present_body
+from opmesh._training.replica.replica_group import BROADCAST, ReplicaGroup
 from opmesh._training.replica.rollback import RollbackPoint, SnapshotPolicy
 from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.tensor_bytes import PIECE_BYTES, SpillFile, pieces_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opmesh._execution.body import BodyContext, current_body
+from opmesh._execution.body import BodyContext, current_body, present_body
 from opmesh._execution.exceptions import describe, pickle_exception
 from opmesh._training.protocol.messages import (
     RankAssignment,
@@ -23,7 +23,7 @@ from opmesh._training.protocol.progress import HISTORY, ReplicaProgress, StepHis
 from opmesh._training.replica import results
 from opmesh._training.replica.active_run import ActiveRun, RunAborted
 from opmesh._training.replica.current import current_replica
-from opmesh._training.replica.replica_group import ReplicaGroup, present_body
+from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh._training.replica.rollback import RollbackPoint
 from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state import ReplicaState

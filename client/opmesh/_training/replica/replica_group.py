@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opmesh._collectives.options import make_spec
-from opmesh._execution.body import BodyContext, current_body
+from opmesh._execution.body import BodyContext, present_body
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
@@ -232,6 +232,5 @@ class ReplicaGroup:
 
 def present_body() -> BodyContext:
     """The surroundings of the call that a replica is serving."""
-    body = current_body.get()
-    assert body is not None
+    body = present_body()
     return body

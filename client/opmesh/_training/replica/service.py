@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from opmesh._execution.body import present_body
+from opmesh._functions.function import ManagerToken
 from opmesh._functions.reference import Ref
 from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name
 from opmesh._training.protocol.messages import RankAssignment, StepRequest, StepStatus
 from opmesh._training.replica import drift
+from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.replica import Replica, replica_of
-from opmesh._training.replica.replica_group import ReplicaGroup, present_body
+from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh._training.replica.state import ReplicaState
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_protos.v1.report_pb2 import EngineReport, WaitReport
 from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.base.retry import Backoff
+from opmesh_runtime.engine.context import Context
+from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.metrics import RecoveryCause
+
+_lock = threading.Lock()  # Guards the two below.
+#: What stands here for each of the clients' managers, by its key.
+_tokens: weakref.WeakValueDictionary[int, ManagerToken] = weakref.WeakValueDictionary()
+#: Those that have been cancelled are kept for the runs that are still queued.
+_cancelled: weakref.WeakKeyDictionary[Context, set[ManagerToken]] = weakref.WeakKeyDictionary()
 
 
 def create(controller: int, step: int | None, state: Callable[..., ReplicaState]) -> Ref[Replica]:
@@ -124,3 +138,38 @@ def _moving() -> set[tuple[int, int]]:
     current_client().engine.collectives.report(report)
     moving = (wait.spec for wait in report.waits if wait.stage == WaitReport.STAGE_MOVING)
     return {(spec.group_key, spec.instance_key) for spec in moving}
+
+
+def run_under(keys: list[int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a step that the `CancellationManager`s with those keys cover.
+
+    It is not torn from its thread as an ordinary call is, which could stop an optimizer half-way.
+    It raises where it waits for opmesh, or before it begins, and so fails like any other step.
+    """
+    if (run := current_replica.get()) is not None and run.step.request.concluded:
+        keys = []
+    own = CancelToken()
+    covering = [*map(_token_of, keys), *filter(None, [current_token.get()])]
+    for token in covering:
+        token.add(own.cancel)
+    outer = current_token.set(own)
+    try:
+        own.check()
+        return users_code(function, args, kwargs)
+    finally:
+        current_token.reset(outer)
+        for token in covering:
+            token.remove(own.cancel)
+
+
+def cancel(key: int) -> None:
+    """Outside the lane."""
+    token = _token_of(key)
+    with _lock:
+        _cancelled.setdefault(current_client().context, set()).add(token)
+    token.end()
+
+
+def _token_of(key: int) -> ManagerToken:
+    with _lock:
+        return _tokens.setdefault(key, ManagerToken())

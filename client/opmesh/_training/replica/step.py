@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from opmesh._execution.body import present_body
 from opmesh._serialization.pickling import PayloadUnpickler
 from opmesh._tensor import moves, remote
 from opmesh._training.protocol.messages import StepRequest
@@ -23,7 +24,7 @@ from opmesh._training.replica.exact import trial
 from opmesh._training.replica.exact.metrics import MetricSync
 from opmesh._training.replica.exact.sandbox import Sandbox
 from opmesh._training.replica.lost_updates import CapturedCounters
-from opmesh._training.replica.replica_group import ReplicaGroup, present_body
+from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh._training.replica.rollback import StateSnapshot
 from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state import ReplicaState
