@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opmesh._collectives.options import make_spec
-from opmesh._execution.body import BodyContext, present_body
+from opmesh._execution.body import BodyContext
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
@@ -228,9 +228,3 @@ class ReplicaGroup:
             return context.engine.collectives.run(context, self.device.name, spec, input)
         finally:
             current_token.reset(outer)
-
-
-def present_body() -> BodyContext:
-    """The surroundings of the call that a replica is serving."""
-    body = present_body()
-    return body
