@@ -10,7 +10,7 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.membership.view import TaskInfo
-from opmesh_worker.engine_holder import EngineHolder
+from opmesh_worker.servicer import EngineHolder
 from tests.coordinator.harness import PATIENCE, task
 
 PROCESS = 7

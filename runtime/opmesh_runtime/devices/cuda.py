@@ -17,9 +17,8 @@ from opmesh_runtime.base.errors import FailedPreconditionError, InternalError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.compat.backends import use_expandable_segments
 from opmesh_runtime.compat.dispatch import ignore_lazy_bits
-from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.configuration import DevicePart
-from opmesh_runtime.devices.device import GeneratorLike, Queue, Scope
+from opmesh_runtime.devices.device import Accelerator, GeneratorLike, Queue, Scope
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.raw import EXPORTERS, dense_parts
 

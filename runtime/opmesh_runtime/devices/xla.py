@@ -14,9 +14,8 @@ import torch
 
 from opmesh_runtime.base.errors import UnimplementedError
 from opmesh_runtime.devices import xla_runtime
-from opmesh_runtime.devices.accelerator import Accelerator
 from opmesh_runtime.devices.configuration import DevicePart
-from opmesh_runtime.devices.device import GeneratorLike, Kernel, Scope, is_lazy
+from opmesh_runtime.devices.device import Accelerator, GeneratorLike, Kernel, Scope, is_lazy
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.tensors.raw import EXPORTERS
 from opmesh_runtime.tensors.schema import Schema, leaves

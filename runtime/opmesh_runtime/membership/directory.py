@@ -107,7 +107,14 @@ class Directory:
         self._wait(lambda: bool(self.view.epoch or self._failure), timeout)
         if isinstance(self._failure, UnavailableError):
             diagnose(self.address, self.credentials)
-        return self._is_connected()
+        failure = self._failure
+        if self.view.epoch:
+            return True
+        if isinstance(failure, UnimplementedError):
+            raise not_a_coordinator(self.address)
+        if isinstance(failure, UnauthenticatedError):
+            raise UnauthenticatedError(f"Cannot join the cluster at {self.address}. {failure}")
+        return False
 
     def wait_ready(self, timeout: float) -> None:
         """Waits for the first view, or raises as soon as it is clear that none will come."""
@@ -168,16 +175,6 @@ class Directory:
         self._watch.close()
         self._channel.close()
         self._wake()
-
-    def _is_connected(self) -> bool:
-        failure = self._failure
-        if self.view.epoch:
-            return True
-        if isinstance(failure, UnimplementedError):
-            raise not_a_coordinator(self.address)
-        if isinstance(failure, UnauthenticatedError):
-            raise UnauthenticatedError(f"Cannot join the cluster at {self.address}. {failure}")
-        return False
 
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         deadline = time.monotonic() + timeout

@@ -73,8 +73,9 @@ class Transfers:
     def ship(self, data: memoryview) -> int:
         """Queues a copy of the bytes, waiting for room as it goes."""
         transfer, start = next(self._ids), 0
-        if self._offer is None and len(data) >= _SHARED_FROM:
-            self._make_offer()
+        due = self._offer is None and len(data) >= _SHARED_FROM
+        if due and sharing_is_on() and (own := own_ring()) is not None:
+            self._offer = own, self._request(worker_pb2.Item(offer=own.segment.description))
         unread: deque[Promise[Any]] = deque()
         try:
             while start < len(data):
@@ -162,10 +163,6 @@ class Transfers:
                 f"A link may have {MAX_UNFINISHED_TRANSFERS:,} unfinished transfers at most. "
                 "Finish or abandon each one."
             )
-
-    def _make_offer(self) -> None:
-        if sharing_is_on() and (own := own_ring()) is not None:
-            self._offer = own, self._request(worker_pb2.Item(offer=own.segment.description))
 
     def _share(self, chunk: worker_pb2.Chunk, rest: memoryview, unread: deque[Promise[Any]]) -> int:
         """Sends the next part through a slot, and returns its size. 0 if that is not possible."""

@@ -8,9 +8,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from opmesh_coordinator import contexts, describe
+from opmesh_coordinator import contexts
+from opmesh_coordinator.groups import GroupsServicer
 from opmesh_coordinator.membership import (
     STOPPED,
     AssignTask,
@@ -29,17 +30,9 @@ from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.membership.view import TaskInfo, filters_to_proto, job_and_index
 
 _log = logging.getLogger(__name__)
-
-
-class ClusterListener(Protocol):
-    """The keeper of state that ends with a namespace or a task. The cluster's lock covers calls."""
-
-    def namespace_ended(self, namespace: str) -> None: ...
-
-    def task_lost(self, task: str, incarnation: int) -> None: ...
 
 
 class Updated(NamedTuple):
@@ -58,9 +51,9 @@ class Cluster:
             cluster answers nobody, and the process must end.
     """
 
-    def __init__(self, state: StateFile, listener: ClusterListener, timing: Timing) -> None:
+    def __init__(self, state: StateFile, groups: GroupsServicer, timing: Timing) -> None:
         self.failed: Promise[None] = Promise()
-        self._listener = listener
+        self._groups = groups  # Told, under the lock, of each namespace and task that ends.
         self._timing = timing
         self._lock = threading.Condition()  # Guards all below, and wakes the timer.
         self._state = state
@@ -109,7 +102,7 @@ class Cluster:
             steps = self._members.update(update, found, random_id)
             self._perform(steps)
             assigned = [s.task for s in steps if isinstance(s, AssignTask) and s.task]
-            return Updated(describe.server_def(self._members), assigned)
+            return Updated(self._server_def(), assigned)
 
     def expects(self, processes: Iterable[int]) -> bool:
         """Whether any of them is known here, but not connected."""
@@ -157,12 +150,26 @@ class Cluster:
 
     def server_def(self) -> pb.ServerDef:
         with self._event():
-            return describe.server_def(self._members)
+            return self._server_def()
 
     def status(self) -> pb.GetStatusResponse:
         """The response to `GetStatus`, without the engines' reports."""
         with self._event():
-            return describe.status(self._members, self._contexts, self._clock.now)
+            tasks = self._members.tasks
+            message = pb.GetStatusResponse(
+                server_def=self._server_def(),
+                tasks=[tasks[name].to_proto() for name in sorted(tasks, key=job_and_index)],
+                spares=self._members.spare_addresses(),
+                recovering=self._members.incomplete,
+            )
+            for id, record in self._contexts.records.items():
+                attached = message.contexts.add(client=record.client)
+                attached.context.id, attached.context.namespace = id, record.namespace
+                attached.context.lease.FromNanoseconds(round(record.lease * 1e9))
+                if record.stream is None:
+                    left = max(record.expires - self._clock.now, 0)
+                    attached.expires_in.FromNanoseconds(round(left * 1e9))
+            return message
 
     def poll(self, id: int) -> None:
         with self._event():
@@ -171,8 +178,16 @@ class Cluster:
     def counts(self) -> dict[str, int]:
         """For metrics, with the losses so far under their reasons. It does not raise."""
         with self._lock:
-            counts = describe.counts(self._members, self._contexts)
-            return {**counts, **self._losses, "watchers": self.watcher_count}
+            alive = sum(task.alive for task in self._members.tasks.values())
+            return {
+                "version": self._members.head.version,
+                "alive": alive,
+                "lost": len(self._members.tasks) - alive,
+                "spare": len(self._members.spare_addresses()),
+                "contexts": len(self._contexts.live),
+                "watchers": self.watcher_count,
+                **self._losses,
+            }
 
     @property
     def watcher_count(self) -> int:
@@ -192,6 +207,14 @@ class Cluster:
             if heard:
                 self._clock.hear()
             yield
+
+    def _server_def(self) -> pb.ServerDef:
+        head = self._members.head
+        message = pb.ServerDef(version=head.version, device_filters=filters_to_proto(head.filters))
+        for task in self._members.tasks.values():
+            job, index = job_and_index(task.name)
+            message.jobs[job].tasks[index] = task.address
+        return message
 
     def _read_clock(self) -> None:
         """Precedes every event, since those that an outage caused may come ahead of the timer."""
@@ -243,9 +266,9 @@ class Cluster:
                 fate = "has left" if task.reason == STOPPED else "is lost"
                 _log.info("%s %s: %s", task.name, fate, task.reason)
                 self._losses[task.reason] += 1
-                self._listener.task_lost(task.name, task.incarnation)
+                self._groups.task_lost(task.name, task.incarnation)
             case contexts.EndNamespace(namespace):
-                self._listener.namespace_ended(namespace)
+                self._groups.namespace_ended(namespace)
         self._subscribers.publish(action)
 
     def _stop(self) -> None:

@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from google.protobuf.duration_pb2 import Duration
 from grpc import Server, ServicerContext
 from prometheus_client import CollectorRegistry, Gauge
 
-from opmesh_coordinator import requests
+from opmesh_protos.v1 import collective_pb2, common_pb2, groups_pb2_grpc
 from opmesh_protos.v1 import groups_pb2 as pb
-from opmesh_protos.v1 import groups_pb2_grpc
 from opmesh_runtime.base.errors import (
     CancelledError,
     InvalidArgumentError,
@@ -21,7 +21,7 @@ from opmesh_runtime.base.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from opmesh_runtime.base.limits import MAX_STORE_BYTES, MAX_STORE_VALUE_BYTES
+from opmesh_runtime.base.limits import MAX_GROUP_SIZE, MAX_STORE_BYTES, MAX_STORE_VALUE_BYTES
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control.rendezvous import GroupRegistry
 from opmesh_runtime.rpc import validation
@@ -32,6 +32,9 @@ T = TypeVar("T")
 LIFETIME = 600.0
 # What keeping a value costs, besides its own bytes and its key's.
 _ENTRY_BYTES = 512
+_NAME_CHARACTERS = 200
+# More than fits in the status that carries it on.
+_REASON_CHARACTERS = 4096
 
 _Key = tuple[str, int, str]
 
@@ -68,13 +71,13 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
         self._store.close(error)
 
     def Join(self, request: pb.JoinRequest, rpc: ServicerContext) -> pb.JoinResponse:
-        requests.check_join(request)
+        _check_join(request)
         joined = self._groups.join(request)
         group = _await(joined, rpc, lambda: joined.fail(CancelledError("The RPC has ended.")))
         return pb.JoinResponse(group=group)
 
     def Leave(self, request: pb.LeaveRequest, rpc: ServicerContext) -> pb.LeaveResponse:
-        self._groups.leave(requests.withdrawal(request))
+        self._groups.leave(_withdrawal(request))
         return pb.LeaveResponse()
 
     def StoreSet(self, request: pb.StoreSetRequest, rpc: ServicerContext) -> pb.StoreSetResponse:
@@ -183,3 +186,31 @@ def _cost(key: _Key, value: bytes) -> int:
 
 def _plain(key: pb.StoreKey) -> _Key:
     return key.namespace, key.communicator, key.name
+
+
+def _check_join(request: pb.JoinRequest) -> None:
+    validation.check_names(request)
+    if not 1 <= request.spec.group_size <= MAX_GROUP_SIZE or not request.member.device:
+        raise InvalidArgumentError(
+            f"Joining a group needs a device, and a group size of at least 1 and at most "
+            f"{MAX_GROUP_SIZE:,}."
+        )
+    if request.HasField("formed") and not request.formed.members:
+        raise InvalidArgumentError("A group that has formed must have members.")
+
+
+def _withdrawal(request: pb.LeaveRequest) -> collective_pb2.Withdrawal:
+    """A copy that is small enough to keep. To refuse one would leave its `Join` waiting."""
+    given = request.withdrawal
+    if given.HasField("waited"):
+        waited = Duration(seconds=given.waited.seconds, nanos=given.waited.nanos)
+        return collective_pb2.Withdrawal(ticket=given.ticket, waited=waited)
+    error, pickled = given.error, given.error.pickled_exception
+    kept = common_pb2.Error(
+        code=error.code,
+        message=error.message[:_REASON_CHARACTERS],
+        task=error.task[:_NAME_CHARACTERS],
+        python_class=error.python_class[:_NAME_CHARACTERS],
+        pickled_exception=pickled if len(pickled) <= _REASON_CHARACTERS else b"",
+    )
+    return collective_pb2.Withdrawal(ticket=given.ticket, error=kept)

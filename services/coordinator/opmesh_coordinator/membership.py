@@ -8,9 +8,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opmesh_coordinator import errors
 from opmesh_protos.v1 import common_pb2
-from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.base.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.membership.view import TOLD_TO_STOP, Filters, TaskInfo
 
@@ -28,6 +34,7 @@ CAUSE_LABELS = {
     STOPPED: "stopped",
 }
 
+UNCHANGED = "The server_def was not changed."
 #: How many spares that are not connected stay on record. One that has been told says so itself.
 ABSENT_SPARES = 1024
 
@@ -174,7 +181,7 @@ class Membership:
         if own is None and (worker.spare or worker.process in self.head.spares):
             return self._connect(stream, worker, None)
         if worker.incarnation in self._lost or (own is not None and worker.resume):
-            raise errors.fenced()
+            raise _fenced()
         if own is not None:
             name, address, replaced = own.name, own.address, [own]
         else:
@@ -194,7 +201,11 @@ class Membership:
     def new_addresses(self, update: ServerDefUpdate) -> dict[str, str]:
         """The tasks to which the update gives an address that they do not have, with that."""
         if update.if_version not in (None, self.head.version):
-            raise errors.stale(update.if_version, self.head.version)
+            raise AbortedError(
+                f"The server_def has version {self.head.version}, but the update was meant for "
+                f"version {update.if_version}. {UNCHANGED} "
+                "Read it again, and make the change to that."
+            )
         return {
             name: address
             for name, address in update.addresses.items()
@@ -214,13 +225,19 @@ class Membership:
         holders = {self.tasks[name].process: name for name in update.addresses if name not in new}
         for name, address in new.items():
             if (other := holders.setdefault(found[address], name)) != name:
-                raise errors.same_process(name, address, other, update.addresses[other])
-            if self.expects(found[address]):
-                raise errors.not_connected(name, address)
-            if found[address] not in self._streams:
-                raise errors.foreign_process(
-                    name, address, "is not registered with this coordinator"
+                raise InvalidArgumentError(
+                    f"{address}, for {short_task(name)}, leads to the same worker as "
+                    f"{update.addresses[other]}, for {short_task(other)}. {UNCHANGED} "
+                    "Give each task a worker of its own."
                 )
+            if self.expects(found[address]):
+                raise UnavailableError(
+                    f"The worker at {address}, the new address of {short_task(name)}, is not "
+                    f"connected to the coordinator now. {UNCHANGED} Check its log, and try again.",
+                    name,
+                )
+            if found[address] not in self._streams:
+                raise foreign_process(name, address, "is not registered with this coordinator")
 
         changed, assignments = [], []
         for name, address in new.items():
@@ -280,18 +297,16 @@ class Membership:
         tasks = [t for t in self.tasks.values() if address in (t.address, t.own_address)]
         for task in tasks:
             if task.process in self._streams:
-                raise errors.address_taken(f"The live worker {task.name}", address)
+                raise _address_taken(f"The live worker {task.name}", address)
         if any(caller.address == address for caller in self._callers.values()):
-            raise errors.address_taken("A spare worker", address)
+            raise _address_taken("A spare worker", address)
         return tasks
 
     def _resumed(self, worker: RegisteringWorker) -> str:
         """An incarnation that is not on record is lost, unless the records themselves were."""
-        if worker.last_index is None or not self._began_empty:
-            raise errors.fenced()
-        name = worker.name(worker.last_index)
-        if name in self.tasks:
-            raise errors.fenced()
+        name = None if worker.last_index is None else worker.name(worker.last_index)
+        if name is None or not self._began_empty or name in self.tasks:
+            raise _fenced()
         return name
 
     def _pick(self, worker: RegisteringWorker, replaced: list[TaskInfo]) -> str:
@@ -300,8 +315,14 @@ class Membership:
             if holder is None or not holder.alive or holder in replaced:
                 return name
             if holder.process not in self._streams:
-                raise errors.holder_awaited(name)
-        raise errors.task_taken(self.tasks[name])
+                raise UnavailableError(
+                    f"The coordinator has been away, and does not know yet whether {name} is "
+                    "alive. Try again."
+                )
+        raise AlreadyExistsError(
+            f"{name} is held by a live worker, at {self.tasks[name].address}. Stop that worker, "
+            "choose another --task, or leave --task out to take the lowest free index."
+        )
 
     def _connect(
         self, stream: int, worker: RegisteringWorker, task: TaskInfo | None
@@ -338,3 +359,24 @@ def _candidates(worker: RegisteringWorker, replaced: list[TaskInfo]) -> Iterator
         if task.alive and DeviceSpec.from_string(task.name).job == worker.job:
             yield task.name
     yield from map(worker.name, itertools.count())
+
+
+def _fenced() -> AbortedError:
+    return AbortedError(
+        "The coordinator has declared this worker lost, so it must drop its tensors and join again "
+        "as a new incarnation. If it was only slow, raise the coordinator's --liveness-timeout."
+    )
+
+
+def _address_taken(holder: str, address: str) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        f"{holder} already has the address {address}. "
+        f"Give each worker an address of its own, with --listen or --advertise."
+    )
+
+
+def foreign_process(name: str, address: str, problem: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"What answers at {address}, the new address of {short_task(name)}, {problem}. {UNCHANGED} "
+        f"Use the address of an opmesh-worker whose --coordinator is this cluster's."
+    )

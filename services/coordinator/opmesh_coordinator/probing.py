@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from opmesh_coordinator import errors
 from opmesh_coordinator.cluster import Cluster
-from opmesh_coordinator.membership import ServerDefUpdate
+from opmesh_coordinator.membership import UNCHANGED, ServerDefUpdate, foreign_process
 from opmesh_protos.v1 import coordinator_pb2
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     OpmeshError,
@@ -64,14 +64,22 @@ def _process_at(name: str, address: str, credentials: Credentials) -> int:
     try:
         return identify(address, credentials, _ANSWER_SECONDS)
     except DeadlineExceededError:
-        raise errors.unreachable(name, address, f"no answer in {_ANSWER_SECONDS:g} s") from None
+        raise _unreachable(name, address, f"no answer in {_ANSWER_SECONDS:g} s") from None
     except UnavailableError as error:
         _log.info("%s", error)
-        raise errors.unreachable(name, address, "the connection failed") from None
+        raise _unreachable(name, address, "the connection failed") from None
     except UnauthenticatedError:
-        raise errors.foreign_process(name, address, "refuses this cluster's token") from None
+        raise foreign_process(name, address, "refuses this cluster's token") from None
     except OpmeshError:
-        raise errors.foreign_process(name, address, "is not a worker") from None
+        raise foreign_process(name, address, "is not a worker") from None
+
+
+def _unreachable(name: str, address: str, reason: str) -> UnavailableError:
+    return UnavailableError(
+        f"The coordinator cannot reach {address}, the new address of {short_task(name)} "
+        f"({reason}). {UNCHANGED} Check the address, and that opmesh-worker is running there.",
+        name,
+    )
 
 
 def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:

@@ -14,16 +14,26 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from opmesh_coordinator import describe, requests
 from opmesh_coordinator.cluster import Cluster
-from opmesh_coordinator.membership import CAUSE_LABELS
+from opmesh_coordinator.membership import (
+    CAUSE_LABELS,
+    UNCHANGED,
+    RegisteringWorker,
+    ServerDefUpdate,
+)
 from opmesh_coordinator.probing import apply_update
 from opmesh_coordinator.subscribers import MessageQueue, coalesce_attach, coalesce_register
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_protos.v1 import coordinator_pb2_grpc, report_pb2
+from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.attachment import lease_of
+from opmesh_runtime.membership.spec import server_def_from_proto
 from opmesh_runtime.rpc import validation
+from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 
 T = TypeVar("T")
@@ -33,6 +43,7 @@ T = TypeVar("T")
 _PAUSE_PER_WATCHER = 0.0005
 _LONGEST_PAUSE = 1.0
 _POLL_SECONDS = 2.0
+_CLIENT_CHARACTERS = 200
 
 _PREFIX = "opmesh_coordinator_"
 
@@ -63,7 +74,7 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Register(
         self, request: pb.RegisterRequest, rpc: ServicerContext
     ) -> Iterator[pb.RegisterResponse]:
-        queue = self._cluster.register(requests.registering_worker(request))
+        queue = self._cluster.register(_registering_worker(request))
         yield from map(coalesce_register, self._batches(queue, rpc))
 
     def Resign(self, request: pb.ResignRequest, rpc: ServicerContext) -> pb.ResignResponse:
@@ -83,15 +94,17 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def UpdateServerDef(
         self, request: pb.UpdateServerDefRequest, rpc: ServicerContext
     ) -> pb.UpdateServerDefResponse:
-        server_def = apply_update(self._cluster, requests.update(request), self._credentials)
+        server_def = apply_update(self._cluster, _update(request), self._credentials)
         return pb.UpdateServerDefResponse(server_def=server_def)
 
     def GetStatus(self, request: pb.GetStatusRequest, rpc: ServicerContext) -> pb.GetStatusResponse:
         response = self._cluster.status()
-        with self._polls.open(describe.engines(response)) as poll:
+        workers = [task.endpoint.incarnation for task in response.tasks if task.alive]
+        clients = [each.context.id for each in response.contexts if not each.HasField("expires_in")]
+        with self._polls.open(workers + clients) as poll:
             self._cluster.poll(poll.id)
             poll.complete.wait(_POLL_SECONDS)
-        response.reports.extend(poll.reports())
+        response.reports.extend(report for report in poll.answers.values() if report is not None)
         return response
 
     def Report(self, request: pb.ReportRequest, rpc: ServicerContext) -> pb.ReportResponse:
@@ -101,7 +114,7 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Attach(
         self, request: pb.AttachRequest, rpc: ServicerContext
     ) -> Iterator[pb.AttachResponse]:
-        queue = self._cluster.attach(*requests.attachment(request))
+        queue = self._cluster.attach(*_attachment(request))
         yield from map(coalesce_attach, self._batches(queue, rpc))
 
     def Detach(self, request: pb.DetachRequest, rpc: ServicerContext) -> pb.DetachResponse:
@@ -126,15 +139,62 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         )
 
 
+def _registering_worker(request: pb.RegisterRequest) -> RegisteringWorker:
+    validation.check_names(request)
+    try:
+        if not request.incarnation or not request.process:
+            raise ValueError("Its incarnation or its process id is 0. Pick one at random.")
+        if max(request.index, request.last_index) > MAX_INDEX:
+            raise ValueError(f"A task's index may be {MAX_INDEX} at most.")
+        devices = parse_devices(",".join(f"{d.type}:{d.count}" for d in request.devices))
+        return RegisteringWorker(
+            job=check_job(request.job),
+            process=request.process,
+            incarnation=request.incarnation,
+            address=str(Address.parse(request.address)),
+            devices=tuple((kind, count or 1) for kind, count in devices),
+            versions=request.versions,
+            index=request.index if request.HasField("index") else None,
+            last_index=request.last_index if request.HasField("last_index") else None,
+            resume=request.resume,
+            spare=request.spare,
+            retired=frozenset(request.retired),
+        )
+    except ValueError as problem:
+        raise InvalidArgumentError(f"The worker cannot be registered. {problem}") from None
+
+
+def _update(request: pb.UpdateServerDefRequest) -> ServerDefUpdate:
+    if not request.HasField("server_def"):
+        raise InvalidArgumentError(f"The request holds no server_def. {UNCHANGED}")
+    try:
+        wanted = server_def_from_proto(request.server_def)
+    except ValueError as problem:
+        raise InvalidArgumentError(f"{problem} {UNCHANGED}") from None
+    return ServerDefUpdate(
+        addresses={
+            str(DeviceSpec(job, 0, index)): address
+            for job, tasks in wanted.cluster.as_dict().items()
+            for index, address in tasks.items()
+        },
+        filters={owner: tuple(parts) for owner, parts in wanted.device_filters.items()},
+        if_version=request.if_version if request.HasField("if_version") else None,
+    )
+
+
+def _attachment(request: pb.AttachRequest) -> tuple[int, float, str, str]:
+    """The context's id, its lease in seconds, its namespace, and which program it is."""
+    context = request.context
+    client = "".join(c if c.isprintable() else "?" for c in request.client[:_CLIENT_CHARACTERS])
+    return context.id, lease_of(context), context.namespace, client
+
+
 @dataclass
 class Poll:
     #: By incarnation: the report of each engine that is expected to answer, once it has.
     answers: dict[int, report_pb2.EngineReport | None]
     id: int = field(default_factory=random_id)
     complete: Promise[None] = field(default_factory=Promise)
-
-    def reports(self) -> list[report_pb2.EngineReport]:
-        return [report for report in self.answers.values() if report is not None]
 
 
 class Polls:

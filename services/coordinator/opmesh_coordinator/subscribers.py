@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from opmesh_coordinator import contexts, describe
+from opmesh_coordinator import contexts
 from opmesh_coordinator.membership import (
     AssignTask,
     Commit,
@@ -22,7 +22,7 @@ from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError, OpmeshError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.membership.view import TaskInfo, filters_to_proto
 
 T = TypeVar("T")
 
@@ -69,8 +69,13 @@ class Subscribers:
     def watch_response(self, stream: int, extras: Iterable[pb.WatchResponse]) -> bytes:
         """The serialized response that brings the watcher up to date, with what was put for it."""
         told = self._told.get(stream)
-        head = describe.watch_header(self._members, self.revision)
-        head.snapshot = told is None
+        head = pb.WatchResponse(
+            revision=self.revision,
+            snapshot=told is None,
+            recovering=self._members.recovering,
+            version=self._members.head.version,
+            device_filters=filters_to_proto(self._members.head.filters),
+        )
         for extra in extras:
             head.MergeFrom(extra)
         if stream in self.watchers:

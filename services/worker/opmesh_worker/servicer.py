@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from operator import methodcaller
 from typing import Any
@@ -16,6 +17,7 @@ from opmesh._session import process
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.devices.configuration import DevicePart
@@ -23,14 +25,16 @@ from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.view import TOLD_TO_STOP
-from opmesh_runtime.service.logs import LogFormatter
+from opmesh_runtime.membership.view import TOLD_TO_STOP, lost_error
+from opmesh_runtime.service.runner import LogFormatter
 from opmesh_runtime.transport.versions import own_versions
 from opmesh_worker import streams, unary
 from opmesh_worker.drain import drain
-from opmesh_worker.engine_holder import EngineHolder
 
 _LEASE_CHECK = 0.25
+# How long an RPC that comes just before the worker has heard of its task waits, in seconds.
+_START_WAIT = 10.0
+_ENDED_KEPT = 256
 
 
 class WorkerServicer:
@@ -78,7 +82,7 @@ class WorkerServicer:
             for name, method in methods.items()
         }
         service = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
-        enqueue = streams.EnqueueHandler(self._holder, f"/{service}/Enqueue")
+        enqueue = streams.EnqueueHandler(self._holder.for_incarnation, f"/{service}/Enqueue")
         server.add_generic_rpc_handlers(
             [enqueue, grpc.method_handlers_generic_handler(service, handlers)]
         )
@@ -152,3 +156,71 @@ def _close_context(
 ) -> worker_pb2.CloseContextResponse:
     engine.close_context(request.context, "it was closed")
     return worker_pb2.CloseContextResponse()
+
+
+class EngineHolder:
+    """The worker's engine: a new one for each incarnation, and none between them or as a spare."""
+
+    def __init__(self, directory: Directory, process: int) -> None:
+        self._directory = directory
+        self._process = process
+        # Guards the fields below. Any thread may read `engine`.
+        self._changed = threading.Condition()
+        self.engine: Engine | None = None
+        self._reason = "it is not registered with its coordinator"  # Why there is no engine.
+        self._expecting = True  # Whether one is about to come.
+        # The task of each of the latest incarnations, and why it ended.
+        self._ended: OrderedDict[int, tuple[str, str]] = OrderedDict()
+
+    def set(self, engine: Engine) -> None:
+        with self._changed:
+            self.engine = engine
+            self._changed.notify_all()
+
+    def clear(self, reason: str, expecting: bool) -> None:
+        """Closes the engine, which drops all that it held. `expecting` says if another comes."""
+        with self._changed:
+            engine, self.engine = self.engine, None
+            self._reason, self._expecting = reason, expecting
+            if engine is not None:
+                self._ended[engine.endpoint.incarnation] = (engine.endpoint.task, reason)
+                if len(self._ended) > _ENDED_KEPT:
+                    self._ended.popitem(last=False)
+            self._changed.notify_all()
+        if engine is not None:
+            engine.close(lost_error(engine.endpoint.task, reason))
+
+    def current(self) -> Engine:
+        with self._changed:
+            self._changed.wait_for(lambda: self.engine or not self._expecting, _START_WAIT)
+            if self.engine is None:
+                raise self._no_task_error()
+            return self.engine
+
+    def for_incarnation(self, incarnation: int) -> Engine:
+        """Others may hear of an incarnation before its worker does, so this may wait."""
+        if not incarnation:
+            return self.current()
+        deadline = time.monotonic() + _START_WAIT
+        while (engine := self.engine) is None or engine.endpoint.incarnation != incarnation:
+            with self._changed:
+                if incarnation in self._ended:
+                    raise lost_error(*self._ended[incarnation])
+            if not self._may_come(incarnation) or time.monotonic() > deadline:
+                if engine is None:
+                    raise self._no_task_error()
+                raise lost_error(engine.endpoint.task, "another process has its address now")
+            with self._changed:
+                self._changed.wait_for(lambda: self.engine is not engine, 0.25)
+        return engine
+
+    def _no_task_error(self) -> UnavailableError:
+        return UnavailableError(f"This worker holds no task now, because {self._reason}.")
+
+    def _may_come(self, incarnation: int) -> bool:
+        if self._directory.is_lost(incarnation):
+            return False
+        return not self._directory.refresh() or any(
+            (task.process, task.incarnation, task.alive) == (self._process, incarnation, True)
+            for task in self._directory.tasks.values()
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -13,19 +13,19 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.compat.grpc_streams import writable_stream_handler
 from opmesh_runtime.engine.context import Context
+from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.links import fenced
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.transport import versions
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.outbox import Write
-from opmesh_worker.engine_holder import EngineHolder
 
 
 class EnqueueStream:
     """One `Enqueue` RPC. Its thread writes the link's frames, while another reads."""
 
-    def __init__(self, holder: EngineHolder) -> None:
-        self._holder = holder
+    def __init__(self, engine_for: Callable[[int], Engine]) -> None:
+        self._engine_for = engine_for  # Takes an incarnation.
         self._link: Link | None = None
 
     def handler(self) -> Any:
@@ -42,7 +42,7 @@ class EnqueueStream:
     def _serve(self, requests: Iterator[bytes], rpc: grpc.ServicerContext, write: Write) -> None:
         first = next(requests, b"")
         hello = _hello(first)
-        engine = self._holder.for_incarnation(hello.incarnation)
+        engine = self._engine_for(hello.incarnation)
         mismatch = versions.mismatch_error(engine.endpoint.task, hello.sender.task, hello.versions)
         if (refusal := mismatch or fenced(engine.directory, hello.sender)) is not None:
             raise refusal
@@ -68,12 +68,12 @@ class EnqueueStream:
 class EnqueueHandler(grpc.GenericRpcHandler):
     """Gives each `Enqueue` its own handler, since a deserializer is told nothing of its RPC."""
 
-    def __init__(self, holder: EngineHolder, method: str) -> None:
-        self._holder, self._method = holder, method
+    def __init__(self, engine_for: Callable[[int], Engine], method: str) -> None:
+        self._engine_for, self._method = engine_for, method
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         wanted = handler_call_details.method == self._method
-        return EnqueueStream(self._holder).handler() if wanted else None
+        return EnqueueStream(self._engine_for).handler() if wanted else None
 
 
 def _hello(data: bytes) -> worker_pb2.Hello:

@@ -9,7 +9,7 @@ import torch
 
 import opmesh as om
 from opmesh._training.replica import mirrored_state, replica
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.process_group import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import InProcessBackend
 from tests.client.training.oracle import (

@@ -5,8 +5,7 @@ import functools
 import threading
 
 from opmesh_runtime.devices import discovery
-from opmesh_runtime.devices.accelerator import Accelerator
-from opmesh_runtime.devices.device import Queue
+from opmesh_runtime.devices.device import Accelerator, Queue
 
 _current = threading.local()
 

@@ -10,7 +10,7 @@ import torch
 import opmesh as om
 from opmesh._execution.default_device import body_scope
 from opmesh._session import call_context
-from opmesh_runtime.devices.accelerator import Accelerator
+from opmesh_runtime.devices.device import Accelerator
 from tests.runtime.devices.lagging import LaggingDevice, pretend_gpus
 
 pytestmark = pytest.mark.usefixtures("fresh", "two_gpus")

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from opmesh_runtime.service.logs import LogFormatter
+from opmesh_runtime.service.runner import LogFormatter
 from tests.coordinator.harness import PATIENCE, TOKEN, Stage
 from tests.support import probe
 

@@ -13,9 +13,12 @@ from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
-from opmesh_runtime.collectives.backends.gloo import GlooBackend, reachable_ip
 from opmesh_runtime.collectives.backends.nccl import NcclBackend, SupervisedBackend
-from opmesh_runtime.collectives.backends.process_group import CommunicatorStore
+from opmesh_runtime.collectives.backends.process_group import (
+    CommunicatorStore,
+    GlooBackend,
+    reachable_ip,
+)
 from opmesh_runtime.collectives.backends.shared_memory import MAX_PROCESSES, SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import (
     Backend,

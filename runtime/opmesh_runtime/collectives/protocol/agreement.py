@@ -89,10 +89,6 @@ class Agreement:
         self._broken: dict[int, common_pb2.Error] = {}
         self._communicators: dict[_CommunicatorKey, _CommunicatorRecord] = {}
 
-    @property
-    def instance_count(self) -> int:
-        return sum(len(uses) for keys in self._instances.values() for uses in keys.values())
-
     def announce(self, announcement: Announcement) -> list[Action]:
         group, rank, ticket = announcement.group, announcement.rank, announcement.ticket
         size = len(group.members)

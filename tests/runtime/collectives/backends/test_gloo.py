@@ -1,6 +1,6 @@
 import pytest
 
-from opmesh_runtime.collectives.backends.gloo import reachable_ip
+from opmesh_runtime.collectives.backends.process_group import reachable_ip
 
 
 @pytest.mark.parametrize(

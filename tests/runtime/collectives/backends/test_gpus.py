@@ -14,8 +14,8 @@ from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
 from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.collectives.backends import nccl as nccl_backend
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
+from opmesh_runtime.collectives.backends.process_group import GlooBackend
 from opmesh_runtime.collectives.control import member
 from tests.runtime.collectives.rig import PATIENCE, reduce, start_all, until
 from tests.runtime.collectives.staging import ONES, STOP, works

@@ -10,7 +10,7 @@ from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import errors
 from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.collectives.backends import fast_path
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
+from opmesh_runtime.collectives.backends.process_group import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.control.backend import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for

@@ -8,8 +8,7 @@ import pytest
 
 from opmesh_runtime.base import errors
 from opmesh_runtime.collectives.backends import factory
-from opmesh_runtime.collectives.backends.gloo import GlooBackend
-from opmesh_runtime.collectives.backends.process_group import _ProcessGroupWork
+from opmesh_runtime.collectives.backends.process_group import GlooBackend, _ProcessGroupWork
 from opmesh_runtime.collectives.control import member, member_call
 from tests.runtime.collectives.rig import Link, start_all, until
 from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works

@@ -138,14 +138,14 @@ def test_only_a_members_latest_precaution_is_kept(scenario):
         scenario.announce(PAIR, 0, key, error=POISON, precaution=True)
     assert scenario.answers[scenario.announce(PAIR, 1, key=99)].error == POISON
     assert scenario.answers[scenario.announce(PAIR, 1, key=0)].error == CANCELLED
-    assert scenario.agreement.instance_count == 0
+    assert not scenario.agreement._instances
 
 
 def test_with_private_keys_a_latecomer_hears_of_the_cancellation(scenario):
     group = group_of(3, [0, 1], private_keys=True)
     scenario.cancel(scenario.announce(group, 0))
     assert scenario.answers[scenario.announce(group, 1)].error == CANCELLED
-    assert scenario.agreement.instance_count == 0
+    assert not scenario.agreement._instances
 
 
 def test_a_timeout_names_the_absent_and_breaks_only_that_group(scenario):
@@ -215,4 +215,4 @@ def test_random_events_number_only_whole_instances_without_gaps(scenario, seed):
 
     scenario.apply(scenario.agreement.task_lost("t0", 100, ""))
     assert scenario.answers.keys() == said.keys()
-    assert scenario.agreement.instance_count == 0
+    assert not scenario.agreement._instances
