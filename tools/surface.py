@@ -26,9 +26,8 @@ from opmesh._training.data.distributed import DistributedInput, InputIterator
 from opmesh._training.data.pipeline import InputContext
 from opmesh._training.replica.context import ReplicaContext
 from opmesh._training.replica.variable import ReplicaVariable
-from opmesh._training.strategies.handles import Replicated
+from opmesh._training.strategies.handles import MirroredVariable, Replicated
 from opmesh._training.strategies.strategy import Strategy
-from opmesh._training.strategies.variable import MirroredVariable
 
 #: Classes that users get from the API and cannot import. Their members are public.
 UNEXPORTED: tuple[type, ...] = (

@@ -31,8 +31,7 @@ from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.replica import service
 from opmesh._training.replica.current import current_run
-from opmesh._training.strategies.handles import Replicated
-from opmesh._training.strategies.variable import MirroredVariable
+from opmesh._training.strategies.handles import MirroredVariable, Replicated
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.compat.modules import EXTRA_STATE

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from opmesh._functions.calls import Call
 from opmesh._parameter_server.exactly_once import registry_of
 from opmesh._parameter_server.scheduled_call import AttemptResult, ScheduledCall, SchedulerWorker
-from opmesh._parameter_server.server_state import ServerState, live_states
+from opmesh._parameter_server.strategy import ServerState, live_states
 from opmesh._session.ambient import current_executor
 from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments

@@ -14,7 +14,7 @@ import torch
 
 from opmesh._tensor.remote import RemoteTensor
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout
-from opmesh._training.data import loader_state, loaders
+from opmesh._training.data import loaders
 from opmesh._training.data.batch import (
     Batch,
     Destination,
@@ -66,7 +66,7 @@ class ClientInput(DistributedInput):
         self._sharded, self._always_cut = sharded, always_cut
         rewinds = hasattr(batches, "__len__") or loaders.is_stateful(batches)
         self._once = isinstance(batches, Iterator) and not rewinds
-        loader_state.watch_attributes(batches)
+        loaders.watch_attributes(batches)
         # The thread that iterates owns these.
         self._unfinished: Cursor | None = None  # An iterator's, with what it has read ahead.
         self._spent: Iterator[Any] | None = None  # The last that gave batches and ended.
@@ -95,8 +95,8 @@ class ClientInput(DistributedInput):
             )
 
     def _load(self, state: State) -> None:
-        loader_state.set_own_states(self._batches, state["now"])
-        loader_state.set_globals(state["now"])
+        loaders.set_own_states(self._batches, state["now"])
+        loaders.set_globals(state["now"])
         self._drawn |= Position(state["position"]).drawn
 
     def _begin(self, restored: State | None) -> _ClientEpoch:
@@ -127,10 +127,10 @@ class _ClientProgress:
     def state(self) -> State:
         # A checkpoint has PyTorch's global generator already, and none of the others.
         wanted = self._drawn - {"torch"}
-        now = {k: v for k, v in loader_state.global_states().items() if k in wanted}
+        now = {k: v for k, v in loaders.global_states().items() if k in wanted}
         self._position.note_loader_state(self._loader)
         if not self._position.taken:
-            now |= loader_state.own_states(self._loader)
+            now |= loaders.own_states(self._loader)
         return {"position": {**self._position.state(), "drawn": sorted(self._drawn)}, "now": now}
 
 
@@ -219,18 +219,18 @@ def _prepare(split: Split | None, batch: Any, hints: LoaderHints) -> Splitter:
 @contextlib.contextmanager
 def _chiefs_generators(exchange: Exchange, chief: bool, beginning: Any = None) -> Iterator[None]:
     """A scope with the chief's global generators. A loader that is `beginning` gets its own too."""
-    ours = loader_state.global_states()
-    own = {} if beginning is None else loader_state.own_generators(beginning)
+    ours = loaders.global_states()
+    own = {} if beginning is None else loaders.own_generators(beginning)
     theirs = exchange(ours | own if chief else None)[0]
     if beginning is not None:
-        loader_state.set_own_generators(beginning, theirs)
+        loaders.set_own_generators(beginning, theirs)
     # One that is as the chief's stays so, by making the same draws.
     differing = [name for name in ours if ours[name] != theirs[name]]
-    loader_state.set_globals({name: theirs[name] for name in differing})
+    loaders.set_globals({name: theirs[name] for name in differing})
     try:
         yield
     finally:
-        loader_state.set_globals({name: ours[name] for name in differing})
+        loaders.set_globals({name: ours[name] for name in differing})
 
 
 def _check_same_batch(exchange: Exchange, batch: Any, ended: bool, drawing: bool) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from opmesh._session.generators import text_of
-from opmesh._training.data import loader_state, loaders
+from opmesh._training.data import loaders
 from opmesh._training.data.iterators import END, Prefetcher, read_next
 from opmesh._training.data.row_inference import LoaderHints
 from opmesh_runtime.base.cancellation import check_cancelled
@@ -24,21 +24,21 @@ class Position:
         #: How many elements were handed out or raised, and how many of those raised.
         self.taken, self.failures = int(saved["taken"]), int(saved["failures"])
         #: The states that decided the epoch's order.
-        self.start: loader_state.States = dict(saved["start"])
+        self.start: loaders.States = dict(saved["start"])
         #: The global generators that the loader has been seen to draw from.
         self.drawn: set[str] = set(saved["drawn"])
         #: The latest places where the loader drew from a global generator that the program had
         #: drawn from too, each with the state that the loader found.
-        self.jumps: dict[int, loader_state.States] = latest_jumps(saved.get("jumps", {}))
+        self.jumps: dict[int, loaders.States] = latest_jumps(saved.get("jumps", {}))
         #: As in `LoaderHints`.
         self.roles: dict[str, str | int] = dict(saved.get("roles", {}))
         #: The loader's own state here, as of `note_loader_state`, if it can go on from that.
-        self.own: loader_state.States = dict(saved.get("own", {}))
+        self.own: loaders.States = dict(saved.get("own", {}))
         #: The loader's own state after its first batch, in this process.
         self.first: Any = None
 
     def note_loader_state(self, loader: Any) -> None:
-        self.own = loader_state.mid_epoch(loader, self.first) if self.taken else {}
+        self.own = loaders.mid_epoch(loader, self.first) if self.taken else {}
 
     def state(self) -> dict[str, Any]:
         unused = {"python", "numpy"} - self.drawn
@@ -78,14 +78,14 @@ class Cursor:
         self._limit = loaders.safe_to_prefetch(loader) if depth else 0
         self._late = loaders.draws_order_late(loader)
         self._has_drawn = self._late and bool(position.drawn)
-        self._left: loader_state.States = {}  # The global generators' marks after its last draws.
-        self._marks: loader_state.States | None = None  # As they were when it began to read ahead.
+        self._left: loaders.States = {}  # The global generators' marks after its last draws.
+        self._marks: loaders.States | None = None  # As they were when it began to read ahead.
         self._prefetcher = Prefetcher()
 
     def take(self) -> Any:
         """The next element, prepared, or END."""
         if self.iterator is None and self.position.taken:
-            with loader_state.globals_as(self.position.start):
+            with loaders.globals_as(self.position.start):
                 self.iterator = iterator_at(self._loader, self.position)
         if self.exhausted:
             return END
@@ -102,30 +102,30 @@ class Cursor:
         if not self.exhausted:
             self.position.taken += 1
             if self.position.taken == 1:
-                self.position.first = loader_state.state_of(self._loader)
+                self.position.first = loaders.state_of(self._loader)
             self._read_ahead()
         return element
 
     def _read_here(self) -> Any:
-        marks, first = loader_state.global_marks(), self.iterator is None
+        marks, first = loaders.global_marks(), self.iterator is None
         try:
             if self.iterator is None:
-                states = loader_state.global_states()
-                self.position.start = states | loader_state.own_states(self._loader)
+                states = loaders.global_states()
+                self.position.start = states | loaders.own_states(self._loader)
                 self.iterator = iter(self._loader)
-                self.position.drawn |= loader_state.drawn_since(marks)
-                marks = loader_state.global_marks()
+                self.position.drawn |= loaders.drawn_since(marks)
+                marks = loaders.global_marks()
             return read_next(self.iterator, self._prepare)
         finally:
-            drawn = loader_state.drawn_since(marks)
+            drawn = loaders.drawn_since(marks)
             self.position.drawn |= drawn
             self._has_drawn |= bool(drawn) and not (first and loaders.shuffles_once(self._loader))
             self.drawing = bool(drawn) or self._has_drawn
             if drawn and self._late:
                 self._note_jump({name: marks[name] for name in drawn}, first)
 
-    def _note_jump(self, found: loader_state.States, first: bool) -> None:
-        position, now = self.position, loader_state.global_marks()
+    def _note_jump(self, found: loaders.States, first: bool) -> None:
+        position, now = self.position, loaders.global_marks()
         jump = {name: text_of(m) for name, m in found.items() if m != self._left.get(name)}
         if jump and not first:
             position.jumps = latest_jumps({**position.jumps, position.taken: jump})
@@ -135,15 +135,15 @@ class Cursor:
         assert self.iterator is not None
         if self.drawing or not self._limit:
             return
-        self._marks = self._marks or loader_state.global_marks()
-        if drawn := loader_state.drawn_since(self._marks):
+        self._marks = self._marks or loaders.global_marks()
+        if drawn := loaders.drawn_since(self._marks):
             self.position.drawn |= drawn  # It may have been the loader, or the loop.
             self._limit = 0
         count = int(min(self._depth, self._limit - self.position.taken))
         self._prefetcher.fill(count, functools.partial(read_next, self.iterator, self._prepare))
 
 
-def latest_jumps(jumps: Mapping[int, loader_state.States]) -> dict[int, loader_state.States]:
+def latest_jumps(jumps: Mapping[int, loaders.States]) -> dict[int, loaders.States]:
     return {place: jumps[place] for place in sorted(jumps)[-_MAX_JUMPS:]}
 
 
@@ -153,18 +153,18 @@ def iterator_at(loader: Iterable[Any], position: Position) -> Iterator[Any]:
     A loader that has no state of its own to go on from is read forward.
     """
     if position.own and loaders.is_stateful(loader):
-        return loader_state.resume(loader, position.start, position.own)
-    loader_state.set_own_states(loader, position.start)
+        return loaders.resume(loader, position.start, position.own)
+    loaders.set_own_states(loader, position.start)
     iterator = iter(loader)
     if position.taken:
         skip(iterator, 0, 1, position)
-        position.first = loader_state.state_of(loader)
+        position.first = loaders.state_of(loader)
         skip(iterator, 1, position.taken, position)
     return iterator
 
 
 def read_again(iterator: Iterator[Any], place: int, position: Position) -> Any:
-    loader_state.set_globals(position.jumps.get(place, {}))
+    loaders.set_globals(position.jumps.get(place, {}))
     return next(iterator, END)
 
 

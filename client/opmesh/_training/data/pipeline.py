@@ -22,7 +22,7 @@ from opmesh._session.handle import Handle
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
-from opmesh._training.data import loader_state, loaders
+from opmesh._training.data import loaders
 from opmesh._training.data.batch import RowSplitter
 from opmesh._training.data.cursor import (
     Cursor,
@@ -75,7 +75,7 @@ class PipelineStep(NamedTuple):
     #: `jumps`.
     position: dict[str, Any]
     #: At its end, what will decide the next epoch.
-    now: loader_state.States | None
+    now: loaders.States | None
 
 
 class _Pipeline:
@@ -93,7 +93,7 @@ class _Pipeline:
         return self.loader
 
     def _call(self) -> Iterable[Any]:
-        before, marks = loader_state.global_states(), loader_state.global_marks()
+        before, marks = loaders.global_states(), loaders.global_marks()
         loader: Iterable[Any] = self._fn(self._context)
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(
@@ -101,8 +101,8 @@ class _Pipeline:
                 f"not a {type(loader).__name__}."
             )
         #: The global generators that the function drew from, as they were before it did.
-        self.origin = {name: before[name] for name in loader_state.drawn_since(marks)}
-        loader_state.watch_attributes(loader)
+        self.origin = {name: before[name] for name in loaders.drawn_since(marks)}
+        loaders.watch_attributes(loader)
         return loader
 
 
@@ -126,21 +126,21 @@ class _PipelineEpoch:
         if self._start_sent:
             sent.start = {}
         self._start_sent, position.jumps = True, {}
-        now = loader_state.own_states(self.loader) if len(made) < count else None
+        now = loaders.own_states(self.loader) if len(made) < count else None
         return PipelineStep(made, sent.state(), now)
 
 
 def build(
-    fn: pickling.Parts, context: InputContext, origin: loader_state.States, now: loader_state.States
+    fn: pickling.Parts, context: InputContext, origin: loaders.States, now: loaders.States
 ) -> Handle:
     """Makes a pipeline on this host. Given an `origin` and a `now`, it makes one again."""
-    with loader_state.globals_as(origin) if origin else contextlib.nullcontext():
+    with loaders.globals_as(origin) if origin else contextlib.nullcontext():
         pipeline = _Pipeline(fn, context)
-    loader_state.set_own_states(pipeline.loader, now)
+    loaders.set_own_states(pipeline.loader, now)
     return internal.keep(pipeline)
 
 
-def _begin(pipeline: Handle) -> tuple[RemoteIterator, loader_state.States]:
+def _begin(pipeline: Handle) -> tuple[RemoteIterator, loaders.States]:
     """Returns the steps of a new epoch, and the pipeline's origin."""
     return RemoteIterator(_PipelineEpoch(pipeline, Position()).step), internal.find(pipeline).origin
 
@@ -157,7 +157,7 @@ def _resume(
     if position.taken:
         loader, earlier = resumed.loader, Position({**since, "start": position.start})
         hints = loaders.hints(loader, position.roles)
-        with loader_state.globals_as(position.start):
+        with loaders.globals_as(position.start):
             iterator, at = iterator_at(loader, earlier), earlier.taken
             for place in wanted:
                 skip(iterator, at, place, position)
@@ -194,8 +194,8 @@ class PipelineRecord:
     spec: PipelineSpec
     position: dict[str, Any] = dataclasses.field(default_factory=lambda: Position().state())
     #: As `_Pipeline.origin`, and as the last `PipelineStep.now`.
-    origin: loader_state.States = dataclasses.field(default_factory=dict)
-    now: loader_state.States = dataclasses.field(default_factory=dict)
+    origin: loaders.States = dataclasses.field(default_factory=dict)
+    now: loaders.States = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_state(cls, saved: dict[str, Any]) -> PipelineRecord:

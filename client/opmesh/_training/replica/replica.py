@@ -1,8 +1,10 @@
-"""One replica: how it executes a run, and how it takes part in a reconfiguration."""
+"""One replica: how it executes a run, has one ended from outside, and reconfigures."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,11 +19,11 @@ from opmesh._training.protocol.messages import (
     StepDone,
     StepRaised,
     StepRequest,
+    StepStatus,
     StepStopped,
 )
 from opmesh._training.protocol.progress import HISTORY, ReplicaProgress, StepHistory, elect
 from opmesh._training.replica import results
-from opmesh._training.replica.active_run import ActiveRun, RunAborted
 from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh._training.replica.rollback import RollbackPoint
@@ -31,7 +33,9 @@ from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.step import ReplicaCache, Step
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import AbortedError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.base.threads import frame_of
 from opmesh_runtime.engine.randomness import RandomStream
+from opmesh_runtime.engine.report import format_stack
 
 # After this many runs an accumulation is summed anyway, so that the client can let go of them.
 _LONGEST_REPLAY = 256
@@ -39,6 +43,9 @@ _WRITE_SECONDS = 1.0
 
 #: By controller and device. Each is kept alive by its client's `Ref`.
 _replicas: weakref.WeakValueDictionary[tuple[int, str], Replica] = weakref.WeakValueDictionary()
+# How long a step gets to unwind, and how long an optimizer gets to finish first, in seconds.
+_GRACE_SECONDS, _UPDATE_SECONDS = 1.0, 10.0
+_LOOK_SECONDS = 0.05
 
 
 class Replica:
@@ -253,3 +260,68 @@ def _for_the_others(group: ReplicaGroup, exception: BaseException) -> OpmeshErro
     error = error_codec.to_proto(OpmeshError(f"{exception!r} was raised in {where}."), trace)
     error.pickled_exception = pickle_exception(exception)
     return error_codec.from_proto(error)
+
+
+class RunAborted(BaseException):
+    """Is raised in a step that has to end, past any `except Exception` of its own."""
+
+
+class ActiveRun:
+    """The run that a replica is in. It ends once: by its own thread, or by an abort."""
+
+    def __init__(self, number: int, group: ReplicaGroup, body: BodyContext) -> None:
+        """On the run's thread."""
+        self.number, self.group, self._call = number, group, body.call
+        self.run: RunContext | None = None
+        #: Why it has been told to end.
+        self.aborted: OpmeshError | None = None
+        #: Whether an optimizer was at work when it ended.
+        self.updating = False
+        self.thread, self._started = threading.get_ident(), time.monotonic()
+        self._lock = threading.Lock()  # Guards `_over`, which one thread gets to set.
+        self._over = False
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def status(self) -> StepStatus | None:
+        stack = format_stack(frame_of(self.thread))
+        status = StepStatus(self.number, self.group.rank, self.seconds, self.group.waits, stack)
+        return None if self._over else status
+
+    def end(self) -> bool:
+        """False if another thread has ended it, and has answered for it."""
+        with self._lock:
+            first, self._over = not self._over, True
+            if first:
+                self.updating, self.run = self._is_updating(), None
+            return first
+
+    def abort(self, error: OpmeshError) -> bool:
+        """Waits for its thread to end it. False if that does not, and it is now over."""
+        assert self._call is not None
+        self.aborted, started = error, time.monotonic()
+        while self._is_updating() and time.monotonic() < started + _UPDATE_SECONDS:
+            time.sleep(_LOOK_SECONDS)
+        deadline, told = time.monotonic() + _GRACE_SECONDS, False
+        while not self._over and time.monotonic() < deadline:
+            with self._lock:
+                if not (told or self._over):
+                    told = self._call.raise_in_body(RunAborted)
+                if not (told or self._over) and self.group.waits:
+                    told = True
+                    self.group.abort(error)
+            time.sleep(_LOOK_SECONDS / 10)
+        run = self.run
+        if (abandoned := self.end()) and run is not None:
+            run.abandoned = True
+        return not abandoned
+
+    def abandon(self) -> None:
+        """Gives the lane a new thread. The old one is stuck in C code, or will not stop."""
+        assert self._call is not None and self.aborted is not None
+        self._call.cancel(self.aborted)
+
+    def _is_updating(self) -> bool:
+        return (run := self.run) is not None and run.updating

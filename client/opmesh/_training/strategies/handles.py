@@ -1,17 +1,23 @@
-"""The handles of replicated objects."""
+"""The handles of replicated objects and of mirrored variables."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, Self, SupportsIndex, TypeVar
+
+import torch
 
 from opmesh._serialization import pickling
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._state.packed import COMPOSITE
-from opmesh._tensor import scope
+from opmesh._state.variable import Variable, variable_of
+from opmesh._tensor import remote, scope
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.replica import service
+from opmesh._training.replica.variable import ReplicaVariable, fitted, plain_view, update
+from opmesh_runtime.tensors.trees import tree_map
 
 T = TypeVar("T")
 
@@ -24,6 +30,9 @@ _INSTEAD = {
     "load_state_dict": "Use om.restore(path, {name: handle}), or load the local object before "
     "replicating it.",
 }
+# Of a tensor's members: the methods that would act on a copy in vain, and the values to give.
+_STATEFUL = ("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad")
+_PROPERTIES = ("T", "H", "mT", "mH", "imag", "ndim", "real")
 
 
 class Replicated(Generic[T]):
@@ -102,3 +111,126 @@ class Replicated(Generic[T]):
 def _local(parts: pickling.Parts) -> Any:
     with scope.entered(None):
         return pickling.put_together(pickling.freeze(parts), local=True)
+
+
+class MirroredVariable(Replicated[ReplicaVariable]):
+    """A variable with a copy on each replica, from `strategy.variable`.
+
+    In `strategy.run` it is a parameter, whose assignments every replica must make, and which
+    aggregate their values. Outside, an assignment is queued like a run, and any op reads it.
+    Under `ParameterServerStrategy` its one copy is on a server, and each assignment outside a run
+    is atomic.
+
+    Attributes:
+        name: The name that it was given, if any.
+        aggregation: How an assignment in a run combines the replicas' values.
+        trainable: Whether it gets gradients.
+        shape: That of its first value.
+        dtype: That of its first value.
+    """
+
+    name: str | None
+    aggregation: str
+    trainable: bool
+    shape: torch.Size
+    dtype: torch.dtype
+    _run: Callable[..., Any]
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f" {self.name!r}"
+        where = self._controller.describe()
+        return f"<MirroredVariable{name} {where}: {self.dtype} {list(self.shape)}>"
+
+    @property
+    def components(self) -> list[Variable]:
+        """Waits for the queued runs, and returns each replica's copy, on its device."""
+        views = self._controller.query(plain_view, self, everywhere=True)
+        names = [
+            self.name and (f"{self.name}/replica_{i}" if i else self.name)
+            for i in range(len(views))
+        ]
+        return [
+            variable_of(remote.handle_of(view), name, self.trainable)
+            for view, name in zip(views, names, strict=True)
+        ]
+
+    def read_value(self) -> torch.Tensor:
+        """Waits for the queued runs, and returns a local copy."""
+        return self._opmesh_fetch()
+
+    def assign(self, value: Any) -> Self:
+        """Sets every copy to `value`, and returns the variable."""
+        return self._update(value, "copy_")
+
+    def assign_add(self, value: Any) -> Self:
+        """Adds `value` to every copy, and returns the variable."""
+        return self._update(value, "add_")
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtracts `value` from every copy, and returns the variable."""
+        return self._update(value, "sub_")
+
+    def item(self) -> Any:
+        """Waits for the queued runs, and returns its one element as a Python number."""
+        return self.read_value().item()
+
+    def tolist(self) -> Any:
+        """Waits for the queued runs, and returns its value as nested lists."""
+        return self.read_value().tolist()
+
+    def numpy(self) -> Any:
+        """Waits for the queued runs, and returns a copy as a NumPy array."""
+        return self.read_value().numpy()
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Waits for the queued runs, and returns that part of a local copy."""
+        return self.read_value()[index]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def read(leaf: Any) -> Any:
+            return leaf.read_value() if isinstance(leaf, MirroredVariable) else leaf
+
+        args, kwargs = tree_map(read, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _update(self, value: Any, method: str) -> Self:
+        if isinstance(value, MirroredVariable):
+            value = value.read_value()
+        self._run(update, self, fitted(self, value), method)
+        return self
+
+    def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:
+        return {key: value.detach() for key, value in super()._opmesh_fetch_with(others).items()}
+
+    def __getattr__(self, name: str) -> Any:
+        """A tensor's method works on its value, unless it is in place."""
+        method = callable(getattr(torch.Tensor, name, None)) and name not in _STATEFUL
+        if (method or name in _PROPERTIES) and "_" not in (name[0], name[-1]):
+            return getattr(self.read_value(), name)
+        return super().__getattr__(name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """So that `torch.save` stores its value."""
+        return self.read_value().__reduce_ex__(protocol)
+
+    def __str__(self) -> str:
+        name = "" if self.name is None else f"{self.name!r}, "
+        return f"Variable({name}{self.read_value()})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.read_value(), spec) if spec else str(self)
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    def method(self: MirroredVariable, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.read_value(), name)(*args, **kwargs)
+
+    return method
+
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or", "xor")
+_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge")
+_OTHERS = ("neg", "abs", "invert", "float", "int", "bool", "array")
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_COMPARING, *_OTHERS):
+    setattr(MirroredVariable, f"__{_name}__", _reading(f"__{_name}__"))

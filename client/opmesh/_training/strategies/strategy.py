@@ -26,9 +26,8 @@ from opmesh._training.data.hosted_input import HostedInput
 from opmesh._training.data.pipeline import InputContext
 from opmesh._training.replica import service, variable
 from opmesh._training.replica.state_index import StateIndex
-from opmesh._training.strategies.handles import Replicated
+from opmesh._training.strategies.handles import MirroredVariable, Replicated
 from opmesh._training.strategies.originals import Originals
-from opmesh._training.strategies.variable import MirroredVariable
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors.raw import to_tensor
