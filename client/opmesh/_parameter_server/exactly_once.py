@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,9 @@ from opmesh._state.variable import Variable, assigner
 from opmesh_runtime.base.errors import CancelledError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.engine.context import Context
+
+if TYPE_CHECKING:
+    from opmesh._parameter_server.scheduled_call import SchedulerWorker
 
 _variable_calls = InternalCalls("Variable.")
 
@@ -45,16 +48,6 @@ class AttemptToken(NamedTuple):
     workers: frozenset[int]
 
 
-class TrackedWorker(Protocol):
-    """What the registry needs to know of a worker."""
-
-    @property
-    def id(self) -> int: ...
-
-    @property
-    def lost(self) -> bool: ...
-
-
 class AttemptRegistry:
     """Issues a client's tokens. Its schedulers share one, since they may share a variable."""
 
@@ -62,9 +55,9 @@ class AttemptRegistry:
         self._id, self._serials = random_id(), itertools.count(1)
         self._lock = threading.Lock()  # Guards the two fields below, and the order of serials.
         self._calls: set[int] = set()
-        self._workers: weakref.WeakSet[TrackedWorker] = weakref.WeakSet()
+        self._workers: weakref.WeakSet[SchedulerWorker] = weakref.WeakSet()
 
-    def issue(self, worker: TrackedWorker, earlier: AttemptToken | None) -> AttemptToken:
+    def issue(self, worker: SchedulerWorker, earlier: AttemptToken | None) -> AttemptToken:
         """Makes a token. `earlier` is that of the call's last attempt, if it has had one."""
         with self._lock:
             serial = next(self._serials)
@@ -97,9 +90,6 @@ class AppliedWrites:
     def __init__(self, first: AttemptToken) -> None:
         self._latest = first
         self._applied: dict[tuple[int, Hashable], WriteProgress] = {}
-
-    def __len__(self) -> int:
-        return len(self._applied)
 
     def find(self, attempt: AttemptToken, target: Hashable) -> WriteProgress:
         if attempt.serial > self._latest.serial:

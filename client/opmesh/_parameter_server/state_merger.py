@@ -248,17 +248,13 @@ class MetricMerger:
         self._defaults = torchmetrics.state_defaults(metric)
         self._base = self._current()
         self.attributes.update({name: _copy(value) for name, value in self._base.items()})
-        self._own = self._base
+        self._own, self.names = self._base, list(self._base)
         #: The function's calls of `update`, if some state has no reduction that can merge it.
         self._calls: list[tuple[Any, Any]] | None = None
         self._update = metric.update
         if not all(map(self._is_mergeable, self._defaults)):
             self._calls = []
             self.attributes["update"] = functools.partial(self._note_update, self._calls)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._base)
 
     def end(self) -> None:
         """Puts back the states that the function has not changed, once it has returned."""

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 
 #: How long work waits for a worker when there is none, in seconds.
 WORKER_WAIT_SECONDS = 600.0
+
 T = TypeVar("T")
 
 
@@ -366,7 +367,7 @@ class ServerVariable(ServerObject[ReplicaVariable], MirroredVariable):
 
     def _update(self, value: Any, method: str) -> Self:
         with scope.entered(None):
-            operand = fitted(self, fetch(value))
+            operand = fitted(fetch(value), self.shape, self.dtype)
         self._controller.drain()
         self._state.assign(operand, method)
         return self

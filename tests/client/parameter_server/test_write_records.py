@@ -26,7 +26,7 @@ def test_applied_writes_are_kept_only_for_functions_that_may_run_again():
         attempt = registry.issue(quick, None)
         assert writes.find(attempt, "shard").applied == 0
         registry.retire(attempt)
-    assert len(writes) == 2
+    assert len(writes._applied) == 2
     assert writes.find(registry.issue(quick, long), "shard").applied == 3
 
 

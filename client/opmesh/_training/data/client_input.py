@@ -54,7 +54,7 @@ class ClientInput(DistributedInput):
 
         Unless batches are `always_cut`, one that cannot be is refused only by a run that tries.
         """
-        super().__init__(prefetch, prefetch_to_device)
+        super().__init__(type(batches).__name__, prefetch, prefetch_to_device)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise TypeError(
                 f"strategy.distribute takes an iterable of batches, not a {type(batches).__name__}."
@@ -75,12 +75,8 @@ class ClientInput(DistributedInput):
 
     def __len__(self) -> int:
         if not hasattr(self._batches, "__len__"):
-            kind = type(self._batches).__name__
-            raise TypeError(f"This input has no len(), because its {kind} has none.")
+            raise TypeError(f"This input has no len(), because its {self._origin} has none.")
         return len(self._batches)  # type: ignore[arg-type]
-
-    def _origin(self) -> str:
-        return type(self._batches).__name__
 
     def _between_epochs(self) -> State:
         return _ClientProgress(self._batches, Position(), self._drawn).state()

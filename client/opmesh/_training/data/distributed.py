@@ -40,10 +40,11 @@ class DistributedInput(abc.ABC):
 
     _kind: ClassVar[str]
 
-    def __init__(self, prefetch: int, prefetch_to_device: bool) -> None:
+    def __init__(self, origin: str, prefetch: int, prefetch_to_device: bool) -> None:
+        """`origin` is the name of what it was made from."""
         if operator.index(prefetch) < 0:
             raise ValueError(f"prefetch is a number of batches, 0 or more, not {prefetch}.")
-        self._prefetch, self._to_device = prefetch, bool(prefetch_to_device)
+        self._origin, self._prefetch, self._to_device = origin, prefetch, bool(prefetch_to_device)
         # The thread that iterates owns these.
         self._begun = False
         self._restored: State | None = None  # Until an iterator takes it up.
@@ -68,7 +69,7 @@ class DistributedInput(abc.ABC):
         return InputIterator(self)
 
     def __repr__(self) -> str:
-        return f"<input from strategy.{self._kind}({self._origin()})>"
+        return f"<input from strategy.{self._kind}({self._origin})>"
 
     def _opmesh_reduce(self, pickler: object) -> NoReturn:
         raise InvalidArgumentError(
@@ -105,10 +106,6 @@ class DistributedInput(abc.ABC):
 
     def _load(self, state: State) -> None:  # noqa: B027
         """Applies what must not wait for `_begin`."""
-
-    @abc.abstractmethod
-    def _origin(self) -> str:
-        """The name of what it was made from."""
 
     @abc.abstractmethod
     def _between_epochs(self) -> State:

@@ -62,14 +62,13 @@ class HostedInput(DistributedInput):
         prefetch: int,
         prefetch_to_device: bool,
     ) -> None:
-        super().__init__(prefetch, prefetch_to_device)
+        super().__init__(name_of(fn), prefetch, prefetch_to_device)
         if not callable(fn):
             raise TypeError(
                 f"distribute_from_function takes a function of ctx, not a {type(fn).__name__}. "
                 "For an iterable of batches, use strategy.distribute."
             )
         self._controller, self._exchange, self._pool = controller, exchange, ReaderPool()
-        self._name = name_of(fn)
         # The thread that iterates owns these: the latest of each pipeline, and what it is like.
         self._built: dict[PipelineSpec, Handle] = {}
         self._records: list[PipelineRecord] = []
@@ -77,9 +76,6 @@ class HostedInput(DistributedInput):
         with scope.entered(None):
             self._fn = pickling.freeze(pickling.take_apart(fn, "The input's function"))
             self._retry_on_loss(self._build)
-
-    def _origin(self) -> str:
-        return self._name
 
     def _between_epochs(self) -> State:
         return _state(self._records, ended=True)
@@ -200,8 +196,8 @@ class _HostedEpoch:
         lender = self._lender = next(filter(None, [*lenders, self._lender, *elements]), None)
         rows = None
         if source._numbering is not None:
-            filler = functools.partial(fetch_filler, lender) if lender else None
-            own = weights_of(slots) if elements else None
+            filler = functools.partial(_fetch_filler, lender) if lender else None
+            own = _weights_of(slots) if elements else None
             rows, lent = agree_on_rows(source._exchange, source._controller.layout(), own, filler)
             if rows is None:
                 return None
@@ -293,7 +289,7 @@ class HostedBatch(InputValue):
     def _arrange(self, count: int) -> tuple[list[list[_Piece]], tuple[int, ...]]:
         """Each replica's pieces, and its rows."""
         if count == len(self._slots):
-            return [[(h, None)] if h else [] for h in self._slots], weights_of(self._slots)
+            return [[(h, None)] if h else [] for h in self._slots], _weights_of(self._slots)
         elements = [element for element in self._slots if element is not None and element.rows != 0]
         sizes = [element.rows or 0 for element in elements]
         shares: list[list[_Piece]]
@@ -308,16 +304,16 @@ class HostedBatch(InputValue):
                 "tuple, dict or dataclass, or use strategy.distribute with `split=`."
             )
         slots = [*elements, *[None] * (count - len(elements))]
-        return [[(element, None)] if element else [] for element in slots], weights_of(slots)
+        return [[(element, None)] if element else [] for element in slots], _weights_of(slots)
 
 
-def weights_of(slots: Sequence[HostedElement | None]) -> tuple[int, ...]:
+def _weights_of(slots: Sequence[HostedElement | None]) -> tuple[int, ...]:
     """The rows of each slot, or the same for each if any element has no number of rows."""
     counted = all(element.weight is not None for element in slots if element)
     return tuple(0 if h is None or h.weight == 0 else (counted and h.weight) or 1 for h in slots)
 
 
-def fetch_filler(lender: HostedElement) -> Any:
+def _fetch_filler(lender: HostedElement) -> Any:
     """A local copy of what a replica would borrow from it."""
     return _value_on(home_name(), _filler(lender))
 

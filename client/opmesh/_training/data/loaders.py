@@ -44,6 +44,7 @@ _PARTS = ("loader", "dataloader", "iterable", "sampler", "batch_sampler", "datas
 _DEPTH = 3
 _SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _ITERTOOLS = (itertools.islice, itertools.cycle, itertools.chain, itertools.takewhile)
+
 #: States by name. All are lists and scalars, because a tensor would stay on its host.
 States = dict[str, Any]
 _WORKERS_RUNNING = "persistent_workers"

@@ -43,6 +43,7 @@ _WRITE_SECONDS = 1.0
 
 #: By controller and device. Each is kept alive by its client's `Ref`.
 _replicas: weakref.WeakValueDictionary[tuple[int, str], Replica] = weakref.WeakValueDictionary()
+
 # How long a step gets to unwind, and how long an optimizer gets to finish first, in seconds.
 _GRACE_SECONDS, _UPDATE_SECONDS = 1.0, 10.0
 _LOOK_SECONDS = 0.05

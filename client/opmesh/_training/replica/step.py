@@ -95,7 +95,7 @@ class Step:
             return
         run.buffers = Buffers(state_index.modules)
         self.gradients.begin_run(state_index)
-        run.passes = BackwardPasses(self.gradients, _find_rule)
+        run.passes = BackwardPasses(self.gradients, self.cache.trials.rule)
         if run.exact and run.has_batch:
             self.start = start or StateSnapshot(state_index, self.cache.stream)
 
@@ -175,10 +175,6 @@ def arguments_of(request: StepRequest) -> Any:
         return moves.copy_value(value, None) if type(value) is remote.RemoteTensor else value
 
     return PayloadUnpickler(request.arguments, tree_map(here, request.contents)).unpack()
-
-
-def _find_rule(run: RunContext, table: Any, roots: Sequence[Any]) -> Any:
-    return run.step.cache.trials.rule(run.step, run, table, roots)
 
 
 def _line_of(function: Any) -> int:

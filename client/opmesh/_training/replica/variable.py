@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 
@@ -17,14 +17,6 @@ from opmesh_runtime.compat.tensor import make_subclass
 from opmesh_runtime.tensors.raw import to_tensor
 
 AGGREGATIONS = (*OPS, "only_first_replica")
-
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> torch.Size: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
 
 
 class ReplicaVariable(torch.nn.Parameter):
@@ -77,10 +69,10 @@ class ReplicaVariable(torch.nn.Parameter):
                 "This function has only one copy of a strategy's variable, so the others would "
                 "miss its assignment. Assign in the step itself, or in the client."
             )
-        tensor, context = moves.bring(fitted(self, value), None).to(self.device), replica_context()
+        tensor = moves.bring(fitted(value, self.shape, self.dtype), None).to(self.device)
         if self.aggregation == "only_first_replica":
-            return context._run.from_lead(tensor)
-        return context.all_reduce(tensor, self.aggregation)  # type: ignore[no-any-return]
+            return replica_context()._run.from_lead(tensor)
+        return replica_context().all_reduce(tensor, self.aggregation)  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ReplicaVariable:
         return make(self.detach().clone(), self._name, self.aggregation, self.requires_grad)
@@ -97,22 +89,22 @@ def update(variable: ReplicaVariable, value: torch.Tensor, method: str) -> Repli
     return variable._update(value, method)
 
 
-def fitted(variable: Shaped, value: Any) -> torch.Tensor:
-    """The value in the variable's dtype and shape, or else an error."""
+def fitted(value: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """The value in a variable's dtype and shape, or else an error."""
     # Python's floats keep their precision, and are refused by an integer variable.
-    inexact = variable.dtype.is_floating_point or variable.dtype.is_complex
+    inexact = dtype.is_floating_point or dtype.is_complex
     literal = not hasattr(value, "dtype")
-    tensor = to_tensor(value, dtype=variable.dtype if literal and inexact else None)
+    tensor = to_tensor(value, dtype=dtype if literal and inexact else None)
     try:
-        fits = torch.broadcast_shapes(tensor.shape, variable.shape) == variable.shape
+        fits = torch.broadcast_shapes(tensor.shape, shape) == shape
     except RuntimeError:
         fits = False
-    if not fits or not torch.can_cast(tensor.dtype, variable.dtype):
+    if not fits or not torch.can_cast(tensor.dtype, dtype):
         raise InvalidArgumentError(
-            f"A variable of {variable.dtype} {list(variable.shape)} cannot take a value of "
+            f"A variable of {dtype} {list(shape)} cannot take a value of "
             f"{tensor.dtype} {list(tensor.shape)}."
         )
-    return tensor.detach().to(variable.dtype).expand(variable.shape)
+    return tensor.detach().to(dtype).expand(shape)
 
 
 def make(

@@ -30,6 +30,7 @@ _INSTEAD = {
     "load_state_dict": "Use om.restore(path, {name: handle}), or load the local object before "
     "replicating it.",
 }
+
 # Of a tensor's members: the methods that would act on a copy in vain, and the values to give.
 _STATEFUL = ("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 _PROPERTIES = ("T", "H", "mT", "mH", "imag", "ndim", "real")
@@ -197,7 +198,7 @@ class MirroredVariable(Replicated[ReplicaVariable]):
     def _update(self, value: Any, method: str) -> Self:
         if isinstance(value, MirroredVariable):
             value = value.read_value()
-        self._run(update, self, fitted(self, value), method)
+        self._run(update, self, fitted(value, self.shape, self.dtype), method)
         return self
 
     def _opmesh_fetch_with(self, others: list[Any]) -> dict[int, Any]:

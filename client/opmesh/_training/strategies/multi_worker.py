@@ -22,7 +22,7 @@ from opmesh._session.executor import Executor
 from opmesh._tensor import scope
 from opmesh._training.controller.controller import COLLECTIVE_TIMEOUT, TrainingController
 from opmesh._training.controller.device_selector import DeviceSelector
-from opmesh._training.controller.per_replica import ReplicaLayout, ReplicaValue
+from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.replica_calls import POLL_SECONDS, internal_calls
 from opmesh._training.protocol.failures import UNAVAILABLE
 from opmesh._training.protocol.messages import RankAssignment
@@ -92,12 +92,6 @@ class MultiWorkerMirroredStrategy(Strategy):
         """Waits for every queued run, and for every process to call it."""
         super().barrier()
         self._meet("strategy.barrier")
-
-    def _all_parts(self, parts: list[ReplicaValue]) -> list[ReplicaValue]:
-        if self._shared is None:
-            return parts
-        everyone = self._shared.peers.exchange("strategy.reduce or strategy.gather", parts)
-        return [part for theirs in everyone for part in theirs]
 
     def _install(self, objects: Any, kind: type[H]) -> list[H]:
         super().barrier()

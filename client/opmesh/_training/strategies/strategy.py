@@ -193,10 +193,6 @@ class Strategy:
         """A small picklable value from every process, the chief's first."""
         return self._controller.selector.exchange(value)
 
-    def _all_parts(self, parts: list[ReplicaValue]) -> list[ReplicaValue]:
-        """Those of every replica, given those of the ones that this process drives."""
-        return parts
-
     def _combine(
         self, value: Any, combine: Callable[[list[ReplicaValue]], Any], whole: bool
     ) -> Any:
@@ -204,7 +200,9 @@ class Strategy:
             if isinstance(leaf, PerReplica):
                 if whole:
                     leaf._check_whole()
-                return combine(self._all_parts(leaf._parts_to_combine()))
+                own, purpose = leaf._parts_to_combine(), "strategy.reduce or strategy.gather"
+                everyone = self._controller.selector.exchange(own, purpose)
+                return combine([part for theirs in everyone for part in theirs])
             return combine([ReplicaValue(fetch(leaf))] * self.num_replicas)
 
         with scope.entered(None), torch.no_grad():

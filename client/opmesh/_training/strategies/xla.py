@@ -23,6 +23,7 @@ from opmesh_runtime.devices import xla_runtime
 
 # How long a strategy that has no replica yet waits for a worker, in seconds.
 _WAIT_SECONDS = 600.0
+
 Coordinates = tuple[int, int, int, int]
 
 

@@ -35,7 +35,6 @@ from opmesh_runtime.engine.failures import memory_key
 if TYPE_CHECKING:
     from opmesh._training.replica.backward import BackwardPasses
     from opmesh._training.replica.run_context import RunContext
-    from opmesh._training.replica.step import Step
 
 # The whole batch is tried if its activations take no more than this. Otherwise a few rows are.
 _WHOLE_BYTES = 64 << 20
@@ -54,18 +53,18 @@ class TrialCache:
     trials: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     rules: dict[Hashable, dict[Hashable, Rule]] = dataclasses.field(default_factory=dict)
 
-    def rule(self, step: Step, run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
+    def rule(self, run: RunContext, table: ReportTable, roots: Sequence[Any]) -> Rule:
         """The rule for a real pass. Raises if no rule gives one process's gradients."""
         if not run.has_batch:
             return table.without_batch()
-        function, situation = step.identity, table.situation()
+        function, situation = run.step.identity, table.situation()
         if (rule := self.rules.get(function, {}).get(situation)) is not None:
             return rule
         if len(table.live) == 1 or self.trials.get(function, 0) >= _MAX_TRIALS:
             return self.likeliest(function, table)
         result = _TrialResult(None)
-        if step.start.complete:
-            result = _Trial(step, run, table, self).find(terms.activation_bytes(roots))
+        if run.step.start.complete:
+            result = _Trial(run, table, self).find(terms.activation_bytes(roots))
         rule = result.rule or self.likeliest(function, table)
         self.count, run.compares = self.count + 1, True
         self.trials[function] = self.trials.pop(function, 0) + 1
@@ -148,9 +147,9 @@ class _TrialRows(NamedTuple):
 class _Trial:
     """One trial. All replicas take the same path, since each decides from what all have seen."""
 
-    def __init__(self, step: Step, run: RunContext, real: ReportTable, cache: TrialCache) -> None:
+    def __init__(self, run: RunContext, real: ReportTable, cache: TrialCache) -> None:
         assert run.passes is not None
-        self._step, self._run, self._real, self._cache = step, run, real, cache
+        self._step, self._run, self._real, self._cache = run.step, run, real, cache
         self._group, self._passes = run.group, run.passes
         self._parameters = run.passes.gradients.parameters
         self._buffers = run.buffers.named
