@@ -21,16 +21,16 @@ if TYPE_CHECKING:
     from opmesh import xla as xla
     from opmesh._checkpoint.restore import restore as restore
     from opmesh._checkpoint.save import save as save
+    from opmesh._cluster.connection import check_alive as check_alive
     from opmesh._cluster.connection import connect as connect
+    from opmesh._cluster.connection import get_server_def as get_server_def
     from opmesh._cluster.connection import list_devices as list_devices
     from opmesh._cluster.connection import reset as reset
+    from opmesh._cluster.connection import set_server_def as set_server_def
+    from opmesh._cluster.connection import update_server_def as update_server_def
     from opmesh._cluster.connection import wait_for_workers as wait_for_workers
     from opmesh._cluster.local import docker_cluster as docker_cluster
     from opmesh._cluster.local import local_cluster as local_cluster
-    from opmesh._cluster.membership import check_alive as check_alive
-    from opmesh._cluster.membership import get_server_def as get_server_def
-    from opmesh._cluster.membership import set_server_def as set_server_def
-    from opmesh._cluster.membership import update_server_def as update_server_def
     from opmesh._cluster.resolver import ClusterResolver as ClusterResolver
     from opmesh._collectives.reducer import all_reduce as all_reduce
     from opmesh._functions.callback import py_function as py_function
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from opmesh._tensor.transfer import device_of as device_of
     from opmesh._tensor.transfer import fetch as fetch
     from opmesh._tensor.transfer import to as to
-    from opmesh._tracing.scope import trace as trace
+    from opmesh._tracing.timeline import trace as trace
     from opmesh._training.controller.per_replica import PerReplica as PerReplica
     from opmesh._training.data.datasets import MultiDeviceIterator as MultiDeviceIterator
     from opmesh._training.data.datasets import replicate_dataset as replicate_dataset
@@ -90,13 +90,16 @@ _NAMES = {
     "opmesh._functions.reference": ("Ref",),
     "opmesh._checkpoint.restore": ("restore",),
     "opmesh._checkpoint.save": ("save",),
-    "opmesh._cluster.connection": ("connect", "list_devices", "reset", "wait_for_workers"),
     "opmesh._cluster.local": ("docker_cluster", "local_cluster"),
-    "opmesh._cluster.membership": (
+    "opmesh._cluster.connection": (
         "check_alive",
+        "connect",
         "get_server_def",
+        "list_devices",
+        "reset",
         "set_server_def",
         "update_server_def",
+        "wait_for_workers",
     ),
     "opmesh._cluster.resolver": ("ClusterResolver",),
     "opmesh._collectives.reducer": ("all_reduce",),
@@ -117,7 +120,7 @@ _NAMES = {
     "opmesh._training.strategies.xla": ("XLAStrategy",),
     "opmesh._tensor.scope": ("device",),
     "opmesh._tensor.transfer": ("current_device", "device_of", "fetch", "to"),
-    "opmesh._tracing.scope": ("trace",),
+    "opmesh._tracing.timeline": ("trace",),
     "opmesh_runtime.membership.spec": ("ClusterSpec", "ServerDef"),
     "opmesh_runtime.rpc.tls": ("TLS",),
     "opmesh_runtime.base.device_spec": ("DeviceSpec", "host_of"),

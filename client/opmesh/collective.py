@@ -4,8 +4,10 @@ Under a device scope a call is queued like any op. In a function with no scope, 
 a plain tensor. Inputs are never changed, and gradients do not flow through a collective.
 """
 
-from opmesh._collectives.eras import abort, reset
+from opmesh._collectives.dispatch import abort, reset
 from opmesh._collectives.members import (
+    Options,
+    OrderingToken,
     all_gather,
     all_reduce,
     all_to_all,
@@ -13,7 +15,6 @@ from opmesh._collectives.members import (
     broadcast,
     reduce_scatter,
 )
-from opmesh._collectives.options import Options, OrderingToken
 from opmesh._collectives.reducer import Reducer
 
 __all__ = [

@@ -1,4 +1,7 @@
-"""Sends each member's part of a collective to its device: in a lane, or at once in a function."""
+"""Sends each member's part of a collective to its device: in a lane, or at once in a function.
+
+A part is issued in an era. `abort` fails the present one, and `reset` begins the next.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmesh._collectives import eras
 from opmesh._execution.body import current_body
+from opmesh._execution.exceptions import pickle_exception
 from opmesh._session.ambient import (
     ambient,
     current_client,
@@ -21,16 +24,16 @@ from opmesh._session.ambient import (
     home_name,
 )
 from opmesh._session.call_context import end_any_trial
-from opmesh._session.client import Client
+from opmesh._session.client import Client, exception_for
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle, Use
 from opmesh._session.lane import Lane
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice, Use
 from opmesh._state import packed
 from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import device_of
-from opmesh_protos.v1 import worker_pb2
+from opmesh_protos.v1 import collective_pb2, worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
+from opmesh_runtime.base import error_codec, errors
 from opmesh_runtime.base.errors import OpmeshError, UnimplementedError
 from opmesh_runtime.collectives.control.spec import result_shape, validate
 from opmesh_runtime.tensors.meta import Meta, row_major
@@ -87,7 +90,7 @@ def run_here(tensor: torch.Tensor, spec: CollectiveSpec) -> torch.Tensor:
         with scope.entered(None), torch.no_grad():
             return client.engine.collectives.run(client.context, device, spec, tensor.detach())
     except OpmeshError as error:
-        raise eras.failed(error) from error.__cause__
+        raise _failed(error) from error.__cause__
 
 
 def queue_packed(
@@ -135,7 +138,7 @@ def _for_member(spec: CollectiveSpec, is_source: Any, device: str) -> Collective
 
 
 def _prepare(client: Client, devices: Sequence[str], specs: Sequence[CollectiveSpec]) -> None:
-    era = eras.present_era()
+    era = _present_era()
     for device, spec in zip(devices, specs, strict=True):
         validate(spec, device)
         spec.era = era
@@ -221,3 +224,68 @@ def _reading_ahead(value: object) -> Iterator[None]:
     with executor_scope(stretch.side):
         stretch.side._lane(stretch.lane.device).follow([(stretch.lane, stretch.start)])
         yield
+
+
+def abort(error: BaseException) -> None:
+    """Fails this context's collectives with that exception, on every device, until `reset`.
+
+    That covers those that are waiting, those that are queued, and later ones. Other work goes on.
+    If they have been aborted already, the first exception stays.
+
+    Example:
+        >>> om.collective.abort(om.errors.UnavailableError("peer down"))
+    """
+    if not isinstance(error, BaseException):
+        raise TypeError(
+            f'abort takes an exception, such as om.errors.UnavailableError("peer down"), '
+            f"not {error!r}."
+        )
+    if isinstance(error, errors.OpmeshError):
+        message = error_codec.to_proto(error)
+    else:
+        aborted = errors.AbortedError(f"Collectives were aborted with {error!r}")
+        message = error_codec.to_proto(aborted)
+    if type(error).__module__ != errors.__name__:
+        message.pickled_exception = pickle_exception(error)
+    context, body = current_client().context, current_body.get()
+    era = max(context.eras.state.current, body.era if body else 0)
+    context.learn_eras(collective_pb2.Eras(current=era, aborted_below=era + 1, abort=message))
+
+
+def reset() -> None:
+    """Makes collectives work again, after an abort, a timeout or the loss of a member.
+
+    Every group forms anew at its next use, so its key may stand for other devices. Tensors are
+    kept. What was issued before still ends as it would have.
+    """
+    context, body = current_client().context, current_body.get()
+    state = context.eras.state
+    era = state.current + 1
+    if body is not None:
+        # Members whose functions each reset must all come to the same era.
+        era = body.era = max(body.era + 1, state.current, state.aborted_below)
+    context.learn_eras(collective_pb2.Eras(current=era))
+
+
+def _present_era() -> int:
+    """For a collective that is being issued. Raises the exception of an abort that is in force."""
+    eras, body = current_client().context.eras, current_body.get()
+    if body is None:
+        era = eras.state.current
+    else:
+        if body.collective_failed:
+            body.era, body.collective_failed = max(body.era, eras.state.current), False
+        era = body.era
+    if (error := eras.abort_of(era)) is not None:
+        raise _failed(error)
+    return era
+
+
+def _failed(error: errors.OpmeshError) -> BaseException:
+    """What to raise for a collective that its caller was waiting for.
+
+    A function stays in the era of its call until then, and may go on in a later one afterwards.
+    """
+    if (body := current_body.get()) is not None:
+        body.collective_failed = True
+    return exception_for([error_codec.to_proto(error)])

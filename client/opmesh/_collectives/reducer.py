@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opmesh._collectives import dispatch
-from opmesh._collectives.options import Options, OrderingToken, integer, make_spec
+from opmesh._collectives.members import Options, OrderingToken, integer, make_spec
 from opmesh._execution.body import current_body
 from opmesh._session.ambient import current_client, home_name
 from opmesh._state.packed import PackedTensor

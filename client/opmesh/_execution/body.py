@@ -13,8 +13,8 @@ from opmesh._session import call_context
 from opmesh._session.ambient import ambient
 from opmesh._session.client import Client
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle, Mark, Storage
 from opmesh._session.lane import Lane
+from opmesh._session.peer import Handle, Mark, Storage
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
 from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError

@@ -19,7 +19,7 @@ import torch
 
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import generators, user_code
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import remote
 from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.compat.dynamo import (

@@ -13,7 +13,7 @@ from opmesh._execution.body import BodyContext
 from opmesh._execution.captures import CaptureGuard
 from opmesh._serialization import hooks, reducers
 from opmesh._serialization.pickling import PayloadUnpickler, is_plain
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_runtime.base import error_codec

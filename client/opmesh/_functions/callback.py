@@ -16,8 +16,8 @@ from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.ambient import LOCAL_HOST, current_client, executor_scope, home_name
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle
 from opmesh._session.lane import WaitLimit
+from opmesh._session.peer import Handle
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import InvalidArgumentError

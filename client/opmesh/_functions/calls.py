@@ -15,14 +15,12 @@ import torch
 from opmesh._execution import output
 from opmesh._execution.body import current_body
 from opmesh._functions import results
-from opmesh._functions.arguments import CallArguments
-from opmesh._functions.serialized import SerializedFunction
+from opmesh._functions.serialized import CallArguments, SerializedFunction
 from opmesh._session.ambient import current_executor
 from opmesh._session.call_context import end_any_trial
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle, Use
 from opmesh._session.lane import Lane
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice, Use
 from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import remote, special_ops
 from opmesh_protos.v1 import common_pb2, worker_pb2

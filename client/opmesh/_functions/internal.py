@@ -15,8 +15,7 @@ from opmesh._functions.calls import Call
 from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_client, executor_scope, home_name
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice
 from opmesh._tensor import scope
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import threads

@@ -9,7 +9,7 @@ import torch
 from opmesh._execution.captures import CaptureGuard
 from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
 from opmesh._session import user_code
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import transfer
 
 T = TypeVar("T")

@@ -11,14 +11,12 @@ import torch
 
 from opmesh._execution.runner import SavedGraph
 from opmesh._functions import calls
-from opmesh._functions.arguments import CallArguments
 from opmesh._functions.reference import Ref
-from opmesh._functions.serialized import SerializedFunction
+from opmesh._functions.serialized import CallArguments, SerializedFunction
 from opmesh._serialization import reducers
 from opmesh._serialization.pickling import PayloadUnpickler, is_plain
 from opmesh._session.client import Client
-from opmesh._session.handle import Handle
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice
 from opmesh._tensor import moves, remote, scope
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.base import error_codec

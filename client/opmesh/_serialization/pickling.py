@@ -8,19 +8,19 @@ import importlib
 import io
 import pickle
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-from types import CodeType, FunctionType, ModuleType
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from opmesh._serialization import diagnostics, hooks, reducers
+from opmesh._serialization import hooks, reducers
 from opmesh._session import amp, user_code
 from opmesh._session.call_context import current_body
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import moves, remote
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.compat.dynamo import (
@@ -28,7 +28,7 @@ from opmesh_runtime.compat.dynamo import (
     is_compiled_function,
     is_compiled_module,
 )
-from opmesh_runtime.compat.pickling import reduce_untracked_class
+from opmesh_runtime.compat.pickling import code_globals, reduce_untracked_class
 from opmesh_runtime.compat.tensor import get_attributes, get_grad, set_attributes
 from opmesh_runtime.tensors.raw import fingerprint
 
@@ -214,7 +214,7 @@ def _unpicklable_part(value: Any) -> str:
         try:
             pickler.dump(value)
         except user_code.UNPICKLABLE:
-            if path := diagnostics.path_to(pickler.last, value):
+            if path := _path_to(pickler.last, value):
                 return f"`{path}`"
     return "part of it"
 
@@ -349,3 +349,49 @@ def _content(item: Any) -> Any:
         return item
     by_reference = isinstance(item, remote.RemoteTensor) and type(item) is not remote.RemoteTensor
     return remote.handle_of(item) if by_reference else item.detach()
+
+
+# The search only improves a message, so it gives up in a large structure.
+_MOST_OBJECTS = 100_000
+
+
+def _path_to(target: object, root: object) -> str:
+    """The shortest expression for it, such as `trainer.log`, or "" if it has no name."""
+    pending = deque([(root, "")])
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        value, path = pending.popleft()
+        if value is target:
+            return path
+        if id(value) not in seen:
+            seen.add(id(value))
+            pending += _members(value, path)
+    return ""
+
+
+def _members(value: Any, path: str) -> Iterator[tuple[Any, str]]:
+    """A nameless container is one of opmesh's own, such as the tuple of a call's arguments."""
+    if isinstance(value, FunctionType):
+        yield from _captures(value)
+    elif isinstance(value, functools.partial):
+        yield from ((part, path) for part in (value.func, *value.args))
+    elif isinstance(value, MethodType):
+        yield from ((value.__self__, "self"), (value.__func__, path))
+    elif isinstance(value, Mapping):
+        yield from ((item, path and f"{path}[{key!r}]") for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((item, path and f"{path}[{index}]") for index, item in enumerate(value))
+    elif not isinstance(value, type | ModuleType):
+        owner = path or type(value).__name__
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            yield from ((item, f"{owner}.{name}") for name, item in attributes.items())
+
+
+def _captures(function: FunctionType) -> Iterator[tuple[Any, str]]:
+    if not user_code.travels_by_value(function.__module__):
+        return
+    code, variables = function.__code__, function.__globals__
+    yield from ((variables[name], name) for name in sorted(variables.keys() & code_globals(code)))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            yield cell.cell_contents, name

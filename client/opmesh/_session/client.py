@@ -14,9 +14,8 @@ from opmesh._session import user_code
 from opmesh._session.call_context import current_body
 from opmesh._session.executor import PendingWork
 from opmesh._session.generators import CapturedGenerators
-from opmesh._session.handle import OBJECT, Handle, Storage
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Peer, PeerDevice
+from opmesh._session.peer import OBJECT, Handle, Peer, PeerDevice, Storage
 from opmesh._session.settings import settings
 from opmesh._session.user_code import BaseUnpickler
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from opmesh._session.handle import Handle, Mark, Use
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, Mark, PeerDevice, Use
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import CancelledError

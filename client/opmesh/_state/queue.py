@@ -14,7 +14,7 @@ from opmesh._functions import internal
 from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
 from opmesh._session.call_context import leaves_no_trace
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import scope
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, OutOfRangeError
 from opmesh_runtime.base.promise import Promise

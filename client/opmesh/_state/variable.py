@@ -13,7 +13,7 @@ from opmesh._execution.body import current_body
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.ambient import ambient
 from opmesh._session.call_context import leaves_no_trace
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import moves, remote, scope
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.tensors import shared_state

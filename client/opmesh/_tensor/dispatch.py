@@ -13,9 +13,8 @@ import torch
 
 from opmesh._session.ambient import ambient, current_executor
 from opmesh._session.call_context import current_body
-from opmesh._session.handle import Handle, Storage, Use
 from opmesh._session.lane import closed_error
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice, Storage, Use
 from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import moves, placement, plans, remote, special_ops
 from opmesh._tensor.plans import INT64, Op

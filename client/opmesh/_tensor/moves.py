@@ -8,9 +8,8 @@ import torch
 
 from opmesh._session.ambient import current_executor
 from opmesh._session.call_context import current_body
-from opmesh._session.handle import Handle, Storage, Use
 from opmesh._session.lane import Lane
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice, Storage, Use
 from opmesh._tensor import remote
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.errors import UnimplementedError

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opmesh._session.call_context import current_body
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import dispatch, moves, scope
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.compat.dispatch import disabled_torch_function, no_dispatch, no_torch_function

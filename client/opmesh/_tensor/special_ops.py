@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from opmesh._session.ambient import ambient, current_executor
-from opmesh._session.handle import Handle, Use
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice, Use
 from opmesh._tensor import dispatch, moves, plans, remote, scope
 from opmesh._tensor.plans import Op
 from opmesh_protos.v1 import tensor_pb2, worker_pb2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._tracing import scope
+from opmesh._session.ambient import current_client
 from opmesh_runtime.tracing import recorder
 
 W0, W1, W2 = (f"/job:worker/task:{index}" for index in range(3))
@@ -153,7 +153,7 @@ def test_failures_are_left_to_be_reported_and_the_file_is_written(cluster, path)
 
 
 def test_a_full_buffer_says_what_it_dropped(cluster, path, monkeypatch):
-    monkeypatch.setattr(scope, "_LIMIT", 10)
+    monkeypatch.setattr("opmesh._tracing.timeline._LIMIT", 10)
     x = om.to(torch.ones(1), W0)
     om.async_wait()
     with om.trace(path):
@@ -177,7 +177,7 @@ def test_overlapping_and_unfinished_calls(fresh, path):
     with om.trace(path):
         for thread in threads:
             thread.start()
-        own = scope.current_client().context.recorder
+        own = current_client().context.recorder
         while sum(span[2] == "call" for span in own._open.copy().values()) < 2:
             time.sleep(0.01)
     for _ in threads:

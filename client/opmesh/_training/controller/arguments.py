@@ -17,7 +17,7 @@ from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._serialization.pickling import PayloadPickler
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
 from opmesh._training.controller.per_replica import PerReplica, ReplicaLayout, Scattered

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from opmesh._functions import internal
 from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import scope
 from opmesh._training.data.batch import copy_to
 from opmesh._training.data.iterators import (

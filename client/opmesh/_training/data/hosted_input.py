@@ -12,7 +12,7 @@ from opmesh._functions import internal
 from opmesh._functions.serialized import name_of
 from opmesh._serialization import pickling
 from opmesh._session.ambient import home_name
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import scope
 from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.per_replica import (

@@ -13,8 +13,7 @@ from opmesh._execution.body import BodyContext, current_body
 from opmesh._functions import internal
 from opmesh._session.ambient import current_client, executor_scope
 from opmesh._session.executor import Executor
-from opmesh._session.handle import Handle
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError

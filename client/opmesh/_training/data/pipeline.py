@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 from opmesh._functions import internal
 from opmesh._serialization import pickling
-from opmesh._session.handle import Handle
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Handle, PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.data import loaders

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opmesh._collectives.dispatch import as_tensor
-from opmesh._collectives.options import check_op
+from opmesh._collectives.members import check_op
 from opmesh._execution import default_device
 from opmesh._execution.body import current_body
 from opmesh._session.ambient import home_name

@@ -12,7 +12,7 @@ import torch
 
 from opmesh._execution.body import BodyContext, present_body
 from opmesh._serialization import pickling
-from opmesh._session.handle import Handle
+from opmesh._session.peer import Handle
 from opmesh._tensor import moves
 from opmesh._training.protocol.progress import ResumePoint
 from opmesh._training.replica.gradients import AllReduceSync

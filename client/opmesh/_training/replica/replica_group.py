@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opmesh._collectives.options import make_spec
+from opmesh._collectives.members import make_spec
 from opmesh._execution.body import BodyContext
 from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssignment
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec

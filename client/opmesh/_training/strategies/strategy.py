@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from opmesh._collectives.options import check_op
+from opmesh._collectives.members import check_op
 from opmesh._functions.future import seconds
 from opmesh._serialization import pickling
 from opmesh._tensor import remote, scope
