@@ -51,8 +51,8 @@ if TYPE_CHECKING:
     from opmesh._session.ambient import executor_scope as executor_scope
     from opmesh._session.executor import Executor as Executor
     from opmesh._state.packed import PackedVariable as PackedVariable
+    from opmesh._state.packed import ParallelDevice as ParallelDevice
     from opmesh._state.packed import pack as pack
-    from opmesh._state.parallel import ParallelDevice as ParallelDevice
     from opmesh._state.queue import FIFOQueue as FIFOQueue
     from opmesh._state.randomness import Generator as Generator
     from opmesh._state.randomness import manual_seed as manual_seed
@@ -106,8 +106,7 @@ _NAMES = {
     "opmesh._session.executor": ("Executor",),
     "opmesh._session.ambient": ("async_wait", "executor_scope"),
     "opmesh._training.data.datasets": ("MultiDeviceIterator", "replicate_dataset"),
-    "opmesh._state.packed": ("PackedVariable", "pack"),
-    "opmesh._state.parallel": ("ParallelDevice",),
+    "opmesh._state.packed": ("PackedVariable", "ParallelDevice", "pack"),
     "opmesh._training.replica.context": ("replica_context",),
     "opmesh._parameter_server.scheduler": ("Scheduler",),
     "opmesh._parameter_server.strategy": ("ParameterServerStrategy",),

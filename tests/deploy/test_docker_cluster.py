@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opmesh as om
-from opmesh._cluster.containers import container
+from opmesh._cluster.containers import launcher
 from tests.client.cluster.test_relay import RELAYED, divert
 from tests.client.training.faults import check_training_through_kills
 from tests.deploy.containers import cluster_of, containers_of, inspect, leftovers
@@ -145,7 +145,7 @@ def test_a_newcomer_does_not_pass_for_a_terminated_worker(cluster, monkeypatch, 
     assert loss_of(held.item) == W2
     cluster.kill(W2)
     # As under Docker Desktop, the engine's processes are not among this machine's.
-    monkeypatch.setattr(container, "Path", lambda _: Path(tmp_path))
+    monkeypatch.setattr(launcher, "Path", lambda _: Path(tmp_path))
     server = cluster.add_worker("ps")
     assert om.to(torch.ones(1), server).item() == 1
     assert om.get_server_def().cluster.as_dict()["ps"][0] not in before.values()

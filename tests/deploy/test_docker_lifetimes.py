@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import opmesh as om
-from opmesh._cluster.containers import container
+from opmesh._cluster.containers import launcher
 from opmesh._cluster.containers.engine import DockerEngine
 from tests.client.cli.harness import Shell
 from tests.coordinator.harness import PATIENCE, TOKEN, gone, until
@@ -91,9 +91,9 @@ def test_an_engine_with_a_loopback_of_its_own_is_explained(image, nothing_left, 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        monkeypatch.setattr(container, "_PUBLISH_SECONDS", 0.2)
+        monkeypatch.setattr(launcher, "_PUBLISH_SECONDS", 0.2)
         monkeypatch.setattr(
-            container, "_as_published", lambda ready, _: dataclasses.replace(ready, address=address)
+            launcher, "_as_published", lambda ready, _: dataclasses.replace(ready, address=address)
         )
         with pytest.raises(om.errors.FailedPreconditionError, match=f"{address}.*--network host"):
             om.docker_cluster(0, image=image)

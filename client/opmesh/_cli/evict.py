@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 
 from opmesh._cli import options, status
-from opmesh._cli.coordinator import CoordinatorChannel
+from opmesh._cli.options import CoordinatorChannel
 from opmesh_runtime.base.errors import InvalidArgumentError, NotFoundError
 from opmesh_runtime.status.summary import ContextSummary, summarise
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import yaml
 
 from opmesh._cli import options
-from opmesh._cli.coordinator import CoordinatorChannel
+from opmesh._cli.options import CoordinatorChannel
 from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_CLUSTER_FILE_BYTES
 from opmesh_runtime.membership import cluster_file

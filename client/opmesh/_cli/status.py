@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 
 from opmesh._cli import options
-from opmesh._cli.coordinator import CoordinatorChannel
+from opmesh._cli.options import CoordinatorChannel
 from opmesh_runtime.base.collective_errors import listing
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import UnavailableError

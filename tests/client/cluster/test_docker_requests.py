@@ -10,7 +10,7 @@ import pytest
 
 import opmesh as om
 from opmesh._cluster import containers
-from opmesh._cluster.containers import container
+from opmesh._cluster.containers import launcher as container
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
 
