@@ -45,14 +45,6 @@ def present_body() -> BodyContext:
 _GRACE_SECONDS = 0.5
 
 
-def client_of(context: Context) -> Client:
-    with context.lock:
-        if context.client is None:
-            context.client = Client(context)
-        client: Client = context.client
-    return client
-
-
 class BodyContext:
     """What one running body has of its own: a device, executors and borrowed handles.
 
@@ -62,7 +54,10 @@ class BodyContext:
     def __init__(
         self, context: Context, device: Device, link: Link | None = None, request: int = 0
     ) -> None:
-        self.client: Client = context.client or client_of(context)
+        if context.client is None:
+            with context.lock:
+                context.client = context.client or Client(context)
+        self.client: Client = context.client
         self.home = device.name
         self.device = device
         #: The other devices of this task that it has run plain tensors on, and the one it does now.

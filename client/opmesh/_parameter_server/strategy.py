@@ -355,7 +355,7 @@ class ServerVariable(ServerObject[ReplicaVariable], MirroredVariable):
         """Waits for the queued runs, and returns the one copy, on its server."""
         self._strategy._settle(scheduled_too=False)
         handle = remote.handle_of(self._state.view().tensors[0])
-        return [variable_of(handle, self.name, self.trainable)]
+        return [variable_of(self.name, self.trainable, handle)]
 
     @property
     def _opmesh_device(self) -> str:  # type: ignore[override]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import functools
 import importlib
 import io
@@ -18,7 +19,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from opmesh._serialization import hooks, reducers
-from opmesh._session import amp, user_code
+from opmesh._session import amp, generators, user_code
 from opmesh._session.call_context import current_body
 from opmesh._session.peer import Handle
 from opmesh._tensor import moves, remote
@@ -132,17 +133,18 @@ class PayloadPickler(user_code.BasePickler):
         if kind is functools.cached_property:  # It holds a lock.
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind is torch.Generator and obj.device.type == "cpu":
-            return _generator, (obj.get_state().numpy().tobytes(),)
+            return generators.loads, (generators.dumps(obj),)
         if kind is FunctionType and is_compiled_function(obj) and user_code.is_pickled_whole(obj):
             return self._compiled(obj)
         if id(obj) in self.namespaces:
             return reduce_untracked_class(obj)
         if kind is FunctionType or isinstance(obj, type):
-            if user_code.travels_by_value(obj.__module__):
-                self.by_value(obj)
+            # Asking also has cloudpickle send the module's code by value.
+            if user_code.travels_by_value(obj.__module__) and kind is not FunctionType:
+                user_code.note_sent(obj)
+                self.compiles |= reducers.may_be_compiled(obj)
         elif kind is ModuleType:
-            if user_code.travels_by_value(obj.__name__):
-                self.by_value(obj)
+            user_code.travels_by_value(obj.__name__)
         elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
@@ -158,7 +160,8 @@ class PayloadPickler(user_code.BasePickler):
         elif isinstance(obj, GradScaler):
             self.stateful.append(obj)
             if amp.is_disabled_here(obj):
-                return _new, (kind,), obj.__getstate__(), None, None, amp.set_scaler_state
+                state = obj.__getstate__()
+                return copyreg.__newobj__, (kind,), state, None, None, amp.set_scaler_state  # type: ignore[attr-defined]
         elif (reduce := getattr(kind, "_opmesh_reduce", None)) is not None:
             if hasattr(kind, "_opmesh_replicated"):
                 self.stateful.append(obj)
@@ -188,12 +191,6 @@ class PayloadPickler(user_code.BasePickler):
     def _compiled(self, obj: Any) -> Any:
         self.compiles = True
         return reducers.reduce_compiled(obj)
-
-    def by_value(self, code: Any) -> None:
-        """Is called with each function, class and module of the user's own."""
-        if isinstance(code, type):
-            user_code.note_sent(code)
-            self.compiles |= reducers.may_be_compiled(code)
 
 
 class _DiagnosingPickler(PayloadPickler):
@@ -235,15 +232,6 @@ class CurrentUnpickler:
 def ask(unpickler: PayloadUnpickler, method: str, *args: Any) -> Any:
     """In a reduction, has the unpickler at the other end make the value."""
     return getattr(unpickler, method)(*args)
-
-
-def _new(cls: Any) -> Any:
-    return cls.__new__(cls)
-
-
-def _generator(state: bytes) -> torch.Generator:
-    """As a tensor, the state would arrive on a body's accelerator, where it is of no use."""
-    return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _restore_state(tensor: torch.Tensor, state: tuple[Any, hooks.Hooks | None]) -> None:

@@ -76,7 +76,7 @@ def describe_captured(generator: Any) -> tuple[int, bytes]:
     with _lock:
         entry = _names.get(id(generator)) or (generator, random_id())
         _keep(_names, id(generator), entry)
-    return entry[1], _pickle_generator(generator)
+    return entry[1], dumps(generator)
 
 
 class CapturedGenerators:
@@ -94,9 +94,9 @@ class CapturedGenerators:
         with _lock:
             entry = self._known.get((device, name))
             if entry is None or entry[0] != state:
-                entry = state, _load_generator(state)
+                entry = state, loads(state)
             _keep(self._known, (device, name), entry)
-        return _load_generator(_pickle_generator(entry[1])) if apart else entry[1]
+        return loads(dumps(entry[1])) if apart else entry[1]
 
 
 def _keep(table: OrderedDict[Any, Any], key: Any, entry: Any) -> None:
@@ -106,14 +106,15 @@ def _keep(table: OrderedDict[Any, Any], key: Any, entry: Any) -> None:
         table.popitem(last=False)
 
 
-def _pickle_generator(generator: Any) -> bytes:
+def dumps(generator: Any) -> bytes:
+    """As a tensor, a state would arrive on a body's accelerator, where it is of no use."""
     if isinstance(generator, torch.Generator):
         with no_dispatch():
             return pickle.dumps(bytearray(generator.get_state().numpy()))
     return pickle.dumps(generator)
 
 
-def _load_generator(state: bytes) -> Any:
+def loads(state: bytes) -> Any:
     value = pickle.loads(state)
     if isinstance(value, bytearray):
         return torch.Generator().set_state(torch.frombuffer(value, dtype=torch.uint8))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
@@ -25,13 +25,6 @@ assigner: ContextVar[Callable[[Variable, torch.Tensor, str], None] | None] = Con
 )
 
 
-class _Traits(NamedTuple):
-    """What a variable has besides its handle."""
-
-    name: str | None
-    trainable: bool
-
-
 class Variable(remote.RemoteTensor):
     """Shared state on the scope's device. Any op takes it as a tensor.
 
@@ -44,7 +37,7 @@ class Variable(remote.RemoteTensor):
         trainable: Whether it requires grad, if its dtype can.
     """
 
-    _variable: _Traits
+    _variable: tuple[str | None, bool]  # Its name, and whether it is trainable.
 
     @staticmethod
     def __new__(cls, value: Any, *, name: str | None = None, trainable: bool = True) -> Any:
@@ -58,7 +51,7 @@ class Variable(remote.RemoteTensor):
                 raise InvalidArgumentError(f"A variable must be dense, not {tensor.layout}.")
             tensor = remote.component(tensor, device.name)
             handle = remote.handle_of(moves.copy_value(tensor, device))
-        return _from_handle(_Traits(name, bool(trainable)), handle)
+        return variable_of(name, bool(trainable), handle)
 
     def __init__(self, value: Any, *, name: str | None = None, trainable: bool = True) -> None:
         pass
@@ -66,12 +59,12 @@ class Variable(remote.RemoteTensor):
     @property
     def name(self) -> str | None:
         """The name that it was given, if any."""
-        return self._variable.name
+        return self._variable[0]
 
     @property
     def trainable(self) -> bool:
         """Whether it was made to require grad, if its dtype can."""
-        return self._variable.trainable
+        return self._variable[1]
 
     def read_value(self) -> torch.Tensor:
         """A copy of its value, on the device where an op would run. Gradients flow back to it."""
@@ -94,13 +87,13 @@ class Variable(remote.RemoteTensor):
         return self._update(value, "sub")
 
     def __str__(self) -> str:
-        name = "" if self._variable.name is None else f"{self._variable.name!r}, "
+        name = "" if self.name is None else f"{self.name!r}, "
         return f"Variable({name}{self.detach()!s})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if remote.FETCH in memo:
             return self._opmesh_fetch()
-        return _from_handle(self._variable, self._snapshot()._handle)
+        return variable_of(*self._variable, self._snapshot()._handle)
 
     def _update(self, value: Any, how: str) -> Self:
         if leaves_no_trace():
@@ -126,22 +119,18 @@ class Variable(remote.RemoteTensor):
         return moves.fetch(self._snapshot()._handle)
 
     def _opmesh_reduce(self, pickler: PayloadPickler) -> Any:
-        return pickler.tensor(self, functools.partial(_from_handle, self._variable))
+        return pickler.tensor(self, functools.partial(variable_of, *self._variable))
 
 
-def variable_of(handle: Handle, name: str | None, trainable: bool) -> Variable:
+def variable_of(name: str | None, trainable: bool, handle: Handle) -> Variable:
     """A variable over memory that is already on a device."""
-    return _from_handle(_Traits(name, trainable), handle)
-
-
-def _from_handle(traits: _Traits, handle: Handle) -> Variable:
     handle.storage.shared = True
     with torch.inference_mode(False):
         variable = remote.wrap(handle, Variable)
         assert isinstance(variable, Variable)
-        variable._variable = traits
+        variable._variable = name, trainable
         differentiable = variable.is_floating_point() or variable.is_complex()
-        variable.requires_grad_(traits.trainable and differentiable)
+        variable.requires_grad_(trainable and differentiable)
     return variable
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import opmesh as om
 from opmesh._cluster import containers
-from opmesh._cluster.containers import launcher as container
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
 
@@ -74,7 +73,7 @@ def test_each_argument_reaches_its_container(api, published, tmp_path):
 
 
 def test_a_published_port_that_does_not_answer_is_explained(api, monkeypatch):
-    monkeypatch.setattr(container, "_PUBLISH_SECONDS", 0.05)
+    monkeypatch.setattr("opmesh._cluster.containers.launcher._PUBLISH_SECONDS", 0.05)
     with pytest.raises(om.errors.FailedPreconditionError, match="--network host"):
         containers.start(0, 0, "cpu:1", image="opmesh")
     api.remove_container.assert_called_with(

@@ -151,7 +151,7 @@ class MirroredVariable(Replicated[ReplicaVariable]):
             for i in range(len(views))
         ]
         return [
-            variable_of(remote.handle_of(view), name, self.trainable)
+            variable_of(name, self.trainable, remote.handle_of(view))
             for view, name in zip(views, names, strict=True)
         ]
 
