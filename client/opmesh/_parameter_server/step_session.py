@@ -214,7 +214,7 @@ def execute_scheduled(
                 result = users_code(function, args, kwargs)
             if resource is not None:
                 cache[resource], result = result, None
-            packed = results.pack(result, request.signature)
+            packed = results.pack(result, request.name)
             body = present_body()
             body.finish()
     except Exception as exception:
@@ -249,7 +249,7 @@ def _open_session(scheduler: int, controller: int) -> CacheKey:
 class RunWriteOrder(WriteOrder):
     """The order of a run's writes. Every replica makes each, and a server applies the first.
 
-    So nothing after the gradients' averaging needs another replica, and the loss of one cannot stop
+    So nothing after the gradients' sum needs another replica, and the loss of one cannot stop
     an update half-way.
     """
 

@@ -68,7 +68,7 @@ class RunArguments:
         #: As in its `StepRequest`. Its maker sets it, before anything else has it.
         self.settings: Sequence[Any] = ()
 
-    def batch_key(self) -> tuple[Any, ...] | None:
+    def call_key(self) -> tuple[Any, ...] | None:
         """Runs with equal keys may share a call, which has one function and one set of modes.
 
         It is None if the run refers to something that the program could change before it is sent.

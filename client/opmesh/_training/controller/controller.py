@@ -110,7 +110,7 @@ class TrainingController:
         for manager in arguments.managers:
             manager.add(_CancelNotice(weakref.ref(self._calls), manager.key))
         log, steps = self._log, self.options.steps_per_run
-        run = Run(arguments, timed, batched=steps > 1)
+        run = Run(arguments, timed, multi_run=steps > 1)
         with self._working():
             if not log.has_room(run, steps):
                 self._await_room()

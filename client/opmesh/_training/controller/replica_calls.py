@@ -175,7 +175,7 @@ class _GroupNotices:
             internal_calls.notify(host_device(device), function, device.name, *self._group, *args)
 
 
-class _BatchAnswers:
+class _MultiRunAnswers:
     """Reads the answers to a call with several runs, once. Any thread may ask."""
 
     def __init__(self, call: Call, count: int, stop: Callable[[int], object]) -> None:
@@ -235,6 +235,6 @@ def _pending(
     if isinstance(call, Error):
         return [call] * count
     if count == 1:
-        return [PendingAnswer(call, functools.partial(result_or_error, call), shared=False)]
-    batch = _BatchAnswers(call, count, stop)
-    return [PendingAnswer(call, functools.partial(batch.answer, i), True) for i in range(count)]
+        return [PendingAnswer(call, functools.partial(result_or_error, call), multi_run=False)]
+    answers = _MultiRunAnswers(call, count, stop)
+    return [PendingAnswer(call, functools.partial(answers.answer, i), True) for i in range(count)]

@@ -30,7 +30,7 @@ class PendingAnswer(NamedTuple):
     #: Gives the run's own answer, once the call has settled.
     read: Callable[[], Answer]
     #: Whether the call has other runs too.
-    shared: bool
+    multi_run: bool
 
     @property
     def awaited(self) -> bool:
@@ -46,8 +46,8 @@ class PendingAnswer(NamedTuple):
 class Run(LogEntry):
     """A run with all that it takes to send it. Its controller's lock guards it until it is over."""
 
-    def __init__(self, arguments: RunArguments, timed: bool, batched: bool) -> None:
-        key = arguments.batch_key() if batched else None
+    def __init__(self, arguments: RunArguments, timed: bool, multi_run: bool) -> None:
+        key = arguments.call_key() if multi_run else None
         super().__init__(arguments.function.name, arguments.nbytes, key)
         #: Whether the strategy's timeout applies.
         self.timed = timed

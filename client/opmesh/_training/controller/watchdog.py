@@ -104,8 +104,8 @@ class Watchdog:
         In a call with several runs, the client cannot see whether one has.
         """
         pending, calls = run.calls, self._calls()
-        shared = any(isinstance(each, PendingAnswer) and each.shared for each in pending)
-        if calls is None or len(pending) < 2 or not (shared or len(awaited) < len(pending)):
+        multi_run = any(isinstance(each, PendingAnswer) and each.multi_run for each in pending)
+        if calls is None or len(pending) < 2 or not (multi_run or len(awaited) < len(pending)):
             return False
         calls.fail_extra_collectives()
         return True

@@ -36,8 +36,8 @@ class StepRequest(NamedTuple):
     controller: int
     #: Runs count from 1. A replica is at step n when it has the state after run n.
     number: int
-    #: Tells functions apart, for what is learnt about each.
-    signature: str
+    #: The name of the user's function.
+    name: str
     #: Each replica's rows of the batch, if there is one. One with none has borrowed a row.
     rows: tuple[int, ...] | None
     #: The pickle of the arguments, and the contents of its slots.
@@ -60,7 +60,7 @@ class StepRequest(NamedTuple):
 class StepDone(NamedTuple):
     """The replica has finished the run."""
 
-    #: No gradient is waiting for a later run to average it, so no replay will begin before here.
+    #: No gradient is waiting for a later run to sum it, so no replay will begin before here.
     synchronized: bool
     weight: float
     #: The pickle of the result, and the contents of its slots.

@@ -132,7 +132,7 @@ class RecoveryMachine(Generic[R, D]):
             if held and not _share_a_call(held[-1], run):
                 self.log.release()
                 held = []
-            run.held = len(held) + 1 < steps and run.batch_key is not None
+            run.held = len(held) + 1 < steps and run.call_key is not None
             if not run.held:
                 self.log.release()
         self.log.append(run)
@@ -464,5 +464,5 @@ def _was_stopped(run: R) -> bool:
 def _share_a_call(earlier: R, later: R) -> bool:
     if earlier.failure_count or later.failure_count:  # Alone, a run that kills again shows itself.
         return False
-    same = earlier.batch_key is not None and earlier.batch_key == later.batch_key
+    same = earlier.call_key is not None and earlier.call_key == later.call_key
     return same and later.number == earlier.number + 1

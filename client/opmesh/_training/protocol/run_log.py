@@ -31,9 +31,9 @@ class RunFailure:
 class LogEntry:
     """One run, as far as recovery is concerned. It is due, or in flight, or neither."""
 
-    def __init__(self, name: str, nbytes: int = 0, batch_key: Hashable | None = None) -> None:
-        """Consecutive runs with equal `batch_key`s may share one call. None shares with no run."""
-        self.name, self.nbytes, self.batch_key = name, nbytes, batch_key
+    def __init__(self, name: str, nbytes: int = 0, call_key: Hashable | None = None) -> None:
+        """Consecutive runs with equal `call_key`s may share one call. None shares with no run."""
+        self.name, self.nbytes, self.call_key = name, nbytes, call_key
         #: Runs count from 1.
         self.number = 0
         #: The keys of the replicated objects that it frees before it begins.

@@ -95,7 +95,7 @@ class _CopyGuard:
 
     def _refusal(self, copy: Any) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"{self._request.signature} changes a copy of this process's {type(copy).__name__}, "
+            f"{self._request.name} changes a copy of this process's {type(copy).__name__}, "
             f"which is thrown away afterwards. Replicate it, as in {TOGETHER}, and use the "
             "handles."
         )

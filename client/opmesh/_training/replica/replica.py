@@ -155,7 +155,7 @@ class Replica:
             del state_index
             result = step.perform(run)
             means = results.means_in(result, run)
-            data, contents = results.pack(result, request.signature, defer=place is not None)
+            data, contents = results.pack(result, request.name, defer=place is not None)
             del result
             body.finish()
             run.check_going_on()

@@ -35,7 +35,7 @@ _ERROR_EXCHANGE = (1 << _PLACE_BITS) - 2
 class RunStopped(BaseException):
     """Unwinds a step whose collective has failed, past any `except Exception` of its own.
 
-    A step that went on would update its parameters from gradients that were never averaged.
+    A step that went on would update its parameters from gradients that were never summed.
     """
 
 

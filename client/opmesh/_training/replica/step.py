@@ -63,10 +63,10 @@ class Step:
         state: ReplicaState,
         cache: ReplicaCache,
     ) -> None:
-        self.request, self.name, self.cache = request, request.signature, cache
+        self.request, self.name, self.cache = request, request.name, cache
         objects, self.gradients = state.objects, state.gradients
         #: What tells it from other functions, and from the same function on other objects.
-        self.identity = (request.signature, _line_of(function), request.given)
+        self.identity = (request.name, _line_of(function), request.given)
         #: All that the replica has, and those that the function is given.
         self.objects: list[Any] = list(objects.values())
         self.given = [objects[key] for key in request.given if key in objects]

@@ -51,7 +51,7 @@ def run(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
     """Returns the member's result, on the device that has its input."""
     gpu = call.process.gpu(call.device)
     if gpu is None and tensor.is_cpu:
-        return _run_in_place(call, slot, tensor)
+        return _run_without_staging(call, slot, tensor)
     if gpu is not None and tensor.device != gpu.device.torch_device:
         gpu = None
     try:
@@ -62,7 +62,7 @@ def run(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
             # The leader may still send the data through the host, for another member's sake.
             call.gpu = gpu
             with default_stream(tensor.device):
-                result = _run_in_place(call, slot, tensor)
+                result = _run_without_staging(call, slot, tensor)
             return gpu.device.adopt(result)
     except RuntimeError as exception:  # Such as no memory for the result.
         if isinstance(exception, OpmeshError):
@@ -75,7 +75,7 @@ def _run_through_host(call: MemberCall, slot: OrderingSlot | None, tensor: Tenso
         copy = to_host(tensor)
     except Exception as exception:
         fail(call, slot, classify(exception, f"{call.name} on {call.device}"))
-    result = _run_in_place(call, slot, copy)
+    result = _run_without_staging(call, slot, copy)
     if tensor.is_cpu:
         return result
     # The member's own, unless a body has put the input on other hardware.
@@ -87,7 +87,7 @@ def _run_through_host(call: MemberCall, slot: OrderingSlot | None, tensor: Tenso
     return result.to(tensor.device)
 
 
-def _run_in_place(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
+def _run_without_staging(call: MemberCall, slot: OrderingSlot | None, tensor: Tensor) -> Tensor:
     spec = call.spec
     if (abort := call.abort) is not None:
         raise abort

@@ -35,7 +35,7 @@ class Step(LogEntry):
 
         With "split", it raises in the client, as a batch does that cannot be cut for the replicas.
         """
-        super().__init__(f"step {key}", batch_key=0)
+        super().__init__(f"step {key}", call_key=0)
         self.key, self.synchronizes, self.raises, self.on = key, synchronizes, raises, on
 
     def __repr__(self):
