@@ -15,7 +15,7 @@ import torch
 from opmesh._checkpoint import storage
 from opmesh._checkpoint.index import damaged
 from opmesh._tensor import moves
-from opmesh_runtime.base.cancellation import check_cancelled
+from opmesh_runtime.base.promise import check_cancelled
 from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.tensors.raw import as_bytes
 

@@ -14,9 +14,9 @@ from opmesh._cli import options
 from opmesh._cluster import containers
 from opmesh._cluster.launcher import COORDINATOR, LOOPBACK, ClusterLauncher
 from opmesh._cluster.processes import ProcessLauncher
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnavailableError
+from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address

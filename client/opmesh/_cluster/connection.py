@@ -19,7 +19,6 @@ from opmesh._session.ambient import current_client
 from opmesh._session.client import Client
 from opmesh._session.settings import settings
 from opmesh_protos.v1 import common_pb2, coordinator_pb2
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, short_task, task_name
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
@@ -29,6 +28,7 @@ from opmesh_runtime.base.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from opmesh_runtime.base.promise import check_cancelled
 from opmesh_runtime.membership.attachment import Attachment
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto

@@ -15,9 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opmesh._cluster.launcher import ClusterLauncher, LaunchedService
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError, UnavailableError
-from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
 from opmesh_runtime.service.settings import TLS_VARIABLES

@@ -16,9 +16,8 @@ from opmesh._session.executor import Executor
 from opmesh._session.lane import Lane
 from opmesh._session.peer import Handle, Mark, Storage
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError
-from opmesh_runtime.base.promise import WAIT_SLICE, run_blocking
+from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled, run_blocking
 from opmesh_runtime.compat.dispatch import DispatchMode
 from opmesh_runtime.devices.device import NOTHING, Device, Scope
 from opmesh_runtime.engine.context import Context

@@ -25,9 +25,8 @@ from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import remote, special_ops
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.cancellation import CancelToken, check_cancelled, current_token
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, OpmeshError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, check_cancelled, current_token
 from opmesh_runtime.compat.dispatch import may_be_recomputed
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.tensors import codec

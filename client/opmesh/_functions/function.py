@@ -13,10 +13,10 @@ from opmesh._functions.serialized import SerializedFunction, name_of
 from opmesh._session.ambient import ambient
 from opmesh._session.call_context import current_replica
 from opmesh._tensor import scope
-from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, UnimplementedError
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import CancelToken
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.tensors.trees import tree_leaves
 

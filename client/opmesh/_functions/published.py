@@ -16,9 +16,9 @@ from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
 from opmesh._session.ambient import current_client, home_name
 from opmesh._tensor import moves, scope
-from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import AlreadyExistsError
+from opmesh_runtime.base.promise import current_token
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import users_code

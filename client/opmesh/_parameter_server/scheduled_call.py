@@ -28,10 +28,9 @@ from opmesh._training.controller.per_replica import (
 )
 from opmesh._training.replica import results
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, current_token
 from opmesh_runtime.engine.metrics import RecoveryCause
 
 T = TypeVar("T")

@@ -25,9 +25,8 @@ from opmesh._parameter_server.messages import (
     WriteId,
 )
 from opmesh._session.ambient import current_client
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled
 from opmesh_runtime.compat.dispatch import no_autocast
 from opmesh_runtime.compat.pytree import tree_leaves
 from opmesh_runtime.compat.tensor import sparse_indices

@@ -30,8 +30,8 @@ from opmesh._tensor.transfer import current_device
 from opmesh._training.replica import lost_updates
 from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.variable import ReplicaVariable
-from opmesh_runtime.base.cancellation import check_cancelled, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.base.promise import check_cancelled, current_token
 from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.compat.modules import (
     WRAPPED_BY_SCHEDULER,

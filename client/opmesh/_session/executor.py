@@ -12,8 +12,8 @@ from opmesh._session.lane import Lane, WaitLimit, closed_error
 from opmesh._session.peer import PeerDevice
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.promise import check_cancelled
 from opmesh_runtime.transport.link import PendingReply
 
 _serials = itertools.count()

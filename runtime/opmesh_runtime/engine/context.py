@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
-from opmesh_runtime.base.cancellation import CancelToken
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import FailureTracker, Skipped

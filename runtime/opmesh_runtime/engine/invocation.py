@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError, InternalError, OpmeshError
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
+from opmesh_runtime.base.promise import WAIT_SLICE, CancelToken, Promise, after_all, current_token
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped

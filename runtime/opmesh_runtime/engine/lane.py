@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import OpmeshError, ResourceExhaustedError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, current_token
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.failures import Failure
 from opmesh_runtime.transport.link import Link

@@ -14,8 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from opmesh_runtime.base.cancellation import check_cancelled
-from opmesh_runtime.base.promise import WAIT_SLICE, thread_state
+from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled, thread_state
 from opmesh_runtime.compat import torch_settings
 
 T = TypeVar("T")

@@ -12,7 +12,6 @@ from typing import Any
 
 from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc, report_pb2
 from opmesh_runtime.base import threads
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
     OpmeshError,
@@ -21,7 +20,7 @@ from opmesh_runtime.base.errors import (
     UnimplementedError,
 )
 from opmesh_runtime.base.ids import RecentIds
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, check_cancelled
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.view import ClusterView, Loss, TaskInfo
 from opmesh_runtime.rpc.address import Address

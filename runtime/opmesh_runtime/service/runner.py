@@ -13,8 +13,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from opmesh_runtime.base import threads
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.rpc.server import Server, check_bindable
 from opmesh_runtime.service import readiness

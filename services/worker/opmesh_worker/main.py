@@ -10,11 +10,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.device_spec import check_job, parse_devices
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_INDEX
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, check_cancelled
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc import tls

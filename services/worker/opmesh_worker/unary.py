@@ -14,8 +14,8 @@ import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import CancelToken, current_token, on_cancel
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.promise import CancelToken, current_token, on_cancel
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine

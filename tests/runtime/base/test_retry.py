@@ -5,9 +5,8 @@ import types
 import pytest
 
 from opmesh_runtime.base import retry
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, current_token
 from opmesh_runtime.base.retry import Backoff
 
 

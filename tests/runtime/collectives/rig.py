@@ -11,9 +11,8 @@ from prometheus_client import CollectorRegistry
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.base.cancellation import current_token
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import Promise, current_token
 from opmesh_runtime.collectives.backends.factory import make_backend
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives

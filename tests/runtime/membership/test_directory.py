@@ -4,8 +4,8 @@ import threading
 import pytest
 from prometheus_client import CollectorRegistry
 
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError, UnauthenticatedError, UnavailableError
+from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials

@@ -8,13 +8,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry
 
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import (
     CancelledError,
     FailedPreconditionError,
     NotFoundError,
     UnauthenticatedError,
 )
+from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel

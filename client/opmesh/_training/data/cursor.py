@@ -10,8 +10,8 @@ from opmesh._session.generators import text_of
 from opmesh._training.data import loaders
 from opmesh._training.data.iterators import END, Prefetcher, read_next
 from opmesh._training.data.row_inference import LoaderHints
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.base.promise import check_cancelled
 
 _MAX_JUMPS = 64
 

@@ -26,10 +26,9 @@ from opmesh._training.data.iterators import (
     read_next,
 )
 from opmesh._training.protocol.structure import snapshot
-from opmesh_runtime.base.cancellation import check_cancelled
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import InvalidArgumentError, OutOfRangeError
-from opmesh_runtime.base.promise import WAIT_SLICE
+from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled
 from opmesh_runtime.engine.invocation import users_code
 
 T = TypeVar("T")

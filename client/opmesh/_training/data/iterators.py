@@ -15,9 +15,8 @@ from opmesh._session.ambient import current_client, executor_scope
 from opmesh._session.executor import Executor
 from opmesh._session.peer import Handle, PeerDevice
 from opmesh_runtime.base import threads
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import CancelledError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, current_token
 
 #: Runs the input's functions, and so the user's loaders, on their devices.
 calls = internal.InternalCalls("the input's ", users_code=True)

@@ -89,7 +89,7 @@ class Replica:
                 with contextlib.suppress(Exception):
                     body.unwind()
                 answers.append(StepRaised(describe(exception, body.call).SerializeToString()))
-        return [_carried(answer) if isinstance(answer, StepDone) else answer for answer in answers]
+        return [results.carry(each) if isinstance(each, StepDone) else each for each in answers]
 
     def execute(
         self, function: Callable[..., Any], request: StepRequest, place: int | None = None
@@ -249,10 +249,6 @@ def _use_cores(body: BodyContext, assignment: RankAssignment) -> None:
     for name in assignment.cores[1:]:
         if (core := body.client.engine.devices.get(name)) is not None:
             body.cores.add(core)
-
-
-def _carried(done: StepDone) -> StepDone:
-    return done._replace(contents=results.carry(done.contents))
 
 
 def _for_the_others(group: ReplicaGroup, exception: BaseException) -> OpmeshError:

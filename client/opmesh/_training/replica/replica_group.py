@@ -18,9 +18,8 @@ from opmesh._training.protocol.messages import INTERRUPTED, Activity, RankAssign
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError, UnavailableError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import CancelToken, Promise, current_token
 
 ALL_REDUCE = CollectiveSpec.KIND_ALL_REDUCE
 ALL_GATHER = CollectiveSpec.KIND_ALL_GATHER

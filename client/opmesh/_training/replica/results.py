@@ -8,6 +8,7 @@ import torch
 
 from opmesh._serialization.pickling import PayloadPickler, PayloadUnpickler
 from opmesh._tensor import remote
+from opmesh._training.protocol.messages import StepDone
 from opmesh._training.replica.exact.means import Addends
 from opmesh_protos.v1 import tensor_pb2
 from opmesh_runtime.devices.device import is_lazy
@@ -56,8 +57,9 @@ def means_in(result: Any, run: RunContext) -> dict[int, Addends]:
     return {place: addends for place, addends in found if addends}
 
 
-def carry(contents: list[Any]) -> list[Any]:
-    return [_encoded(item.tensor) if type(item) is _Small else item for item in contents]
+def carry(done: StepDone) -> StepDone:
+    contents = [_encoded(item.tensor) if type(item) is _Small else item for item in done.contents]
+    return done._replace(contents=contents)
 
 
 def unpack(data: bytes, contents: list[Any]) -> Any:

@@ -21,8 +21,8 @@ from opmesh._training.replica.state import ReplicaState
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_protos.v1.report_pb2 import EngineReport, WaitReport
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import CancelToken, current_token
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import users_code

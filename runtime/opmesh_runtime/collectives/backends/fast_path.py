@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from opmesh_runtime.base.cancellation import current_token
+from opmesh_runtime.base.promise import current_token
 from opmesh_runtime.collectives.control.backend import FAST_PATH_BYTES
 from opmesh_runtime.tensors import shared_memory
 from opmesh_runtime.tensors.shared_memory import Segment, Semaphore

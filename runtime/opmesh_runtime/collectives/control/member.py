@@ -20,10 +20,9 @@ from torch import Tensor
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.cancellation import current_token, on_cancel
 from opmesh_runtime.base.collective_errors import listing, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise, current_token, on_cancel
 from opmesh_runtime.collectives.control import member_call, negotiation
 from opmesh_runtime.collectives.control.backend import (
     FastPath,

@@ -12,10 +12,9 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Withdrawal
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.cancellation import check_cancelled, current_token
 from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name, timed_out
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise, check_cancelled, current_token
 from opmesh_runtime.collectives.control.backend import Gpu
 from opmesh_runtime.collectives.control.communicator import Communicator, FormedGroup
 from opmesh_runtime.collectives.control.namespace import Namespace

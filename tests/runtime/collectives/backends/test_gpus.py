@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
-from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.base.promise import CancelToken
 from opmesh_runtime.collectives.backends import nccl as nccl_backend
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
 from opmesh_runtime.collectives.backends.process_group import GlooBackend

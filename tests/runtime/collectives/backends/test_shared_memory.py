@@ -8,7 +8,7 @@ import torch
 
 from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import errors
-from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.base.promise import CancelToken
 from opmesh_runtime.collectives.backends import fast_path
 from opmesh_runtime.collectives.backends.process_group import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend

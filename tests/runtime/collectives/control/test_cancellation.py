@@ -9,7 +9,7 @@ import torch
 
 from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
-from opmesh_runtime.base.cancellation import CancelToken
+from opmesh_runtime.base.promise import CancelToken
 from tests.runtime.collectives.rig import PATIENCE, until
 from tests.runtime.collectives.staging import ONES, STOP, stall_moving, works
 
