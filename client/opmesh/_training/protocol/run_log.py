@@ -109,7 +109,8 @@ class RunLog(Generic[R]):
         return next((run for run in self._runs if run.answers), None)
 
     def has_room(self, run: R, steps_per_run: int) -> bool:
-        pending = [other.nbytes for other in self._runs if not other.over]
+        head = self.head()  # Outcomes become known in order.
+        pending = [other.nbytes for other in self._runs[self._runs.index(head) :]] if head else []
         fits = not pending or sum(pending) + run.nbytes <= _WINDOW_BYTES
         return fits and len(pending) < max(WINDOW, 2 * steps_per_run)
 
