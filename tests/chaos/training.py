@@ -63,7 +63,14 @@ class Training:
             step(*self._oracle, whole, *place, 0)
         if self._chance.random() < 0.2:
             self._compare()
-        return set(result.values)
+        try:
+            return set(result.values)
+        except om.errors.UnavailableError as error:
+            # A replica died between its update and its answer. `_compare` checks that it counted.
+            if "was applied whole" not in str(error):
+                raise
+            self._compare()
+            return set()
 
     def finish(self):
         self._compare()
