@@ -150,7 +150,8 @@ class PerReplica(abc.ABC):
                 "replicas, and it has no rows to split again. Reduce it, and pass that instead."
             ) from None
         count = len(layout.devices)
-        return Scattered([tree_map(_piece(index, count), whole) for index in range(count)])
+        pieces = [lambda tensor, i=i: tensor.tensor_split(count)[i] for i in range(count)]
+        return Scattered([tree_map(piece, whole) for piece in pieces])
 
     def _opmesh_fetch(self) -> list[Any]:
         return fetch(self.values)  # type: ignore[no-any-return]
@@ -212,10 +213,6 @@ def join(values: Sequence[Any], combine: Any) -> Any:
         raise InvalidArgumentError("The replicas' values differ in structure, so they do not join.")
     leaves = zip(*columns, strict=True)
     return tree_map(lambda _: combine(list(next(leaves))), values[0])
-
-
-def _piece(index: int, count: int) -> Any:
-    return lambda tensor: tensor.tensor_split(count)[index]
 
 
 class _Mean:

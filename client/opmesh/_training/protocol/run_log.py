@@ -20,12 +20,16 @@ class RunFailure:
 
     error: Error
     skipped: int = 0
+    #: How many runs of an accumulation had given results, and were lost because a replay failed.
+    undone: int = 0
 
     @property
     def note(self) -> str:
         """What to add to the error's message, if anything."""
         runs, were = ("run", "was") if self.skipped == 1 else ("runs", "were")
-        return f"{self.skipped} {runs} queued behind it {were} skipped" if self.skipped else ""
+        notes = [f"{self.skipped} {runs} queued behind it {were} skipped"] * bool(self.skipped)
+        undone = f"this was in a replay, so the last {self.undone} finished run(s) did not count"
+        return ", and ".join(notes + [undone] * bool(self.undone))
 
 
 class LogEntry:
@@ -52,8 +56,8 @@ class LogEntry:
         self.failure_count = 0
         #: Whether Ctrl-C has ended a wait for it, and whether it was then told to end.
         self.given_up = self.ended_by_ctrl_c = False
-        #: Its outcome is one of these two, and a replay does not change that. A result is None
-        #: for a replica that was lost before it had answered.
+        #: Its outcome is one of these two, or both if its replay has failed. A result is None for
+        #: a replica that was lost before it had answered.
         self.results: list[StepDone | None] | None = None
         self.failure: RunFailure | None = None
 
@@ -153,11 +157,12 @@ class RunLog(Generic[R]):
         """Takes out that run and all later ones. An earlier failure is still reported first."""
         start = len(self._runs) if first is None else self._runs.index(first)
         kept, undone = self._runs[:start], self._runs[start:]
-        failing = [run for run in undone if not run.over]
+        pending = sum(not run.over for run in undone)
         unfreed = (*self._unfreed, *(key for run in undone for key in run.frees))
-        failure, skipped = self.failure or RunFailure(error), len(failing[1:])
-        failure.skipped += skipped
-        self.failure, self._runs, self._failing, self._unfreed = failure, kept, failing, unfreed
+        failure = self.failure or RunFailure(error)
+        skipped, finished = max(pending - 1, 0), len(undone) - pending
+        failure.skipped, failure.undone = failure.skipped + skipped, failure.undone + finished
+        self.failure, self._runs, self._failing, self._unfreed = failure, kept, undone, unfreed
         self.tidy()
 
     def take_failure(self) -> RunFailure:

@@ -213,14 +213,11 @@ class _DriftWalker:
         elif isinstance(value, list | tuple | collections.deque):
             yield from ((f"[{index}]", item) for index, item in enumerate(value))
         elif isinstance(value, set | frozenset):
-            yield "", zlib.crc32(repr(sorted(map(repr, filter(_is_atom, value)))).encode())
+            atoms = (each for each in value if isinstance(each, numbers.Number | str | bytes))
+            yield "", zlib.crc32(repr(sorted(map(repr, atoms))).encode())
         elif is_object(value):
             names = [*getattr(value, "__dict__", ()), *slots_of(value)]
             yield from ((f".{name}", getattr(value, name, None)) for name in names)
-
-
-def _is_atom(value: Any) -> bool:
-    return isinstance(value, numbers.Number | str | bytes)
 
 
 def _has_bytes(tensor: torch.Tensor) -> bool:

@@ -162,6 +162,7 @@ def check(cluster, model, reported):
     assert cluster.log.head() is None
     failed = {run.failure for run in runs if run.failure is not None}
     assert failed <= {*reported, cluster.log.failure}, "A failure was never reported."
+    assert all(run.failure.undone for run in runs if run.results and run.failure)
     for failure in reported:
         justify(cluster, failure.error)
     check_model(runs, model)
@@ -171,7 +172,7 @@ def check_model(runs, model):
     """Each run that has results is in the model once, and was computed from those before it."""
     # As in plain PyTorch, an update stays if its step raised after it.
     optional = {run.key for run in runs if run.raises == "after" and run.synchronizes}
-    applied = [run for run in runs if run.results is not None]
+    applied = [run for run in runs if run.results is not None and run.failure is None]
     expected = [run.key for run in applied if run.key not in optional]
     if model is not None:
         assert [key for key in model if key not in optional] == expected, (model, expected)

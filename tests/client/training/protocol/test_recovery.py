@@ -98,6 +98,17 @@ def test_an_accumulation_is_replayed_from_its_start_and_keeps_its_first_results(
     assert [run.results for run in runs[:2]] == results
 
 
+def test_a_replay_that_fails_says_how_many_finished_runs_it_has_undone():
+    cluster = started()
+    runs = [cluster.submit(synchronizes=False) for _ in range(3)]
+    cluster.drive(Goal.DRAINED)
+    runs[1].raises = "before"
+    cluster.kill(cluster.workers[2])
+    assert cluster.fetch() is None
+    assert "the last 2 finished run(s) did not count" in cluster.log.take_failure().note
+    assert cluster.fetch() == (0,)
+
+
 def test_a_worker_joins_only_between_accumulations():
     cluster = started(2)
     cluster.submit(synchronizes=False)
