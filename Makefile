@@ -18,8 +18,8 @@ CORE_TESTS := $(addprefix tests/runtime/,devices collectives/control/test_servic
 		tensor/test_autograd.py tensor/test_kernels.py tensor/test_placement.py \
 		tensor/test_tensors.py functions/test_functions.py state \
 		collectives/test_collective_inputs.py collectives/test_reducer.py \
-		training/replica/exact/test_models.py training/replica/test_undo.py training/data \
-		training/strategies/test_mirrored.py checkpoint)
+		training/replica/exact/test_models.py training/replica/test_rollback.py \
+		training/data training/strategies/test_mirrored.py checkpoint)
 PROTOS := $(wildcard protos/opmesh_protos/v1/*.proto)
 RELEASED_PROTOS := protos/released.binpb
 PROTOC = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
