@@ -17,7 +17,6 @@ from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.per_replica import ReplicaLayout
 from opmesh._training.controller.run import PendingAnswer, Run
-from opmesh._training.protocol.actions import Cause
 from opmesh._training.protocol.messages import (
     Answer,
     RankAssignment,
@@ -30,6 +29,7 @@ from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.engine.metrics import RecoveryCause
 
 #: How often a wait looks at the answers so far, in seconds.
 POLL_SECONDS = 0.1
@@ -79,7 +79,7 @@ class ReplicaCalls:
         devices: Sequence[PeerDevice],
         ranks: Sequence[RankAssignment],
         committed: int,
-        cause: Cause | None,
+        cause: RecoveryCause | None,
     ) -> list[Any]:
         self._group = group = _GroupNotices(self.controller, ranks[0].key, devices)
         each = [(self.controller, rank, committed, cause) for rank in ranks]

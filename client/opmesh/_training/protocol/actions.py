@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Generic, Literal, NamedTuple
+from typing import Generic, NamedTuple
 
 from opmesh._training.protocol.replica_set import D
 from opmesh._training.protocol.run_log import R
-
-Cause = Literal["loss", "departure", "failure"]
+from opmesh_runtime.engine.metrics import RecoveryCause
 
 
 class Goal(enum.Enum):
@@ -71,7 +70,7 @@ class Reconfigure(NamedTuple, Generic[D]):
     #: The client has every result up to this step, so they need not go back further.
     committed: int
     #: For the count of recoveries.
-    cause: Cause | None
+    cause: RecoveryCause | None
 
 
 Action = (

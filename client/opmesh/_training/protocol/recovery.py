@@ -25,7 +25,6 @@ from opmesh._training.protocol.actions import (
     AskCoordinator,
     AwaitAnswers,
     AwaitWorkers,
-    Cause,
     CreateReplicas,
     Goal,
     Issue,
@@ -38,6 +37,7 @@ from opmesh._training.protocol.run_log import R, RunLog
 from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base.collective_errors import without_advice
 from opmesh_runtime.base.device_spec import short_task
+from opmesh_runtime.engine.metrics import RecoveryCause
 
 #: A run that was in flight at this many losses in a row is reported instead of tried again.
 MAX_FAILURES = 3
@@ -87,7 +87,7 @@ class _Reconfiguration(Generic[D]):
 
     #: The step that the replicas are asked for, and then the one that they have agreed on.
     step: int
-    cause: Cause | None
+    cause: RecoveryCause | None
     #: Until when a coordinator that is away is waited for.
     deadline: float
     #: Whether the coordinator is to be asked before anything else.
@@ -309,7 +309,9 @@ class RecoveryMachine(Generic[R, D]):
             # must not start a reconfiguration that they do not.
             self._fail(stopped, error)
             return None
-        cause: Cause | None = "failure" if stopped is not None or self._after_failure else None
+        cause: RecoveryCause | None = (
+            "failure" if stopped is not None or self._after_failure else None
+        )
         if replicas.losses():
             cause = "loss" if replicas.lost.keys() - replicas.draining.keys() else "departure"
         self._change = _Reconfiguration(
