@@ -54,10 +54,13 @@ class Context(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     LEASE_FIELD_NUMBER: builtins.int
     NAMESPACE_FIELD_NUMBER: builtins.int
+    HAS_PROJECT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Picked by the client, at random, and the same on every worker."""
     namespace: builtins.str
     """Contexts with one namespace share collective groups. The default is the context's own."""
+    has_project: builtins.bool
+    """On each worker, the context runs nothing until `Prepare` has given it its project."""
     @property
     def lease(self) -> google.protobuf.duration_pb2.Duration:
         """How long the context outlives the last sign of its client: an open stream, an RPC that names
@@ -70,9 +73,10 @@ class Context(google.protobuf.message.Message):
         id: builtins.int = ...,
         lease: google.protobuf.duration_pb2.Duration | None = ...,
         namespace: builtins.str = ...,
+        has_project: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "lease", b"lease", "namespace", b"namespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_project", b"has_project", "id", b"id", "lease", b"lease", "namespace", b"namespace"]) -> None: ...
 
 global___Context = Context
 

@@ -125,9 +125,17 @@ global___CloseContextRequest = CloseContextRequest
 class CloseContextResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    outputs: builtins.str
+    """The worker's folder that keeps the files which functions made or changed in their
+    `working_dir`. Empty if there are none.
+    """
     def __init__(
         self,
+        *,
+        outputs: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outputs", b"outputs"]) -> None: ...
 
 global___CloseContextResponse = CloseContextResponse
 

@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from opmesh_protos.v1 import project_pb2 as opmesh__protos_dot_v1_dot_project__pb2
 from opmesh_protos.v1 import worker_pb2 as opmesh__protos_dot_v1_dot_worker__pb2
 
 
@@ -33,6 +34,11 @@ class WorkerStub(object):
                 '/opmesh.v1.Worker/OpenContext',
                 request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenContextRequest.SerializeToString,
                 response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenContextResponse.FromString,
+                )
+        self.Prepare = channel.stream_stream(
+                '/opmesh.v1.Worker/Prepare',
+                request_serializer=opmesh__protos_dot_v1_dot_project__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=opmesh__protos_dot_v1_dot_project__pb2.PrepareResponse.FromString,
                 )
         self.CloseContext = channel.unary_unary(
                 '/opmesh.v1.Worker/CloseContext',
@@ -106,6 +112,23 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prepare(self, request_iterator, context):
+        """Gives a context its project. The caller sends a manifest, learns which files are missing, and
+        sends those. The stream ends once the project is ready.
+
+        Order: none. A context with `has_project` runs nothing until then.
+        Blocking: until the files are in place and the packages are installed. Cancelling the RPC
+        stops that, and the context goes on waiting for another `Prepare`.
+        Retry: safe. Files that have come are not asked for again. A context keeps its first project.
+        Status: INVALID_ARGUMENT for a malformed manifest, or content that does not match it;
+        RESOURCE_EXHAUSTED past a limit, or if the disk is full; FAILED_PRECONDITION if the context
+        has ended, the cache cannot be written, or pip fails; UNAVAILABLE if this is not the
+        incarnation asked for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CloseContext(self, request, context):
         """Cancels a context's work and frees all that it holds. Its id cannot be used again.
 
@@ -148,6 +171,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.OpenContext,
                     request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenContextRequest.FromString,
                     response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenContextResponse.SerializeToString,
+            ),
+            'Prepare': grpc.stream_stream_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=opmesh__protos_dot_v1_dot_project__pb2.PrepareRequest.FromString,
+                    response_serializer=opmesh__protos_dot_v1_dot_project__pb2.PrepareResponse.SerializeToString,
             ),
             'CloseContext': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseContext,
@@ -234,6 +262,23 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Worker/OpenContext',
             opmesh__protos_dot_v1_dot_worker__pb2.OpenContextRequest.SerializeToString,
             opmesh__protos_dot_v1_dot_worker__pb2.OpenContextResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Prepare(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/opmesh.v1.Worker/Prepare',
+            opmesh__protos_dot_v1_dot_project__pb2.PrepareRequest.SerializeToString,
+            opmesh__protos_dot_v1_dot_project__pb2.PrepareResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
