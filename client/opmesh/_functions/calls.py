@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -24,7 +23,7 @@ from opmesh._session.peer import Handle, PeerDevice, Use
 from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import remote, special_ops
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError, OpmeshError
 from opmesh_runtime.base.promise import CancelToken, Promise, check_cancelled, current_token
 from opmesh_runtime.compat.dispatch import may_be_recomputed
@@ -117,7 +116,7 @@ class Call:
         return self._wait(math.inf, math.inf)
 
     def run_outside_lanes(self, timeout: float) -> Any:
-        deadline = time.monotonic() + timeout
+        deadline = clock.now() + timeout
         self._check_tokens()
         self.device.peer.check()
         executor, arguments = current_executor(), self._arguments
@@ -126,9 +125,9 @@ class Call:
         if executor._wait_limit is not None:
             marks = [(lane, executor._wait_limit.clamp(lane, at)) for lane, at in marks]
         ready = [lane.reached(at) for lane, at in marks if at > lane.done]
-        if all(request.wait(deadline - time.monotonic()) for request in ready):
+        if all(clock.wait(request, deadline - clock.now()) for request in ready):
             self._send(arguments, lambda item: self.device.peer.link.request(item, self._request))
-        return self._wait(deadline - time.monotonic(), timeout)
+        return self._wait(deadline - clock.now(), timeout)
 
     def read(self) -> Any:
         """The result of a call that has settled. An error is raised, and so reported."""
@@ -291,7 +290,7 @@ class Call:
 
     def _wait(self, left: float, timeout: float) -> Any:
         try:
-            if not self.settled.wait(left):
+            if not clock.wait(self.settled, left):
                 self.cancel(
                     DeadlineExceededError(
                         f"{self.name} on {self.device.name} did not finish in {timeout:g} s, and "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
 from opmesh._tensor.transfer import fetch
-from opmesh_runtime.base import threads
+from opmesh_runtime.base import clock, threads
 from opmesh_runtime.base.errors import CancelledError, DeadlineExceededError
 from opmesh_runtime.base.promise import Promise
 
@@ -50,7 +50,7 @@ class Future(Generic[T]):
 
         After `timeout` seconds it raises DeadlineExceededError, and the call goes on.
         """
-        if not self._call.settled.wait(seconds(timeout)):
+        if not clock.wait(self._call.settled, seconds(timeout)):
             raise DeadlineExceededError(
                 f"{self._call.name} on {self._call.device.name} has not finished in {timeout:g} s. "
                 "Wait again, or cancel it."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import threading
-import time
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ from opmesh._training.controller.controller import TrainingController
 from opmesh._training.controller.device_selector import JobSelector
 from opmesh._training.controller.watchdog import StallPolicy, stack_of
 from opmesh._training.protocol.recovery import MAX_FAILURES
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     CancelledError,
@@ -220,7 +219,7 @@ class Dispatcher:
         running, call.running, call.stall = call.running, None, None
         if not isinstance(outcome, OpmeshError):
             assert running is not None
-            self._stalls.finished(call.name, time.monotonic() - running[1])
+            self._stalls.finished(call.name, clock.now() - running[1])
             call.arguments = None
             call.settled.resolve(outcome)
         elif call.token.error is not None:
@@ -261,9 +260,9 @@ class Dispatcher:
         if self._workers or not self._queue:
             self._no_worker_since = None
         elif self._no_worker_since is None:
-            self._no_worker_since = time.monotonic()
+            self._no_worker_since = clock.now()
             _log.warning("The scheduler has no worker, and waits up to %g s for one.", timeout)
-        elif time.monotonic() > self._no_worker_since + timeout:
+        elif clock.now() > self._no_worker_since + timeout:
             call = self._queue.popleft()
             call.failures_seen, self._no_worker_since = self._failures_seen, None
             message = f"No worker came in {timeout:g} s. Start one, and schedule {call.name} again."
@@ -285,7 +284,7 @@ class Dispatcher:
         if call.running is None or call.stall == "ended":
             return
         (sent, since), timeout = call.running, self._controller.options.timeout
-        seconds = time.monotonic() - since
+        seconds = clock.now() - since
         if seconds >= timeout:
             call.stall = "ended"
             threads.spawn(lambda: _time_out(call, device, sent, timeout), "opmesh-scheduled-stall")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, cast
@@ -27,7 +26,7 @@ from opmesh._training.controller.per_replica import (
     Scattered,
 )
 from opmesh._training.replica import results
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import clock, error_codec
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import CancelToken, Promise, current_token
@@ -179,7 +178,7 @@ class SchedulerWorker:
             for argument in arguments.per_replica:
                 argument._await()
             current_token.set(call.token)
-            call.running = None, time.monotonic()
+            call.running = None, clock.now()
             return self._run(call, arguments, alive)
         except BaseException as exception:
             return _as_error(exception, call)
@@ -194,7 +193,7 @@ class SchedulerWorker:
         with arguments.modes():
             args = (request, call.attempt, alive, call.resource, call.retry_cause)
             sent = Call(arguments.function, args, {}, self.device)
-            call.running = sent, time.monotonic()
+            call.running = sent, clock.now()
             try:
                 packed = sent.run_outside_lanes(math.inf)
             except BaseException:

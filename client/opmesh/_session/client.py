@@ -19,7 +19,7 @@ from opmesh._session.peer import OBJECT, Handle, Peer, PeerDevice, Storage
 from opmesh._session.settings import settings
 from opmesh._session.user_code import BaseUnpickler
 from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.promise import Promise
@@ -84,6 +84,9 @@ class Client:
                 peers[link] = Peer(self, link)
                 if self.context.seed is not None:
                     link.send(worker_pb2.Item(seed=self.context.seed))
+                for id, serial, left in clock.pauses():
+                    pause = worker_pb2.Pause(client=id, serial=serial, seconds=round(left))
+                    link.send(worker_pb2.Item(pause=pause))
             self._peers = peers
             self._forget_heard_losses()
             start, self._sweeping = not self._sweeping, True

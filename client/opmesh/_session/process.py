@@ -17,7 +17,7 @@ from opmesh._session.client import Client
 from opmesh._session.executor import settle
 from opmesh._session.settings import settings
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.base.ids import random_id
@@ -125,7 +125,7 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
     peers = closing.peers()
     requests = [peer.link.request(worker_pb2.Item(sync=worker_pb2.Sync())) for peer in peers]
     for peer, request in zip(peers, requests, strict=True):
-        if not request.wait(_WARN_AFTER_SECONDS):
+        if not clock.wait(request, _WARN_AFTER_SECONDS):
             _log.warning("Waiting for work on %s to finish. Ctrl-C drops it.", peer.link.peer.task)
             request.wait()
     lost = [lane for lane, at in list(closing.lost_calls.items()) if lane.heard < at]

@@ -364,6 +364,7 @@ class Item(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
     lane: builtins.int
     """The lane to run in, or 0 to act on arrival. Each kind says which it allows."""
     request: builtins.int
@@ -436,6 +437,8 @@ class Item(google.protobuf.message.Message):
 
     @property
     def leaving(self) -> global___Leaving: ...
+    @property
+    def pause(self) -> global___Pause: ...
     def __init__(
         self,
         *,
@@ -470,10 +473,11 @@ class Item(google.protobuf.message.Message):
         trace: opmesh_protos.v1.trace_pb2.TraceControl | None = ...,
         offer: opmesh_protos.v1.common_pb2.SharedSegment | None = ...,
         leaving: global___Leaving | None = ...,
+        pause: global___Pause | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "put", b"put", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "lane", b"lane", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "put", b"put", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "request", b"request", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["reply", "open_lane", "close_lane", "operation", "run", "put", "fetch", "send", "receive", "collective", "replay", "call", "sync", "wait_for", "release", "seed", "signature", "function", "chunk", "delivery", "retain", "cancel", "reported", "output", "collective_control", "eras", "trace", "offer", "leaving"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "lane", b"lane", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "request", b"request", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["reply", "open_lane", "close_lane", "operation", "run", "put", "fetch", "send", "receive", "collective", "replay", "call", "sync", "wait_for", "release", "seed", "signature", "function", "chunk", "delivery", "retain", "cancel", "reported", "output", "collective_control", "eras", "trace", "offer", "leaving", "pause"] | None: ...
 
 global___Item = Item
 
@@ -1219,6 +1223,33 @@ class Leaving(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Leaving = Leaving
+
+@typing.final
+class Pause(google.protobuf.message.Message):
+    """A client is in its debugger, so the receiver's timeouts stand still. The receiver passes it on
+    along its other links. It replaces that client's last pause, unless `serial` is no higher.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    client: builtins.int
+    """The id of the client's context."""
+    serial: builtins.int
+    seconds: builtins.int
+    """How long it lasts unless it is renewed. With 0, time goes on."""
+    def __init__(
+        self,
+        *,
+        client: builtins.int = ...,
+        serial: builtins.int = ...,
+        seconds: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "seconds", b"seconds", "serial", b"serial"]) -> None: ...
+
+global___Pause = Pause
 
 @typing.final
 class Reported(google.protobuf.message.Message):

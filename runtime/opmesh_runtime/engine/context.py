@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
+from opmesh_runtime.base import clock
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from opmesh_runtime.base.promise import CancelToken, Promise
 from opmesh_runtime.collectives.control.process import EraTracker
@@ -111,7 +112,17 @@ class Context:
         if self.eras.learn(news):
             self.links.broadcast(worker_pb2.Item(eras=self.eras.state), but=source)
 
+    def learn_pause(self, news: worker_pb2.Pause, source: Link | None = None) -> None:
+        """Stops or starts the clock of timeouts, here and on every engine of the namespace."""
+        if clock.pause(news.client, news.serial, news.seconds):
+            for context in self.engine.contexts():
+                if context.namespace == self.namespace:
+                    context.links.broadcast(worker_pb2.Item(pause=news), but=source)
+
     def close(self, error: FailedPreconditionError | UnavailableError) -> None:
+        for client, serial, _ in clock.pauses():
+            if client == self.id:
+                self.learn_pause(worker_pb2.Pause(client=client, serial=serial + 1))
         self.links.close(error)
         self.token.cancel(error)
         self.engine.collectives.context_closed(self)

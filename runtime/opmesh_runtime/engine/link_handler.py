@@ -342,6 +342,10 @@ class LinkHandler:
         self._context.learn_eras(item.eras, self._link)
         self._link.reply(item.request)
 
+    def _on_pause(self, item: worker_pb2.Item) -> None:
+        self._context.learn_pause(item.pause, self._link)
+        self._link.reply(item.request)
+
     def _on_trace(self, item: worker_pb2.Item) -> None:
         reply = functools.partial(self._link.reply, item.request)
         self._context.tracing.handle(item.trace, lambda done: reply(worker_pb2.Reply(trace=done)))

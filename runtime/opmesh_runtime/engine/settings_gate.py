@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
+from opmesh_runtime.base import clock
 from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled, thread_state
 from opmesh_runtime.compat import torch_settings
 
@@ -121,10 +121,10 @@ class SettingsGate:
             torch_settings.write(values, present)
 
     def _await(self, ready: Callable[[], bool], name: str) -> None:
-        deadline = time.monotonic() + _QUIET_SECONDS
+        deadline = clock.now() + _QUIET_SECONDS
         while not ready():
             check_cancelled()
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 deadline += 10 * _QUIET_SECONDS
                 _log.warning(
                     "%s waits for %s, whose caller has other PyTorch settings, such as the default "

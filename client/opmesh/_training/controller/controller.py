@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import logging
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +28,7 @@ from opmesh._training.replica import drift, service
 from opmesh._training.replica.mirrored_state import MirroredState
 from opmesh._training.replica.state import ReplicaState
 from opmesh_protos.v1.common_pb2 import Error
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import clock, error_codec
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
 from opmesh_runtime.engine.randomness import RandomStream
@@ -210,7 +209,7 @@ class TrainingController:
         try:
             while True:
                 self._observe()
-                action = machine.poll(goal, time.monotonic())
+                action = machine.poll(goal, clock.now())
                 self._log_notices()
                 if action is None:
                     return
@@ -255,7 +254,7 @@ class TrainingController:
                 replies = calls.call(service.create, devices, each)
                 let_go = functools.partial(_let_go, weakref.ref(self))
                 try:
-                    machine.on_created(action, replies, time.monotonic())
+                    machine.on_created(action, replies, clock.now())
                 finally:  # Afterwards, since `_let_go` may begin at once, and looks at the members.
                     for device in devices:
                         if options.elastic and device in self._replicas.members:

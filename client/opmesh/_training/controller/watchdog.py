@@ -21,7 +21,7 @@ from opmesh._training.controller.run import PendingAnswer, Run
 from opmesh._training.protocol.messages import StepDone, StepStatus
 from opmesh._training.protocol.run_log import RunLog
 from opmesh._training.replica import service
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     CancelledError,
@@ -79,11 +79,12 @@ class Watchdog:
                     self._awake = False
                     return
             if (key := (id(head[0]), head[0].number, id(head[1][0].settled))) != watched:
-                watched, since, reported, suspected = key, time.monotonic() - _TICK, 0.0, 0.0
-            waited = time.monotonic() - since
+                watched, since, reported = key, clock.now() - _TICK, 0.0
+                suspected = time.monotonic() - _TICK  # Waiters are freed in a debugger too.
+            waited = clock.now() - since
             try:
-                if waited > suspected + _SUSPICION_SECONDS and self._free_waiters(*head):
-                    suspected = waited
+                if time.monotonic() > suspected + _SUSPICION_SECONDS and self._free_waiters(*head):
+                    suspected = time.monotonic()
                 reported = self._look(*head, waited, reported)
             except Exception:
                 with self._lock:

@@ -31,7 +31,7 @@ from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state import ReplicaState
 from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.step import ReplicaCache, Step
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import clock, error_codec
 from opmesh_runtime.base.errors import AbortedError, FailedPreconditionError, OpmeshError
 from opmesh_runtime.base.threads import frame_of
 from opmesh_runtime.engine.randomness import RandomStream
@@ -274,13 +274,13 @@ class ActiveRun:
         self.aborted: OpmeshError | None = None
         #: Whether an optimizer was at work when it ended.
         self.updating = False
-        self.thread, self._started = threading.get_ident(), time.monotonic()
+        self.thread, self._started = threading.get_ident(), clock.now()
         self._lock = threading.Lock()  # Guards `_over`, which one thread gets to set.
         self._over = False
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._started
+        return clock.now() - self._started
 
     def status(self) -> StepStatus | None:
         stack = format_stack(frame_of(self.thread))

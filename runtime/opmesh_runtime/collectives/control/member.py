@@ -19,7 +19,7 @@ from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
-from opmesh_runtime.base import error_codec, threads
+from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.collective_errors import listing, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, current_token, on_cancel
@@ -208,7 +208,7 @@ def _try_fast_path(
 
     def check() -> None:
         negotiation.check_before_announcing(call, formed)
-        if time.monotonic() >= call.deadline:
+        if clock.now() >= call.deadline:
             raise call.timeout_error(
                 f"on {call.device} for a member that stopped just as all had issued it. "
                 "Check that their processes are running, or raise `timeout`.",
@@ -222,7 +222,7 @@ def _try_fast_path(
 def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> Tensor:
     communicator = call.connect(contribution.response, formed)
     launched = communicator.contribute(contribution)
-    deadline = max(call.deadline, time.monotonic() + member_call.ANSWER_GRACE)
+    deadline = max(call.deadline, clock.now() + member_call.ANSWER_GRACE)
     blame_deadline = math.inf
     while True:
         if launched.wait(WAIT_SLICE):
@@ -246,7 +246,7 @@ def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> 
             blame_deadline = min(blame_deadline, now + BLAME_GRACE)
             if now >= blame_deadline:
                 call.report_fault(_transport_failure(call, formed, cause), breaks=False)
-        elif now >= deadline:
+        elif clock.now() >= deadline:
             raise call.timeout_error(
                 f"on {call.device} for data from {listing(_peers(call, formed))}, "
                 "though every member has issued it. Check the network, or raise `timeout`.",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Withdrawal
 from opmesh_protos.v1.report_pb2 import WaitReport
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import clock, error_codec
 from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name, timed_out
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, check_cancelled, current_token
@@ -51,6 +51,8 @@ class MemberCall:
         self.spec = spec
         self.timeout = timeout_of(spec)
         self.started = time.monotonic()
+        #: On `clock`, as are all its deadlines.
+        self.deadline = clock.now() + self.timeout
         #: These two are set as the group has formed, and as the instance has been agreed.
         self.formed: FormedGroup | None = None
         self.communicator = 0
@@ -65,17 +67,13 @@ class MemberCall:
         return spec_name(self.spec)
 
     @property
-    def deadline(self) -> float:
-        return self.started + self.timeout
-
-    @property
     def abort(self) -> OpmeshError | None:
         return self.caller.eras.abort_of(self.spec.era)
 
     @property
     def may_be_awaited(self) -> bool:
         """Whether others could still wait for it, after it has given up."""
-        return self.caller.id in self.namespace.callers and time.monotonic() < self.deadline
+        return self.caller.id in self.namespace.callers and clock.now() < self.deadline
 
     def check(self) -> None:
         """Raises if the call must end: on a cancellation, an abort, a loss or a cut link."""
@@ -105,9 +103,9 @@ class MemberCall:
         return self.namespace.communicator(response, formed)
 
     def wait_until(self, promise: Promise[Any], deadline: float) -> bool:
-        while not promise.wait(min(WAIT_SLICE, deadline - time.monotonic())):
+        while not promise.wait(min(WAIT_SLICE, deadline - clock.now())):
             self.check()
-            if time.monotonic() >= deadline:
+            if clock.now() >= deadline:
                 return False
         return True
 
@@ -139,7 +137,7 @@ class MemberCall:
             withdrawal = Withdrawal(ticket=ticket)
             withdrawal.waited.FromNanoseconds(round(self.timeout * 1e9))
             withdraw(withdrawal)
-            return self.wait_until(promise, time.monotonic() + ANSWER_GRACE)
+            return self.wait_until(promise, clock.now() + ANSWER_GRACE)
         except BaseException as error:
             give_up(error)
             if linger:
