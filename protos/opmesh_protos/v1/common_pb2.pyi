@@ -26,6 +26,8 @@ class Endpoint(google.protobuf.message.Message):
     TASK_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    SUPERVISOR_FIELD_NUMBER: builtins.int
     task: builtins.str
     """For example "/job:worker/replica:0/task:0". A client is "/job:localhost/replica:0/task:0"."""
     address: builtins.str
@@ -34,14 +36,22 @@ class Endpoint(google.protobuf.message.Message):
     """Random, and new whenever the process starts or gives up its state, so that a restart is never
     mistaken for the old process.
     """
+    context: builtins.int
+    """A worker runs each context in a process of its own, which has an incarnation of its own. For
+    such a process, these are its context's id and its worker's incarnation. It ends with that one.
+    An endpoint without them stands for the worker's process of whichever context uses it.
+    """
+    supervisor: builtins.int
     def __init__(
         self,
         *,
         task: builtins.str = ...,
         address: builtins.str = ...,
         incarnation: builtins.int = ...,
+        context: builtins.int = ...,
+        supervisor: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "incarnation", b"incarnation", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "context", b"context", "incarnation", b"incarnation", "supervisor", b"supervisor", "task", b"task"]) -> None: ...
 
 global___Endpoint = Endpoint
 
@@ -55,12 +65,15 @@ class Context(google.protobuf.message.Message):
     LEASE_FIELD_NUMBER: builtins.int
     NAMESPACE_FIELD_NUMBER: builtins.int
     HAS_PROJECT_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Picked by the client, at random, and the same on every worker."""
     namespace: builtins.str
     """Contexts with one namespace share collective groups. The default is the context's own."""
     has_project: builtins.bool
     """On each worker, the context runs nothing until `Prepare` has given it its project."""
+    client: builtins.str
+    """Tells people which program this is, like "train.py, pid 4321 on laptop"."""
     @property
     def lease(self) -> google.protobuf.duration_pb2.Duration:
         """How long the context outlives the last sign of its client: an open stream, an RPC that names
@@ -74,9 +87,10 @@ class Context(google.protobuf.message.Message):
         lease: google.protobuf.duration_pb2.Duration | None = ...,
         namespace: builtins.str = ...,
         has_project: builtins.bool = ...,
+        client: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["has_project", b"has_project", "id", b"id", "lease", b"lease", "namespace", b"namespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "has_project", b"has_project", "id", b"id", "lease", b"lease", "namespace", b"namespace"]) -> None: ...
 
 global___Context = Context
 

@@ -8,8 +8,7 @@ three streams are meant to stay open, and callers open them again when they brea
 longer than its liveness timeout after it starts, it is *recovering*: it counts the workers in
 its state file as alive, and waits for them and for clients to come back. It also recovers after
 it has been frozen or cut off: streams that break then are its own fault, and nothing ends before
-their callers have had that long to open them again. A worker whose port answers although its
-`Identify` does not is holding the GIL, and is waited for as long as that lasts.
+their callers have had that long to open them again.
 
 Every RPC ends with UNAVAILABLE when the coordinator stops.
 """
@@ -159,6 +158,7 @@ class Task(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
     OWN_ADDRESS_FIELD_NUMBER: builtins.int
+    EXITS_FIELD_NUMBER: builtins.int
     alive: builtins.bool
     reason: builtins.str
     """If it is not alive, why: a clause such as "its connection to the coordinator closed"."""
@@ -173,6 +173,10 @@ class Task(google.protobuf.message.Message):
 
     @property
     def versions(self) -> opmesh_protos.v1.common_pb2.Versions: ...
+    @property
+    def exits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessExits]:
+        """As its worker last reported them. They are not stored."""
+
     def __init__(
         self,
         *,
@@ -183,11 +187,74 @@ class Task(google.protobuf.message.Message):
         reason: builtins.str = ...,
         process: builtins.int = ...,
         own_address: builtins.str = ...,
+        exits: collections.abc.Iterable[global___ProcessExits] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint", "versions", b"versions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alive", b"alive", "devices", b"devices", "endpoint", b"endpoint", "own_address", b"own_address", "process", b"process", "reason", b"reason", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alive", b"alive", "devices", b"devices", "endpoint", b"endpoint", "exits", b"exits", "own_address", b"own_address", "process", b"process", "reason", b"reason", "versions", b"versions"]) -> None: ...
 
 global___Task = Task
+
+@typing.final
+class ProcessExits(google.protobuf.message.Message):
+    """The processes of one context that have ended on one worker."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    context: builtins.int
+    count: builtins.int
+    """How many. Each one's incarnation follows from the worker's, the context, and its number."""
+    reason: builtins.str
+    """How the last one ended: a clause, and then its last lines of output."""
+    closed: builtins.bool
+    """The last one ended with its context. Only a context with a namespace is listed for that."""
+    def __init__(
+        self,
+        *,
+        context: builtins.int = ...,
+        count: builtins.int = ...,
+        reason: builtins.str = ...,
+        closed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "context", b"context", "count", b"count", "reason", b"reason"]) -> None: ...
+
+global___ProcessExits = ProcessExits
+
+@typing.final
+class ReportExitsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    EXITS_FIELD_NUMBER: builtins.int
+    @property
+    def endpoint(self) -> opmesh_protos.v1.common_pb2.Endpoint:
+        """The worker's."""
+
+    @property
+    def exits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessExits]: ...
+    def __init__(
+        self,
+        *,
+        endpoint: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
+        exits: collections.abc.Iterable[global___ProcessExits] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "exits", b"exits"]) -> None: ...
+
+global___ReportExitsRequest = ReportExitsRequest
+
+@typing.final
+class ReportExitsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportExitsResponse = ReportExitsResponse
 
 @typing.final
 class StateHead(google.protobuf.message.Message):
@@ -449,6 +516,7 @@ class WatchResponse(google.protobuf.message.Message):
     POLLS_FIELD_NUMBER: builtins.int
     ROLL_CALL_FIELD_NUMBER: builtins.int
     MUTUAL_TLS_FIELD_NUMBER: builtins.int
+    LIVENESS_TIMEOUT_FIELD_NUMBER: builtins.int
     snapshot: builtins.bool
     """`tasks` holds every task, not just those that changed."""
     recovering: builtins.bool
@@ -463,6 +531,8 @@ class WatchResponse(google.protobuf.message.Message):
     """
     mutual_tls: builtins.bool
     """The coordinator asks its callers for a TLS certificate. By default, workers do as it does."""
+    liveness_timeout: builtins.float
+    """The coordinator's, in seconds. A worker gives up a process that has been stopped for as long."""
     @property
     def revision(self) -> global___Revision: ...
     @property
@@ -490,9 +560,10 @@ class WatchResponse(google.protobuf.message.Message):
         polls: collections.abc.Iterable[builtins.int] | None = ...,
         roll_call: builtins.bool = ...,
         mutual_tls: builtins.bool = ...,
+        liveness_timeout: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["revision", b"revision"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device_filters", b"device_filters", "mutual_tls", b"mutual_tls", "polls", b"polls", "recovering", b"recovering", "removed", b"removed", "revision", b"revision", "roll_call", b"roll_call", "snapshot", b"snapshot", "tasks", b"tasks", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_filters", b"device_filters", "liveness_timeout", b"liveness_timeout", "mutual_tls", b"mutual_tls", "polls", b"polls", "recovering", b"recovering", "removed", b"removed", "revision", b"revision", "roll_call", b"roll_call", "snapshot", b"snapshot", "tasks", b"tasks", "version", b"version"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 

@@ -24,6 +24,11 @@ class CoordinatorStub(object):
                 request_serializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ResignRequest.SerializeToString,
                 response_deserializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ResignResponse.FromString,
                 )
+        self.ReportExits = channel.unary_unary(
+                '/opmesh.v1.Coordinator/ReportExits',
+                request_serializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsRequest.SerializeToString,
+                response_deserializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsResponse.FromString,
+                )
         self.Watch = channel.unary_stream(
                 '/opmesh.v1.Coordinator/Watch',
                 request_serializer=opmesh__protos_dot_v1_dot_coordinator__pb2.WatchRequest.SerializeToString,
@@ -98,6 +103,17 @@ class CoordinatorServicer(object):
 
         Order: it applies to the stream that is open now. Blocking: no.
         Retry: safe, and an unknown process is no error. Status: none of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportExits(self, request, context):
+        """Says which of a worker's context processes have ended, for its watchers to hear. The worker
+        sends the whole list after each change, and whenever it has registered again.
+
+        Order: follows every change that was acknowledged before the call. Blocking: no.
+        Retry: safe, and an incarnation that is not alive is no error. Status: none of its own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,6 +234,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ResignRequest.FromString,
                     response_serializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ResignResponse.SerializeToString,
             ),
+            'ReportExits': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportExits,
+                    request_deserializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsRequest.FromString,
+                    response_serializer=opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsResponse.SerializeToString,
+            ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=opmesh__protos_dot_v1_dot_coordinator__pb2.WatchRequest.FromString,
@@ -304,6 +325,23 @@ class Coordinator(object):
         return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Coordinator/Resign',
             opmesh__protos_dot_v1_dot_coordinator__pb2.ResignRequest.SerializeToString,
             opmesh__protos_dot_v1_dot_coordinator__pb2.ResignResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportExits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Coordinator/ReportExits',
+            opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsRequest.SerializeToString,
+            opmesh__protos_dot_v1_dot_coordinator__pb2.ReportExitsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -32,8 +32,11 @@ class EngineReport(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
     CALLS_FIELD_NUMBER: builtins.int
+    PROCESSES_FIELD_NUMBER: builtins.int
     process_bytes: builtins.int
-    """The resident memory of its process."""
+    """The resident memory of its process. A worker adds that of its contexts' processes, and the
+    lists below are those of all of them.
+    """
     @property
     def endpoint(self) -> opmesh_protos.v1.common_pb2.Endpoint:
         """A client's incarnation is its context's id."""
@@ -52,6 +55,8 @@ class EngineReport(google.protobuf.message.Message):
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallReport]:
         """The calls that have run for 5 s or more: 32 at most, the longest first."""
 
+    @property
+    def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessReport]: ...
     def __init__(
         self,
         *,
@@ -61,11 +66,57 @@ class EngineReport(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___GroupReport] | None = ...,
         waits: collections.abc.Iterable[global___WaitReport] | None = ...,
         calls: collections.abc.Iterable[global___CallReport] | None = ...,
+        processes: collections.abc.Iterable[global___ProcessReport] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "contexts", b"contexts", "endpoint", b"endpoint", "groups", b"groups", "process_bytes", b"process_bytes", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "contexts", b"contexts", "endpoint", b"endpoint", "groups", b"groups", "process_bytes", b"process_bytes", "processes", b"processes", "waits", b"waits"]) -> None: ...
 
 global___EngineReport = EngineReport
+
+@typing.final
+class ProcessReport(google.protobuf.message.Message):
+    """One context's process on a worker. The worker knows all but `stacks` without asking it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    ANSWERED_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    client: builtins.str
+    """As in `Context`."""
+    pid: builtins.int
+    """As the worker's host or container knows it."""
+    bytes: builtins.int
+    """Its resident memory."""
+    answered: builtins.bool
+    """False if it holds the GIL, or is stopped. Its groups and waits are then missing."""
+    stacks: builtins.str
+    """For people."""
+    @property
+    def endpoint(self) -> opmesh_protos.v1.common_pb2.Endpoint: ...
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallReport]:
+        """Every call that it is running, the longest first, with no stack."""
+
+    def __init__(
+        self,
+        *,
+        endpoint: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
+        client: builtins.str = ...,
+        pid: builtins.int = ...,
+        bytes: builtins.int = ...,
+        running: collections.abc.Iterable[global___CallReport] | None = ...,
+        answered: builtins.bool = ...,
+        stacks: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "bytes", b"bytes", "client", b"client", "endpoint", b"endpoint", "pid", b"pid", "running", b"running", "stacks", b"stacks"]) -> None: ...
+
+global___ProcessReport = ProcessReport
 
 @typing.final
 class CallReport(google.protobuf.message.Message):
@@ -186,11 +237,14 @@ class WaitReport(google.protobuf.message.Message):
     STAGE_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     context: builtins.int
     device: builtins.str
     """A full name."""
     stage: global___WaitReport.Stage.ValueType
+    incarnation: builtins.int
+    """That of the process which waits."""
     @property
     def spec(self) -> opmesh_protos.v1.collective_pb2.CollectiveSpec: ...
     @property
@@ -209,8 +263,9 @@ class WaitReport(google.protobuf.message.Message):
         stage: global___WaitReport.Stage.ValueType = ...,
         group: opmesh_protos.v1.collective_pb2.Group | None = ...,
         waited: google.protobuf.duration_pb2.Duration | None = ...,
+        incarnation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group", "spec", b"spec", "waited", b"waited"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "device", b"device", "group", b"group", "namespace", b"namespace", "spec", b"spec", "stage", b"stage", "waited", b"waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "device", b"device", "group", b"group", "incarnation", b"incarnation", "namespace", b"namespace", "spec", b"spec", "stage", b"stage", "waited", b"waited"]) -> None: ...
 
 global___WaitReport = WaitReport

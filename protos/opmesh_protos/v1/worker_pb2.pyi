@@ -5,9 +5,12 @@ The worker's service, and the items that travel between engines.
 
 An engine owns one task's devices. It keeps each client's state in a *context*, and runs work in
 *lanes*: a lane is an ordered queue on one device, and lanes do not wait for each other unless
-an item says so. A *link* joins two engines within one context. It is carried by one `Enqueue`
-stream at a time, and both ends may send any item, which is how a worker reaches a client that
-it cannot dial.
+an item says so. A *link* joins two engines within one context. It is carried by one stream at a
+time, and both ends may send any item, which is how a worker reaches a client that it cannot dial.
+
+A worker gives each context a process of its own, with its own engine. If that process dies, what
+needed it fails with UNAVAILABLE, which says how it died. The context stays open with nothing in
+it, and its next use starts another process.
 
 A caller that can reach only the coordinator may send any of these RPCs there, with the header
 `opmesh-relay-to` set to a task's full name, such as "/job:worker/replica:0/task:0". The answer
@@ -24,11 +27,82 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import opmesh_protos.v1.collective_pb2
 import opmesh_protos.v1.common_pb2
+import opmesh_protos.v1.report_pb2
 import opmesh_protos.v1.tensor_pb2
 import opmesh_protos.v1.trace_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class OpenLinkRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HELLO_FIELD_NUMBER: builtins.int
+    @property
+    def hello(self) -> global___Hello: ...
+    def __init__(
+        self,
+        *,
+        hello: global___Hello | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hello", b"hello"]) -> None: ...
+
+global___OpenLinkRequest = OpenLinkRequest
+
+@typing.final
+class OpenLinkResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    ticket: builtins.bytes
+    """Each has 16 bytes, and works once."""
+    secret: builtins.bytes
+    def __init__(
+        self,
+        *,
+        ticket: builtins.bytes = ...,
+        secret: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["secret", b"secret", "ticket", b"ticket"]) -> None: ...
+
+global___OpenLinkResponse = OpenLinkResponse
+
+@typing.final
+class GetStacksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: builtins.int
+    context: builtins.int
+    """If not 0, only this context's process."""
+    def __init__(
+        self,
+        *,
+        context: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context"]) -> None: ...
+
+global___GetStacksRequest = GetStacksRequest
+
+@typing.final
+class GetStacksResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROCESSES_FIELD_NUMBER: builtins.int
+    @property
+    def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opmesh_protos.v1.report_pb2.ProcessReport]:
+        """Their `stacks` are filled in."""
+
+    def __init__(
+        self,
+        *,
+        processes: collections.abc.Iterable[opmesh_protos.v1.report_pb2.ProcessReport] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["processes", b"processes"]) -> None: ...
+
+global___GetStacksResponse = GetStacksResponse
 
 @typing.final
 class IdentifyRequest(google.protobuf.message.Message):
@@ -298,6 +372,7 @@ class Hello(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
     link: builtins.int
     """From the caller: a random id, with which the link can be resumed on another stream within the
     lease. With 0, the link ends with the stream and its frames need no numbers.
@@ -305,7 +380,7 @@ class Hello(google.protobuf.message.Message):
     resume: builtins.bool
     """From the caller: the link has been open before, and must not be made anew."""
     incarnation: builtins.int
-    """From the caller: the incarnation that it means to reach, or 0 for any."""
+    """From the caller: the worker's incarnation that it means to reach, or 0 for any."""
     @property
     def context(self) -> opmesh_protos.v1.common_pb2.Context:
         """From the caller: the context, which is opened if need be."""
@@ -314,6 +389,12 @@ class Hello(google.protobuf.message.Message):
     def sender(self) -> opmesh_protos.v1.common_pb2.Endpoint: ...
     @property
     def versions(self) -> opmesh_protos.v1.common_pb2.Versions: ...
+    @property
+    def target(self) -> opmesh_protos.v1.common_pb2.Endpoint:
+        """From the caller: the process that it means to reach. The default is the context's present one.
+        Another context's serves the link within its own context, for a group or a published function.
+        """
+
     def __init__(
         self,
         *,
@@ -323,9 +404,10 @@ class Hello(google.protobuf.message.Message):
         incarnation: builtins.int = ...,
         sender: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
         versions: opmesh_protos.v1.common_pb2.Versions | None = ...,
+        target: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["context", b"context", "sender", b"sender", "versions", b"versions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "incarnation", b"incarnation", "link", b"link", "resume", b"resume", "sender", b"sender", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["context", b"context", "sender", b"sender", "target", b"target", "versions", b"versions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "incarnation", b"incarnation", "link", b"link", "resume", b"resume", "sender", b"sender", "target", b"target", "versions", b"versions"]) -> None: ...
 
 global___Hello = Hello
 
@@ -1008,6 +1090,7 @@ class Call(google.protobuf.message.Message):
     LOG_LEVELS_FIELD_NUMBER: builtins.int
     COMPILES_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    LATEST_CRASH_FIELD_NUMBER: builtins.int
     function: builtins.bytes
     """The digest of a `Function`."""
     device: builtins.str
@@ -1041,6 +1124,10 @@ class Call(google.protobuf.message.Message):
     """The function uses `torch.compile`, whose work its later versions are to keep."""
     seed: builtins.int
     """If it is not 0, the body draws from a stream with this seed, so that a recomputation repeats it."""
+    latest_crash: builtins.int
+    """The incarnation of the context's process that the caller last saw die. The body sees its
+    successor.
+    """
     @property
     def captures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[opmesh_protos.v1.tensor_pb2.Slot]:
         """The handles that the function captured, which its pickle numbers from -1 down."""
@@ -1084,9 +1171,10 @@ class Call(google.protobuf.message.Message):
         log_levels: builtins.str = ...,
         compiles: builtins.bool = ...,
         seed: builtins.int = ...,
+        latest_crash: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["arguments", b"arguments"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "seed", b"seed", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "latest_crash", b"latest_crash", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "seed", b"seed", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
 
 global___Call = Call
 

@@ -20,6 +20,11 @@ class WorkerStub(object):
                 request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.Frame.SerializeToString,
                 response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.Frame.FromString,
                 )
+        self.OpenLink = channel.unary_stream(
+                '/opmesh.v1.Worker/OpenLink',
+                request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkRequest.SerializeToString,
+                response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkResponse.FromString,
+                )
         self.RemoteCall = channel.unary_unary(
                 '/opmesh.v1.Worker/RemoteCall',
                 request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.RemoteCallRequest.SerializeToString,
@@ -50,6 +55,11 @@ class WorkerStub(object):
                 request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.IdentifyRequest.SerializeToString,
                 response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.IdentifyResponse.FromString,
                 )
+        self.GetStacks = channel.unary_unary(
+                '/opmesh.v1.Worker/GetStacks',
+                request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.SerializeToString,
+                response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -68,6 +78,24 @@ class WorkerServicer(object):
         declared lost, the link to resume has ended, or the worker is stopping. These end the link,
         and carry an `Error` in the trailer `opmesh-error-bin`. A stream that breaks without it may
         be resumed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenLink(self, request, context):
+        """Like `Enqueue`, but the frames go over a socket that leads straight to the context's process.
+
+        After the one response, the caller connects to the worker's port, and sends the bytes
+        "\0opmesh1" and the ticket. The worker answers with the byte 1. If the worker uses TLS, a
+        handshake follows. Then each message is a 4-byte big-endian size and that many bytes. The
+        caller's first is the secret, and the rest are `Frame`s as in `Enqueue`. A size with its top bit
+        set marks the last message in its direction: an `Error` that ends the link, or nothing.
+
+        Order: as in `Enqueue`.
+        Blocking: the RPC stays open while the socket is in use, so that gRPC's keepalive guards it.
+        When the RPC ends, the worker shuts the socket down.
+        Retry and status: as in `Enqueue`. DEADLINE_EXCEEDED, with no trailer, if no socket comes in 10 s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,7 +160,8 @@ class WorkerServicer(object):
     def CloseContext(self, request, context):
         """Cancels a context's work and frees all that it holds. Its id cannot be used again.
 
-        Order: overtakes the lanes. Blocking: no. Retry: safe, and an unknown context is no error.
+        Order: overtakes the lanes. Blocking: until its process has ended, for a few seconds at most.
+        Retry: safe, and an unknown context is no error.
         Status: none of its own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -149,6 +178,16 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStacks(self, request, context):
+        """Shows where every thread of each context's process is.
+
+        Order: none. Blocking: for a few seconds at most. Retry: safe.
+        Status: UNAVAILABLE if the worker holds no task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -156,6 +195,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Enqueue,
                     request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.Frame.FromString,
                     response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.Frame.SerializeToString,
+            ),
+            'OpenLink': grpc.unary_stream_rpc_method_handler(
+                    servicer.OpenLink,
+                    request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkRequest.FromString,
+                    response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkResponse.SerializeToString,
             ),
             'RemoteCall': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoteCall,
@@ -187,6 +231,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.IdentifyRequest.FromString,
                     response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.IdentifyResponse.SerializeToString,
             ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.FromString,
+                    response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'opmesh.v1.Worker', rpc_method_handlers)
@@ -211,6 +260,23 @@ class Worker(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/opmesh.v1.Worker/Enqueue',
             opmesh__protos_dot_v1_dot_worker__pb2.Frame.SerializeToString,
             opmesh__protos_dot_v1_dot_worker__pb2.Frame.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def OpenLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/opmesh.v1.Worker/OpenLink',
+            opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkRequest.SerializeToString,
+            opmesh__protos_dot_v1_dot_worker__pb2.OpenLinkResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -313,5 +379,22 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Worker/Identify',
             opmesh__protos_dot_v1_dot_worker__pb2.IdentifyRequest.SerializeToString,
             opmesh__protos_dot_v1_dot_worker__pb2.IdentifyResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Worker/GetStacks',
+            opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.SerializeToString,
+            opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
