@@ -93,7 +93,8 @@ def use_every_route():
         om.to(om.to(torch.ones(_LARGE), pair[0]), pair[1]).cpu()
     for device in devices:
         om.remote_call(lambda: om.py_function(int)(), target=device)
-    for size in range(2, len(devices) + 1):
+    # The largest first, since a set that first connects frees the communicators of those within it.
+    for size in range(len(devices), 1, -1):
         for members in itertools.combinations(devices, size):
             om.fetch(om.all_reduce([om.to(torch.ones(_LARGE), device) for device in members]))
 

@@ -76,6 +76,9 @@ class AutoBackend:
     ) -> CollectiveWork:
         return self.chosen.all_to_all(buffer, sent, received, timeout)
 
+    def barrier(self, timeout: float) -> CollectiveWork:
+        return self.chosen.barrier(timeout)
+
     def close(self) -> None:
         self._store.abandon()
         self._closed.resolve(None)

@@ -9,7 +9,6 @@ only once every process has said, through the hosts, that its own part has ended
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import queue
 import threading
@@ -56,8 +55,6 @@ _LONGEST_PAUSE = 0.001
 
 #: Members keep their own deadlines, and explain them better. The thread's is this much later.
 TIMEOUT_MARGIN = 10.0
-# How long the other processes get to finish with a communicator that is released, in seconds.
-_RELEASE_TIMEOUT = 60.0
 
 
 class NcclBackend(ProcessGroupBackend):
@@ -160,16 +157,11 @@ class SupervisedBackend:
     ) -> CollectiveWork:
         return self._add(lambda: self.gpus.all_to_all(buffer, sent, received, timeout), timeout)
 
+    def barrier(self, timeout: float) -> CollectiveWork:
+        return self._add(lambda: self._barrier(timeout), timeout)
+
     def close(self) -> None:
         self._stop("the communicator was closed")
-
-    def close_when_done(self) -> None:
-        """Closes it once every process has finished what was launched. It never blocks."""
-        # The last exchange shows that all have heard how the one before it ended.
-        done: Promise[Tensor] = Promise()
-        done.on_done(lambda _: self.close())
-        barrier = functools.partial(self._barrier, _RELEASE_TIMEOUT)
-        self._jobs.put(_QueuedLaunch(barrier, _RELEASE_TIMEOUT, done))
 
     def _barrier(self, timeout: float) -> CollectiveWork:
         return self._hosts.all_gather(torch.zeros(1, dtype=torch.uint8, device="cpu"), timeout)

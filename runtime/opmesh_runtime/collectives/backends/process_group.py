@@ -29,6 +29,7 @@ from opmesh_runtime.collectives.control.backend import (
     BorrowedBuffer,
     CollectiveWork,
     TransportError,
+    no_bytes,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.collectives.control.rendezvous import GroupsClient
@@ -50,6 +51,9 @@ T = TypeVar("T")
 
 #: All processes have agreed on an instance before they connect, so none should take long.
 CONNECT_TIMEOUT = timedelta(seconds=60)
+# Gloo waits this many times its timeout for a peer to dial it, and nothing can end that wait. So
+# a peer that dies after it has given its address holds the others' threads and sockets that long.
+_GLOO_ACCEPT_FACTOR = 5
 
 
 @dataclass(eq=False)
@@ -128,6 +132,11 @@ class ProcessGroupBackend(abc.ABC):
         arguments = (result, buffer, received, sent, options)
         return self._launch("alltoall_base", arguments, lambda: result)
 
+    def barrier(self, timeout: float) -> CollectiveWork:
+        options = dist.BarrierOptions()
+        options.timeout = _limit(timeout)
+        return self._launch("barrier", (options,), no_bytes)
+
     def close(self) -> None:
         if not self._closed.resolve(None):
             return
@@ -197,7 +206,7 @@ class GlooBackend(ProcessGroupBackend):
     def form(self, store: CommunicatorStore, rank: int, size: int) -> Any:
         ip = self._find_ip()
         with exit_guard:
-            return gloo_group(store, rank, size, ip, CONNECT_TIMEOUT)
+            return gloo_group(store, rank, size, ip, CONNECT_TIMEOUT / _GLOO_ACCEPT_FACTOR)
 
     def ends_within(self, work: dist.Work, seconds: float) -> bool:
         try:

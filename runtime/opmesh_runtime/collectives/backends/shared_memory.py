@@ -24,6 +24,7 @@ from opmesh_runtime.collectives.control.backend import (
     CollectiveWork,
     PromisedWork,
     TransportError,
+    no_bytes,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors import raw, shared_memory
@@ -145,6 +146,13 @@ class SharedMemoryBackend:
             return result
 
         return self._launch(exchange)
+
+    def barrier(self, timeout: float) -> CollectiveWork:
+        def meet() -> Tensor:
+            self._barrier()
+            return no_bytes()
+
+        return self._launch(meet)
 
     def close(self) -> None:
         self.fast_path.leave()

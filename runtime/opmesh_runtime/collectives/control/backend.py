@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -85,16 +85,11 @@ class Backend(Protocol):
     ) -> CollectiveWork:
         """`sent` and `received` count the bytes for and from each process."""
 
+    def barrier(self, timeout: float) -> CollectiveWork:
+        """It ends once every process has finished all that was launched before it."""
+
     def close(self) -> None:
         """May be called at any time, from any thread, and again."""
-
-
-@runtime_checkable
-class ReleasableBackend(Protocol):
-    """A back end that holds GPU memory, which is worth freeing once it gets no more instances."""
-
-    def close_when_done(self) -> None:
-        """Closes it once every process has finished what was launched. It never blocks."""
 
 
 class FastPath(Protocol):
@@ -243,5 +238,13 @@ class InProcessBackend:
     ) -> CollectiveWork:
         return FinishedWork(buffer)
 
+    def barrier(self, timeout: float) -> CollectiveWork:
+        return FinishedWork(no_bytes())
+
     def close(self) -> None:
         pass
+
+
+def no_bytes() -> Tensor:
+    """The result of a barrier."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections import Counter
 from typing import NamedTuple
 
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, Group
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.collective_errors import member_lost
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
 from opmesh_runtime.collectives.control.backend import (
     Backend,
     CollectiveWork,
     FastPath,
     Gpu,
-    ReleasableBackend,
     TransportError,
     default_stream,
 )
 from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout
 from opmesh_runtime.tensors.raw import to_host
+
+# How long the other processes get to finish with a communicator that is released, in seconds.
+_RELEASE_TIMEOUT = 60.0
 
 
 class FormedGroup:
@@ -52,8 +55,9 @@ class FormedGroup:
         self.error: OpmeshError | None = None
         #: An instance has been agreed, so every member knows that the group has formed.
         self.confirmed = False
-        #: That of the communicator which it last used, if each process has one member.
-        self.fast_path: FastPath | None = None
+        #: The communicator that it last used, if each process has one member. The group goes by
+        #: way of this to the fast path, so that it keeps no memory of one that has been closed.
+        self.communicator: Communicator | None = None
         #: Keys of failed instances. Only the leader knows how often each member has used them.
         self.failed_keys: set[int] = set()
 
@@ -103,6 +107,8 @@ class Communicator:
         #: What the back end said when it failed. Any thread may set it.
         self.transport_error: str | None = None
         self._lock = threading.Lock()  # Guards the fields below.
+        #: That of its back end, while that is connected.
+        self.fast_path: FastPath | None = None
         #: Why it was retired.
         self.error: OpmeshError | None = None
         #: The id of the group whose collective met that error, or 0.
@@ -114,11 +120,6 @@ class Communicator:
         self._last_sequence: int | None = None  # Set from its release until that is launched.
         if backend is not None:
             backend.ready.on_done(self._connected)
-
-    @property
-    def fast_path(self) -> FastPath | None:
-        backend = self._backend
-        return None if backend is None else backend.fast_path
 
     def contribute(self, contribution: Contribution) -> Promise[CollectiveWork]:
         """The promise resolves when the instance is launched. Contributing again does no harm."""
@@ -136,22 +137,41 @@ class Communicator:
             if self.error is not None:
                 return
             self.failed_group, self.error = group, error
-            backend, self._backend = self._backend, None
-            self._pending.clear()
-        if backend is not None:
-            backend.close()
+        self._close()
 
     def release(self, instances: int) -> None:
-        """Says how many instances it gets in all. Its NCCL group is freed once they have ended."""
+        """Says how many instances it gets in all. It closes once they have ended everywhere."""
         with self._lock:
             self._last_sequence = instances - 1
         self._launch_in_order()
 
+    def _close(self) -> None:
+        with self._lock:
+            backend, self._backend, self.fast_path = self._backend, None, None
+            self._pending.clear()
+        if backend is not None:
+            backend.close()
+
+    def _close_when_done(self, backend: Backend) -> None:
+        """A process that closed as soon as its own part had ended could cut off another's.
+
+        It sets no `error`, since a member may have yet to pick up its result.
+        """
+        try:
+            with contextlib.suppress(TransportError):  # The first to leave may fail the others'.
+                everyone = backend.barrier(_RELEASE_TIMEOUT)
+                while self.error is None and everyone.wait(WAIT_SLICE) is None:
+                    pass
+        finally:
+            self._close()
+
     def _connected(self, ready: Promise[None]) -> None:
         if ready.error is not None:
             self.transport_error = ready.error.message
-        else:
-            self._launch_in_order()
+            return
+        with self._lock:
+            self.fast_path = None if self._backend is None else self._backend.fast_path
+        self._launch_in_order()
 
     def _launch_in_order(self) -> None:
         me = threading.get_ident()
@@ -190,8 +210,9 @@ class Communicator:
             backend, this = self._backend, self._pending.get(self._next_sequence)
             if self._last_sequence is not None and self._next_sequence > self._last_sequence:
                 self._last_sequence = None
-                if isinstance(backend, ReleasableBackend):
-                    backend.close_when_done()
+                if backend is not None:
+                    closing = functools.partial(self._close_when_done, backend)
+                    threads.spawn(closing, "opmesh-release")
             if (
                 backend is None
                 or this is None

@@ -111,8 +111,8 @@ def _run_with_peers(
 ) -> Tensor:
     spec = call.spec
     formed = _enter(call, slot)
-    if slot is None and formed.fast_path is not None:
-        result = _try_fast_path(formed.fast_path, formed, call, tensor, op)
+    if slot is None and formed.communicator and (fast_path := formed.communicator.fast_path):
+        result = _try_fast_path(fast_path, formed, call, tensor, op)
         if result is not None:
             return result
         negotiation.check_before_announcing(call, formed)
@@ -235,7 +235,7 @@ def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> 
                 if moved is not None:
                     usual = communicator.hub is None and not contribution.response.ring
                     if usual and len(formed.processes) == len(formed.group.members):
-                        formed.fast_path = communicator.fast_path
+                        formed.communicator = communicator
                     return moved
         fault = communicator.error  # Read first, since `check` has the better words for a loss.
         _check_while_moving(call, communicator)

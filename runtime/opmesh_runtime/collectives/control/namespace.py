@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class Namespace:
         self.process = process
         self.epoch = random_id()
         self.leader = Leader(self._pass_on)
+        self._forgotten: deque[_GroupKey] = deque()  # Finalizers append to it.
         # Guards changes of the fields below. The dicts are also read without it, one key at a time.
         self._lock = threading.Lock()
         #: The open contexts. Waiting members poll it.
@@ -78,6 +80,9 @@ class Namespace:
         known = self._groups.get(_key(caller, spec), {}).get(spec.era)
         return None if known is None or (spec.private_keys and known.lost) else known
 
+    def forget(self, context: int, group_key: int) -> None:
+        self._forgotten.append(_GroupKey(context, True, group_key))
+
     def supersede(self, caller: Caller, spec: CollectiveSpec) -> None:
         """Before a group forms anew: other clients that still use the old one must not wait."""
         if spec.private_keys or self.name == f"{caller.id:x}":
@@ -93,6 +98,7 @@ class Namespace:
     def joined(self, caller: Caller, spec: CollectiveSpec, group: Group) -> FormedGroup:
         key = _key(caller, spec)
         with self._lock:
+            self._drop_forgotten()
             eras = self._groups.get(key, {})
             known = eras.get(spec.era)
             if known is None or known.group.id != group.id:
@@ -115,7 +121,8 @@ class Namespace:
             if identity not in self._communicators:
                 processes, backend = formed.processes, None
                 # Whatever rules out connecting also ends the member's wait.
-                if self._closed is None and formed.lost is None:
+                lost = formed.lost or any(map(self.process.is_lost, processes))
+                if self._closed is None and not lost:
                     peers = list(processes.values())
                     backend = self.process.connect(self.name, identity, peers, response.ring, hub)
                 communicator = Communicator(identity, frozenset(processes), backend, hub)
@@ -126,10 +133,7 @@ class Namespace:
             instances = self._released.pop(identity, None)
         if instances is not None:
             communicator.release(instances)
-        # Each holds memory on its GPUs, and a group that has grown will not use its old one again.
-        for other in others if hub is not None else ():
-            if other.hub is not None and other.processes < communicator.processes:
-                self.leader.release(other.id)
+        self._release_outgrown(communicator, others)
         return communicator
 
     def report_fault(
@@ -188,6 +192,7 @@ class Namespace:
     def report(self) -> list[GroupReport]:
         """The groups of each context's present era."""
         with self._lock:
+            self._drop_forgotten()
             groups = [
                 eras[era]
                 for key, eras in self._groups.items()
@@ -213,6 +218,22 @@ class Namespace:
         self.leader.close(error)
         for communicator in communicators.values():
             communicator.retire(error)
+
+    def _drop_forgotten(self) -> None:
+        while self._forgotten:
+            self._groups.pop(self._forgotten.popleft(), None)
+
+    def _release_outgrown(self, new: Communicator, known: list[Communicator]) -> None:
+        """When a set of processes first connects, frees the communicators of the sets within it.
+
+        Each holds threads, sockets or memory, and a job that has grown will not use it again. A
+        program that does use both sets connects the smaller once more, and then keeps both.
+        """
+        alike = [c for c in known if c is not new and (c.hub is None) == (new.hub is None)]
+        if all(other.processes != new.processes for other in alike):
+            for other in alike:
+                if len(other.processes) > 1 and other.processes < new.processes:
+                    self.leader.release(other.id)
 
     def _release(self, identity: int, instances: int) -> None:
         with self._lock:

@@ -166,7 +166,7 @@ class AgreementRequest:
         )
         if error is not None and not call.spec.private_keys:
             formed.failed_keys.add(call.spec.instance_key)
-        self._fast_path = formed.fast_path
+        self._fast_path = formed.communicator.fast_path if formed.communicator else None
         if self._fast_path is not None:
             self._fast_path.bypass(1)
         #: Settles with the leader's answer, or fails with its link.

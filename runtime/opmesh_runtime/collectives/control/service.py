@@ -142,6 +142,14 @@ class Collectives:
         """
         member.fail_in_advance(MemberCall(self._namespace(caller), caller, device, spec), error)
 
+    def forget(self, namespace: str, context: int, group_key: int) -> None:
+        """Drops the record of a group with private keys, which this process will not use again.
+
+        It takes no lock, so a finalizer may call it.
+        """
+        if (known := self._namespaces.get(namespace)) is not None:
+            known.forget(context, group_key)
+
     def handle(self, caller: Caller, control: CollectiveControl) -> Promise[CollectiveAnswer]:
         """Takes a `collective_control` item from another process. Never blocks."""
         try:
