@@ -9,7 +9,7 @@ import itertools
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import call, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from opmesh._execution.import_statements import imports_of
+from opmesh._serialization import pickling
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import generators, user_code
 from opmesh._session.peer import Handle
@@ -177,9 +179,16 @@ class CaptureGuard:
             self._entries(members, skip=_BOOKKEEPING, only_code="__")
             self._add(obj.__bases__)
 
+    def _follow(self, function: FunctionType) -> Iterable[str]:
+        """Watches the modules that it imports, and gives the names of the globals to watch."""
+        if imports_of(function).may_be_users():
+            modules = pickling.modules_for(function)
+            self._getters.append(lambda: pickling.modules_for(function) == modules)
+        return code_globals(function.__code__)
+
     def _function(self, function: FunctionType) -> None:
         code, variables = function.__code__, function.__globals__
-        names = code_globals(code)
+        names = self._follow(function)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         getters = [(name, partial(variables.get, name, _ABSENT)) for name in names]
         for name, getter in getters + [(name, partial(_content, cell)) for name, cell in cells]:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from opmesh._session import user_code
+from opmesh._execution import modules
+from opmesh._session import process, user_code
 from opmesh._session.client import INHERITED
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError
 from opmesh_runtime.engine.invocation import Invocation, users_code
 from opmesh_runtime.tensors import faults
@@ -18,14 +20,15 @@ from opmesh_runtime.tensors.raw import to_host
 from opmesh_runtime.transport import versions
 
 _MAX_PICKLE = 1 << 20
+_INSTALL = "Name its package in `pip=[...]` of om.connect, or install it on the workers."
 
 
 def describe(exception: BaseException, call: Invocation) -> common_pb2.Error:
     where = f"{call.call.name} on {call.device.name}"
     if isinstance(exception, torch.OutOfMemoryError):
         exception = faults.classify(exception, where).with_traceback(exception.__traceback__)
-    if isinstance(exception, ImportError) and isinstance(exception.msg, str):
-        exception.msg = f"{exception.msg}. {_versions(call)}"
+    if isinstance(exception, ImportError) and (advice := _advice(exception, call)):
+        exception.msg = f"{exception.msg}. {advice}"
         exception.args = (exception.msg,)
     summary = "".join(traceback.format_exception_only(exception)).strip()
     lines = traceback.format_exception(type(exception), exception, _from_body(exception))
@@ -42,10 +45,12 @@ def cannot_load(exception: Exception, call: Invocation) -> OpmeshError:
     """For a function or an argument that could not be unpickled."""
     if isinstance(exception, torch.OutOfMemoryError):
         return faults.classify(exception, f"Loading {call.call.name} on {call.device.name}")
+    advice = f"{_versions(call)} Install the same packages on both."
+    if isinstance(exception, ImportError):
+        advice = _advice(exception, call)
     error = FailedPreconditionError(
         f"{call.call.name} could not be loaded on {call.device.name}: "
-        f"{type(exception).__name__}: {exception}. {_versions(call)} Install the same packages on "
-        "both."
+        f"{type(exception).__name__}: {exception}. {advice}".rstrip()
     )
     message = error_codec.to_proto(error, "".join(traceback.format_exception(exception)))
     message.python_class = type(exception).__name__ if isinstance(exception, ImportError) else ""
@@ -58,6 +63,22 @@ def check_python(call: Invocation) -> None:
             f"{call.call.name} cannot run on {call.device.name}, because code does not travel "
             f"between minor versions of Python. {_versions(call)} Use the same on both."
         )
+
+
+def _advice(error: ImportError, call: Invocation) -> str:
+    """What to add to its message, if the worker may be to blame and nothing has said so yet."""
+    if not (process.is_worker and isinstance(error.msg, str) and error.name):
+        return ""
+    task = short_task(call.context.engine.endpoint.task)
+    if error.name in modules.compiled:
+        cause = f"The program has it only in compiled form, which is not sent to {task}."
+    elif error.name.partition(".")[0] in user_code.from_client or _INSTALL in error.msg:
+        return ""
+    elif isinstance(error, ModuleNotFoundError):
+        cause = f"It is not installed on {task}, and is not in the program's own folders."
+    else:
+        return _versions(call)
+    return f"{cause} {_INSTALL}"
 
 
 def _versions(call: Invocation) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import torch
 
 from opmesh._execution.captures import CaptureGuard
+from opmesh._execution.import_statements import imports_of
 from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
 from opmesh._session import user_code
 from opmesh._session.peer import Handle
@@ -47,7 +49,7 @@ class Ref(Generic[T]):
         classes = self._opmesh_state() if pickler.for_a_call else ()
         return ask, (CurrentUnpickler, "reference", pickler.slot(self._handle), Ref, *classes)
 
-    def _opmesh_state(self) -> tuple[type, ...]:
+    def _opmesh_state(self) -> tuple[Any, ...]:
         return () if self._class_watcher is None else self._class_watcher.changed()
 
     def _opmesh_fetch(self) -> Any:
@@ -65,19 +67,24 @@ class ClassWatcher:
     """
 
     def __init__(self) -> None:
-        self._unchanged: dict[type, CaptureGuard] = {}
-        self._changed: tuple[type, ...] = ()
+        self._unchanged: dict[Any, CaptureGuard] = {}
+        self._changed: tuple[Any, ...] = ()
 
     def add(self, value: Any) -> None:
-        """Watches the user's classes of all that the value holds."""
+        """Watches the user's classes of all that the value holds.
+
+        A function that imports counts as one, since it may have made the object from a module.
+        """
         met, _ = transfer.reachable(value, lambda each: isinstance(each, torch.Tensor))
         kinds = {each if isinstance(each, type) else type(each) for each in met.values()}
-        for cls in {base for kind in kinds for base in kind.__mro__}:
+        functions = (each for each in met.values() if isinstance(each, FunctionType))
+        importers = {function for function in functions if imports_of(function).may_be_users()}
+        for cls in {base for kind in kinds for base in kind.__mro__} | importers:
             known = cls in self._unchanged or cls in self._changed
             if not known and user_code.travels_by_value(cls.__module__):
                 self._unchanged[cls] = CaptureGuard(cls)
 
-    def changed(self) -> tuple[type, ...]:
+    def changed(self) -> tuple[Any, ...]:
         """The classes that have ever changed, which each later call must bring along."""
         for cls, guard in list(self._unchanged.items()):
             if not guard.unchanged():

@@ -169,7 +169,7 @@ def _kinds(modules: Sequence[nn.Module]) -> dict[int, Any]:
 def _content(item: Any, kinds: dict[int, Any]) -> Any:
     if hasattr(item, "_variable_address"):
         return item._variable_address
-    content = pickling._content(item)
+    content = pickling.content_of(item)
     if not isinstance(content, torch.Tensor):
         return content
     if content.layout is not torch.strided:

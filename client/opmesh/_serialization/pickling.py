@@ -29,12 +29,20 @@ from opmesh_runtime.compat.dynamo import (
     is_compiled_function,
     is_compiled_module,
 )
-from opmesh_runtime.compat.pickling import code_globals, reduce_untracked_class
+from opmesh_runtime.compat.pickling import (
+    add_prerequisite,
+    code_globals,
+    reduce_untracked_class,
+)
 from opmesh_runtime.compat.tensor import get_attributes, get_grad, set_attributes
 from opmesh_runtime.tensors.raw import fingerprint
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
 _NO_FILE = "<dynamic-code>"
+_by_value = cloudpickle.Pickler.reducer_override
+
+#: Gives what a function needs of the modules that it imports. `_execution.modules` sets it.
+modules_for: Callable[[FunctionType], object] = lambda function: None  # noqa: E731
 
 
 class PayloadPickler(user_code.BasePickler):
@@ -139,12 +147,22 @@ class PayloadPickler(user_code.BasePickler):
         if id(obj) in self.namespaces:
             return reduce_untracked_class(obj)
         if kind is FunctionType or isinstance(obj, type):
+            if user_code.from_client and user_code.travels_by_name(obj, self.for_a_call):
+                return NotImplemented
             # Asking also has cloudpickle send the module's code by value.
             if user_code.travels_by_value(obj.__module__) and kind is not FunctionType:
                 user_code.note_sent(obj)
                 self.compiles |= reducers.may_be_compiled(obj)
+            elif kind is FunctionType and self.for_a_call:
+                reduction = _by_value(self, obj)
+                if reduction is not NotImplemented and (modules := modules_for(obj)):
+                    add_prerequisite(reduction, modules)
+                return reduction
         elif kind is ModuleType:
-            user_code.travels_by_value(obj.__name__)
+            name = obj.__name__
+            if name in user_code.from_client and sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
+            user_code.travels_by_value(name)
         elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         elif isinstance(obj, torch.optim.Optimizer):
@@ -171,7 +189,7 @@ class PayloadPickler(user_code.BasePickler):
                 return self.tensor(obj)
             self.cut_off = kind.__name__ if obj.requires_grad else self.cut_off
             return reducers.reduce_subclass(obj)
-        return super().reducer_override(obj)
+        return _by_value(self, obj)
 
     def _module(self, module: torch.nn.Module) -> Any:
         if is_compiled_module(module):
@@ -316,7 +334,7 @@ def take_apart(value: Any, what: str) -> Parts:
     """A value as its pickle and its tensors, so that those can be copied apart from the rest."""
     pickler = PayloadPickler()
     data = pickler.pack(value, what)
-    return data, [_content(item) for item in pickler.items]
+    return data, [content_of(item) for item in pickler.items]
 
 
 def freeze(parts: Parts) -> Parts:
@@ -332,7 +350,8 @@ def put_together(parts: Parts, local: bool) -> Any:
     return PayloadUnpickler(data, items).unpack()
 
 
-def _content(item: Any) -> Any:
+def content_of(item: Any) -> Any:
+    """What `Parts` hold for one of a pickler's items."""
     if not isinstance(item, torch.Tensor):
         return item
     by_reference = isinstance(item, remote.RemoteTensor) and type(item) is not remote.RemoteTensor

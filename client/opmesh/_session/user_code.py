@@ -36,8 +36,15 @@ UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RecursionError)
 _native: weakref.WeakSet[type] = weakref.WeakSet()
 #: Classes that came here by value.
 _received: weakref.WeakSet[type] = weakref.WeakSet()
-#: How many classes of each name have been sent since `identify_by_name`. None before that.
-_name_counts: Counter[str] | None = None
+#: How many classes of each name have been sent with an id that is made of that name.
+_name_counts: Counter[str] = Counter()
+#: What those ids begin with. It is empty after `identify_by_name`.
+class_prefix = os.urandom(8).hex()
+#: The modules that a worker has imported from its client, and for each, whether the client's
+#: values have come with it. The thread that imports a module adds it.
+from_client: dict[str, bool] = {}
+#: Whether this process was forked from such a worker, which then imports what it is sent.
+is_workers_child = False
 
 
 def travels_by_value(module_name: str | None) -> bool:
@@ -85,16 +92,39 @@ def _drop_others(cls: type, members: dict[str, Any]) -> None:
 
 
 def note_sent(cls: type) -> None:
-    if cls not in _received:
+    if cls not in _native and cls not in _received:
         _native.add(cls)
-        if _name_counts is not None:
-            track_class(cls, functools.partial(_next_id, cls, _name_counts))
+        track_class(cls, functools.partial(_next_id, cls))
 
 
-def _next_id(cls: type, counts: Counter[str]) -> str:
+def _next_id(cls: type) -> str:
+    if class_prefix and not _has_its_name(cls):
+        return os.urandom(16).hex()
     name = f"{cls.__module__}:{cls.__qualname__}"
-    counts[name] += 1
-    return f"{name}:{counts[name]}"
+    _name_counts[name] += 1
+    return f"{class_prefix}{name}:{_name_counts[name]}"
+
+
+def note_imported(owner: ModuleType | type, prefix: str) -> None:
+    """Makes the classes that a worker has made from its client's source one with the client's."""
+    module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    for cls in list(vars(owner).values()):
+        own = isinstance(cls, type) and cls.__module__ == module
+        if own and cls not in _received and _has_its_name(cls):
+            _received.add(cls)
+            track_class(
+                cls, functools.partial("{}{}:{}:1".format, prefix, module, cls.__qualname__)
+            )
+            note_imported(cls, prefix)
+
+
+def travels_by_name(code: Any, for_a_call: bool = False) -> bool:
+    """Whether a worker has this function or class from a module that any receiver can import.
+
+    A call takes along what has the client's values, since its receiver may have older ones.
+    """
+    has_values = from_client.get(getattr(code, "__module__", ""))
+    return has_values is not None and not (has_values and for_a_call) and _has_its_name(code)
 
 
 def identify_by_name() -> None:
@@ -102,8 +132,8 @@ def identify_by_name() -> None:
 
     cloudpickle's random ids would make it another class to `isinstance` and `except`.
     """
-    global _name_counts
-    _name_counts = _name_counts or Counter()
+    global class_prefix
+    class_prefix = ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -111,18 +141,26 @@ def _register(module: ModuleType) -> bool:
     name = module.__name__
     places = [vars(module).get("__file__"), *(vars(module).get("__path__") or ())]
     path = next(filter(None, places), None)
-    if not isinstance(path, str) or name.partition(".")[0] in _OWN_PACKAGES:
+    if not isinstance(path, str) or must_be_installed(name) or is_installed(path):
         return False
-    path = os.path.realpath(path)
     if not (path.endswith(".py") or os.path.isdir(path)) or not os.path.exists(path):
-        return False
-    if path.startswith(_installed()) or {"site-packages", "dist-packages"} & {*path.split(os.sep)}:
-        return False
-    if name.partition(".")[0] in _packages_with_extensions(len(sys.modules)):
         return False
     if sys.modules.get(name) is module:
         cloudpickle.register_pickle_by_value(module)
     return True
+
+
+def is_installed(path: str) -> bool:
+    """Whether that file or folder is part of Python, or of what has been installed in it."""
+    path = os.path.realpath(path) + os.sep
+    folders = {*path.split(os.sep)}
+    return path.startswith(_installed()) or bool({"site-packages", "dist-packages"} & folders)
+
+
+def must_be_installed(module_name: str) -> bool:
+    """Whether it belongs to a package that never travels, wherever that lives."""
+    package = module_name.partition(".")[0]
+    return package in _OWN_PACKAGES or package in _packages_with_extensions(len(sys.modules))
 
 
 @functools.cache
@@ -158,8 +196,9 @@ class _NameOfNoModule(str):
 
 def _set_function_state(function: Any, state: Any) -> None:
     set_function_state(function, state)
-    if type(name := function.__globals__.get("__name__")) is str:
-        function.__globals__["__name__"] = _NameOfNoModule(name)
+    variables = function.__globals__
+    if type(name := variables.get("__name__")) is str and "__loader__" not in variables:
+        variables["__name__"] = _NameOfNoModule(name)
 
 
 def _set_class_state(cls: type, state: Any) -> Any:
@@ -191,6 +230,11 @@ class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.clear_memo()
         return self._file.getvalue()
 
+    def reducer_override(self, obj: Any) -> Any:
+        if from_client and isinstance(obj, type | FunctionType) and travels_by_name(obj):
+            return NotImplemented
+        return super().reducer_override(obj)
+
 
 class BaseUnpickler(pickle.Unpickler):
     """The base of every unpickler of a user's values. It guards the code that comes by value."""
@@ -218,13 +262,14 @@ def send_code_by_value() -> None:
 
 def _reduce(pickler: ForkingPickler, obj: Any) -> Any:
     code = isinstance(obj, type | FunctionType)
-    if code and _has_its_name(obj):
+    # A process that was not forked from this one cannot import from the client.
+    if code and _has_its_name(obj) and (is_workers_child or obj.__module__ not in from_client):
         return NotImplemented
     # One for each pickle, so that functions go on sharing their globals.
     helper = vars(pickler).get("by_value_pickler")
     if code:
         helper = helper or vars(pickler).setdefault("by_value_pickler", BasePickler())
-        reduction = helper.reducer_override(obj)
+        reduction = cloudpickle.Pickler.reducer_override(helper, obj)
         if reduction is NotImplemented:
             return reduction
         return _rebuild, reduction[:2], *reduction[2:]

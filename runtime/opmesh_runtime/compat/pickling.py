@@ -17,6 +17,24 @@ set_function_state: Callable[[Any, Any], None] = cloudpickle._function_setstate
 set_class_state: Callable[[type, Any], Any] = cloudpickle._class_setstate
 #: A pickle calls this to make a function that travels by value.
 make_function: Callable[..., Any] = cloudpickle._make_function
+#: And this, to make a class.
+make_class: Callable[..., type] = cloudpickle._make_skeleton_class
+
+
+def find_or_make_class(*arguments: Any) -> type:
+    """`make_class` makes even a class that it knows, which the base's `__init_subclass__` sees."""
+    return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[4]) or make_class(*arguments)
+
+
+def with_globals(reduction: Any, variables: object) -> Any:
+    """Has a function's reduction leave out its globals, and use what `variables` unpickles as."""
+    make, (code, _, *arguments), (attributes, slots), *rest = reduction
+    return make, (code, variables, *arguments), (attributes, slots | {"__globals__": {}}), *rest
+
+
+def add_prerequisite(reduction: Any, value: object) -> None:
+    """Has a function's reduction include a value, which is unpickled only for its effect."""
+    reduction[2][1]["_cloudpickle_submodules"].append(value)
 
 
 def reduce_untracked_class(cls: type) -> Any:
@@ -30,4 +48,4 @@ def track_class(cls: type, new_id: Callable[[], str]) -> None:
     with cloudpickle._DYNAMIC_CLASS_TRACKER_LOCK:
         if cls not in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS:
             identity = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = new_id()
-            cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[identity] = cls
+            cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.setdefault(identity, cls)

@@ -204,12 +204,12 @@ def names_both_sides(error):
     return str(error).count(platform.python_version()) == str(error).count(torch.__version__) == 2
 
 
-def test_a_missing_package_names_both_sides_versions(write_module):
+def test_a_missing_package_says_how_to_install_it(write_module):
     library = write_module("only_here", "def f(): return 1", folder="site-packages")
     for function in (lambda: library.f(), lambda: importlib.import_module("only_here")):
         with pytest.raises(ModuleNotFoundError, match="only_here") as raised:
             om.remote_call(function, target=W0)
-        assert names_both_sides(raised.value)
+        assert "pip=[...]" in str(raised.value) and torch.__version__ not in str(raised.value)
 
 
 def test_an_op_that_the_worker_lacks_names_both_sides_versions():

@@ -49,6 +49,39 @@ def test_an_untracked_class_comes_back_as_a_new_class():
     assert twin is not Local and twin.size == 3
 
 
+def test_a_known_class_is_not_made_again():
+    made = []
+
+    class Base:
+        def __init_subclass__(cls):
+            made.append(cls)
+
+    arguments = (type, "Local", (Base,), {}, "a known class", None)
+    assert pickling.find_or_make_class(*arguments) is pickling.find_or_make_class(*arguments)
+    assert len(made) == 1
+
+
+def test_a_function_can_be_given_other_globals_and_a_prerequisite(capsys):
+    class Printed:
+        def __reduce__(self):
+            return print, ("first",)
+
+    class Rebinding(cloudpickle.Pickler):
+        def reducer_override(self, obj):
+            reduction = super().reducer_override(obj)
+            if obj is function:
+                reduction = pickling.with_globals(reduction, {"io": "another"})
+                pickling.add_prerequisite(reduction, Printed())
+            return reduction
+
+    def function():
+        return io
+
+    Rebinding(file := io.BytesIO()).dump(function)
+    assert pickle.loads(file.getvalue())() == "another"
+    assert capsys.readouterr().out == "first\n"
+
+
 def test_a_class_keeps_the_first_id_that_it_is_given():
     class Local:
         pass
