@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import tempfile
 import threading
 
 import pytest
@@ -17,7 +18,13 @@ from tests.support import DEVICE_TYPE, ON_CPUS
 _ON_WORKERS = {"services", "pair", "devices", "strategy"}
 
 
-def pytest_configure():
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="opmesh-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    # Workers keep projects there. Models that were downloaded stay where they are.
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(usual, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = cache.name
     # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Under nohup, the tests' processes would ignore SIGHUP too. A handler is not inherited.

@@ -9,6 +9,7 @@ import re
 import signal
 import socket
 import threading
+from pathlib import Path
 
 import docker
 import psutil
@@ -21,6 +22,8 @@ from tests.client.cli.harness import Shell
 from tests.coordinator.harness import PATIENCE, TOKEN, gone, until
 from tests.deploy.containers import cluster_of, containers_of, leftovers
 from tests.deploy.tools import run
+from tests.projects import files_in, wheel, write
+from tests.support import W0
 
 
 @pytest.fixture
@@ -185,3 +188,22 @@ def test_nothing_outlives_a_killed_owner(image, tmp_path, ready):
     until(lambda: gone(reaper))
     assert not leftovers(name)
     assert not list(tmp_path.glob("opmesh-*"))
+
+
+def test_a_project_reaches_the_containers_and_its_outputs_outlive_them(
+    image, nothing_left, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    project = write(tmp_path / "project", {"name": "mine"})
+    pip = ["--no-index", wheel(tmp_path, "tiny")]
+
+    @om.function
+    def work():
+        import tiny
+
+        Path("result").write_text(Path("name").read_text() + os.environ["MARK"] + tiny.VERSION)
+
+    options = {"working_dir": project, "env": {"MARK": "-"}, "pip": pip}
+    with om.docker_cluster(workers=1, image=image, **options), om.device(W0):
+        work()
+    assert list(files_in(tmp_path / "cache/opmesh/outputs").values()) == [b"mine-1.0"]

@@ -14,6 +14,9 @@ from typing import NoReturn, Self
 from opmesh._collectives.members import integer
 from opmesh._execution.body import current_body
 from opmesh._functions.future import seconds
+from opmesh._projects.preparer import Preparer, preparer_of, source_of, wait_until_prepared
+from opmesh._projects.project import ProjectSource
+from opmesh._projects.requirements import PipList
 from opmesh._session import process
 from opmesh._session.ambient import current_client
 from opmesh._session.client import Client
@@ -114,6 +117,9 @@ def connect(
     timeout: float | None = 30,
     lease: float | None = 60,
     namespace: str | None = None,
+    working_dir: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    pip: PipList | None = None,
 ) -> Connection:
     """Connects to a coordinator. Connecting again to the same one does nothing.
 
@@ -124,6 +130,9 @@ def connect(
         timeout: How long to wait for the coordinator, in seconds.
         lease: How long the cluster keeps this client's handles while it cannot reach it.
         namespace: Clients that give the same one share collective groups.
+        working_dir: A folder, of which a copy becomes the current directory of functions.
+        env: Environment variables for functions.
+        pip: Packages for functions: a list of requirements, or a file of them.
     """
     present = current_client().engine.directory
     address = address or os.environ.get("OPMESH_ADDRESS") or (present.address if present else None)
@@ -136,7 +145,8 @@ def connect(
         raise TypeError(f"`tls` must be an om.TLS, not a {type(tls).__name__}.")
     environ = FlagValues({}, os.environ)
     credentials = Credentials(token or read_token(environ), tls or read_tls(environ))
-    connection = connect_with(address, credentials, timeout, lease, namespace)
+    project = ProjectSource(working_dir, env, pip)
+    connection = connect_with(address, credentials, timeout, lease, namespace, project)
     if present is not None and token is not None and token != present.credentials.token:
         raise UnauthenticatedError(f"That is not the token of the cluster at {present.address}.")
     return connection
@@ -148,20 +158,30 @@ def connect_with(
     timeout: float | None = None,
     lease: float | None = None,
     namespace: str | None = None,
+    project: ProjectSource | None = None,
 ) -> Connection:
-    """Like `connect`, but it takes nothing from the environment."""
-    address = str(Address.parse(address))
-    timeout, lease = seconds(timeout, 30), min(seconds(lease, 60), _LONGEST_LEASE)
-    if lease <= 0:
-        raise ValueError("`lease` must be more than 0 seconds.")
-    with process.lock:
-        client = current_client()
-        if (directory := client.engine.directory) is None:
-            attach(client, Directory(address, credentials), timeout, lease, namespace or "")
-            return Connection(address, client.engine.directory)
-    if not Address.parse(address).resolves_like(Address.parse(directory.address)):
-        raise already_connected(directory.address)
-    return Connection(directory.address, None)
+    """Like `connect`, but it takes nothing from the environment. It owns `project` from now on."""
+    project = project or ProjectSource()
+    with contextlib.ExitStack() as undo:
+        undo.callback(project.snapshot.close)
+        address = str(Address.parse(address))
+        timeout, lease = seconds(timeout, 30), min(seconds(lease, 60), _LONGEST_LEASE)
+        if lease <= 0:
+            raise ValueError("`lease` must be more than 0 seconds.")
+        with process.lock:
+            client = current_client()
+            if (present := client.engine.directory) is None:
+                directory = Directory(address, credentials)
+                attach(client, directory, timeout, lease, namespace or "", project)
+                undo.callback(process.close, client, finish=False)
+        if present is None:
+            wait_until_prepared(client)
+            undo.pop_all()
+            return Connection(address, directory)
+    if not Address.parse(address).resolves_like(Address.parse(present.address)):
+        raise already_connected(present.address)
+    project.check_same_as(source_of(client), present.address)
+    return Connection(present.address, None)
 
 
 def already_connected(address: str) -> FailedPreconditionError:
@@ -173,9 +193,12 @@ def already_connected(address: str) -> FailedPreconditionError:
 
 
 def wait_for_workers(count: int, *, job: str = "worker", timeout: float | None = 60) -> None:
-    """Waits until at least `count` tasks of a job are up, or raises DeadlineExceededError."""
-    count, directory = integer("count", count), current_client().engine.directory
-    if directory is None:
+    """Waits until at least `count` tasks of a job are up, or raises DeadlineExceededError.
+
+    It then waits, with no limit, until that many have this client's project.
+    """
+    count, client = integer("count", count), current_client()
+    if (directory := client.engine.directory) is None:
         raise FailedPreconditionError("There is no cluster to wait for. Call om.connect() first.")
 
     def up(tasks: Mapping[str, TaskInfo]) -> list[TaskInfo]:
@@ -193,6 +216,8 @@ def wait_for_workers(count: int, *, job: str = "worker", timeout: float | None =
     tasks = up(directory.tasks)
     if sum(not versions.mismatch_error("", task.name, task.versions) for task in tasks) < count:
         check_versions(tasks)
+    if (preparer := preparer_of(client)) is not None:
+        preparer.wait(lambda: [task.name for task in up(directory.tasks)], count)
 
 
 def list_devices() -> list[str]:
@@ -214,7 +239,14 @@ def reset() -> None:
         settings.forget()
 
 
-def attach(client: Client, directory: Directory, timeout: float, lease: float, name: str) -> None:
+def attach(
+    client: Client,
+    directory: Directory,
+    timeout: float,
+    lease: float,
+    name: str,
+    project: ProjectSource,
+) -> None:
     """Gives the client a context in the cluster, or else closes the directory and raises.
 
     The caller holds `process.lock`.
@@ -223,9 +255,10 @@ def attach(client: Client, directory: Directory, timeout: float, lease: float, n
         undo.callback(directory.close)
         directory.wait_ready(timeout)
         check_versions(directory.tasks.values())
-        attachment = _attach(client, directory, timeout, lease, name)
+        attachment = _attach(client, directory, timeout, lease, name, project)
         undo.callback(attachment.close)
         client.engine.join(directory)
+        Preparer.start_for(client, project)
         process.attachment = attachment
         undo.pop_all()
     process.close_first_at_exit()
@@ -246,19 +279,23 @@ def fresh_client(
 
     All that can fail is done before the block.
     """
-    context, fresh = _connected(directory).context, process.new_client()
+    present, fresh = _connected(directory), process.new_client()
+    context, project = present.context, source_of(present)
     with contextlib.ExitStack() as undo:
         undo.callback(fresh.engine.close, error)
         name = context.description.namespace
-        attachment = _attach(fresh, directory, timeout, context.lease, name)
+        attachment = _attach(fresh, directory, timeout, context.lease, name, project)
         undo.callback(attachment.close)
         yield
         with process.lock:
             _connected(directory)
             fresh.engine.join(directory)
+            Preparer.start_for(fresh, project, preparer_of(present))
             undo.pop_all()
             old, detached = process.replace(fresh, attachment)
             undo.callback(detached.close)
+            if (preparer := preparer_of(old)) is not None:
+                undo.callback(preparer.close, keep_source=True)
             undo.callback(old.engine.close, error)
 
 
@@ -270,10 +307,17 @@ def _connected(directory: Directory) -> Client:
 
 
 def _attach(
-    client: Client, directory: Directory, timeout: float, lease: float, name: str
+    client: Client,
+    directory: Directory,
+    timeout: float,
+    lease: float,
+    name: str,
+    project: ProjectSource,
 ) -> Attachment:
     context = client.context
-    description = common_pb2.Context(id=context.id, namespace=name)
+    description = common_pb2.Context(
+        id=context.id, namespace=name, has_project=not project.is_empty
+    )
     description.lease.FromNanoseconds(math.ceil(lease * 1e9))
 
     def dial(worker: common_pb2.Endpoint) -> None:
@@ -310,7 +354,9 @@ def update_server_def(server_def: ServerDef, *, if_version: int | None = None) -
         >>> new = om.update_server_def(om.ServerDef(jobs), if_version=old.version)
     """
     request = _request(server_def, if_version)
-    return _update(_reach("update_server_def"), request)
+    updated = _update(_reach("update_server_def"), request)
+    wait_until_prepared(current_client(), raising=False)
+    return updated
 
 
 def set_server_def(server_def: ServerDef) -> ServerDef:
@@ -329,7 +375,9 @@ def set_server_def(server_def: ServerDef) -> ServerDef:
         "om.update_server_def, which keeps the state of the tasks that stay."
     )
     with fresh_client(directory, _UPDATE_SECONDS, ended):
-        return _update(directory, request)
+        updated = _update(directory, request)
+    wait_until_prepared(current_client(), raising=False)
+    return updated
 
 
 def check_alive(task: str) -> bool:

@@ -172,6 +172,10 @@ class ClusterLauncher(abc.ABC):
                 if service not in moved.values()
             } | moved
 
+    def keep_outputs(self, address: str, folder: str) -> str:
+        """Makes a folder of the worker at that address outlast the cluster. Says where it is."""
+        return folder
+
     def close(self) -> None:
         """Ends every service and removes what was made for them. A forked child's does nothing."""
         if os.getpid() != self._owner:

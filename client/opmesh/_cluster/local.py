@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from opmesh._cluster import connection, containers
 from opmesh._cluster.launcher import COORDINATOR, ClusterLauncher
 from opmesh._cluster.processes import ProcessLauncher
+from opmesh._projects.preparer import preparer_of
+from opmesh._projects.project import ProjectSource
+from opmesh._projects.requirements import PipList
 from opmesh._session import process
 from opmesh_runtime.base.device_spec import short_task, task_name
 from opmesh_runtime.rpc.credentials import Credentials
@@ -43,7 +46,7 @@ class LocalCluster(connection.Connection):
     def add_worker(self, job: str = "worker") -> str:
         """Starts one more worker, and returns its task once that is usable."""
         task = self._launcher.add_worker(job)
-        self._catch_up()
+        self._catch_up(task)
         return short_task(task)
 
     def kill(self, task: str) -> None:
@@ -58,11 +61,13 @@ class LocalCluster(connection.Connection):
     def restart(self, task: str) -> None:
         """Starts a new process under the task's name, and returns once it is usable."""
         self._launcher_for(task).restart(task)
-        self._catch_up()
+        self._catch_up(task)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, task: str) -> None:
         if (directory := self._directory()) is not None:
             directory.refresh_with_retry(_UPDATE_SECONDS)
+            if task != COORDINATOR and (preparer := preparer_of(process.client())) is not None:
+                preparer.wait(lambda: [task_name(task)])
 
     def _launcher_for(self, task: str) -> ClusterLauncher:
         """The services, under the names that updates by any client have given them."""
@@ -79,15 +84,28 @@ class LocalCluster(connection.Connection):
             self._launcher.close()
 
 
-def local_cluster(workers: int = 2, ps: int = 0, devices: str = "cpu:1") -> LocalCluster:
+def local_cluster(
+    workers: int = 2,
+    ps: int = 0,
+    devices: str = "cpu:1",
+    *,
+    working_dir: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    pip: PipList | None = None,
+) -> LocalCluster:
     """Starts a coordinator and workers as subprocesses, and connects to them.
 
     Args:
         workers: How many tasks the job "worker" has.
         ps: How many the job "ps" has.
         devices: What each offers, such as "cpu:2".
+        working_dir: A folder, of which a copy becomes the current directory of functions.
+        env: Environment variables for functions.
+        pip: Packages for functions: a list of requirements, or a file of them.
     """
-    return _connected(lambda: ProcessLauncher(workers, ps, devices))
+    return _connected(
+        lambda: ProcessLauncher(workers, ps, devices), ProjectSource(working_dir, env, pip)
+    )
 
 
 def docker_cluster(
@@ -97,6 +115,9 @@ def docker_cluster(
     *,
     devices: str = "cpu:1",
     mounts: Iterable[str | os.PathLike[str]] = (),
+    working_dir: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    pip: PipList | None = None,
 ) -> LocalCluster:
     """Like `local_cluster`, with each task in a Docker container. It needs `opmesh[docker]`.
 
@@ -106,17 +127,26 @@ def docker_cluster(
         image: One with opmesh, and this process's minor version of Python.
         devices: What each offers, such as "cpu:2".
         mounts: Files and folders of this machine, which the workers see at the same paths.
+        working_dir: A folder, of which a copy becomes the current directory of functions.
+        env: Environment variables for functions.
+        pip: Packages for functions: a list of requirements, or a file of them.
     """
-    return _connected(lambda: containers.start(workers, ps, devices, image=image, mounts=mounts))
+    return _connected(
+        lambda: containers.start(workers, ps, devices, image=image, mounts=mounts),
+        ProjectSource(working_dir, env, pip),
+    )
 
 
-def _connected(start: Callable[[], ClusterLauncher]) -> LocalCluster:
-    client = process.client()
-    if client.engine.directory is not None:
-        raise connection.already_connected(client.engine.directory.address)
+def _connected(start: Callable[[], ClusterLauncher], project: ProjectSource) -> LocalCluster:
     with contextlib.ExitStack() as undo:
+        undo.callback(project.snapshot.close)
+        client = process.client()
+        if client.engine.directory is not None:
+            raise connection.already_connected(client.engine.directory.address)
         launcher = start()
         undo.callback(launcher.close)
-        connection.connect_with(launcher.address, Credentials(launcher.token))
+        connection.connect_with(launcher.address, Credentials(launcher.token), project=project)
+        if (preparer := preparer_of(client)) is not None:
+            preparer.locate = lambda task, path: launcher.keep_outputs(task.own_address, path)
         undo.pop_all()
     return LocalCluster(launcher)

@@ -30,8 +30,10 @@ def describe(exception: BaseException, call: Invocation) -> common_pb2.Error:
     if isinstance(exception, ImportError) and (advice := _advice(exception, call)):
         exception.msg = f"{exception.msg}. {advice}"
         exception.args = (exception.msg,)
+    missing_file = isinstance(exception, FileNotFoundError) and process.is_worker
+    hint = _suggest_working_dir(exception, call) if missing_file else []
     summary = "".join(traceback.format_exception_only(exception)).strip()
-    lines = traceback.format_exception(type(exception), exception, _from_body(exception))
+    lines = traceback.format_exception(type(exception), exception, _from_body(exception)) + hint
     error = exception if isinstance(exception, OpmeshError) else None
     message = error_codec.to_proto(
         error or OpmeshError(f"{where} raised {summary}"), f"In {where}:\n{''.join(lines).rstrip()}"
@@ -79,6 +81,20 @@ def _advice(error: ImportError, call: Invocation) -> str:
     else:
         return _versions(call)
     return f"{cause} {_INSTALL}"
+
+
+def _suggest_working_dir(exception: Any, call: Invocation) -> list[str]:
+    """Says so in the system's own error. For one that a program wrote, gives a line to show."""
+    advice = "To send it the client's files, pass working_dir= to om.connect and use relative paths"
+    if call.context.description.has_project:
+        advice += ". That sends what was there on connecting, but not .env or what git ignores"
+    where = short_task(call.context.engine.endpoint.task)
+    if exception.filename is None or not isinstance(exception.strerror, str):
+        return [f"This ran on {where}. {advice}."]
+    if advice not in exception.strerror:  # A nested call's has it already.
+        exception.strerror = f"{exception.strerror} on {where} ({advice})"
+        exception.args = (exception.errno, exception.strerror)
+    return []
 
 
 def _versions(call: Invocation) -> str:

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from opmesh._session import user_code
 from opmesh._session.call_context import current_body
@@ -37,6 +37,17 @@ _NO_VIEW = ClusterView()
 _DEVICES_LISTED = 32
 
 
+class ProjectUploads(Protocol):
+    """What sends a client's `working_dir`, `env` and `pip` to its workers."""
+
+    #: Grows whenever a worker has been prepared.
+    revision: int
+
+    def is_prepared(self, task: str) -> bool: ...
+
+    def close(self) -> None: ...
+
+
 class Client:
     """The issuer of one context's work.
 
@@ -60,6 +71,8 @@ class Client:
         self.pending_work: set[PendingWork] = set()
         #: A trace's last chance to ask the workers for their spans.
         self.before_close: Callable[[], None] | None = None
+        #: If it has a project. Set under `process.lock`, as it connects.
+        self.project: ProjectUploads | None = None
         #: The generators that its functions have captured.
         self.generators = CapturedGenerators()
         #: The last copy of each function that compiles, by device and name. A call takes it out.

@@ -106,6 +106,8 @@ def close(closing: Client | None, finish: bool = True) -> None:
                 if attachment is not None and closing.engine.directory is not None:
                     undo.callback(closing.engine.directory.close)
                     undo.callback(attachment.close)
+                if closing.project is not None:
+                    undo.callback(closing.project.close)
                 _current = attachment = None
         with undo:
             closing.engine.close(

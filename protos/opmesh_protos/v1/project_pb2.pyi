@@ -175,21 +175,27 @@ class PrepareResponse(google.protobuf.message.Message):
 
     MISSING_FIELD_NUMBER: builtins.int
     INSTALLING_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     installing: builtins.str
     """The files have come, and pip is running. This is its latest line, which may be empty."""
     @property
     def missing(self) -> global___MissingFiles:
         """The first response, and no other."""
 
+    @property
+    def failure(self) -> opmesh_protos.v1.common_pb2.Error:
+        """The whole of the error with which the RPC is about to end. A status has too little room."""
+
     def __init__(
         self,
         *,
         missing: global___MissingFiles | None = ...,
         installing: builtins.str = ...,
+        failure: opmesh_protos.v1.common_pb2.Error | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["missing", "installing"] | None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["missing", "installing", "failure"] | None: ...
 
 global___PrepareResponse = PrepareResponse
 

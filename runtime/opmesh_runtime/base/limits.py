@@ -6,6 +6,8 @@ has the token, who can run any code.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 MAX_MESSAGE_BYTES = 256 << 20
 #: Over all the nested messages of a request. Each takes two bytes to send, and dozens once parsed.
 MAX_FIELDS = 1 << 21
@@ -36,6 +38,14 @@ MAX_GROUP_SIZE = 1 << 20
 MAX_STORE_VALUE_BYTES = 1 << 20
 MAX_STORE_BYTES = 1 << 30
 
+# These two are for a client's `working_dir`, and again for the files that its `pip` list names.
+MAX_PROJECT_BYTES = 1 << 30
+MAX_PROJECT_FILES = 100_000
+MAX_PATH_BYTES = 1024
+#: Names and values together. Linux starts no program with a variable of over 128 KiB.
+MAX_ENV_BYTES = 100_000
+MAX_REQUIREMENTS_BYTES = 4 << 20
+
 MAX_CLUSTER_FILE_BYTES = 4 << 20
 MAX_CLUSTER_FILE_DEPTH = 32
 #: Counted with aliases expanded. A cluster of 10,000 tasks has about 20,000.
@@ -50,4 +60,23 @@ def check_name(name: str, what: str) -> None:
         raise ValueError(
             f"{what} may have {MAX_NAME_CHARACTERS:,} characters at most, but {name[:40]!r}... "
             f"has {len(name):,}."
+        )
+
+
+def check_env(env: Mapping[str, str]) -> None:
+    """Raises ValueError for variables that no process can have. It never quotes a value."""
+    for name, value in env.items():
+        if not name or "=" in name or not name.isprintable():
+            raise ValueError(
+                "A name in `env` is empty, or holds '=' or a control character. Write it as "
+                "env={'NAME': 'value'}."
+            )
+        if "\0" in value or value.encode(errors="replace").decode() != value:
+            raise ValueError(f"The value of {name} in `env` must be text with no NUL in it.")
+    if (
+        size := sum(len(f"{name}={value}".encode()) for name, value in env.items())
+    ) > MAX_ENV_BYTES:
+        raise ValueError(
+            f"`env` may hold {MAX_ENV_BYTES:,} bytes at most, but holds {size:,}. Put large values "
+            "in files of the `working_dir`."
         )

@@ -20,6 +20,7 @@ from docker.types import DeviceRequest, IPAMConfig, IPAMPool, Mount
 
 from opmesh._cluster.containers import sweep
 from opmesh._cluster.containers.engine import DockerEngine, check_runnable, confinement, explained
+from opmesh._cluster.containers.outputs import copy_out
 from opmesh._cluster.launcher import LOOPBACK, ClusterLauncher, LaunchedService
 from opmesh._cluster.processes import START_SECONDS, describe_exit, service_variables, without_tls
 from opmesh_runtime.base.device_spec import parse_devices
@@ -73,6 +74,13 @@ class ContainerLauncher(ClusterLauncher):
     def command_to_replace(self, worker: LaunchedService) -> str:
         assert isinstance(worker, Container)
         return f"docker start {worker.name}"
+
+    def keep_outputs(self, address: str, folder: str) -> str:
+        name = self._containers[Address.parse(address).host].name
+        try:
+            return str(copy_out(self._engine, name, folder))
+        except OpmeshError as error:
+            return f"{folder} in the container {name}, until that is removed. {error}"
 
     def _prepare(self, tasks: int, cleanup: contextlib.ExitStack) -> None:
         engine = self._engine = DockerEngine()

@@ -81,10 +81,13 @@ class JobSelector(DeviceSelector):
         super().__init__(())
         self._client, self._job = client, job
         self._seen: Mapping[str, TaskInfo] | None = None
+        self._prepared = 0  # The revision of the client's project that was seen.
         self._type: str | None = None
 
     def devices(self) -> list[PeerDevice]:
         tasks = self._seen = self._client.tasks()
+        project = self._client.project
+        self._prepared = project.revision if project else 0
         offered = [
             (task, name, spec.device_type)
             for task in tasks.values()
@@ -95,12 +98,14 @@ class JobSelector(DeviceSelector):
             self._type = "GPU" if any(kind == "GPU" for *_, kind in offered) else "CPU"
         devices = []
         for task, name, kind in offered:
-            if kind == self._type:
+            if kind == self._type and (project is None or project.is_prepared(task.name)):
                 with contextlib.suppress(OpmeshError):
                     devices.append(self._client.peer(task.endpoint).device(name))
         return [device for device in devices if device.peer.unavailable is None]
 
     def changed(self) -> bool:
+        if (project := self._client.project) and project.revision != self._prepared:
+            return True
         return self._client.tasks() is not self._seen
 
     def await_change(self, timeout: float) -> None:
@@ -109,6 +114,9 @@ class JobSelector(DeviceSelector):
         directory.wait_for(lambda _: self.changed(), timeout)
 
     def shortage(self) -> str:
+        project, tasks = self._client.project, self._client.tasks().values()
+        if project and any(task.alive and not project.is_prepared(task.name) for task in tasks):
+            return "Some workers do not have this client's project yet."
         jobs = sorted({str(DeviceSpec.from_string(name).job) for name in self._client.tasks()})
         if not jobs or self._job in jobs:
             return ""

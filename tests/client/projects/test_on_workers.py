@@ -1,0 +1,201 @@
+"""`working_dir`, `env` and `pip` on real workers."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import opmesh as om
+from opmesh._projects import upload
+from tests import manual
+from tests.projects import files_in, source_package, wheel, write
+from tests.support import W0, W1, eventually, metric
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def connect(services, **project):
+    return om.connect(services.address, token=services.token, **project)
+
+
+def on(task, function, *arguments):
+    with om.device(task):
+        return om.function(function)(*arguments)
+
+
+def read(name):
+    return Path(name).read_text()
+
+
+def kept_folders(caplog):
+    return [Path(path) for path in re.findall(r"^  (/\S+)", caplog.text, re.M)]
+
+
+def test_functions_run_in_a_copy_and_what_they_write_is_kept(services, tmp_path, caplog):
+    write(tmp_path, {"config.yaml": "first", "data/big": os.urandom(2_000_000), ".env": "KEY=1"})
+    with connect(services, working_dir=tmp_path):
+        write(tmp_path, {"config.yaml": "second"})
+        assert on(W0, read, "config.yaml") == "first"
+        on(W0, lambda: Path("result").write_text("42"))
+        with pytest.raises(FileNotFoundError, match=r"not \.env or what git ignores"):
+            on(W0, read, ".env")
+        om.connect()
+        om.connect(working_dir=tmp_path)
+        assert "have changed" in caplog.text
+        with pytest.raises(om.errors.FailedPreconditionError, match="another `env`"):
+            om.connect(env={"A": "1"})
+    assert [files_in(folder) for folder in kept_folders(caplog)] == [{"result": b"42"}]
+    assert not (tmp_path / "result").exists()
+
+    def received():
+        tasks = (f"/job:worker/task:{index}" for index in range(3))
+        return sum(metric(services, task, "opmesh_project_received_bytes_total") for task in tasks)
+
+    before = received()
+    with connect(services, working_dir=tmp_path):
+        assert on(W1, read, "config.yaml") == "second"
+    assert len("second") <= received() - before <= 3 * len("second")
+
+
+def test_without_a_project_a_missing_file_says_what_to_do(cluster, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"task:0 .*working_dir=") as failure:
+        on(W0, read, "config.yaml")
+    assert (failure.value.errno, failure.value.filename) == (2, "config.yaml")
+    with pytest.raises(om.errors.FailedPreconditionError, match="another `working_dir`"):
+        om.connect(working_dir=tmp_path)
+
+
+def test_a_project_goes_through_the_relay(services, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(upload.WorkerUpload, "_answers_directly", lambda self: False)
+    relayed = "opmesh_coordinator_relayed_bytes_total"
+    before = metric(services, "coordinator", relayed)
+    with connect(services, working_dir=write(tmp_path, {"data": os.urandom(1_500_000)})):
+        on(W0, lambda: Path("size").write_text(str(os.path.getsize("data"))))
+    assert [files_in(folder) for folder in kept_folders(caplog)] == [{"size": b"1500000"}]
+    assert metric(services, "coordinator", relayed) > before + 1_500_000
+
+
+OTHER_CLIENT = """
+import os, sys, opmesh as om
+
+def look():
+    return open("name").read(), os.environ.get("OWNER"), os.environ.get("ONLY_MINE")
+
+om.connect(working_dir=sys.argv[1], env={"OWNER": "them"})
+with om.device("/job:worker/task:0"):
+    print(*om.function(look)())
+    om.function(lambda: open("result", "w").close())()
+"""
+
+
+@pytest.mark.slow
+def test_two_clients_keep_their_own_projects(services, tmp_path):
+    mine, theirs = (write(tmp_path / name, {"name": name}) for name in ("mine", "theirs"))
+    connect(services, working_dir=mine, env={"OWNER": "me", "OMP_NUM_THREADS": "2", "A": "$b `c`"})
+
+    def look():
+        return read("name"), os.environ["OWNER"], os.environ["A"], torch.get_num_threads()
+
+    expected = ("mine", "me", "$b `c`", min(2, os.cpu_count()))
+    assert on(W0, look) == expected
+    environ = {"OPMESH_ADDRESS": services.address, "OPMESH_TOKEN": services.token, "ONLY_MINE": "1"}
+    command = [sys.executable, "-c", OTHER_CLIENT, theirs]
+    done = subprocess.run(command, env=os.environ | environ, capture_output=True, text=True)
+    assert done.stdout == "theirs them None\n", done.stderr
+    assert "Files that functions wrote are kept in" in done.stderr
+    assert on(W0, look) == expected
+
+
+@pytest.mark.slow
+def test_the_manuals_example_and_a_package_that_overrides_the_workers(
+    tmp_path, monkeypatch, capsys
+):
+    wheel(tmp_path / "wheels", "psutil", "99.0")
+    write(
+        tmp_path, {"config.yaml": "lr: 1", "requirements.txt": "--no-index\n-f wheels\npsutil>=99"}
+    )
+    with om.local_cluster(workers=1) as cluster:
+        om.reset()
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("OPMESH_ADDRESS", cluster.address)
+        monkeypatch.setenv("OPMESH_TOKEN", cluster.token)
+        for _ in range(2):
+            (code,) = manual.run_by("docs/projects.md", __file__)
+            manual.run("docs/projects.md", code, manual.names())
+            assert capsys.readouterr().out == "lr: 1\n"
+            assert on(W0, lambda: __import__("psutil").VERSION) == "99.0"
+            om.reset()
+        om.connect()
+        assert metric(cluster, W0, "opmesh_pip_builds_total") == 1
+        assert on(W0, lambda: hasattr(__import__("psutil"), "Process"))
+
+
+@pytest.mark.slow
+def test_a_failure_or_ctrl_c_while_installing_leaves_this_process_free_to_connect(
+    services, tmp_path
+):
+    with pytest.raises(om.errors.FailedPreconditionError, match="No matching distribution"):
+        connect(services, pip=["--no-index", "absent"])
+    mark = tmp_path / "building"
+    stall = f"open({str(mark)!r}, 'w').close(); time.sleep(600)"
+    pip = ["--no-index", source_package(tmp_path / "source", "slow", stall)]
+    interrupt = threading.Thread(
+        target=lambda: (eventually(mark.exists), os.kill(os.getpid(), signal.SIGINT))
+    )
+    interrupt.start()
+    with pytest.raises(KeyboardInterrupt):
+        connect(services, pip=pip)
+    interrupt.join()
+    eventually(lambda: not list(Path(os.environ["XDG_CACHE_HOME"]).glob("opmesh/contexts/*")))
+    connect(services)
+    assert on(W0, lambda: 1) == 1
+
+
+@pytest.mark.slow
+def test_a_crash_a_restart_and_a_fresh_context_keep_the_project(tmp_path):
+    with om.local_cluster(workers=1, working_dir=write(tmp_path, {"name": "first"})) as cluster:
+        write(tmp_path, {"name": "edited"})
+        on(W0, lambda: Path("progress").write_text("half"))
+        with pytest.raises(om.errors.UnavailableError):
+            on(W0, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        assert on(W0, lambda: (read("name"), read("progress"))) == ("first", "half")
+        cluster.restart(W0)
+        assert on(W0, read, "name") == "first"
+        om.set_server_def(om.ServerDef(om.get_server_def().cluster))
+        assert on(W0, read, "name") == "first"
+
+
+@pytest.mark.slow
+def test_training_goes_on_while_a_late_worker_fails_and_then_installs(
+    tmp_path, monkeypatch, caplog
+):
+    broken, gate = tmp_path / "broken", tmp_path / "gate"
+    build = (
+        f"assert not os.path.exists({str(broken)!r}), 'the index is down'\n"
+        f"while not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    )
+    pip = ["--no-index", source_package(tmp_path / "source", "mine", build)]
+    gate.touch()
+    with om.local_cluster(workers=1, pip=pip) as cluster:
+        strategy = om.MirroredStrategy(job="worker")
+
+        def versions():
+            return list(strategy.run(lambda: __import__("mine").VERSION).values)
+
+        gate.unlink()
+        broken.touch()
+        cluster._launcher._environ["XDG_CACHE_HOME"] = str(tmp_path / "another machine")
+        with pytest.raises(om.errors.FailedPreconditionError, match="the index is down"):
+            cluster.add_worker()
+        assert "the index is down" in caplog.text and versions() == ["1.0"]
+        broken.unlink()
+        eventually(lambda: "is installing" in caplog.text)
+        assert versions() == ["1.0"]
+        gate.touch()
+        eventually(lambda: versions() == ["1.0", "1.0"])
