@@ -99,6 +99,7 @@ class Preparer:
         Raises the failure of one that would be needed for that.
         """
         for _ in Backoff(0.002, WAIT_SLICE):
+            self._progress.advance(0)  # An upload may be slow before its first part has come.
             names = set(tasks())
             workers = [each for each in self._update().values() if each.task.name in names]
             needed = len(workers) if count is None else min(count, len(workers))

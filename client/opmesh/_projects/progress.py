@@ -24,7 +24,7 @@ class ByteProgress:
 
     def __init__(self, title: str) -> None:
         self._title = title
-        self._lock = threading.RLock()  # Guards the fields below. A finalizer may take it.
+        self._lock = threading.Lock()  # Guards the fields below.
         self._done = self._total = 0
         self._start = 0.0
         self._bar: Any = None

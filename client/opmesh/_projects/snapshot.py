@@ -44,8 +44,9 @@ class Snapshot:
                     entry.folder = True
                 else:
                     with each.source.open("rb") as file:
-                        entry.executable = bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
-                        entry.digest, entry.size = self.keep(_blocks(file, each.size))
+                        status = os.fstat(file.fileno())
+                        entry.executable = bool(status.st_mode & stat.S_IXUSR)
+                        entry.digest, entry.size = self.keep(_blocks(file, status.st_size))
                     progress.advance(each.size)
                     left -= each.size
         finally:
@@ -103,7 +104,7 @@ class Snapshot:
 
 
 def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
-    """Up to the size that was listed. A file that grows, as a log does, is cut there."""
+    """Up to the size that it had when it was opened. A file that grows, as a log does, is cut there."""
     while size and (block := file.read(min(size, _PART))):
         size -= len(block)
         yield block

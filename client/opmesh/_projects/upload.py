@@ -57,23 +57,20 @@ class WorkerUpload:
 
         def requests() -> Iterator[pb.PrepareRequest]:
             yield first
-            left = source.snapshot.size(digests := asked.get())
-            progress.expect(left)
-            try:
-                for part in source.snapshot.read(digests):
-                    yield pb.PrepareRequest(part=pb.FilePart(data=part))
-                    progress.advance(len(part))
-                    left -= len(part)
-            finally:
-                progress.expect(-left)
+            for part in source.snapshot.read(asked.get()):
+                yield pb.PrepareRequest(part=pb.FilePart(data=part))
 
         stub, metadata = self._route()
-        call = stub.Prepare(requests(), metadata=metadata)
+        call, left = stub.Prepare(requests(), metadata=metadata), 0
         try:
             with on_cancel(current_token.get(), lambda _: call.cancel()):
                 for response in call:
                     if response.HasField("missing"):
                         asked.put(list(response.missing.digests))
+                        progress.expect(left := source.snapshot.size(response.missing.digests))
+                    elif response.HasField("received"):
+                        left -= response.received
+                        progress.advance(response.received)
                     elif response.HasField("failure"):
                         raise error_codec.from_proto(response.failure)
                     else:
@@ -85,6 +82,7 @@ class WorkerUpload:
         finally:
             call.cancel()
             asked.put([])
+            progress.expect(-left)
 
     def close_context(self, timeout: float) -> str | None:
         """Gives where the worker keeps outputs, "" if there are none, or None if it did not say."""

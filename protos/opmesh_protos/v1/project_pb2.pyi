@@ -176,8 +176,11 @@ class PrepareResponse(google.protobuf.message.Message):
     MISSING_FIELD_NUMBER: builtins.int
     INSTALLING_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
     installing: builtins.str
     """The files have come, and pip is running. This is its latest line, which may be empty."""
+    received: builtins.int
+    """A part of this many bytes has come."""
     @property
     def missing(self) -> global___MissingFiles:
         """The first response, and no other."""
@@ -192,10 +195,11 @@ class PrepareResponse(google.protobuf.message.Message):
         missing: global___MissingFiles | None = ...,
         installing: builtins.str = ...,
         failure: opmesh_protos.v1.common_pb2.Error | None = ...,
+        received: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["missing", "installing", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing", "received", b"received"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "installing", b"installing", "kind", b"kind", "missing", b"missing", "received", b"received"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["missing", "installing", "failure", "received"] | None: ...
 
 global___PrepareResponse = PrepareResponse
 

@@ -1,5 +1,6 @@
 """`working_dir`, `env` and `pip` on real workers."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,11 +9,12 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import opmesh as om
-from opmesh._projects import upload
+from opmesh._projects import progress, upload
 from tests import manual
 from tests.projects import files_in, source_package, wheel, write
 from tests.support import W0, W1, eventually, metric
@@ -71,7 +73,8 @@ def test_without_a_project_a_missing_file_says_what_to_do(cluster, tmp_path):
         om.connect(working_dir=tmp_path)
 
 
-def test_a_project_goes_through_the_relay(services, tmp_path, monkeypatch, caplog):
+def test_a_slow_upload_through_the_relay(services, tmp_path, monkeypatch, caplog, capsys):
+    monkeypatch.setattr(progress, "SLOW_SECONDS", -1)
     monkeypatch.setattr(upload.WorkerUpload, "_answers_directly", lambda self: False)
     relayed = "opmesh_coordinator_relayed_bytes_total"
     before = metric(services, "coordinator", relayed)
@@ -79,6 +82,7 @@ def test_a_project_goes_through_the_relay(services, tmp_path, monkeypatch, caplo
         on(W0, lambda: Path("size").write_text(str(os.path.getsize("data"))))
     assert [files_in(folder) for folder in kept_folders(caplog)] == [{"size": b"1500000"}]
     assert metric(services, "coordinator", relayed) > before + 1_500_000
+    assert "Sending the project: 100%" in capsys.readouterr().err
 
 
 OTHER_CLIENT = """
@@ -199,3 +203,27 @@ def test_training_goes_on_while_a_late_worker_fails_and_then_installs(
         assert versions() == ["1.0"]
         gate.touch()
         eventually(lambda: versions() == ["1.0", "1.0"])
+
+
+@pytest.mark.slow
+def test_a_worker_killed_while_installing_takes_pip_along_and_spoils_nothing(tmp_path):
+    mark = tmp_path / "pid"
+    stall = (
+        f"if not os.path.islink({str(mark)!r}):\n"
+        f"    os.symlink(str(os.getpid()), {str(mark)!r}); time.sleep(600)"
+    )
+    pip = ["--no-index", source_package(tmp_path / "source", "mine", stall)]
+    with om.local_cluster(workers=1) as cluster:
+        pid = cluster.pid(W0)
+        om.reset()
+        killer = threading.Thread(
+            target=lambda: (eventually(mark.is_symlink), os.kill(pid, signal.SIGKILL))
+        )
+        killer.start()
+        connect(cluster, pip=pip)
+        killer.join()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            builder = psutil.Process(int(os.readlink(mark)))
+            eventually(lambda: builder.status() == psutil.STATUS_ZOMBIE)
+        cluster.restart(W0)
+        assert on(W0, lambda: __import__("mine").VERSION) == "1.0"

@@ -76,7 +76,9 @@ class ContainerLauncher(ClusterLauncher):
         return f"docker start {worker.name}"
 
     def keep_outputs(self, address: str, folder: str) -> str:
-        name = self._containers[Address.parse(address).host].name
+        worker = {service.ready.address: service for service in self.started()}[address]
+        assert isinstance(worker, Container)
+        name = worker.name
         try:
             return str(copy_out(self._engine, name, folder))
         except OpmeshError as error:

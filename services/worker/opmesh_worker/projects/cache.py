@@ -110,7 +110,7 @@ class Cache:
                 yield _Cached(status.st_mtime_ns, _on_disk(status), evict)
 
     def _environments(self) -> Iterator[_Cached]:
-        for path in self.environments.iterdir():
+        for path in filter(Path.is_dir, self.environments.iterdir()):
             evict, mark = functools.partial(_evict_folder, path), path / COMPLETE
             try:
                 yield _Cached(mark.stat().st_mtime_ns, int(mark.read_text()), evict)

@@ -35,6 +35,8 @@ from opmesh_worker.projects.workspace import Workspace, sweep
 
 _log = logging.getLogger(__name__)
 
+_Send = Callable[[pb.PrepareResponse], None]
+
 
 @dataclass(frozen=True)
 class Project:
@@ -115,7 +117,9 @@ class Projects:
         def work() -> None:
             current_token.set(attempt)
             try:
-                self._attempt(project, manifest, self._parts(requests), responses.put)
+                self._attempt(
+                    project, manifest, self._parts(requests, responses.put), responses.put
+                )
             except OpmeshError as error:
                 responses.put(pb.PrepareResponse(failure=error_codec.to_proto(error)))
             finally:
@@ -185,7 +189,7 @@ class Projects:
         project: _ContextProject,
         manifest: pb.ProjectManifest,
         parts: Iterator[bytes],
-        send: Callable[[pb.PrepareResponse], None],
+        send: _Send,
     ) -> None:
         with project.lock:
             check_cancelled()
@@ -211,7 +215,7 @@ class Projects:
         project: _ContextProject,
         manifest: pb.ProjectManifest,
         parts: Iterator[bytes],
-        send: Callable[[pb.PrepareResponse], None],
+        send: _Send,
     ) -> Project:
         env, has_folder = dict(manifest.env), manifest.HasField("working_dir")
         if not has_folder and not manifest.requirements:
@@ -238,7 +242,7 @@ class Projects:
         folder = workspace.working_dir if has_folder else None
         return Project(folder, env, environment.python if environment else None)
 
-    def _parts(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+    def _parts(self, requests: Iterator[bytes], send: _Send) -> Iterator[bytes]:
         """Reads on yet another thread, since gRPC's wait for a request cannot be cancelled."""
         while True:
             read: Promise[bytes | None] = Promise()
@@ -249,6 +253,7 @@ class Projects:
             if not request.HasField("part"):
                 raise InvalidArgumentError("After its manifest, `Prepare` takes only files' parts.")
             self._received.inc(len(request.part.data))
+            send(pb.PrepareResponse(received=len(request.part.data)))
             yield request.part.data
 
     def _trim(self) -> None:

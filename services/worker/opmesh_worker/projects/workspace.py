@@ -156,7 +156,8 @@ class Workspace:
 def sweep(cache: Cache) -> None:
     """Closes the folders of workers that have died."""
     for path in cache.contexts.iterdir():
-        if (folder := LockedFolder.take(path)) and (kept := Workspace(cache, folder).close()):
+        folder = None if path.is_file() else LockedFolder.take(path)
+        if folder is not None and (kept := Workspace(cache, folder).close()):
             _log.warning("Files that functions wrote on a worker that has died are in %s.", kept)
 
 
