@@ -6,6 +6,7 @@ import sys
 from typing import Any, TextIO
 
 from opmesh._execution.body import BodyContext, current_body
+from opmesh._session import process
 from opmesh._session.call_context import leaves_no_trace
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.device_spec import short_task
@@ -55,7 +56,7 @@ def finish(body: BodyContext) -> None:
 
 def show(caller: BodyContext | None, output: worker_pb2.Output) -> None:
     """Takes a callee's output. On a worker, it goes on to the caller's own caller."""
-    if caller is not None and caller.link is not None and isinstance(sys.stdout, _Redirected):
+    if caller is not None and caller.link is not None and process.is_worker:
         output.request = caller.request
         caller.link.send(worker_pb2.Item(output=output))
         return

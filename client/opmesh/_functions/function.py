@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from opmesh._functions.calls import Call, managers
+from opmesh._functions.debugging import debugger  # noqa: F401 - Importing it hooks pdb.
 from opmesh._functions.future import Future, seconds
 from opmesh._functions.reference import Ref
 from opmesh._functions.serialized import SerializedFunction, name_of

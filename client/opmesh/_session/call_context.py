@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,8 +27,25 @@ class ActiveBody(Protocol):
     def owns(self, lane: int) -> bool: ...
 
 
+class RunId(NamedTuple):
+    """Names one attempt at a run. All its replicas have the same."""
+
+    controller: int
+    group: int
+    number: int
+
+
 class ActiveReplica(Protocol):
     """What the layers below `_training` need of its `RunContext`."""
+
+    @property
+    def id(self) -> RunId: ...
+
+    @property
+    def replica_id(self) -> int: ...
+
+    @property
+    def mode(self) -> object: ...
 
     @property
     def trial(self) -> object | None: ...

@@ -13,6 +13,7 @@ import grpc
 from prometheus_client import CollectorRegistry, Gauge
 
 from opmesh._execution import output, runner
+from opmesh._functions.debugging import debugger
 from opmesh._session import process
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import threads
@@ -63,6 +64,7 @@ class WorkerServicer:
         )
         self._leases.start()
         output.capture()
+        debugger.install()
         process.is_worker = True
         gate.take_over()
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from opmesh._functions.debugging import terminal
 from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.client import exception_for
 from opmesh._session.peer import PeerDevice
@@ -113,7 +114,9 @@ class TrainingController:
         with self._working():
             if not log.has_room(run, steps):
                 self._await_room()
-            while (head := log.head()) and (head.answered or not log.has_room(run, steps)):
+            while (head := log.head()) and (
+                head.answered or head.ended_by_ctrl_c or not log.has_room(run, steps)
+            ):
                 self._drive(head)
             self._drive(Goal.READY)
             if log.failure is not None:
@@ -296,8 +299,10 @@ class TrainingController:
             except RecoveryFailed:
                 raise self._report() from None
             except KeyboardInterrupt:
+                debugged = terminal.interrupt(self.id)
                 for run in self._log:
                     run.given_up = True
+                    run.ended_by_ctrl_c |= debugged
                 raise
             finally:
                 if self._log.failure is None and self._log.head() is None:

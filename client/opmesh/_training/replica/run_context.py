@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opmesh._session.ambient import home_name
-from opmesh._session.call_context import TrialEnded
+from opmesh._session.call_context import RunId, TrialEnded
 from opmesh._training.protocol.messages import BUFFERS, ENDING, Activity
 from opmesh._training.replica import collectives
 from opmesh._training.replica.backward import BackwardPasses, RuleFinder
@@ -113,6 +113,10 @@ class RunContext(LocalRun):
             run.num_replicas = len(counted)
             run.replica_id = counted.index(group.rank) if group.rank in counted else 0
         return run
+
+    @property
+    def id(self) -> RunId:
+        return RunId(self.step.request.controller, self.group.assignment.key, self.group.number)
 
     @property
     def follows_a_synchronized_run(self) -> bool:

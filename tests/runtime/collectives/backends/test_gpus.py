@@ -39,12 +39,12 @@ def stall(nccl, pair, **fields):
 
 
 @contextlib.contextmanager
-def past_the_timeout(module):
+def past_the_timeout(module, name="time"):
     """A short timeout would not do: it may pass before NCCL has the operation."""
     clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 2 * PATIENCE)
-    clock.sleep = time.sleep
+    clock.sleep, clock.now = time.sleep, clock.monotonic
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "time", clock)
+        patch.setattr(module, name, clock)
         yield
 
 
@@ -129,7 +129,7 @@ def test_growth_frees_the_old_communicator_once_its_work_has_ended(rig, nccl, pl
 
 def test_a_timeout_aborts_the_operation(nccl, pair):
     futures = stall(nccl, pair)
-    with past_the_timeout(member):
+    with past_the_timeout(member, "clock"):
         for future in futures:
             assert isinstance(future.exception(), errors.DeadlineExceededError)
     assert_rebuilt(nccl, pair, group=2)
