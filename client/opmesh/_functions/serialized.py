@@ -19,7 +19,7 @@ import torch
 from opmesh._execution import modes
 from opmesh._execution.body import current_body
 from opmesh._execution.captures import CaptureGuard
-from opmesh._serialization.pickling import CurrentUnpickler, PayloadPickler, ask
+from opmesh._serialization.pickling import CurrentUnpickler, Detach, PayloadPickler, ask
 from opmesh._session import generators
 from opmesh._session.executor import Executor
 from opmesh._session.lane import WaitLimit
@@ -71,7 +71,12 @@ class SerializedFunction:
     read_only = False
 
     def __init__(
-        self, function: Callable[..., Any], name: str, reused: bool = True, users_code: bool = False
+        self,
+        function: Callable[..., Any],
+        name: str,
+        reused: bool = True,
+        users_code: bool = False,
+        detach: Detach | None = None,
     ) -> None:
         #: Whether it is or runs the user's code, and so needs its caller's modes and settings.
         self.users_code = users_code
@@ -80,7 +85,10 @@ class SerializedFunction:
         pickler = _FunctionPickler(self.read_only)
         if self._guard is not None:
             pickler.namespaces = self._guard.namespaces()
-        data = pickler.pack(function, f"The function {name}")
+        what = f"The function {name}"
+        data = (
+            pickler.pack_apart(function, what, detach) if detach else pickler.pack(function, what)
+        )
         #: Equal functions share their bytes on an engine, but not what is unpickled from them.
         self.copy = next(_copies) if reused and not pickler.varies else 0
         self.name = name

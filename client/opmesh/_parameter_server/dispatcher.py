@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from opmesh._functions.calls import Call
 from opmesh._parameter_server.exactly_once import registry_of
+from opmesh._parameter_server.module_snapshots import ModuleSnapshots
 from opmesh._parameter_server.scheduled_call import AttemptResult, ScheduledCall, SchedulerWorker
+from opmesh._parameter_server.step_session import CacheKey
 from opmesh._parameter_server.strategy import ServerState, live_states
-from opmesh._session.ambient import current_executor
+from opmesh._session.ambient import current_client, current_executor
 from opmesh._session.peer import PeerDevice
 from opmesh._training.controller.arguments import RunArguments
-from opmesh._training.controller.controller import TrainingController
+from opmesh._training.controller.controller import TrainingController, TrainingOptions
 from opmesh._training.controller.device_selector import JobSelector
 from opmesh._training.controller.watchdog import StallPolicy, stack_of
 from opmesh._training.protocol.recovery import MAX_FAILURES
@@ -48,12 +50,19 @@ class Dispatcher:
     """
 
     def __init__(
-        self, controller: TrainingController, states: weakref.WeakValueDictionary[int, ServerState]
+        self,
+        options: TrainingOptions,
+        controller: TrainingController | None,
+        states: weakref.WeakValueDictionary[int, ServerState],
     ) -> None:
+        """`controller` and `states` are those of the scheduler's strategy, if it has one."""
         self.id = random_id()
-        self._controller, self._client, self._states = controller, controller.client, states
-        self._selector = JobSelector(controller.client, "worker")
-        self._attempts = registry_of(controller.client.context)
+        self.cache_key = CacheKey(self.id, self.id if controller is None else controller.id)
+        self.modules = ModuleSnapshots(self.id)
+        self._options, self._controller, self._states = options, controller, states
+        self._client = current_client() if controller is None else controller.client
+        self._selector = JobSelector(self._client, "worker")
+        self._attempts = registry_of(self._client.context)
         self._lock = threading.RLock()  # Guards the fields below, the calls and the workers.
         self._stalls = StallPolicy()
         self._queue: deque[ScheduledCall] = deque()
@@ -74,6 +83,7 @@ class Dispatcher:
 
     def submit(self, arguments: RunArguments) -> ScheduledCall:
         call = ScheduledCall(arguments, self._withdraw)
+        self.modules.note_use(arguments)
         with self._lock:
             self.raise_failure()
             self._queue.append(call)
@@ -170,7 +180,9 @@ class Dispatcher:
             offered = self._selector.devices()
             known = {d: w for d, w in self._workers.items() if d in offered or w.call}
             self._workers = {
-                d: SchedulerWorker(d, self.id, self._controller) for d in offered if d not in known
+                d: SchedulerWorker(d, self.cache_key, self._controller)
+                for d in offered
+                if d not in known
             }
             self._workers |= known
 
@@ -193,6 +205,7 @@ class Dispatcher:
                 retire = functools.partial(self._attempts.retire, call.attempt)
                 call.settled.on_done(lambda _: retire())
             alive = {*(state.id for state in live_states(self._states)), *resources}
+            alive |= self.modules.wanted()
             hold = worker.device.peer.link.drain.hold()
             work = functools.partial(self._work, worker, call, arguments, alive, hold)
             threads.spawn(work, "opmesh-scheduled")
@@ -256,12 +269,13 @@ class Dispatcher:
             call.fail(error_codec.fresh(error) if error else _cancelled(call))
 
     def _wait_for_workers(self) -> None:
-        timeout = self._controller.options.wait_timeout
+        timeout = self._options.wait_timeout
         if self._workers or not self._queue:
             self._no_worker_since = None
         elif self._no_worker_since is None:
             self._no_worker_since = clock.now()
-            _log.warning("The scheduler has no worker, and waits up to %g s for one.", timeout)
+            wait = f"The scheduler has no worker, and waits up to {timeout:g} s for one."
+            _log.warning("%s", f"{wait} {self._selector.shortage()}".rstrip())
         elif clock.now() > self._no_worker_since + timeout:
             call = self._queue.popleft()
             call.failures_seen, self._no_worker_since = self._failures_seen, None
@@ -283,7 +297,7 @@ class Dispatcher:
     def _look_for_stall(self, call: ScheduledCall, device: PeerDevice) -> None:
         if call.running is None or call.stall == "ended":
             return
-        (sent, since), timeout = call.running, self._controller.options.timeout
+        (sent, since), timeout = call.running, self._options.timeout
         seconds = clock.now() - since
         if seconds >= timeout:
             call.stall = "ended"
@@ -304,8 +318,8 @@ def _time_out(call: ScheduledCall, device: PeerDevice, sent: Call | None, timeou
     call.token.cancel(
         DeadlineExceededError(
             f"{call.name} on {device.name} did not finish in {timeout:g} s, and was "
-            "cancelled. If it only needs longer, raise the strategy's `timeout`. It was at:\n"
-            f"{_NOT_BEGUN if sent is None else stack_of(sent)}"
+            "cancelled. If it only needs longer, raise the `timeout` of the scheduler, or of its "
+            f"strategy. It was at:\n{_NOT_BEGUN if sent is None else stack_of(sent)}"
         )
     )
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, cast
 
+from torch.optim import Optimizer
+
 from opmesh._execution.exceptions import pickle_exception
 from opmesh._functions.calls import Call
 from opmesh._functions.future import Future, identity
@@ -14,6 +16,7 @@ from opmesh._functions.internal import InternalCalls
 from opmesh._functions.reference import Ref
 from opmesh._parameter_server import server_calls, step_session
 from opmesh._parameter_server.exactly_once import AttemptToken
+from opmesh._parameter_server.module_snapshots import snapshots_in
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session import client
 from opmesh._session.peer import PeerDevice
@@ -151,13 +154,17 @@ AttemptResult = tuple[bytes, list[Any]] | OpmeshError
 class SchedulerWorker:
     """One incarnation of a worker. The dispatcher's lock guards all but `attempt`."""
 
-    def __init__(self, device: PeerDevice, scheduler: int, controller: TrainingController) -> None:
+    def __init__(
+        self, device: PeerDevice, key: step_session.CacheKey, controller: TrainingController | None
+    ) -> None:
         self.id, self.device = random_id(), device
         self.call: ScheduledCall | None = None
         #: The resources that it has been asked to make.
         self.resources: set[int] = set()
-        self._scheduler, self._controller = scheduler, controller
-        self._cache: Ref[step_session.WorkerCache] | None = None  # Its call's thread owns this.
+        self._key, self._controller = key, controller
+        # Its call's thread owns these two.
+        self._cache: Ref[step_session.WorkerCache] | None = None
+        self._modules: set[int] = set()  # The snapshots that are in the cache.
 
     @property
     def lost(self) -> bool:
@@ -174,7 +181,8 @@ class SchedulerWorker:
     ) -> AttemptResult:
         """Runs the call once, on a thread of its own. It raises nothing."""
         try:
-            self._controller.drain()  # Not under the call's token, which must not stop a recovery.
+            if self._controller is not None:
+                self._controller.drain()  # Not under the call's token, lest that stop a recovery.
             for argument in arguments.per_replica:
                 argument._await()
             current_token.set(call.token)
@@ -187,9 +195,16 @@ class SchedulerWorker:
         self, call: ScheduledCall, arguments: RunArguments, alive: Collection[int]
     ) -> AttemptResult:
         if self._cache is None:
-            self._cache = _calls.run(self.device, step_session.create_cache, self._scheduler)
+            self._cache = _calls.run(self.device, step_session.create_cache, self._key.scheduler)
+        alive = self._send_modules(arguments, alive)
         layout = ReplicaLayout((self.device.name,), 0, 1)
-        (request,) = arguments.requests(self._controller.id, 0, layout)
+        (request,) = arguments.requests(self._key.controller, 0, layout)
+        # In a plain queue a function may train its own copy of a model. Only an optimizer of the
+        # client's shows that the updates were meant to last.
+        if self._controller is None and not any(
+            isinstance(each, Optimizer) for each in arguments.stateful
+        ):
+            request = request._replace(has_copies=False)
         with arguments.modes():
             args = (request, call.attempt, alive, call.resource, call.retry_cause)
             sent = Call(arguments.function, args, {}, self.device)
@@ -201,6 +216,18 @@ class SchedulerWorker:
                     raise
                 return error_codec.from_proto(sent.take_error())
         return server_calls.bring(*packed)
+
+    def _send_modules(self, arguments: RunArguments, alive: Collection[int]) -> set[int]:
+        """Sends those of the call's that the worker lacks. Returns all that it is to keep."""
+        needed = snapshots_in(arguments)
+        kept = {*alive, *(each.id for each in needed)}
+        self._modules &= kept
+        for each in needed:
+            if each.id not in self._modules:
+                parts = (self._key.scheduler, each.id, each.data, each.tensors)
+                _calls.run(self.device, step_session.store_module, *parts)
+                self._modules.add(each.id)
+        return kept
 
 
 def _as_error(exception: BaseException, call: ScheduledCall) -> OpmeshError:

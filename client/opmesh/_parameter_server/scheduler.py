@@ -3,70 +3,109 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from opmesh._functions.future import Future
+from opmesh._functions.future import Future, seconds
 from opmesh._functions.serialized import SerializedFunction
 from opmesh._parameter_server import step_session
 from opmesh._parameter_server.dispatcher import Dispatcher
 from opmesh._parameter_server.scheduled_call import ScheduledFuture
-from opmesh._parameter_server.strategy import ParameterServerStrategy
+from opmesh._parameter_server.strategy import (
+    WORKER_WAIT_SECONDS,
+    ParameterServerStrategy,
+    require_cluster,
+)
 from opmesh._serialization.pickling import PayloadPickler
 from opmesh._session.peer import PeerDevice
 from opmesh._tensor import scope
 from opmesh._training.controller.arguments import FunctionCache, RunArguments, managers_of
+from opmesh._training.controller.controller import TrainingOptions
 from opmesh._training.data.pipeline import InputContext
 from opmesh_runtime.base.device_spec import DeviceSpec
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.ids import random_id
 
 T = TypeVar("T")
 
+_TIMEOUT = 1800
+
 
 class Scheduler:
-    """Runs functions on whichever worker is free, against the state on the parameter servers.
+    """Runs functions on whichever worker is free: as a plain queue, or with parameter servers.
 
     A function's failure is raised once, by the next `schedule`, `join` or `done`, and cancels the
     functions that are still queued. If a worker is lost, its function runs again on another, and
     each of its updates and assignments is still applied once. Ctrl-C in a wait for functions
     cancels all that have not ended.
 
+    Args:
+        strategy: The one whose replicated objects and variables the functions use, if they use any.
+        timeout: How long one function may take, in seconds, or None. A strategy has its own.
+
     Example:
-        >>> scheduler = om.Scheduler(om.ParameterServerStrategy())
+        >>> scheduler = om.Scheduler()
         >>> futures = [scheduler.schedule(pow, 2, n) for n in range(3)]
         >>> scheduler.join()
         >>> [future.result() for future in futures]
         [1, 2, 4]
     """
 
-    def __init__(self, strategy: ParameterServerStrategy) -> None:
-        if not isinstance(strategy, ParameterServerStrategy):
-            raise TypeError(
-                f"om.Scheduler takes an om.ParameterServerStrategy, not {type(strategy).__name__}. "
-                "With any other strategy, use strategy.run."
-            )
+    def __init__(
+        self, strategy: ParameterServerStrategy | None = None, *, timeout: float | None = _TIMEOUT
+    ) -> None:
         self._strategy = strategy  # Kept alive for as long as functions may run.
-        self._dispatcher = Dispatcher(strategy._controller, strategy._states)
-        strategy._dispatchers.add(self._dispatcher)
-        key = step_session.CacheKey(self._dispatcher.id, strategy._controller.id)
+        if strategy is None:
+            require_cluster("om.Scheduler", "workers=2")
+            if not (limit := seconds(timeout)):
+                raise ValueError("A scheduler's `timeout` must be above 0, or None for no limit.")
+            options = TrainingOptions(timeout=limit, wait_timeout=WORKER_WAIT_SECONDS)
+            self._dispatcher = Dispatcher(options, None, weakref.WeakValueDictionary())
+        elif not isinstance(strategy, ParameterServerStrategy):
+            raise TypeError(
+                "om.Scheduler takes an om.ParameterServerStrategy or no strategy, not "
+                f"{type(strategy).__name__}. With any other strategy, use strategy.run."
+            )
+        elif timeout != _TIMEOUT:
+            raise TypeError(
+                "A scheduler that has a strategy obeys the strategy's `timeout`. Pass it there, "
+                f"as in om.ParameterServerStrategy(timeout={timeout!r})."
+            )
+        else:
+            controller = strategy._controller
+            self._dispatcher = Dispatcher(controller.options, controller, strategy._states)
+            strategy._dispatchers.add(self._dispatcher)
+        key = self._dispatcher.cache_key
         self._functions = FunctionCache(
             "A scheduler",
             lambda fn: functools.partial(step_session.execute_scheduled, key, fn),
-            strategy._functions.classes,
+            None if strategy is None else strategy._functions.classes,
+            self._dispatcher.modules.of,
         )
 
     def __repr__(self) -> str:
-        return f"<Scheduler of {self._strategy!r}: {'idle' if self._dispatcher.idle else 'busy'}>"
+        owner = "" if self._strategy is None else f" of {self._strategy!r}"
+        return f"<Scheduler{owner}: {'idle' if self._dispatcher.idle else 'busy'}>"
+
+    def _opmesh_reduce(self, pickler: object) -> NoReturn:
+        raise InvalidArgumentError(
+            "A scheduler stays in the process that made it, so a function cannot capture or take "
+            "one. Return what is left to do, and schedule that."
+        )
 
     def schedule(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Queues `fn(*args, **kwargs)` for the next free worker, and returns at once.
 
         A replicated object's handle arrives as the worker's working copy, a per-worker resource as
         its own, a distributed batch whole, a future as its result, and anything else as a copy.
+        A plain `nn.Module` is sent to each worker once, and again only when it has changed.
         """
         with scope.entered(None):
-            arguments = RunArguments(self._functions.of(fn), args, kwargs)
-            arguments.settings = self._strategy._originals.changes(arguments.stateful)
+            detach = self._dispatcher.modules.of
+            arguments = RunArguments(self._functions.of(fn), args, kwargs, detach=detach)
+            if self._strategy is not None:
+                arguments.settings = self._strategy._originals.changes(arguments.stateful)
             managers = managers_of(fn)
             call = self._dispatcher.submit(arguments)
         for manager in managers:

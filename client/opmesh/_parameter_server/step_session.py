@@ -17,6 +17,7 @@ from opmesh._parameter_server.messages import ShardUpdate, StateAddress, WriteId
 from opmesh._parameter_server.server_calls import ServerRequest, call_servers, skeleton_of
 from opmesh._parameter_server.skeleton import Skeleton
 from opmesh._parameter_server.working_copy import WorkingCopy, WriteOrder
+from opmesh._serialization.pickling import PayloadUnpickler
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.call_context import end_any_trial
 from opmesh._training.protocol.messages import StepRequest
@@ -28,6 +29,7 @@ from opmesh._training.replica.run_context import RunContext
 from opmesh._training.replica.state_index import StateIndex
 from opmesh._training.replica.step import arguments_of
 from opmesh_runtime.base.errors import FailedPreconditionError
+from opmesh_runtime.compat.tensor import lazy_clone
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.metrics import RecoveryCause
 
@@ -158,7 +160,10 @@ def _build(
 
 
 class WorkerCache(dict[int, Any]):
-    """A scheduler's working copies and resources on one worker, by id. One call uses it at once."""
+    """A scheduler's working copies, resources and modules on one worker, by id.
+
+    One call uses it at once.
+    """
 
 
 class _FailedResource(NamedTuple):
@@ -232,13 +237,24 @@ def look_up_resource(scheduler: int, key: int) -> Any:
         raise FailedPreconditionError(
             "A per-worker resource can be used only in a function of the scheduler that made it."
         )
-    resource = cache.get(key, _FailedResource("it was cancelled"))
+    resource = cache.get(key, _FailedResource("it was cancelled, or kept ending its process"))
     if isinstance(resource, _FailedResource):
         raise FailedPreconditionError(
             f"This per-worker resource could not be made on {home_name()}: {resource.reason}. "
             "Call scheduler.per_worker again."
         )
     return resource
+
+
+def store_module(scheduler: int, key: int, data: bytes, tensors: list[torch.Tensor]) -> None:
+    _caches[scheduler, home_name()][key] = data, tensors
+
+
+def look_up_module(scheduler: int, key: int) -> Any:
+    """Gives a call its own copy of a stored module, whose tensors are copied only if written."""
+    data, tensors = _caches[scheduler, home_name()][key]
+    copies = [each.clone() if each.is_sparse else lazy_clone(each) for each in tensors]
+    return PayloadUnpickler(data, copies).unpack()
 
 
 def _open_session(scheduler: int, controller: int) -> CacheKey:

@@ -67,7 +67,7 @@ class ParameterServerStrategy(Strategy):
 
     `run` trains synchronously, with the result of one process. An `om.Scheduler` trains
     asynchronously. Workers may come and go. If a server is lost, make a new strategy once it is
-    back, and restore a checkpoint.
+    back, and restore a checkpoint. Only `replicate` and `variable` need a server.
 
     Args:
         exact: As for `MirroredStrategy`.
@@ -83,6 +83,7 @@ class ParameterServerStrategy(Strategy):
     """
 
     def __init__(self, *, exact: bool = True, timeout: float | None = 1800) -> None:
+        require_cluster("ParameterServerStrategy", "workers=2, ps=1")
         self._servers = _find_servers()
         options = options_for(exact, timeout, elastic=True, stateless=True, min_replicas=0)
         options.wait_timeout = WORKER_WAIT_SECONDS
@@ -101,7 +102,8 @@ class ParameterServerStrategy(Strategy):
 
     def __repr__(self) -> str:
         servers = ", ".join(map(short_task, self._servers))
-        return f"<ParameterServerStrategy with state on {servers}, {self._controller.describe()}>"
+        state = f"state on {servers}" if servers else "no servers"
+        return f"<ParameterServerStrategy with {state}, {self._controller.describe()}>"
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerReplica:
         """As under any strategy. It first waits for the functions that have been scheduled."""
@@ -111,6 +113,14 @@ class ParameterServerStrategy(Strategy):
             return super().run(fn, next(self._runs), *args, **kwargs)
 
     def _install(self, objects: Any, kind: Any) -> list[Any]:
+        self._servers = self._servers or _find_servers()
+        if not self._servers:
+            raise FailedPreconditionError(
+                "ParameterServerStrategy keeps replicated objects and variables on tasks of the "
+                "job `ps`, and this cluster has none. Start some with `opmesh-worker --job ps`, "
+                "`opmesh run --ps 1` or om.local_cluster(workers=2, ps=1). A function that only "
+                "reads a model needs no server: pass it the model itself."
+            )
         first, variable = objects[0], None
         if kind is MirroredVariable:
             assert isinstance(first, ReplicaVariable)
@@ -133,22 +143,21 @@ class ParameterServerStrategy(Strategy):
                 raise errors.pop()
 
 
+def require_cluster(name: str, size: str) -> None:
+    if current_client().engine.directory is None:
+        raise FailedPreconditionError(
+            f"{name} needs a cluster. Call om.connect() first, or start one with "
+            f"om.local_cluster({size})."
+        )
+
+
 def _find_servers() -> list[str]:
     """The first CPU of each `ps` task."""
     client = current_client()
-    if client.engine.directory is None:
-        raise FailedPreconditionError(
-            "ParameterServerStrategy needs a cluster with `ps` tasks. Call om.connect() first, or "
-            "start one with om.local_cluster(workers=2, ps=1)."
-        )
+    assert client.engine.directory is not None
     client.engine.directory.refresh()
     tasks = [(DeviceSpec.from_string(name), name, info) for name, info in client.tasks().items()]
     servers = sorted((task for task in tasks if task[0].job == "ps"), key=lambda t: t[0].task or 0)
-    if not servers:
-        raise FailedPreconditionError(
-            "ParameterServerStrategy needs tasks of the job `ps`, and this cluster has none. Start "
-            "some with `opmesh-worker --job ps`, or with om.local_cluster(workers=2, ps=1)."
-        )
     # With none alive, resolving the first raises the error that names it.
     alive = [server for server in servers if server[2].alive] or servers[:1]
     return [

@@ -12,7 +12,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 import torch
@@ -45,6 +45,19 @@ _by_value = cloudpickle.Pickler.reducer_override
 modules_for: Callable[[FunctionType], object] = lambda function: None  # noqa: E731
 
 
+class Detached(Protocol):
+    """A module that travels apart from the values that hold it."""
+
+    #: Gives a copy of it at the other end.
+    reduction: tuple[Any, ...]
+    #: The ids of its tensors and modules.
+    part_ids: set[int]
+
+
+#: Gives what stands for a module in a pickle, or None if that must hold the module itself.
+Detach = Callable[[torch.nn.Module], Detached | None]
+
+
 class PayloadPickler(user_code.BasePickler):
     """A pickler for one value, which takes out tensors, handles and futures into `items`.
 
@@ -57,6 +70,8 @@ class PayloadPickler(user_code.BasePickler):
     defers_hook_errors = False
     #: The ids of the classes that are only namespaces, of which each unpickling makes its own.
     namespaces: Collection[int] = ()
+    _detach: Detach | None = None
+    _detached: tuple[Detached, ...] = ()
 
     def __init__(self, for_a_call: bool = False, file: Any = None) -> None:
         #: Whether its items go into a call, which can wait for futures and bind callbacks.
@@ -88,10 +103,7 @@ class PayloadPickler(user_code.BasePickler):
         except user_code.UNPICKLABLE as error:
             if self.defers_hook_errors and self._met_hooks and not self._refuses_hooks:
                 self._refuses_hooks = True
-                self._file.truncate(self._file.seek(0))
-                self.clear_memo()
-                self._begin()
-                return self.pack(value, what)
+                return self._pack_again(value, what)
             raise InvalidArgumentError(
                 f"{what} cannot be sent, because {_unpicklable_part(value)} cannot be pickled: "
                 f"{error}. Make that part where it is needed, inside the function or with "
@@ -100,6 +112,28 @@ class PayloadPickler(user_code.BasePickler):
         finally:
             self.clear_memo()
         return self._file.getvalue()
+
+    def pack_apart(self, value: Any, what: str, detach: Detach) -> bytes:
+        """Like `pack`, but leaves out the modules that `detach` takes. They join `stateful`.
+
+        It keeps them in if the value also reaches their parts, which must stay the same objects,
+        or if it compiles, since a device keeps compiled code with the function.
+        """
+        self._detach = detach
+        data = self.pack(value, what)
+        inside = [key for each in self._detached for key in each.part_ids]
+        others = set(map(id, (*self.items, *self.stateful)))
+        if inside and (self.compiles or len(set(inside) - others) < len(inside)):
+            self._detach = None
+            return self._pack_again(value, what)
+        return data
+
+    def _pack_again(self, value: Any, what: str) -> bytes:
+        self._file.truncate(self._file.seek(0))
+        self.clear_memo()
+        self._detached = ()
+        self._begin()
+        return self.pack(value, what)
 
     def slot(self, item: Any) -> int:
         self.items.append(item)
@@ -194,6 +228,11 @@ class PayloadPickler(user_code.BasePickler):
     def _module(self, module: torch.nn.Module) -> Any:
         if is_compiled_module(module):
             return self._compiled(module)
+        if self._detach is not None and (detached := self._detach(module)) is not None:
+            self.stateful.append(detached)
+            self._detached = (*self._detached, detached)
+            self.varies = True
+            return detached.reduction
         self.stateful.append(module)
         forward = vars(module).get(COMPILED_FORWARD)
         if reducers.is_parametrized(module):

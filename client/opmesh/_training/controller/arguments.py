@@ -16,7 +16,7 @@ from opmesh._execution.body import present_body
 from opmesh._functions.function import BoundFunction, Function, ManagerToken
 from opmesh._functions.reference import ClassWatcher
 from opmesh._functions.serialized import SerializedFunction, name_of
-from opmesh._serialization.pickling import PayloadPickler
+from opmesh._serialization.pickling import Detach, PayloadPickler
 from opmesh._session.peer import Handle
 from opmesh._state.packed import PackedTensor
 from opmesh._tensor import remote
@@ -49,6 +49,7 @@ class RunArguments:
         args: Any,
         kwargs: dict[str, Any],
         managers: Sequence[ManagerToken] = (),
+        detach: Detach | None = None,
     ) -> None:
         """`managers` are those that cover the function."""
         if any(type(item) is remote.RemoteTensor for item in function.captures):
@@ -56,7 +57,10 @@ class RunArguments:
             function.captures = list(map(_frozen_if_remote, function.captures))
         self.function, self.managers = function, managers
         pickler = _RunPickler()
-        self._pickle = pickler.pack((args, kwargs), f"An argument of {function.name}")
+        value, what = (args, kwargs), f"An argument of {function.name}"
+        self._pickle = (
+            pickler.pack_apart(value, what, detach) if detach else pickler.pack(value, what)
+        )
         self._items = [_frozen(item) for item in pickler.items]
         #: Also keeps the handles alive, since dropping a handle drops its object.
         self.stateful = function.stateful + pickler.stateful
@@ -145,8 +149,8 @@ class _FrozenFunction(SerializedFunction):
 
     read_only = True
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        super().__init__(function, name, users_code=True)
+    def __init__(self, function: Callable[..., Any], name: str, detach: Detach | None) -> None:
+        super().__init__(function, name, users_code=True, detach=detach)
         slots = [Slot(value.detach().clone(), value.requires_grad) for value in self.values]
         self._payload = self._payload._replace(slots=slots)
 
@@ -159,9 +163,10 @@ class FunctionCache:
         caller: str,
         wrap: Callable[[Any], Callable[..., Any]],
         classes: ClassWatcher | None = None,
+        detach: Detach | None = None,
     ) -> None:
         """`wrap` makes, from the user's function, the one that a device is to call."""
-        self._caller, self._wrap = caller, wrap
+        self._caller, self._wrap, self._detach = caller, wrap, detach
         #: The classes of the replicated objects.
         self.classes = classes or ClassWatcher()
         # Least recently run first. Threads may race to fill it, which only costs a pickling.
@@ -200,7 +205,7 @@ class FunctionCache:
         wrapped = self._wrap(covered)
         if changed := self.classes.changed():
             vars(wrapped)["classes"] = changed  # Unpickling them brings them up to date.
-        return _FrozenFunction(wrapped, name)
+        return _FrozenFunction(wrapped, name, self._detach)
 
 
 def _inferring(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
