@@ -13,14 +13,20 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from opmesh._cli import options
+from opmesh._cli import options, worker_use
 from opmesh._cluster.processes import ProcessLauncher, without_tls
+from opmesh_runtime.base import use_marker
 from opmesh_runtime.base.errors import InvalidArgumentError
 
 _RELAYED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _POLL_SECONDS = 0.02
 #: How long a script has to end after SIGTERM or SIGHUP.
 _GRACE_SECONDS = 10.0
+_UNUSED = (
+    "ended without using a worker, so all of its work ran in its own process. To use the cluster, "
+    "call om.connect(), and then train with om.MirroredStrategy(), queue functions with "
+    'om.Scheduler(), or run ops in `with om.device("/job:worker/task:0")`.'
+)
 
 
 def add_to(commands: options.Commands) -> None:
@@ -52,9 +58,14 @@ def _run(arguments: argparse.Namespace) -> int:
         environ = without_tls(os.environ)
         environ |= {"OPMESH_ADDRESS": cluster.address, "OPMESH_TOKEN": cluster.token}
         environ.pop("OPMESH_TOKEN_FILE", None)
+        marker = cluster.folder / "used"
+        environ[use_marker.VARIABLE] = str(marker)
         with contextlib.closing(Script([sys.executable, "--", *command], environ)) as script:
             cluster.adopt(script.target)
-            return script.wait()
+            code = script.wait()
+            if code == 0 and not worker_use.was_used(cluster, marker):
+                print(f"opmesh run: warning: {command[0]} {_UNUSED}", file=sys.stderr)
+            return code
 
 
 def _check_script(command: list[str]) -> None:

@@ -30,6 +30,11 @@ START_SECONDS = 300.0
 class ProcessLauncher(ClusterLauncher):
     """A launcher whose services are subprocesses, which all serve on one host."""
 
+    @property
+    def folder(self) -> Path:
+        """A temporary one, which goes with the cluster."""
+        return self._group.folder
+
     def adopt(self, target: int) -> None:
         """Has another process, or a group if `target` is negative, killed if this one dies."""
         with self._open():

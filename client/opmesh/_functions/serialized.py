@@ -129,6 +129,8 @@ class SerializedFunction:
             if self.digest in known:
                 known.move_to_end(self.digest)
             return self.digest in known
+        if peer.unused:
+            peer.note_use()
         known.pop(self.digest, None)
         unused = [d for d, (name, _) in known.items() if name == self.name and d not in _in_use]
         for digest in unused[:-_MAX_UNUSED]:

@@ -54,6 +54,8 @@ class Lane:
         self._wait_limit = wait_limit
         self._followed: dict[Lane, int] = {}
         self._checkpoints: deque[PendingReply] = deque()
+        if peer.unused:
+            peer.note_use()
         opening = worker_pb2.OpenLane(device=device.name)
         peer.link.send(worker_pb2.Item(lane=self.id, open_lane=opening))
 

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
-from opmesh_runtime.base import error_codec
+from opmesh_runtime.base import error_codec, use_marker
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.tensors.meta import Meta
@@ -53,6 +53,12 @@ class Peer:
         self.dropped: deque[tuple[int, Storage]] = deque()
         self.dropped_lanes: deque[Lane] = deque()
         self._devices: dict[str, PeerDevice] = {}
+        #: Whether it is a worker that has yet to be given any work.
+        self.unused = bool(link.peer.address)
+
+    def note_use(self) -> None:
+        self.unused = False
+        use_marker.touch()
 
     def device(self, name: str) -> PeerDevice:
         return self._devices.get(name) or self._devices.setdefault(name, PeerDevice(self, name))

@@ -19,6 +19,8 @@ IN_TERMINAL = [
     "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])",
 ]
 
+UNUSED = "opmesh run: warning: script.py ended without using a worker"
+
 CONNECT = """
     import os
     from opmesh_runtime.membership.directory import Directory
@@ -72,12 +74,58 @@ def start(tmp_path):
     assert not list((tmp_path / "tmp").glob("opmesh-*"))
 
 
-def test_the_script_gets_a_cluster_and_nothing_else_is_printed(start, tmp_path):
+def test_the_script_gets_a_cluster_and_only_a_warning_that_it_was_not_used(start, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('The workers must not import this.')")
     source = CONNECT + "    print([(task.name, task.alive, len(task.devices)) for task in tasks()])"
     process = start(source, flags=["--workers", "1", "--ps", "1", "--devices", "cpu:2"])
     expected = [(f"/job:{job}/replica:0/task:0", True, 2) for job in ("ps", "worker")]
-    assert process.communicate() == (f"{expected}\n", "")
+    stdout, stderr = process.communicate()
+    [warning] = stderr.splitlines()
+    assert stdout == f"{expected}\n" and warning.startswith(UNUSED) and "om.connect()" in warning
+    assert process.returncode == 0
+
+
+STUBS = """
+    import grpc
+    from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
+
+    [task] = tasks()
+    request = worker_pb2.RemoteCallRequest(function="aten::rand", device=task.devices[0])
+    request.args.add().list.values.add().integer = 1
+    stub = worker_pb2_grpc.WorkerStub(grpc.insecure_channel(task.address))
+    stub.RemoteCall(request, metadata=Credentials(os.environ["OPMESH_TOKEN"]).metadata)
+"""
+IDLE = """
+    import opmesh as om, torch
+    om.connect()
+    om.manual_seed(0)
+    assert om.check_alive("/job:worker/task:0") and om.list_devices()
+    with om.device("/job:worker/task:0"):
+        om.Scheduler().join()
+    om.function(torch.neg)(torch.ones(1))
+"""
+IN_A_SUBPROCESS = """
+    import subprocess, sys
+    source = "import opmesh as om; om.connect(); om.Scheduler().schedule(int).result(); om.reset()"
+    subprocess.run([sys.executable, "-c", source], check=True)
+"""
+ON_ANOTHER_CLUSTER = """
+    import opmesh as om, torch
+    with om.local_cluster(workers=1):
+        om.to(torch.ones(1), "/job:worker/task:0")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "workers", "warnings"),
+    [(IDLE, 1, 1), (CONNECT + STUBS, 1, 0), (IN_A_SUBPROCESS, 1, 0), (ON_ANOTHER_CLUSTER, 0, 0)],
+    ids=["idle", "stubs", "in a subprocess", "on another cluster"],
+)
+def test_any_use_of_a_worker_counts_and_connecting_does_not(start, source, workers, warnings):
+    process = start(source, flags=[f"--workers={workers}"])
+    lines = process.communicate()[1].splitlines()
+    assert [line[: len(UNUSED)] for line in lines] == [UNUSED] * warnings, lines
     assert process.returncode == 0
 
 
