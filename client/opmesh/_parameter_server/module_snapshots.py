@@ -43,7 +43,7 @@ class ModuleSnapshot:
     def __init__(self, module: nn.Module, scheduler: int) -> None:
         self.id, self.module_id = random_id(), id(module)
         self.guard = CaptureGuard(module)  # It also keeps the ids here from being used again.
-        pickler = _SnapshotPickler()
+        pickler = _SnapshotPickler(for_a_call=True)
         self.data = pickler.pack(module, "A module")
         plain = all(type(item) in _PLAIN for item in pickler.items)
         #: Whether it is whole without a call around it.
