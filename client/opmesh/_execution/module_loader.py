@@ -9,7 +9,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +22,9 @@ from opmesh._session import user_code
 
 def spec_for(copy: ModuleCopy, local: ModuleSpec | None, reload: bool) -> ModuleSpec:
     """`local` is what the worker would import by itself."""
+    place = (copy.folders or [copy.origin or ""])[0]
+    if (moved := user_code.in_working_dir(place)) != place and "." not in copy.name:
+        local = PathFinder.find_spec(copy.name, [os.path.dirname(moved)]) or local
     twin = local if local is not None and _is_twin(local, copy) else None
     origin = twin.origin if twin else copy.origin
     spec = ModuleSpec(copy.name, ClientLoader(copy, origin, reload), origin=origin)

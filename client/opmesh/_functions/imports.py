@@ -50,6 +50,8 @@ _Ask = Callable[[str | None], Any]
 
 def install(context: Context) -> None:
     """For the process of one context. It asks the client nothing until a body imports."""
+    if folder := os.environ.pop(user_code.WORKING_DIR_VARIABLE, None):
+        user_code.working_dir = folder, os.getcwd()
     finder = ClientFinder(lambda name: _ask_client(context, name))
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     forks = _Forks(finder)

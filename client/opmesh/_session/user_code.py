@@ -45,6 +45,10 @@ class_prefix = os.urandom(8).hex()
 from_client: dict[str, bool] = {}
 #: Whether this process was forked from such a worker, which then imports what it is sent.
 is_workers_child = False
+#: The variable that tells a worker's process where the client has its `working_dir`.
+WORKING_DIR_VARIABLE = "OPMESH_CLIENT_WORKING_DIR"
+#: That folder, and the worker's copy of it. The process sets it when it starts.
+working_dir: tuple[str, str] | None = None
 
 
 def travels_by_value(module_name: str | None) -> bool:
@@ -157,6 +161,13 @@ def is_installed(path: str) -> bool:
     return path.startswith(_installed()) or bool({"site-packages", "dist-packages"} & folders)
 
 
+def in_working_dir(path: str) -> str:
+    """Where a worker has that path of the client's. One outside the `working_dir` stays as it is."""
+    if working_dir is None or not f"{path}/".startswith(f"{working_dir[0]}/"):
+        return path
+    return working_dir[1] + path.removeprefix(working_dir[0])
+
+
 def must_be_installed(module_name: str) -> bool:
     """Whether it belongs to a package that never travels, wherever that lives."""
     package = module_name.partition(".")[0]
@@ -199,6 +210,8 @@ def _set_function_state(function: Any, state: Any) -> None:
     variables = function.__globals__
     if type(name := variables.get("__name__")) is str and "__loader__" not in variables:
         variables["__name__"] = _NameOfNoModule(name)
+    if working_dir is not None and type(file := variables.get("__file__")) is str:
+        variables["__file__"] = in_working_dir(file)
 
 
 def _set_class_state(cls: type, state: Any) -> Any:
