@@ -18,6 +18,7 @@ import cloudpickle
 from opmesh._execution.module_values import GlobalValue
 from opmesh._execution.modules import ModuleCopy
 from opmesh._session import user_code
+from opmesh_runtime.base.promise import check_cancelled
 
 
 def spec_for(copy: ModuleCopy, local: ModuleSpec | None, reload: bool) -> ModuleSpec:
@@ -109,16 +110,26 @@ class ClientLoader(importlib.abc.InspectLoader):
         """The source has run in the client, and runs here too only if its values will not do."""
         copy = self._copy
         user_code.from_client[copy.name] = True
-        lacks_some = any(value.data is None for value in values.values())
+        lacking = [name for name, value in values.items() if value.data is None]
         may_run = self._ran != copy.source and not copy.unfinished
-        if not (may_run and (lacks_some or copy.registers)):
+        if not (may_run and (lacking or copy.registers)):
             self._remember_lines()
             try:
                 return self._set(module, values, self._given)
             except Exception:  # A value may be pickled as its name, as a `NewType` is.
                 if not may_run:
                     raise
-        self._run(module)
+        try:
+            self._run(module)
+        except Exception as error:  # It may need the client's files. The values may be enough.
+            check_cancelled()
+            lost = ", ".join(name for name in lacking if name not in vars(module))
+            effect = f"It has no {lost}, which cannot be pickled. " if lost else ""
+            print(
+                f"The module {copy.name} has the client's values, but its source raised {error!r} "
+                f"on this worker. {effect}Move what only the client can do into a function.",
+                file=sys.stderr,
+            )
         self._set(module, values, {})
 
     def _set(

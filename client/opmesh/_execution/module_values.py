@@ -37,11 +37,13 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 _CACHED = type(functools.cache(len))
 
 _versions = itertools.count()
-# Threads may race to add to these two, which at worst sends or loads a value needlessly.
+# Threads may race to add to these, which at worst sends or loads a value needlessly.
 #: In the client: the latest of each object, by the object's id.
 _pickled: weakref.WeakValueDictionary[int, GlobalValue] = weakref.WeakValueDictionary()
 #: In a worker: those that have come, by version.
 _arrived: weakref.WeakValueDictionary[int, GlobalValue] = weakref.WeakValueDictionary()
+#: In a worker: what each class had when it came as a global in its own right.
+_members: dict[type, dict[str, Any]] = {}
 
 
 class GlobalValue:
@@ -64,7 +66,7 @@ class GlobalValue:
         #: The object, once this process has it. The first to be added counts.
         self.objects: list[Any] = []
         self._guard: CaptureGuard | None = None
-        self._classes: list[tuple[type, dict[str, Any]]] = []
+        self._classes: list[type] = []
 
     def __reduce__(self) -> Any:
         return _arrive, (self.version, self.serial, self.data, self.contents, self.imports)
@@ -88,14 +90,18 @@ class GlobalValue:
             assert self.data is not None
             unpickler = _ValueUnpickler(self.data, self.contents, move)
             value = unpickler.unpack()
-            self._classes = [(cls, dict(vars(cls))) for cls in unpickler.classes]
+            self._classes = unpickler.classes
+            for cls in self._classes:
+                if cls is value or not user_code.travels_by_name(cls) or "." in cls.__qualname__:
+                    _members[cls] = dict(vars(cls))
+            self.restore_classes()
             self.objects.append(value)
         return self.objects[0]
 
     def restore_classes(self) -> None:
-        """One that has since come with an argument has methods that miss the module's changes."""
-        for cls, members in self._classes:
-            user_code.set_members(cls, members)
+        """One that has since come inside another value has methods that miss the module's."""
+        for cls in filter(_members.__contains__, self._classes):
+            user_code.set_members(cls, _members[cls])
 
 
 def _pickle(value: Any, older: GlobalValue | None, shared: dict[int, GlobalValue]) -> GlobalValue:
@@ -169,6 +175,8 @@ class _ValuePickler(PayloadPickler):
         if type(obj) is ModuleType and users_module(obj.__name__) is obj:
             self.modules.add(obj.__name__)
             return import_module, (obj.__name__,)
+        if isinstance(obj, type) and users_module(obj.__module__):
+            self.modules.add(obj.__module__)
         if type(obj) in _LOCKS:
             return _LOCKS[type(obj)], ()
         if type(obj) is _CACHED and users_module(obj.__module__):
