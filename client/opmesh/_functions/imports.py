@@ -21,6 +21,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from types import CodeType, ModuleType
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from opmesh._execution import modules
 from opmesh._execution.body import BodyContext, current_body
@@ -51,7 +52,7 @@ _Ask = Callable[[str | None], Any]
 def install(context: Context) -> None:
     """For the process of one context. It asks the client nothing until a body imports."""
     if folder := os.environ.pop(user_code.WORKING_DIR_VARIABLE, None):
-        user_code.working_dir = folder, os.getcwd()
+        user_code.working_dir = os.fsdecode(unquote_to_bytes(folder)), os.getcwd()
     finder = ClientFinder(lambda name: _ask_client(context, name))
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     forks = _Forks(finder)

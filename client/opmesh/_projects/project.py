@@ -7,10 +7,12 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from opmesh._projects import listing
 from opmesh._projects.requirements import PipList, Requirements
 from opmesh._projects.snapshot import Snapshot
+from opmesh._session.user_code import WORKING_DIR_VARIABLE
 from opmesh_protos.v1 import project_pb2
 from opmesh_runtime.base import limits
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
@@ -57,6 +59,11 @@ class ProjectSource:
     @property
     def is_empty(self) -> bool:
         return not self.manifest.ListFields()
+
+    @property
+    def own_variables(self) -> dict[str, str]:
+        """What opmesh adds to `env`, so that a module's `__file__` can lead into the copy."""
+        return {WORKING_DIR_VARIABLE: quote(bytes(self._folder))} if self._folder else {}
 
     def check_same_as(self, present: ProjectSource, address: str) -> None:
         """For a second `connect`. What that leaves out stays as it is."""

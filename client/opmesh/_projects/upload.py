@@ -51,6 +51,7 @@ class WorkerUpload:
         """Makes one attempt, which the current token cancels. `installing` gets pip's lines."""
         self._relayed = not self._answers_directly()
         first = pb.PrepareRequest(manifest=source.manifest)
+        first.manifest.env.update(source.own_variables)
         first.manifest.context.CopyFrom(self._context)
         first.manifest.incarnation = self._task.incarnation
         asked: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()

@@ -45,7 +45,7 @@ class_prefix = os.urandom(8).hex()
 from_client: dict[str, bool] = {}
 #: Whether this process was forked from such a worker, which then imports what it is sent.
 is_workers_child = False
-#: The variable that tells a worker's process where the client has its `working_dir`.
+#: The variable that tells a worker's process where the client has its `working_dir`, URL-quoted.
 WORKING_DIR_VARIABLE = "OPMESH_CLIENT_WORKING_DIR"
 #: That folder, and the worker's copy of it. The process sets it when it starts.
 working_dir: tuple[str, str] | None = None
@@ -162,7 +162,7 @@ def is_installed(path: str) -> bool:
 
 
 def in_working_dir(path: str) -> str:
-    """Where a worker has that path of the client's. One outside the `working_dir` stays as it is."""
+    """Where a worker has that path of the client's, which only moves if it is in `working_dir`."""
     if working_dir is None or not f"{path}/".startswith(f"{working_dir[0]}/"):
         return path
     return working_dir[1] + path.removeprefix(working_dir[0])
