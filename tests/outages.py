@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import opmesh as om
+from tests.stopping import worker_pid
 from tests.support import W0, W1, W2, eventually
 
 WORKERS = (W0, W1, W2)
@@ -148,7 +149,7 @@ def check_loss_and_return(victim, outage, folder):
     """`outage` is a context manager, inside which the coordinator does not hear the victim."""
     survivors = [task for task in WORKERS if task != victim]
     group = reduce_once(WORKERS)
-    pid = om.remote_call(os.getpid, target=victim)
+    pid = om.remote_call(worker_pid, target=victim)
     old, kept = om.to(torch.ones(1), victim), om.to(torch.ones(1), survivors[0])
     with om.device(survivors[1]):
         total = om.Variable(torch.tensor(0))
@@ -167,7 +168,7 @@ def check_loss_and_return(victim, outage, folder):
 
     eventually((folder / "refused").exists)
     eventually(lambda: om.check_alive(victim))
-    assert om.remote_call(os.getpid, target=victim) == pid
+    assert om.remote_call(worker_pid, target=victim) == pid
     assert om.to(kept, victim).item() == 1
     assert loss_of(old.item) == victim
     reduce_once(WORKERS)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 from opmesh._session import ambient
 from tests.support import eventually
@@ -19,9 +20,21 @@ def ending(cluster, pid):
     return eventually(service.how_it_ended)
 
 
+def worker_pid():
+    """For a function's body: its supervisor's id, which is what `cluster.pid` gives."""
+    template = Path(f"/proc/{os.getppid()}/stat").read_text()
+    return int(template.rpartition(")")[2].split()[1])
+
+
+def kill_own_worker():
+    """For a function's body. The whole task is lost, and no fresh process takes its place."""
+    os.kill(worker_pid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def terminate_own_worker():
     """For a function's body. It returns once the worker has told its client."""
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(worker_pid(), signal.SIGTERM)
     eventually(lambda: ambient.current_body.get().link.drain.declared)
 
 

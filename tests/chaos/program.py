@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import random
 import threading
 import time
@@ -14,6 +13,7 @@ import opmesh as om
 from tests.chaos.eager import Eager, live_devices, use_every_route
 from tests.chaos.training import Training
 from tests.chaos.usage import tidy
+from tests.stopping import worker_pid
 
 #: Longer than any fault. A killed client's context stays for this long.
 LEASE = 60
@@ -77,7 +77,7 @@ class Program:
             return
         for device in live_devices():
             with contextlib.suppress(om.errors.OpmeshError):  # Another may be on its way out.
-                if om.remote_call(os.getpid, target=device) == pid:
+                if om.remote_call(worker_pid, target=device) == pid:
                     self._keepsake = (pid, om.to(torch.tensor(pid), device))
                     om.async_wait()
 

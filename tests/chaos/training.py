@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import time
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 import opmesh as om
 from tests.client.training.oracle import assert_in_step, assert_same_model, loss_of, network
+from tests.stopping import worker_pid
 
 # Most of a step is spent asleep, so that one is always in flight and the cores stay free.
 _PAUSE = 0.03
@@ -36,7 +36,7 @@ def step(model, opt, applied, batch, number, accumulate, pause):
         opt.step()
         opt.zero_grad()
     time.sleep(pause)
-    return os.getpid()
+    return worker_pid()
 
 
 class Training:

@@ -106,6 +106,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def deactivate(self, reason, spare):
         self.spare = spare
 
+    def registered_again(self):
+        pass
+
     def contexts_listed(self, ids):
         self.listed = ids
 

@@ -20,6 +20,7 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.membership.view import Exits
 from tests.coordinator.harness import task
 
 
@@ -121,16 +122,21 @@ def test_workers_have_until_the_end_of_recovery_to_come_back():
     assert (lose.task.name, members.head.version, members.recovering) == (task(1), 2, False)
 
 
-def test_a_busy_worker_is_awaited_for_as_long_as_its_deadline_is_extended():
-    members = restarted(with_workers(3))
-    members.extend_deadline(100, until=15)
-    members.extend_deadline(101, until=15)
-    assert [lose.task.name for lose in members.tick(10)[1:]] == [task(2)]
-    members.extend_deadline(100, until=20)
-    assert [lose.task.name for lose in members.tick(15)[1:]] == [task(1)]
-    resumed = members.register(0, registering(100, last_index=0, resume=True))
-    assert resumed == [admitted(members, 0, task(0))]
-    assert (members.tick(20)[1:], members.recovering) == ([], False)
+def test_exits_are_announced_once_and_end_with_their_worker():
+    members = with_workers(2)
+    worker, version = members.tasks[task(0)], members.head.version
+
+    def report(*exits, incarnation=worker.incarnation):
+        actions = members.report_exits(task(0), incarnation, exits)
+        return [(lost.incarnation, why) for action in actions for lost, why in action.ended]
+
+    first, second, third = (worker.of_context(7, number).incarnation for number in range(3))
+    assert report(Exits(7, 1, "a")) == [(first, "a")]
+    assert report(Exits(7, 1, "a")) == report(Exits(7, 9, "x"), incarnation=1) == []
+    assert report(Exits(7, 3, "b")) == [(second, "b"), (third, "b")]
+    assert (members.tasks[task(0)].alive, members.head.version) == (True, version)
+    commit, _ = members.disconnect(members._streams[worker.process])
+    assert commit.tasks[0].exits == ()
 
 
 def test_the_picture_is_incomplete_only_if_there_was_an_earlier_coordinator():

@@ -3,7 +3,6 @@
 It runs on a real engine that has no cluster. `_tame` keeps it to harmless ops on small tensors.
 """
 
-import functools
 import itertools
 import logging
 import struct
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError
 from opmesh_protos.v1 import common_pb2, tensor_pb2
 from opmesh_protos.v1 import worker_pb2 as pb
 from opmesh_runtime.base.errors import (
+    FailedPreconditionError,
     InvalidArgumentError,
     ResourceExhaustedError,
     UnimplementedError,
@@ -140,10 +140,10 @@ def check(data):
     complaints = BufferingHandler(capacity=1 << 20)
     complaints.setLevel(logging.ERROR)
     logging.getLogger("opmesh_runtime").addHandler(complaints)
-    context = _engine().open(common_pb2.Context(id=next(_context_ids)))
+    engine = _engine()
     try:
         with warnings.catch_warnings(action="ignore"):
-            link, answered = _exchange(context, frame, len(wanted))
+            link, answered = _exchange(engine.context, frame, len(wanted))
             error = link.error
             assert not complaints.buffer, complaints.format(complaints.buffer[0])
             if error is None:
@@ -152,7 +152,7 @@ def check(data):
                 refusals = InvalidArgumentError | ResourceExhaustedError | UnimplementedError
                 assert isinstance(error, refusals), error
     finally:
-        _engine().close_context(context.id, "the input has been run")
+        engine.close(FailedPreconditionError("The input has been run."))
         logging.getLogger("opmesh_runtime").removeHandler(complaints)
 
 
@@ -194,8 +194,12 @@ def _tame(frame):
     return [item.request for item in frame.items if item.request]
 
 
-@functools.cache
 def _engine():
     """Its runner unpickles nothing."""
     endpoint = common_pb2.Endpoint(task="/job:worker/replica:0/task:0", incarnation=1)
-    return Engine(endpoint, lambda: cpus(2), lambda call: pb.Reply())
+    return Engine(
+        endpoint,
+        common_pb2.Context(id=next(_context_ids)),
+        lambda: cpus(2),
+        lambda call: pb.Reply(),
+    )

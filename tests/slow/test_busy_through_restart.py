@@ -1,12 +1,11 @@
 """Registering again needs the GIL, so a restarted coordinator has to tell busy from gone."""
 
-import os
-
 import pytest
 import torch
 
 import opmesh as om
 from tests.outages import frozen, hold_the_gil, loss_of
+from tests.stopping import worker_pid
 from tests.support import W0, W1, eventually
 
 pytestmark = pytest.mark.slow
@@ -17,7 +16,7 @@ def test_a_restarted_coordinator_waits_for_a_busy_worker_but_not_a_frozen_one(
 ):
     def hold():
         (tmp_path / "holding").touch()
-        return hold_the_gil(20), os.getpid()
+        return hold_the_gil(20), worker_pid()
 
     monkeypatch.setenv("OPMESH_LIVENESS_TIMEOUT", "3")
     with om.local_cluster(workers=2) as cluster:

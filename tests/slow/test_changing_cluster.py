@@ -13,6 +13,7 @@ import torch
 
 import opmesh as om
 from tests.coordinator.harness import scrape
+from tests.stopping import worker_pid
 from tests.support import W0, W1, W2, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh")]
@@ -86,7 +87,7 @@ def test_a_coordinator_killed_at_any_moment_keeps_what_it_acknowledged(monkeypat
                 if third is None:
                     eventually(lambda: spares(cluster) == 1)
                 else:
-                    assert om.remote_call(os.getpid, target=third) == pid
+                    assert om.remote_call(worker_pid, target=third) == pid
                 assert om.get_server_def() == now
         finally:
             stop.set()
@@ -110,11 +111,11 @@ def test_a_frozen_task_that_is_left_out_returns_as_a_spare_and_others_join_besid
         assert om.get_server_def() == shrunk
 
         assert cluster.add_worker() == W1
-        assert om.remote_call(os.getpid, target=W1) == cluster.pid(W1) != pid
+        assert om.remote_call(worker_pid, target=W1) == cluster.pid(W1) != pid
         om.update_server_def(om.ServerDef({**om.get_server_def().cluster.as_dict(), "ps": [b]}))
         assert cluster.pid(PS) == pid
         cluster.restart(PS)
-        assert om.remote_call(os.getpid, target=PS) == cluster.pid(PS) != pid
+        assert om.remote_call(worker_pid, target=PS) == cluster.pid(PS) != pid
 
 
 def test_a_worker_that_holds_the_gil_is_alive_with_or_without_the_coordinator(tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ import opmesh as om
 from opmesh._checkpoint import shards, storage
 from tests.client.checkpoint.samples import files_in, shards_in
 from tests.client.training.oracle import assert_in_step, assert_same_model, network
+from tests.stopping import kill_own_worker
 from tests.support import W0, W1, W2
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_or_the_new(tmp
 
 def die_at(module, name):
     """On a worker, has the process killed when it next gets there."""
-    setattr(sys.modules[module], name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    setattr(sys.modules[module], name, lambda *_: kill_own_worker())
 
 
 def test_workers_that_die_during_a_save_or_a_restore(fresh, tmp_path):

@@ -1,7 +1,6 @@
 """Long silences, under the default liveness timeout. They all overlap the longest."""
 
 import concurrent.futures
-import os
 import time
 
 import pytest
@@ -12,6 +11,7 @@ from opmesh._cluster.processes import ProcessLauncher
 from tests.coordinator.harness import environment
 from tests.other_client import OtherClient
 from tests.outages import check_loss_and_return, frozen, hold_the_gil, reduce_once
+from tests.stopping import worker_pid
 from tests.support import W0, W1, W2, eventually
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def patient(services):
     def wait_it_out(kept, address):
         om.connect(address, lease=5)
         x, elsewhere = om.to(torch.ones(1), PS), om.to(torch.ones(1 << 23), W0)
-        pid = om.remote_call(os.getpid, target=PS)
+        pid = om.remote_call(worker_pid, target=PS)
         om.async_wait()
         with om.device(PS):
             held = om.function(hold_the_gil).submit(60)
@@ -45,7 +45,7 @@ def patient(services):
             copied = threads.submit(lambda: om.to(elsewhere, PS).mean().item())
             x += om.to(torch.ones(1 << 23), PS).mean()
         assert (x.item(), copied.result()) == (2, 1)
-        assert om.remote_call(os.getpid, target=PS) == pid
+        assert om.remote_call(worker_pid, target=PS) == pid
         return held.result()
 
     client = OtherClient(environment(OPMESH_TOKEN=services.token))

@@ -10,6 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import opmesh as om
 from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
+from tests.stopping import kill_own_worker, worker_pid
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,7 @@ def test_every_row_is_applied_once_whenever_a_host_is_lost(fresh, tmp_path, load
             self.reads += 1
             if self.reads == 5 and not fired.exists():
                 fired.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+                kill_own_worker()
             return super().__getitem__(index)
 
     def make(ctx):
@@ -37,7 +38,7 @@ def test_every_row_is_applied_once_whenever_a_host_is_lost(fresh, tmp_path, load
         return loader(kind(x[rows], y[rows], rows), 2, shuffle=True)
 
     def noting_step(model, opt, batch, victim):
-        if os.getpid() == victim:
+        if worker_pid() == victim:
             os.kill(victim, signal.SIGKILL)
         step(model, opt, batch[:2])
         return batch[2]

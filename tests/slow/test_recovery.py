@@ -16,6 +16,7 @@ from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.collectives.control import rendezvous as groups_client
 from tests.client.training.faults import Fault, faulty_step
 from tests.client.training.oracle import assert_in_step, assert_same_model, batches, network
+from tests.stopping import kill_own_worker, worker_pid
 from tests.support import W0, W1, W2, eventually, full
 
 pytestmark = pytest.mark.slow
@@ -145,7 +146,7 @@ def test_a_kill_after_a_run_has_changed_a_large_models_parameters(cluster, tmp_p
 
 def test_an_evaluation_loses_no_row_to_a_kill_just_after_it(cluster):
     def count(batch, victim, number):
-        if os.getpid() == victim and number == 3:
+        if worker_pid() == victim and number == 3:
             from opmesh._training.replica import replica
 
             # It has met the others, who have all finished, and dies before it answers.
@@ -245,7 +246,7 @@ def test_a_given_list_never_grows_and_without_elasticity_or_replicas_a_loss_rais
 def test_a_batch_that_kills_three_workers_is_reported_and_spares_the_rest(cluster, steps_per_run):
     def deadly(model, opt, applied, batch, number, faults):
         if number == 2 and om.replica_context().replica_id == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_own_worker()
         faulty_step(model, opt, applied, batch, number)
 
     cluster.add_worker()

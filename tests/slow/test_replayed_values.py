@@ -10,6 +10,7 @@ import torch
 import opmesh as om
 from tests import modes
 from tests.client.training.strategies.test_what_travels import model_and_optimizer, step
+from tests.stopping import worker_pid
 from tests.support import W1, eventually
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ def test_values_settings_and_hooks_survive_a_loss_and_a_join(fresh, tmp_path):
     expected = model_and_optimizer()
 
     def train(model, opt, x, victim=None):
-        if victim == os.getpid():
+        if victim == worker_pid():
             eventually((tmp_path / "go").exists)
             os.kill(victim, signal.SIGKILL)
         step(model, opt, x * config.scale * torch.tensor(1.0).element_size())

@@ -15,7 +15,14 @@ from tests.client.cluster.test_relay import divert, relayed_streams
 from tests.client.training.faults import faulty_step
 from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.coordinator.harness import Stage, scrape
-from tests.stopping import ending, terminate, terminate_own_worker, warnings_in
+from tests.stopping import (
+    ending,
+    kill_own_worker,
+    terminate,
+    terminate_own_worker,
+    warnings_in,
+    worker_pid,
+)
 from tests.support import W0, W1, W2, eventually, metric, probe
 
 pytestmark = pytest.mark.slow
@@ -100,12 +107,12 @@ def test_scheduled_functions_run_once_and_a_kill_counts_as_a_loss(fresh, caplog,
     def note(number, pid, fate):
         with (tmp_path / "ran").open("a") as file:
             print(number, file=file)
-        if os.getpid() == pid:
+        if worker_pid() == pid:
             fate()
         return number
 
     def die():
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_own_worker()
 
     with om.local_cluster(workers=3, ps=1) as cluster:
         scheduler, pid = om.Scheduler(om.ParameterServerStrategy()), cluster.pid(W0)
@@ -161,7 +168,7 @@ def test_a_worker_stays_for_a_client_that_is_between_two_streams(fresh):
 
 def test_a_strategy_that_waits_for_a_replacement_lets_the_leaver_go(fresh):
     def stop_once(pid):
-        if os.getpid() == pid:
+        if worker_pid() == pid:
             terminate_own_worker()
 
     def replace():
@@ -176,7 +183,7 @@ def test_a_strategy_that_waits_for_a_replacement_lets_the_leaver_go(fresh):
         ):  # So that this thread is the one to reconfigure, and to wait.
             strategy.run(stop_once, pid)
             operator.start()
-            pids = strategy.run(os.getpid).values
+            pids = strategy.run(worker_pid).values
         operator.join()
         assert len(pids) == 2 and pid not in pids
 

@@ -1,21 +1,19 @@
 """Workers that are told to stop. `tests/slow/test_shutdown.py` has the rest."""
 
-import os
-
 import pytest
 import torch
 
 import opmesh as om
 from tests.client.training.oracle import assert_same_model, batches, network, step, train_here
 from tests.coordinator.harness import scrape
-from tests.stopping import ending, terminate, terminate_own_worker, warnings_in
+from tests.stopping import ending, terminate, terminate_own_worker, warnings_in, worker_pid
 from tests.support import W0, W1, eventually, metric
 
 
 def test_training_outlives_every_worker_that_it_began_with(fresh, caplog, monkeypatch):
     def stopping_step(model, opt, batch, pid):
         loss = step(model, opt, batch)
-        if os.getpid() == pid:  # Where a kill would cost the run's result.
+        if worker_pid() == pid:  # Where a kill would cost the run's result.
             terminate_own_worker()
         return loss
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc
-from opmesh_runtime.base.device_spec import parse_devices
+from opmesh_protos.v1 import (
+    coordinator_pb2,
+    coordinator_pb2_grpc,
+    report_pb2,
+    worker_pb2,
+    worker_pb2_grpc,
+)
+from opmesh_runtime.base.device_spec import parse_devices, short_task
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
@@ -20,6 +26,7 @@ from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, ser
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel
+from opmesh_runtime.rpc.options import RELAY_HEADER
 from opmesh_runtime.service.flags import Flag, FlagValues
 from opmesh_runtime.service.settings import (
     TLS_CLIENT_FLAGS,
@@ -38,6 +45,7 @@ _ADDRESS: Flag[Address | None] = Flag(
     "--address", "HOST:PORT", Address.parse, None, "the coordinator (default: OPMESH_ADDRESS)"
 )
 _ANSWER_SECONDS = 60.0
+_STACKS_SECONDS = 20.0
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -138,6 +146,14 @@ class CoordinatorChannel:
             server_def=server_def_to_proto(wanted), if_version=if_version
         )
         return server_def_from_proto(self._call(self._stub.UpdateServerDef, request).server_def)
+
+    def stacks(self, task: str, context: int) -> Sequence[report_pb2.ProcessReport]:
+        """Asks a worker through the coordinator's relay, which works from wherever a user is."""
+        method = worker_pb2_grpc.WorkerStub(self._channel).GetStacks
+        request, relay = worker_pb2.GetStacksRequest(context=context), ((RELAY_HEADER, task),)
+        peer = f"{short_task(task)} through the coordinator"
+        response = unary_call(method, request, self._credentials, peer, _STACKS_SECONDS, relay)
+        return list(response.processes)
 
     def detach(self, context: int) -> None:
         self._call(self._stub.Detach, coordinator_pb2.DetachRequest(context=context))

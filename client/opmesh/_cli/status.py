@@ -19,6 +19,7 @@ from opmesh_runtime.status.summary import (
     CallSummary,
     ContextSummary,
     GroupSummary,
+    ProcessSummary,
     Summary,
     TaskSummary,
     WaitSummary,
@@ -34,7 +35,7 @@ _NOTHING = "-"
 def add_to(commands: options.Commands) -> None:
     parser = commands.add_parser(
         "status",
-        help="show tasks, memory, clients, groups, and who is waiting for whom",
+        help="show tasks, memory, clients, running functions, and who is waiting for whom",
         description="Shows tasks, devices, memory, contexts, groups, and who is waiting for whom.",
         allow_abbrev=False,
     )
@@ -85,6 +86,7 @@ def render(summary: Summary) -> str:
         heading,
         _table("TASK ADDRESS DEVICES MEMORY HANDLES TENSORS QUEUED STATE", tasks) or ["No tasks."],
         _table("CONTEXT CLIENT NAMESPACE HANDLES TENSORS LEASE STATE", contexts) or ["No clients."],
+        _table("TASK CONTEXT PID MEMORY RUNNING", list(map(_process_row, summary.processes))),
         _table("GROUP NAMESPACE SIZE STATE MEMBERS", groups),
         [f"{more} more groups are left out. --json lists them all."] if more else [],
         [_why_broken(group) for group in summary.groups[:_MAX_GROUPS] if group.reason],
@@ -148,6 +150,14 @@ def _context_row(context: ContextSummary) -> Sequence[str]:
         _seconds(context.lease),
         state,
     )
+
+
+def _process_row(process: ProcessSummary) -> Sequence[str]:
+    running = [f"{each.name} for {_seconds(each.running)}" for each in process.functions]
+    state = listing(running) or _NOTHING
+    if not process.answered:
+        state += " (no answer: it holds the GIL, or is stopped)"
+    return process.task, process.context, str(process.pid), size(process.bytes), state
 
 
 def _group_row(group: GroupSummary) -> Sequence[str]:

@@ -32,7 +32,7 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.promise import check_cancelled
-from opmesh_runtime.membership.attachment import Attachment
+from opmesh_runtime.membership.attachment import Attachment, this_program
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.spec import ServerDef, server_def_from_proto, server_def_to_proto
 from opmesh_runtime.membership.view import TaskInfo
@@ -257,6 +257,7 @@ def attach(
         check_versions(directory.tasks.values())
         attachment = _attach(client, directory, timeout, lease, name, project)
         undo.callback(attachment.close)
+        directory.focus(client.context.id)
         client.engine.join(directory)
         Preparer.start_for(client, project)
         process.attachment = attachment
@@ -289,6 +290,7 @@ def fresh_client(
         yield
         with process.lock:
             _connected(directory)
+            directory.focus(fresh.context.id)
             fresh.engine.join(directory)
             Preparer.start_for(fresh, project, preparer_of(present))
             undo.pop_all()
@@ -316,7 +318,7 @@ def _attach(
 ) -> Attachment:
     context = client.context
     description = common_pb2.Context(
-        id=context.id, namespace=name, has_project=not project.is_empty
+        id=context.id, namespace=name, has_project=not project.is_empty, client=this_program()
     )
     description.lease.FromNanoseconds(math.ceil(lease * 1e9))
 
@@ -393,7 +395,7 @@ def check_alive(task: str) -> bool:
     try:
         return identify(info.address, directory.credentials, _ASK_SECONDS) == info.process
     except DeadlineExceededError:
-        return True  # It may just be holding the GIL, so the last word of the coordinator stands.
+        return True  # It may just be slow, so the last word of the coordinator stands.
     except OpmeshError:
         check_cancelled()
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, TextIO
 
 from opmesh._execution.body import BodyContext, current_body
@@ -17,8 +18,8 @@ _LONGEST_LINE = 1 << 16
 class _Redirected:
     """A replacement for stdout or stderr. Outside a body it is the real stream."""
 
-    def __init__(self, stream: TextIO, stderr: bool) -> None:
-        self._stream, self._stderr = stream, stderr
+    def __init__(self, stream: TextIO, stderr: bool, note: Callable[[str], None]) -> None:
+        self._stream, self._stderr, self._note = stream, stderr, note
 
     def write(self, text: str) -> int:
         body = current_body.get()
@@ -26,6 +27,7 @@ class _Redirected:
             return self._stream.write(text)
         if leaves_no_trace():
             return len(text)
+        self._note(text)
         pending = body.unfinished_lines[self._stderr] + text
         end = len(pending) if len(pending) > _LONGEST_LINE else pending.rfind("\n") + 1
         body.unfinished_lines[self._stderr] = pending[end:]
@@ -42,10 +44,10 @@ class _Redirected:
         return getattr(self._stream, name)
 
 
-def capture() -> None:
-    """Redirects the output of a worker's process."""
-    if not isinstance(sys.stdout, _Redirected):
-        sys.stdout, sys.stderr = _Redirected(sys.stdout, False), _Redirected(sys.stderr, True)
+def capture(note: Callable[[str], None]) -> None:
+    """Redirects a context's process. `note` sees each text at once, since a crash may follow."""
+    sys.stdout = _Redirected(sys.stdout, False, note)
+    sys.stderr = _Redirected(sys.stderr, True, note)
 
 
 def finish(body: BodyContext) -> None:

@@ -61,7 +61,7 @@ def run(call: Invocation) -> worker_pb2.Reply:
 
 
 def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> worker_pb2.Reply:
-    body.client.catch_up(call.call.server_def_version)
+    body.client.catch_up(call.call)
     inputs = body.inputs = Inputs(call, body)
     tracing = call.device.tracing()
     try:

@@ -10,18 +10,23 @@ from typing import Any
 import torch
 
 from opmesh._execution import output
-from opmesh._execution.body import BodyContext, current_body
+from opmesh._execution.body import BodyContext, current_body, present_body
 from opmesh._execution.default_device import body_scope
 from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
 from opmesh._session.ambient import current_client, home_name
+from opmesh._session.user_code import for_another_client
 from opmesh._tensor import moves, scope
+from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.device_spec import DeviceSpec
-from opmesh_runtime.base.errors import AlreadyExistsError
+from opmesh_runtime.base.errors import AlreadyExistsError, NotFoundError, OpmeshError
+from opmesh_runtime.base.lookup import not_published
 from opmesh_runtime.base.promise import current_token
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
+from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.membership.view import crash_reason
 from opmesh_runtime.tensors.trees import tree_map
 
 
@@ -78,26 +83,76 @@ class _Published(Function[Any]):
 # The rest runs on the function's device.
 
 
+def find(engine: Engine, device: str, name: str) -> Callable[..., Any]:
+    """The function that this client or another has published there."""
+    if (function := engine.published.get((device, name))) is not None:
+        return function
+    owners = _owners(engine, device)
+    # This process's own name is claimed a moment before it has a function.
+    if name not in owners or owners[name] == engine.endpoint:
+        raise not_published(device, name, owners)
+    forward = functools.partial(_forward, owners[name], name)
+    function = functools.partial(_serve, engine.context, engine.device(device), forward)
+    engine.published[device, name] = function
+    link = engine.context.link_to(owners[name])
+    link.ended.on_done(lambda _: engine.published.pop((device, name), None))
+    return function
+
+
+def _owners(engine: Engine, device: str) -> dict[str, common_pb2.Endpoint]:
+    if engine.publications is not None:
+        return engine.publications.owners(device)
+    return {name: engine.endpoint for at, name in list(engine.published) if at == device}
+
+
 def _register(name: str, fn: Callable[..., Any]) -> None:
-    context = current_client().context
-    entries, key = context.engine.published, (home_name(), name)
-    entry = functools.partial(_serve, context, context.engine.device(home_name()), fn)
-    if entries.setdefault(key, entry) is not entry:
-        raise AlreadyExistsError(f"{name!r} is already published on {key[0]}. Use another name.")
-    context.token.add(lambda _: entries.pop(key, None))
+    engine, device = current_client().engine, home_name()
+    entry = functools.partial(_serve, engine.context, engine.device(device), fn)
+    if engine.publications is not None and engine.publications.claim(device, name):
+        engine.published[device, name] = entry
+    elif engine.publications or engine.published.setdefault((device, name), entry) is not entry:
+        raise AlreadyExistsError(f"{name!r} is already published on {device}. Use another name.")
 
 
 def _names() -> list[str]:
-    keys = list(current_client().engine.published)
-    return sorted(name for device, name in keys if device == home_name())
+    return sorted(_owners(current_client().engine, home_name()))
 
 
 def _check(name: str) -> None:
-    current_client().engine.find_published(home_name(), name)
+    if name not in (names := _names()):
+        raise not_published(home_name(), name, names)
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return current_client().engine.find_published(home_name(), name)(*args, **kwargs)
+    body = present_body()
+    if body.link is not None and body.client.context.links.is_foreign(body.link):
+        for_another_client.set(True)  # For the result. The call has its context to itself.
+    return find(body.client.engine, body.home, name)(*args, **kwargs)
+
+
+def _forward(owner: common_pb2.Endpoint, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it in its publisher's process, which is like another device of the same name."""
+    device = current_client().peer(owner).device(home_name())
+    args, kwargs = tree_map(_plain, (args, kwargs))
+    outer = for_another_client.set(True)
+    try:
+        call = Function(functools.partial(_call, name))._prepare(args, kwargs, device)
+        return tree_map(_plain, call.run_outside_lanes(math.inf))
+    except OpmeshError:
+        if (error := device.peer.link.error) is None:
+            raise
+        # Not as a lost task, which this client would take for a loss of its own.
+        raise NotFoundError(
+            f"{name!r} is no longer published on {device.name}, because its publisher's process "
+            f"has ended. {crash_reason(error) or ''}".rstrip()
+        ) from None
+    finally:
+        for_another_client.reset(outer)
+
+
+def _plain(value: Any) -> Any:
+    """Handles belong to one client's context, and mean nothing in another's."""
+    return moves.bring(value, None) if isinstance(value, torch.Tensor) else value
 
 
 def _serve(context: Context, device: Device, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,14 +161,9 @@ def _serve(context: Context, device: Device, fn: Any, /, *args: Any, **kwargs: A
     body = BodyContext(context, device, *reply_to)
     if token is not None:
         token.add(body.cancel)
-
-    def plain(value: Any) -> Any:
-        """Handles belong to the publisher's context, and mean nothing in the caller's."""
-        return moves.bring(value, None) if isinstance(value, torch.Tensor) else value
-
     with body, body_scope(body):
         try:
-            return tree_map(plain, users_code(fn, args, kwargs))
+            return tree_map(_plain, users_code(fn, args, kwargs))
         except BaseException:
             body.unwind()
             raise

@@ -230,7 +230,7 @@ class CallArguments:
         call = item.call  # Filled in place, since a message that is given to another is copied.
         call.function, call.copy, call.name = serialized.digest, serialized.copy, serialized.name
         call.device = self.device.name
-        call.server_def_version = peer.client.server_def_version
+        peer.client.note_view(call)
         call.era = peer.client.context.eras.state.current if body is None else body.era
         self._modes.fill(call)
         if self.seed:

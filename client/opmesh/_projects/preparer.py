@@ -90,7 +90,7 @@ class Preparer:
 
     def is_prepared(self, task: str) -> bool:
         info = self._directory.tasks.get(task)
-        worker = None if info is None else self._workers.get(info.incarnation)
+        worker = None if info is None else self._workers.get(info.supervisor)
         return worker is not None and worker.prepared
 
     def wait(self, tasks: Callable[[], Collection[str]], count: int | None = None) -> None:
@@ -129,7 +129,7 @@ class Preparer:
             worker.outputs.wait(start + _CLOSE_SECONDS - time.monotonic())
             if path := worker.outputs.value:
                 places.append(self.locate(worker.task, path))
-            elif path is None and not self._directory.is_lost(worker.task.incarnation):
+            elif path is None and not self._directory.is_lost(worker.task.supervisor):
                 silent.append(short_task(worker.task.name))
         if places:
             _log.warning("Files that functions wrote are kept in:\n  %s", "\n  ".join(places))
@@ -158,7 +158,7 @@ class Preparer:
                 return {}
             before = self._workers
             now = self._workers = {
-                task.incarnation: before.get(task.incarnation) or _Worker(task)
+                task.supervisor: before.get(task.supervisor) or _Worker(task)
                 for task in self._directory.tasks.values()
                 if task.alive and not versions.mismatch_error(LOCAL_TASK, task.name, task.versions)
             }

@@ -53,7 +53,7 @@ class WorkerUpload:
         first = pb.PrepareRequest(manifest=source.manifest)
         first.manifest.env.update(source.own_variables)
         first.manifest.context.CopyFrom(self._context)
-        first.manifest.incarnation = self._task.incarnation
+        first.manifest.incarnation = self._task.supervisor
         asked: queue.SimpleQueue[list[bytes]] = queue.SimpleQueue()
 
         def requests() -> Iterator[pb.PrepareRequest]:

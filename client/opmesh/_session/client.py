@@ -51,7 +51,7 @@ class ProjectUploads(Protocol):
 class Client:
     """The issuer of one context's work.
 
-    The user's process has one. So does a worker, for the functions of each context.
+    The user's process has one. So does each of its processes on workers, for its functions.
     """
 
     def __init__(self, context: Context) -> None:
@@ -95,7 +95,7 @@ class Client:
             peers = {peer.link: peer for peer in self.peers()}
             if link not in peers:
                 peers[link] = Peer(self, link)
-                if self.context.seed is not None:
+                if self.context.seed is not None and not self.context.links.is_foreign(link):
                     link.send(worker_pb2.Item(seed=self.context.seed))
                 for id, serial, left in clock.pauses():
                     pause = worker_pb2.Pause(client=id, serial=serial, seconds=round(left))
@@ -111,14 +111,14 @@ class Client:
         """The tasks and devices that this task's filter lets it see."""
         return self._filtered_view().tasks
 
-    @property
-    def server_def_version(self) -> int:
-        return self.engine.directory.version if self.engine.directory else 0
+    def note_view(self, call: worker_pb2.Call) -> None:
+        """Has the call's body see a cluster that is no older than this process does."""
+        if (directory := self.engine.directory) is not None:
+            call.server_def_version, call.latest_crash = directory.version, directory.latest_crash
 
-    def catch_up(self, version: int) -> None:
-        """Makes sure of a server_def that is at least that new, unless the coordinator is away."""
-        if self.engine.directory is not None and self.engine.directory.version < version:
-            self.engine.directory.refresh()
+    def catch_up(self, call: worker_pb2.Call) -> None:
+        if (directory := self.engine.directory) is not None:
+            directory.catch_up(call.server_def_version, call.latest_crash)
 
     def resolve(self, spec: DeviceSpec) -> PeerDevice:
         """The first device that the name matches. With no job, it is one of this task's."""

@@ -35,7 +35,7 @@ lock = threading.RLock()
 _current: Client | None = None
 #: Runs the calls that come to this process's engine. Importing `_execution.runner` sets it.
 runner: Callable[[Invocation], worker_pb2.Reply] | None = None
-#: A worker has no client of its own, only one for each context. It sets this when it starts.
+#: A context's process on a worker sets this. Its client is only for functions' bodies.
 is_worker = False
 #: The current client's, if it is connected. It and the directory close with the client.
 attachment: Attachment | None = None
@@ -61,9 +61,9 @@ def new_client() -> Client:
     # Workers find a context's client by taking its id for the incarnation.
     id = random_id()
     endpoint = common_pb2.Endpoint(task=LOCAL_TASK, incarnation=id)
-    engine = Engine(endpoint, lambda: settings.devices.parts(hardware()), _run)
-    context = engine.open(common_pb2.Context(id=id))
-    made = context.client = Client(context)
+    description = common_pb2.Context(id=id)
+    engine = Engine(endpoint, description, lambda: settings.devices.parts(hardware()), _run)
+    made = engine.context.client = Client(engine.context)
     return made
 
 

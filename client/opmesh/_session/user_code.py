@@ -14,6 +14,7 @@ import sysconfig
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -49,6 +50,10 @@ is_workers_child = False
 WORKING_DIR_VARIABLE = "OPMESH_CLIENT_WORKING_DIR"
 #: That folder, and the worker's copy of it. The process sets it when it starts.
 working_dir: tuple[str, str] | None = None
+
+
+#: Set while values are pickled for another client's process, which imports other modules.
+for_another_client = ContextVar("opmesh_for_another_client", default=False)
 
 
 def travels_by_value(module_name: str | None) -> bool:
@@ -128,7 +133,9 @@ def travels_by_name(code: Any, for_a_call: bool = False) -> bool:
     A call takes along what has the client's values, since its receiver may have older ones.
     """
     has_values = from_client.get(getattr(code, "__module__", ""))
-    return has_values is not None and not (has_values and for_a_call) and _has_its_name(code)
+    if has_values is None or (has_values and for_a_call) or for_another_client.get():
+        return False
+    return _has_its_name(code)
 
 
 def identify_by_name() -> None:

@@ -203,23 +203,21 @@ class ProcessExits(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
-    CLOSED_FIELD_NUMBER: builtins.int
     context: builtins.int
     count: builtins.int
     """How many. Each one's incarnation follows from the worker's, the context, and its number."""
     reason: builtins.str
-    """How the last one ended: a clause, and then its last lines of output."""
-    closed: builtins.bool
-    """The last one ended with its context. Only a context with a namespace is listed for that."""
+    """How the last one ended: a clause, and then its last lines of output. A process that ends with
+    its context is listed only if that has a namespace, as "its client has closed".
+    """
     def __init__(
         self,
         *,
         context: builtins.int = ...,
         count: builtins.int = ...,
         reason: builtins.str = ...,
-        closed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["closed", b"closed", "context", b"context", "count", b"count", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "count", b"count", "reason", b"reason"]) -> None: ...
 
 global___ProcessExits = ProcessExits
 

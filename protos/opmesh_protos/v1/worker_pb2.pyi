@@ -1323,19 +1323,23 @@ class Pause(google.protobuf.message.Message):
     CLIENT_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    NAMESPACE_FIELD_NUMBER: builtins.int
     client: builtins.int
     """The id of the client's context."""
     serial: builtins.int
     seconds: builtins.int
     """How long it lasts unless it is renewed. With 0, time goes on."""
+    namespace: builtins.str
+    """The client's. Other clients' processes heed the pause only if they share it."""
     def __init__(
         self,
         *,
         client: builtins.int = ...,
         serial: builtins.int = ...,
         seconds: builtins.int = ...,
+        namespace: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client", b"client", "seconds", b"seconds", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "namespace", b"namespace", "seconds", b"seconds", "serial", b"serial"]) -> None: ...
 
 global___Pause = Pause
 

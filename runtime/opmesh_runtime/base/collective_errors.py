@@ -58,7 +58,7 @@ def timed_out(name: str, seconds: float, awaited: str) -> DeadlineExceededError:
 
 
 def member_lost(name: str, task: str, reason: str = "") -> UnavailableError:
-    why = f" ({reason.rstrip('.')})" if reason else ""
+    why = f" ({reason.splitlines()[0].rstrip('.')})" if reason else ""
     return UnavailableError(
         f"{name} cannot go on, because its member {task} was lost{why}. "
         f"{_CONTINUE_ADVICE} {_RESET_ADVICE}",

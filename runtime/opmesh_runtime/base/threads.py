@@ -22,7 +22,7 @@ _IDLE_SECONDS = 2.0
 
 _Job = tuple[Callable[[], object], str]
 
-_gc_lock = threading.Lock()  # Keeps one `frame_of` from turning the collector on under another.
+_gc_lock = threading.Lock()  # Keeps one `all_frames` from turning the collector on under another.
 
 
 class ExitThread(BaseException):
@@ -123,7 +123,12 @@ os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
 
 
 def frame_of(thread: int) -> FrameType | None:
-    """The innermost frame of the thread with that id, if it is alive.
+    """The innermost frame of the thread with that id, if it is alive."""
+    return all_frames().get(thread)
+
+
+def all_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread.
 
     Python 3.11.7 can collect garbage while it holds its lock on the list of threads. Freeing a
     `threading.local` then waits for that lock for ever, and so does every new thread.
@@ -132,7 +137,7 @@ def frame_of(thread: int) -> FrameType | None:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames().get(thread)
+            return sys._current_frames()
         finally:
             if collecting:
                 gc.enable()

@@ -162,8 +162,9 @@ def _wait(work: torch.cuda.Stream | torch.cuda.Event) -> None:
         ruined.fail(
             InternalError(
                 f"A kernel has ruined this process's CUDA context ({str(error).splitlines()[0]}), "
-                "so it must be restarted. An index or a label out of range is the usual cause: run "
-                "the same work on a CPU, or with CUDA_LAUNCH_BLOCKING=1, to find it."
+                "so it must be restarted, which a worker does by itself. An index or a label out "
+                "of range is the usual cause: run the same work on a CPU, or with "
+                "CUDA_LAUNCH_BLOCKING=1, to find it."
             )
         )
         assert ruined.error is not None

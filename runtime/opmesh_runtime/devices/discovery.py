@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from opmesh_runtime.base.errors import InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 from opmesh_runtime.devices import cuda, xla_runtime
 from opmesh_runtime.devices.configuration import CPU, DevicePart, Physical, cpus
 from opmesh_runtime.devices.device import Device
@@ -32,8 +33,7 @@ def offer(
     wanted = dict(requested)
     gpus = len(hardware()) - 1
     if not wanted:
-        # Starting XLA takes hold of its hardware, so it is done only where that has been named.
-        found = {"GPU": gpus, "XLA": "PJRT_DEVICE" in os.environ and xla_runtime.is_installed()}
+        found = {"GPU": gpus, "XLA": _xla_is_named()}
         wanted = {kind: None for kind, present in found.items() if present}
     parts = list(cpus(wanted.get("CPU") or 1))
     if "GPU" in wanted:
@@ -48,6 +48,26 @@ def offer(
     return tuple(parts)
 
 
+def preload(requested: Iterable[tuple[str, int | None]]) -> None:
+    """Imports what `offer` will need, and starts none of it. Any fault is left for `offer`."""
+    wanted = dict(requested)
+    if "XLA" in wanted or (not wanted and _xla_is_named()):
+        with contextlib.suppress(OpmeshError):
+            xla_runtime.load(wanted.get("XLA"))
+
+
+def start(parts: Sequence[DevicePart]) -> None:
+    """Readies devices that another process has found. A GPU starts by itself, at its first use."""
+    if count := sum(part.kind == "XLA" for part in parts):
+        xla_runtime.start(count)
+
+
+def exclusive(parts: Sequence[DevicePart]) -> str | None:
+    """The name of hardware among them that only one process at a time can use."""
+    hardware = os.environ.get("PJRT_DEVICE", "TPU")
+    return hardware if hardware != "CPU" and any(part.kind == "XLA" for part in parts) else None
+
+
 def make_devices(task: str, parts: Sequence[DevicePart]) -> dict[str, Device]:
     devices, numbered = {}, Counter[str]()
     sharing = Counter((part.kind, part.index) for part in parts)
@@ -56,6 +76,11 @@ def make_devices(task: str, parts: Sequence[DevicePart]) -> dict[str, Device]:
         numbered[part.kind] += 1
         devices[name] = _CLASSES[part.kind](name, part, sharing[part.kind, part.index] == 1)
     return devices
+
+
+def _xla_is_named() -> bool:
+    """Starting XLA takes hold of its hardware, so it is done only where that has been named."""
+    return "PJRT_DEVICE" in os.environ and xla_runtime.is_installed()
 
 
 def _count(word: str, wanted: int | None, available: int, advice: str) -> int:

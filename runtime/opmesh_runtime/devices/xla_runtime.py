@@ -37,8 +37,8 @@ def is_installed() -> bool:
     return importlib.util.find_spec("torch_xla") is not None
 
 
-def start(wanted: int | None) -> int:
-    """Starts the runtime, and returns how many devices it has. Without a TPU, they are CPUs."""
+def load(wanted: int | None) -> None:
+    """Imports torch_xla without starting its runtime, so that the process may still fork."""
     if not is_installed():
         raise FailedPreconditionError(f"XLA devices need torch_xla, which is missing. {INSTALL}")
     if importlib.util.find_spec("libtpu") is None:
@@ -49,11 +49,17 @@ def start(wanted: int | None) -> int:
     if wanted is not None:
         os.environ.setdefault("CPU_NUM_DEVICES", str(wanted))
     try:
-        native = xla_bindings()
+        xla_bindings()
     except ImportError as error:
         raise FailedPreconditionError(
             f"torch_xla does not load beside torch {torch.__version__}: {error}. {INSTALL}"
         ) from None
+
+
+def start(wanted: int | None) -> int:
+    """Starts the runtime, and returns how many devices it has. Without a TPU, they are CPUs."""
+    load(wanted)
+    native = xla_bindings()
     # Or a scalar that passes through 0 or 1, as a learning rate may, would compile a new graph.
     native.set_special_scalars(False)
     count = len(native.devices())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ import torch
 
 from opmesh_protos.v1 import collective_pb2, common_pb2, worker_pb2
 from opmesh_runtime.base import clock
-from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from opmesh_runtime.base.errors import NotFoundError, OpmeshError
 from opmesh_runtime.base.promise import CancelToken, Promise
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.devices.device import Device
@@ -47,8 +46,6 @@ class Context:
         self.recorder: Recorder | None = None
         #: Cancelled when the context closes.
         self.token = CancelToken()
-        #: When its client was last known to be there.
-        self.renewed = time.monotonic()
         #: Cancellations and reports that this engine has sent, and that are not yet confirmed.
         self.notices: set[Promise[Any]] = set()
         self.lock = threading.RLock()  # Guards changes to the three fields below.
@@ -114,15 +111,15 @@ class Context:
 
     def learn_pause(self, news: worker_pb2.Pause, source: Link | None = None) -> None:
         """Stops or starts the clock of timeouts, here and on every engine of the namespace."""
-        if clock.pause(news.client, news.serial, news.seconds):
-            for context in self.engine.contexts():
-                if context.namespace == self.namespace:
-                    context.links.broadcast(worker_pb2.Item(pause=news), but=source)
+        if news.namespace == self.namespace and clock.pause(news.client, news.serial, news.seconds):
+            self.links.broadcast(worker_pb2.Item(pause=news), but=source, foreign=True)
 
-    def close(self, error: FailedPreconditionError | UnavailableError) -> None:
+    def close(self, error: OpmeshError) -> None:
         for client, serial, _ in clock.pauses():
             if client == self.id:
-                self.learn_pause(worker_pb2.Pause(client=client, serial=serial + 1))
+                self.learn_pause(
+                    worker_pb2.Pause(client=client, serial=serial + 1, namespace=self.namespace)
+                )
         self.links.close(error)
         self.token.cancel(error)
         self.engine.collectives.context_closed(self)

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import LOCAL_TASK
-from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnavailableError
+from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.link_handler import LinkHandler
 from opmesh_runtime.membership.attachment import summon
-from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.membership.view import lost_error
+from opmesh_runtime.membership.directory import Directory, fenced
+from opmesh_runtime.membership.view import ends_with, lost_error
 from opmesh_runtime.transport.dialer import dial
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.outbox import Write
@@ -35,13 +35,6 @@ _SUMMON_TIMEOUT = 30.0
 # How long a broken link between two workers is waited for at most. Both may stay alive for ever,
 # and no lease runs out while their client is there, so nothing else would end the wait.
 _BETWEEN_WORKERS = 30.0
-
-
-def fenced(directory: Directory | None, caller: common_pb2.Endpoint) -> UnavailableError | None:
-    """The error for a caller that was declared lost. Its client may first hear of the loss so."""
-    if directory is None or not directory.is_lost(caller.incarnation):
-        return None
-    return lost_error(caller.task, "the others have fenced it off")
 
 
 class LinkRegistry:
@@ -86,7 +79,7 @@ class LinkRegistry:
                 self._summoned = (link, Promise())
             summoned = self._summoned
         link.ended.on_done(lambda _: self._remove(link))
-        if not local:
+        if not local and not self.is_foreign(link):
             if (eras := self._context.eras.state).ByteSize():
                 link.send(worker_pb2.Item(eras=eras), flush=True)
             self._context.tracing.on_new_link(link)
@@ -100,7 +93,7 @@ class LinkRegistry:
             threads.spawn(lambda: self._summon(*summoned), "opmesh-summon")
         elif directory is None or not endpoint.address:
             link.end(UnavailableError(f"{endpoint.task} is out of reach.", endpoint.task))
-        elif directory.is_lost(endpoint.incarnation):
+        elif directory.has_lost(endpoint):
             link.end(lost_error(endpoint.task, "its process has ended"))
         elif (mismatch := self._mismatch(directory, endpoint)) is not None:
             link.end(mismatch)
@@ -113,13 +106,22 @@ class LinkRegistry:
             threads.spawn(lambda: dial(link, hello, directory, timeout), "opmesh-link")
         return link
 
-    def to_engines(self) -> list[Link]:
-        """The links to other engines. A link with no id has none at its other end."""
+    def to_engines(self, foreign: bool = False) -> list[Link]:
+        """The links to this context's other engines and, with `foreign`, to other contexts'."""
         with self._lock:
-            return [link for link in self._handlers if link.outbox.numbered]
+            # A link with no id has no engine at its other end.
+            links = [link for link in self._handlers if link.outbox.numbered]
+        return [link for link in links if foreign or not self.is_foreign(link)]
 
-    def broadcast(self, item: worker_pb2.Item, but: Link | None) -> None:
-        for link in self.to_engines():
+    def is_foreign(self, link: Link) -> bool:
+        """Whether it leads to another client's process, for a group or a published function.
+
+        That process has eras, a seed and traces of its own, and must not be told this one's.
+        """
+        return link.peer.context not in (0, self._context.id)
+
+    def broadcast(self, item: worker_pb2.Item, but: Link | None, foreign: bool = False) -> None:
+        for link in self.to_engines(foreign):
             if link is not but:
                 link.send(item, flush=True)
 
@@ -175,15 +177,6 @@ class LinkRegistry:
         if not link.outbox.numbered:
             link.end(UnavailableError("Its stream has ended."))
 
-    def client_present(self) -> bool:
-        """Whether a stream is open that is not another worker's."""
-        with self._lock:
-            return any(
-                not link.peer.address and link not in self._idle_since
-                for link in self._handlers
-                if link in self._served.values() or link.ship is None
-            )
-
     def expire(self, now: float) -> None:
         with self._lock:
             idle = list(self._idle_since.items())
@@ -194,11 +187,11 @@ class LinkRegistry:
 
     def lose(self, incarnation: int, error: UnavailableError) -> None:
         with self._lock:
-            links = [link for link in self._handlers if link.peer.incarnation == incarnation]
+            links = [link for link in self._handlers if ends_with(link.peer, incarnation)]
         for link in links:
             link.end(error)
 
-    def close(self, error: FailedPreconditionError | UnavailableError) -> None:
+    def close(self, error: OpmeshError) -> None:
         with self._lock:
             self._end = error
             links = list(self._handlers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -20,11 +20,11 @@ RecoveryCause = Literal["loss", "departure", "failure"]
 
 
 class EngineMetrics:
-    """A worker's counters. They outlive engines, so a worker that starts afresh keeps them."""
+    """One engine's counters. A worker adds up those of all its processes."""
 
     def __init__(self, registry: CollectorRegistry | None) -> None:
         #: Set by the engine. Gauges are worked out when they are scraped.
-        self.contexts: Callable[[], Sequence[Context]] = tuple
+        self.context: Context | None = None
         self._ops = Counter("opmesh_ops", "Eager ops run or skipped.", registry=registry)
         histogram = functools.partial(Histogram, buckets=BUCKETS, registry=registry)
         self._batch_seconds = histogram(
@@ -46,7 +46,6 @@ class EngineMetrics:
         self.recoveries = {cause: recoveries.labels(cause) for cause in get_args(RecoveryCause)}
         self.collectives = None if registry is None else CollectiveMetrics(registry)
         gauges: dict[str, tuple[str, Callable[[Context], int]]] = {
-            "opmesh_contexts": ("Open contexts.", lambda context: 1),
             "opmesh_handles": ("Live handles.", lambda context: len(context.table)),
             "opmesh_handle_bytes": ("Memory of live handles.", lambda c: c.table.nbytes()),
             "opmesh_queued_items": (
@@ -55,12 +54,12 @@ class EngineMetrics:
             ),
         }
         for name, (text, measure) in gauges.items():
-            Gauge(name, text, registry=registry).set_function(self._total(measure))
+            Gauge(name, text, registry=registry).set_function(self._gauge(measure))
 
     def ran_ops(self, count: int, started: float) -> None:
         """For a whole batch, since timing an op would cost about as much as a small one does."""
         self._batch_seconds.observe(time.perf_counter() - started)
         self._ops.inc(count)
 
-    def _total(self, measure: Callable[[Context], int]) -> Callable[[], float]:
-        return lambda: sum(map(measure, self.contexts()))
+    def _gauge(self, measure: Callable[[Context], int]) -> Callable[[], float]:
+        return lambda: 0 if self.context is None else measure(self.context)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import mmap
+import threading
 import time
 import traceback
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from opmesh_protos.v1 import report_pb2
-from opmesh_runtime.base.threads import frame_of
+from opmesh_runtime.base.proc import resident_bytes
+from opmesh_runtime.base.threads import all_frames, frame_of
 from opmesh_runtime.engine.invocation import Invocation, users_code
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ _Frame = tuple[FrameType, int]
 
 def engine_report(engine: Engine) -> report_pb2.EngineReport:
     """Waits for no lane, since the report matters most when they are stuck."""
-    report = report_pb2.EngineReport(endpoint=engine.endpoint, process_bytes=_resident_bytes())
-    for context in engine.contexts():
-        report.contexts.add(
-            context=context.description,
-            handles=len(context.table),
-            bytes=context.table.nbytes(),
-            queued=sum(lane.depth() for lane in context.lanes()),
-        )
+    report = report_pb2.EngineReport(endpoint=engine.endpoint, process_bytes=resident_bytes())
+    context = engine.context
+    report.contexts.add(
+        context=context.description,
+        handles=len(context.table),
+        bytes=context.table.nbytes(),
+        queued=sum(lane.depth() for lane in context.lanes()),
+    )
     for call in long_calls(engine, LONG_CALL_SECONDS, _MAX_CALLS):
         entry = report.calls.add(
             name=call.name, device=call.device, context=call.context, stack=call.stack
@@ -49,11 +49,20 @@ def engine_report(engine: Engine) -> report_pb2.EngineReport:
     return report
 
 
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return 0
+def all_stacks(engine: Engine) -> str:
+    """Every thread's whole stack. Those that run calls come first, and like ones are shown once."""
+    now = time.perf_counter()
+    calls = {
+        thread: f", running {name} on {device} for {now - started:.1f} s"
+        for name, device, _, _, thread, started in engine.running.copy().values()
+    }
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks: dict[str, list[str]] = {}
+    for thread, frame in sorted(all_frames().items(), key=lambda each: each[0] not in calls):
+        if thread != threading.get_ident():
+            title = f"Thread {names.get(thread, hex(thread))}{calls.get(thread, '')}"
+            stacks.setdefault("".join(traceback.format_stack(frame)), []).append(title)
+    return "\n".join(f"{'; '.join(titles)}:\n{stack}" for stack, titles in stacks.items())
 
 
 class RunningCall(NamedTuple):

@@ -91,7 +91,7 @@ class Attachment:
 
     def _open(self) -> Any:
         return self._directory.stub.Attach(
-            coordinator_pb2.AttachRequest(context=self._context, client=_this_program()),
+            coordinator_pb2.AttachRequest(context=self._context, client=this_program()),
             metadata=self._directory.credentials.metadata,
         )
 
@@ -110,7 +110,8 @@ class Attachment:
         return True
 
 
-def _this_program() -> str:
+def this_program() -> str:
+    """Tells people which client this is."""
     script = os.path.basename(sys.argv[0]) if sys.argv else ""
     name = "python" if script in ("", "-c", "-") else script[:100]
     text = f"{name}, pid {os.getpid()} on {socket.gethostname()}"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from opmesh_protos.v1 import coordinator_pb2, coordinator_pb2_grpc, report_pb2
+from opmesh_protos.v1 import common_pb2, coordinator_pb2, coordinator_pb2_grpc, report_pb2
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import (
     FailedPreconditionError,
@@ -22,11 +24,12 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise, check_cancelled
 from opmesh_runtime.base.retry import Backoff
-from opmesh_runtime.membership.view import ClusterView, Loss, TaskInfo
+from opmesh_runtime.membership.view import EXITS_ANNOUNCED, ClusterView, Loss, TaskInfo, lost_error
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import ReconnectingStream, unary_call
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.rpc.probe import speaks_http2, tls_mismatch
 
 _log = logging.getLogger(__name__)
@@ -41,6 +44,9 @@ class Directory:
     """A process's channel to the coordinator, and the view of the cluster that it gets there.
 
     While the coordinator is away it keeps its last view, and never stops trying to reconnect.
+
+    Once it has a `focus`, each task in the view stands for that context's process on the worker.
+    A crash of that process then looks like a task that was lost and has come back at once.
     """
 
     def __init__(self, address: str, credentials: Credentials) -> None:
@@ -53,12 +59,19 @@ class Directory:
         self._channel = open_channel(self.address, credentials)
         self.stub: Any = coordinator_pb2_grpc.CoordinatorStub(self._channel)
         self._watch: ReconnectingStream[coordinator_pb2.WatchResponse] = ReconnectingStream(
-            "opmesh-directory", self.peer, self._open, self._apply, self._on_break
+            "opmesh-directory", self.peer, self._open, self.apply, self._on_break
         )
-        # Only the watch's thread writes these four, and any thread may read them.
+        # Only the watch's thread writes these three, and any thread may read them.
         self.mutual_tls = False
-        self.view = ClusterView()  # All that the directory knows, as of one moment.
+        self.liveness_timeout = LIVENESS_TIMEOUT
         self._failure: OpmeshError | None = None  # Why there is no stream now.
+        self._updating = threading.Lock()  # Guards changes of these six. Any thread may read them.
+        self.view = ClusterView()  # All that the directory knows, as of one moment.
+        self._workers = self.view  # The same, without the focus.
+        self._context = 0
+        self._crashes: dict[int, int] = {}  # Of the context's processes, by worker's incarnation.
+        #: The incarnation of the last of those, or 0.
+        self.latest_crash = 0
         self._lost = RecentIds()
         self._closed: Promise[None] = Promise()
         self._lock = threading.Lock()  # Guards the fields below.
@@ -79,12 +92,44 @@ class Directory:
         """Whether it is among the latest incarnations that are known to be lost."""
         return incarnation in self._lost
 
+    def has_lost(self, endpoint: common_pb2.Endpoint) -> bool:
+        """Whether that process, or its worker, is known to be lost."""
+        return endpoint.incarnation in self._lost or endpoint.supervisor in self._lost
+
+    def focus(self, context: int, crashes: Mapping[int, int] | None = None) -> None:
+        """Sees the cluster as that context does. `crashes` counts any that the caller knows of."""
+        with self._updating:
+            self._context, self._crashes, self.latest_crash = context, dict(crashes or {}), 0
+            self._refocus()
+        self._wake()
+
+    def note_crash(self, endpoint: common_pb2.Endpoint, reason: str) -> None:
+        """Takes a worker's own word that a process has died, which needs no coordinator."""
+        with self._updating:
+            info = self.view.tasks.get(endpoint.task)
+            if info is None or info.incarnation != endpoint.incarnation or not info.context:
+                return
+            self._crashes[info.supervisor] = self._crashes.get(info.supervisor, 0) + 1
+            self.latest_crash = info.incarnation
+            self._lost.add(info.incarnation)
+            self._refocus()
+        self._announce([(info, reason)])
+        self._wake()
+
+    def catch_up(self, version: int, crash: int) -> None:
+        """Makes sure of a view that has that server_def and that crash, unless nobody can tell."""
+        if self.view.version < version or (crash and crash not in self._lost):
+            self.refresh()
+            with self._updating:
+                if crash:
+                    self._lost.add(crash)
+
     def subscribe(self, on_lost: Callable[[TaskInfo, str], None]) -> Callable[[], None]:
         """Calls back when a live incarnation dies, is replaced or is removed.
 
-        The callback gets its last live record and a clause that says why. It runs on the
-        watch's thread, after the view has changed, and must not block. Returns the function
-        that unsubscribes.
+        That is a worker's incarnation, or that of any context's process: see `ends_with`. The
+        callback gets its last live record and a clause that says why. It runs after the view has
+        changed, and must not block. Returns the function that unsubscribes.
         """
         key = object()
         with self._lock:
@@ -144,6 +189,7 @@ class Directory:
         """Catches up with the coordinator. False, with the view as it was, if that is away."""
         deadline = time.monotonic() + timeout
         request = coordinator_pb2.GetRevisionRequest()
+        self.start()
         try:
             wanted = self.call(self.stub.GetRevision, request, timeout).revision
         except OpmeshError:
@@ -193,21 +239,56 @@ class Directory:
     def _open(self) -> Any:
         return self.stub.Watch(coordinator_pb2.WatchRequest(), metadata=self.credentials.metadata)
 
-    def _apply(self, update: coordinator_pb2.WatchResponse) -> None:
-        view, losses = self.view.apply(update)
-        for task in update.tasks:  # Some were lost before this process saw them alive.
-            if not task.alive:
-                self._lost.add(task.endpoint.incarnation)
-        for info, _ in losses:
-            self._lost.add(info.incarnation)
-        self.mutual_tls = update.mutual_tls
-        self.view, self._failure = view, None
+    def apply(self, update: coordinator_pb2.WatchResponse) -> None:
+        """Takes a message of the watch or, before that has started, a snapshot from elsewhere."""
+        with self._updating:
+            self._workers, losses = self._workers.apply(update)
+            # Some were lost before this process saw them alive.
+            dead = [TaskInfo.from_proto(task) for task in update.tasks if not task.alive]
+            for info in (*dead, *(info for info, _ in losses)):
+                self._lost.add(info.incarnation)
+                if self._context:
+                    crashes = self._crashes.pop(info.incarnation, 0)
+                    self._lost.add(info.of_context(self._context, crashes).incarnation)
+            for task in update.tasks:
+                losses += self._new_exits(self._workers.tasks[task.endpoint.task])
+            self._refocus()
+        self.mutual_tls, self._failure = update.mutual_tls, None
+        self.liveness_timeout = update.liveness_timeout or LIVENESS_TIMEOUT
         self._announce(losses)
         self._wake()
         if update.polls:
             threads.spawn(functools.partial(self._answer, list(update.polls)), "opmesh-report")
         if update.roll_call:
             threads.spawn(self.refresh, "opmesh-report")
+
+    def _new_exits(self, worker: TaskInfo) -> list[Loss]:
+        losses = []
+        for context, ended, reason in worker.exits:
+            for number in range(ended)[-EXITS_ANNOUNCED:]:
+                info = worker.of_context(context, number)
+                if info.incarnation not in self._lost:
+                    self._lost.add(info.incarnation)
+                    losses.append((info, reason))
+                    if context == self._context:
+                        self.latest_crash = info.incarnation
+        return losses
+
+    def _refocus(self) -> None:
+        """Keeps each object of the view that has not changed, since others cache by identity."""
+        view, old = self._workers, self.view
+        if self._context:
+            tasks = {name: self._focused(worker) for name, worker in view.tasks.items()}
+            same = tasks == old.tasks
+            view = dataclasses.replace(view, tasks=old.tasks if same else MappingProxyType(tasks))
+        self.view = old if view == old else view
+
+    def _focused(self, worker: TaskInfo) -> TaskInfo:
+        # A coordinator that has restarted knows of no exits until the worker has told it again.
+        told = (each.ended for each in worker.exits if each.context == self._context)
+        if crashes := max(self._crashes.get(worker.incarnation, 0), next(told, 0)):
+            self._crashes[worker.incarnation] = crashes
+        return worker.of_context(self._context, crashes)
 
     def _announce(self, losses: Iterable[Loss]) -> None:
         with self._lock:
@@ -248,3 +329,10 @@ def not_a_coordinator(address: str) -> UnavailableError:
         f"Something answers at {address}, but it is not an opmesh coordinator. "
         f"Use the address that opmesh-coordinator listens on, whose default port is 7470."
     )
+
+
+def fenced(directory: Directory | None, caller: common_pb2.Endpoint) -> UnavailableError | None:
+    """The error for a caller that was declared lost. Its client may first hear of the loss so."""
+    if directory is None or not directory.has_lost(caller):
+        return None
+    return lost_error(caller.task, "the others have fenced it off")

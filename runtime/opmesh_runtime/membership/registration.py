@@ -55,6 +55,9 @@ class RegistrationListener(Protocol):
     def deactivate(self, reason: str, spare: bool) -> None:
         """Drops all state. Unless it is a spare, it will soon be activated again."""
 
+    def registered_again(self) -> None:
+        """It keeps its incarnation, but the coordinator may have forgotten what it was told."""
+
     def contexts_listed(self, ids: Collection[int]) -> None:
         """Takes the whole list of live contexts. One that is missing may yet come back."""
 
@@ -126,6 +129,8 @@ class Registration:
         if response.HasField("endpoint"):
             if not self._active or response.endpoint.incarnation != self._incarnation:
                 self._activate(response.endpoint)
+            else:
+                self._worker.registered_again()
         elif response.spare and not self._spare:
             _log.info("This worker was left out of the server_def, and waits as a spare")
             self._spare = True

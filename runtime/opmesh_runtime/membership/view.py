@@ -3,24 +3,79 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import NamedTuple
 
 from opmesh_protos.v1 import common_pb2, coordinator_pb2
 from opmesh_runtime.base.device_spec import LOCAL_TASK, DeviceSpec, matches, short_task
-from opmesh_runtime.base.errors import UnavailableError
+from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 
 #: Why a worker that has left in order is gone, as a clause.
 TOLD_TO_STOP = "it was told to stop"
+#: Why a process that has ended with its context is gone.
+CLIENT_CLOSED = "its client has closed"
+#: How the reason begins for a context's process that has died by itself.
+CRASHED = "the client's process there"
+#: Of one context on one worker. Nobody still uses a process that has had so many successors.
+EXITS_ANNOUNCED = 16
+
+_AFTER_A_CRASH = (
+    "and all that the client held there with it. A fresh process takes its place: make the values "
+    "again."
+)
+_CRASH = re.compile(rf" was lost \(({CRASHED}.*?)\), {re.escape(_AFTER_A_CRASH)}(.*)", re.DOTALL)
 
 #: Parts of devices' names, by job or by task.
 Filters = Mapping[str, tuple[str, ...]]
 
 
+def process_endpoint(worker: common_pb2.Endpoint, context: int, number: int) -> common_pb2.Endpoint:
+    """The process that a worker starts for a context after `number` earlier ones have ended.
+
+    Everyone can work it out, so the coordinator need not hear of a process until it dies.
+    """
+    mixed = worker.incarnation + context * 0x9E3779B97F4A7C15 + (number + 1) * 0xC2B2AE3D27D4EB4F
+    return common_pb2.Endpoint(
+        task=worker.task,
+        address=worker.address,
+        incarnation=mixed % (1 << 62) + 1,
+        context=context,
+        supervisor=worker.incarnation,
+    )
+
+
+def ends_with(endpoint: common_pb2.Endpoint, incarnation: int) -> bool:
+    """Whether losing that incarnation, of a process or of a whole worker, loses the endpoint."""
+    return incarnation in (endpoint.incarnation, endpoint.supervisor)
+
+
+class Exits(NamedTuple):
+    """The processes of one context that have ended on one worker."""
+
+    context: int
+    ended: int
+    #: How the last one did.
+    reason: str
+
+    def to_proto(self) -> coordinator_pb2.ProcessExits:
+        return coordinator_pb2.ProcessExits(
+            context=self.context, count=self.ended, reason=self.reason
+        )
+
+    @staticmethod
+    def from_proto(exits: coordinator_pb2.ProcessExits) -> Exits:
+        return Exits(exits.context, exits.count, exits.reason)
+
+
 @dataclass(frozen=True)
 class TaskInfo:
-    """A task of the server_def, and the last process that held it."""
+    """A task of the server_def, and the last process that held it.
+
+    In a context's view of the cluster, that is the context's own process on the worker.
+    """
 
     name: str
     address: str
@@ -35,11 +90,29 @@ class TaskInfo:
     process: int = 0
     #: What the process advertises. An update may have made `address` another name for that.
     own_address: str = ""
+    exits: tuple[Exits, ...] = ()
+    #: In a context's view: its id, and the worker's incarnation.
+    context: int = 0
+    supervisor: int = 0
 
     @property
     def endpoint(self) -> common_pb2.Endpoint:
         return common_pb2.Endpoint(
-            task=self.name, address=self.address, incarnation=self.incarnation
+            task=self.name,
+            address=self.address,
+            incarnation=self.incarnation,
+            context=self.context,
+            supervisor=self.supervisor,
+        )
+
+    def of_context(self, context: int, number: int) -> TaskInfo:
+        """The task as that context sees it, once `number` of its processes there have ended."""
+        return dataclasses.replace(
+            self,
+            incarnation=process_endpoint(self.endpoint, context, number).incarnation,
+            exits=(),
+            context=context,
+            supervisor=self.incarnation,
         )
 
     def to_proto(self) -> coordinator_pb2.Task:
@@ -51,6 +124,7 @@ class TaskInfo:
             reason=self.reason,
             process=self.process,
             own_address=self.own_address,
+            exits=[each.to_proto() for each in self.exits],
         )
 
     @staticmethod
@@ -67,6 +141,7 @@ class TaskInfo:
             reason=task.reason,
             process=task.process,
             own_address=task.own_address,
+            exits=tuple(map(Exits.from_proto, task.exits)),
         )
 
 
@@ -143,6 +218,17 @@ class ClusterView:
         # Polls change nothing, and must not void what others have worked out from this view.
         return self if view == self else view, losses
 
+    def snapshot(self) -> coordinator_pb2.WatchResponse:
+        """The message that gives an empty view this one."""
+        return coordinator_pb2.WatchResponse(
+            revision=coordinator_pb2.Revision(epoch=self.epoch, number=self.revision),
+            snapshot=True,
+            tasks=[task.to_proto() for task in self.tasks.values()],
+            recovering=self.recovering,
+            version=self.version,
+            device_filters=filters_to_proto(self.device_filters),
+        )
+
 
 def job_and_index(name: str) -> tuple[str, int]:
     """A task's job and index, by which tasks are put in order."""
@@ -151,12 +237,23 @@ def job_and_index(name: str) -> tuple[str, int]:
 
 
 def lost_error(task: str, reason: str) -> UnavailableError:
-    hint = "" if reason == TOLD_TO_STOP else " Its log may say why."
+    if reason.startswith(CRASHED):
+        clause, newline, output = reason.partition("\n")
+        return UnavailableError(
+            f"{short_task(task)} was lost ({clause}), {_AFTER_A_CRASH}{newline}{output}", task
+        )
+    hint = "" if reason in (TOLD_TO_STOP, CLIENT_CLOSED) else " Its log may say why."
     return UnavailableError(
         f"{short_task(task)} was lost ({reason}), and all that it held with it.{hint} "
         "Once it is back, or on another task, make the values again.",
         task,
     )
+
+
+def crash_reason(error: OpmeshError) -> str | None:
+    """The reason that `lost_error` was given, if it tells of a context's process that died."""
+    found = _CRASH.search(error.message) if isinstance(error, UnavailableError) else None
+    return found and found[1] + found[2]
 
 
 class FilteredView:

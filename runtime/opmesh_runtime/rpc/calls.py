@@ -25,12 +25,19 @@ _LONGEST_PAUSE = 0.25
 
 
 def unary_call(
-    method: Any, request: Any, credentials: Credentials, peer: str, timeout: float
+    method: Any,
+    request: Any,
+    credentials: Credentials,
+    peer: str,
+    timeout: float,
+    headers: tuple[tuple[str, str], ...] = (),
 ) -> Any:
     """Calls a stub's method and returns its response, or raises an opmesh error about `peer`."""
     try:
         future = method.future(
-            request, metadata=credentials.metadata, timeout=None if math.isinf(timeout) else timeout
+            request,
+            metadata=credentials.metadata + headers,
+            timeout=None if math.isinf(timeout) else timeout,
         )
     except ValueError:
         raise UnavailableError(f"The connection to {peer} has been closed.") from None

@@ -1,7 +1,7 @@
-"""Keeps a forked child, such as a DataLoader's, from holding this process's connections and ports.
+"""Keeps a forked child, such as a DataLoader's, from holding this process's connections.
 
-It would hold them past this process's death, so that peers noticed only by their keepalive and a
-restart found its port in use. gRPC does not say which sockets are its own, so we go by port.
+It would hold them past this process's death, so that peers noticed only by their keepalive. gRPC
+does not say which sockets are its own, so we go by port.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ import socket
 import stat
 
 # Each change is one set operation, and a child reads its own copy.
-served_ports: set[int] = set()
 dialled_ports: set[int] = set()
 
 
 def _release_sockets() -> None:
-    if not served_ports and not dialled_ports:
+    if not dialled_ports:
         return
     # With a default timeout, wrapping a socket would make it non-blocking, for the parent too.
     timeout = socket.getdefaulttimeout()
@@ -30,7 +29,6 @@ def _release_sockets() -> None:
                     os.dup2(nothing.fileno(), fd, inheritable=False)
     finally:
         socket.setdefaulttimeout(timeout)
-        served_ports.clear()
         dialled_ports.clear()
 
 
@@ -42,8 +40,6 @@ def _is_ours(fd: int) -> bool:
             internet = found.family in (socket.AF_INET, socket.AF_INET6)
             if not internet or found.type != socket.SOCK_STREAM:
                 return False
-            if found.getsockname()[1] in served_ports:
-                return True
             return found.getpeername()[1] in dialled_ports and _has_keepalive(found)
     except OSError:
         return False

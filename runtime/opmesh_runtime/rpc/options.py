@@ -32,9 +32,6 @@ def server_options(liveness_timeout: float) -> Options:
         ("grpc.so_reuseport", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
         ("grpc.http2.max_ping_strikes", 0),
-        # Python accepts calls on one thread, and by default gRPC cancels those that have waited
-        # 30 s for it, as they do while a function holds the GIL.
-        ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
     ]
 
 

@@ -10,7 +10,6 @@ import ssl
 
 from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
 from opmesh_runtime.base.errors import (
-    DeadlineExceededError,
     OpmeshError,
     UnauthenticatedError,
     UnavailableError,
@@ -126,13 +125,3 @@ def identify(address: str, credentials: Credentials, timeout: float, incarnation
     with open_channel(address, credentials) as channel:
         method = worker_pb2_grpc.WorkerStub(channel).Identify
         return int(unary_call(method, request, credentials, address, timeout).process)
-
-
-def is_busy(address: str, credentials: Credentials, timeout: float) -> bool:
-    """Whether gRPC answers there but Python does not, as when a function holds the GIL."""
-    try:
-        if speaks_http2(Address.parse(address), credentials.tls, timeout):
-            identify(address, credentials, timeout)
-    except OpmeshError as error:
-        return isinstance(error, DeadlineExceededError)
-    return False

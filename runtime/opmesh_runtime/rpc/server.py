@@ -22,7 +22,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnauthenticatedError
-from opmesh_runtime.rpc import forking, tls
+from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import HEADER, Credentials
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT, server_options
@@ -70,9 +70,13 @@ class Server:
         role: str,
         liveness_timeout: float = LIVENESS_TIMEOUT,
         mutual_tls: bool = False,
+        behind: str | None = None,
     ) -> None:
-        check_bindable(listen)
-        self.mutual_tls = mutual_tls
+        """With `behind`, it binds that abstract Unix socket, to which `listen` is forwarded."""
+        if behind is None:
+            check_bindable(listen)
+        target = str(listen) if behind is None else f"unix-abstract:{behind}"
+        self.mutual_tls, self.liveness_timeout = mutual_tls, liveness_timeout
         self._metrics = RpcMetrics(registry)
         interceptors: list[grpc.ServerInterceptor] = [self._metrics]
         if credentials.token is not None:
@@ -86,14 +90,13 @@ class Server:
         )
         try:
             if credentials.tls is None:
-                port = self.grpc.add_insecure_port(str(listen))
+                port = self.grpc.add_insecure_port(target)
             else:
                 secured = tls.for_serving(credentials.tls, mutual_tls)
-                port = self.grpc.add_secure_port(str(listen), secured)
+                port = self.grpc.add_secure_port(target, secured)
         except RuntimeError:
             raise cannot_listen(listen, OSError("gRPC could not bind it"), "--listen") from None
-        self.address = Address(listen.host, port)
-        forking.served_ports.add(port)
+        self.address = Address(listen.host, port if behind is None else listen.port)
 
     def start(self, services: Iterable[str], aliases: Iterable[str] = ()) -> None:
         """Serves, and reports the services, given by their full names, and aliases as healthy."""
@@ -116,7 +119,6 @@ class Server:
             self._started = True
         self._health.enter_graceful_shutdown()
         self.grpc.stop(grace).wait()
-        forking.served_ports.discard(self.address.port)
         self._pool.drain(_HANDLER_EXIT_SECONDS)
 
 

@@ -101,7 +101,19 @@ def python_context(tls: TLS) -> ssl.SSLContext:
     """The same for Python's `ssl`, which says what is wrong where gRPC only logs it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
-    if (trusted := _trusted(tls)) is not None:
+    _load_into(context, tls, _trusted(tls))
+    return context
+
+
+def python_server_context(tls: TLS, mutual: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
+    _load_into(context, tls, tls._ca if mutual else None)
+    return context
+
+
+def _load_into(context: ssl.SSLContext, tls: TLS, trusted: bytes | None) -> None:
+    if trusted is not None:
         context.load_verify_locations(cadata=trusted.decode("ascii"))
     if tls._cert is not None and tls._key is not None:
         with tempfile.TemporaryFile() if not hasattr(os, "memfd_create") else _in_memory() as file:
@@ -109,7 +121,6 @@ def python_context(tls: TLS) -> ssl.SSLContext:
             file.flush()
             file.seek(0)
             context.load_cert_chain(f"/dev/fd/{file.fileno()}", password=_no_password)
-    return context
 
 
 def _in_memory() -> BinaryIO:

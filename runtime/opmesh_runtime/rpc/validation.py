@@ -11,6 +11,7 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
+from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base import error_codec, limits
 from opmesh_runtime.base.errors import InvalidArgumentError, ResourceExhaustedError
 
@@ -61,6 +62,15 @@ def parse(data: bytes, kind: type[M]) -> M:
         return kind.FromString(data)
     except DecodeError:
         raise malformed(kind) from None
+
+
+def parse_hello(data: bytes) -> worker_pb2.Hello:
+    """From the first frame of a stream."""
+    frame = parse(data, worker_pb2.Frame)
+    if not frame.HasField("hello"):
+        raise InvalidArgumentError("The first frame of a stream must hold a Hello.")
+    check_names(frame.hello)
+    return frame.hello
 
 
 def malformed(kind: type[Message]) -> InvalidArgumentError:

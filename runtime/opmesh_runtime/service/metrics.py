@@ -12,9 +12,8 @@ from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Info, Metric, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, Info, Metric, make_wsgi_app
 
-from opmesh_runtime.rpc import forking
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.server import cannot_listen
 
@@ -26,8 +25,7 @@ _SHUTDOWN_POLL = 0.1
 
 def new_registry(role: str) -> CollectorRegistry:
     """A registry apart from the global one, which belongs to the user's code."""
-    registry = _Registry()
-    ProcessCollector(registry=registry)
+    registry = PlainRegistry()
     Info("opmesh_build", "What this process runs.", registry=registry).info(
         {
             "role": role,
@@ -39,7 +37,7 @@ def new_registry(role: str) -> CollectorRegistry:
     return registry
 
 
-class _Registry(CollectorRegistry):
+class PlainRegistry(CollectorRegistry):
     def collect(self) -> Iterable[Metric]:
         """Without the `_created` twin of each series. The library's switch for that is global."""
         for metric in super().collect():
@@ -66,7 +64,6 @@ class MetricsEndpoint:
         except OSError as cause:
             raise cannot_listen(listen, cause, "--metrics-port") from None
         self._server.set_app(self._answer)
-        forking.served_ports.add(self._server.server_port)
         self.url = f"http://{Address(listen.host, self._server.server_port)}/metrics"
         self._thread = threading.Thread(
             target=self._server.serve_forever,
@@ -79,7 +76,6 @@ class MetricsEndpoint:
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
-        forking.served_ports.discard(self._server.server_port)
         self._thread.join()
 
     def _answer(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:

@@ -69,8 +69,9 @@ class ServiceRunner:
         settings: ServiceSettings,
         mutual_tls: bool,
         liveness_timeout: float = LIVENESS_TIMEOUT,
+        behind: str | None = None,
     ) -> Server:
-        """Takes the service's port. The server is not started."""
+        """Takes the service's port, or a socket `behind` it. The server is not started."""
         server = Server(
             settings.listen,
             settings.credentials,
@@ -78,6 +79,7 @@ class ServiceRunner:
             role=self._role,
             liveness_timeout=liveness_timeout,
             mutual_tls=mutual_tls,
+            behind=behind,
         )
         self.cleanup.callback(server.close, _GRACE_SECONDS)
         if settings.credentials.token is None:
@@ -142,10 +144,6 @@ class ServiceRunner:
 
 
 def _stop_on_signals(stop: CancelToken) -> None:
-    def restore_defaults() -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-
     def on_signal(*_: object) -> None:
         # A second signal ends the process outright. The default action needs no GIL, but the
         # kernel spares the first process of a container from it.
@@ -155,8 +153,6 @@ def _stop_on_signals(stop: CancelToken) -> None:
 
     for number in _STOP_SIGNALS:
         signal.signal(number, on_signal)
-    # A function's forked child would otherwise outlive `terminate()`, and hang whoever joins it.
-    os.register_at_fork(after_in_child=restore_defaults)
 
 
 def _exit_at_once(number: int, frame: object) -> None:
@@ -164,7 +160,7 @@ def _exit_at_once(number: int, frame: object) -> None:
 
 
 def _leave_behind_stuck_threads(code: int) -> None:
-    """A user's function that is still running would hang or crash the interpreter's shutdown."""
+    """A handler that is still running would hang or crash the interpreter's shutdown."""
     threads.join(_GRACE_SECONDS)
     if threading.active_count() > 1:
         for stream in (sys.stdout, sys.stderr):

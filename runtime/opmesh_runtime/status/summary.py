@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import GroupMember
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse, Task
-from opmesh_protos.v1.report_pb2 import ContextReport, EngineReport, WaitReport
+from opmesh_protos.v1.report_pb2 import ContextReport, EngineReport, ProcessReport, WaitReport
 from opmesh_runtime.base.collective_errors import kind_name, spec_name
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.membership.attachment import lease_of
@@ -70,6 +70,28 @@ class CallSummary:
 
 
 @dataclass(frozen=True)
+class FunctionSummary:
+    name: str
+    device: str
+    running: float
+
+
+@dataclass(frozen=True)
+class ProcessSummary:
+    """One context's process on one worker."""
+
+    task: str
+    context: str
+    client: str | None
+    pid: int
+    bytes: int
+    #: False while it holds the GIL or is stopped. Other figures then leave out what it holds.
+    answered: bool
+    #: All that it is running, the longest first.
+    functions: list[FunctionSummary]
+
+
+@dataclass(frozen=True)
 class Summary:
     address: str
     version: int
@@ -77,6 +99,7 @@ class Summary:
     tasks: list[TaskSummary]
     spares: list[str]
     contexts: list[ContextSummary]
+    processes: list[ProcessSummary]
     groups: list[GroupSummary]
     waits: list[WaitSummary]
     calls: list[CallSummary]
@@ -91,10 +114,30 @@ def summarise(address: str, status: GetStatusResponse) -> Summary:
         [_task(task, reports.get(task.endpoint.incarnation)) for task in status.tasks],
         list(status.spares),
         _contexts(status),
+        [summarise_process(process) for process in _processes(status)],
         merge_groups(status),
         merge_waits(status),
         _calls(status),
     )
+
+
+def summarise_process(process: ProcessReport) -> ProcessSummary:
+    return ProcessSummary(
+        task=short_task(process.endpoint.task),
+        context=f"{process.endpoint.context:x}",
+        client=process.client or None,
+        pid=process.pid,
+        bytes=process.bytes,
+        answered=process.answered,
+        functions=[
+            FunctionSummary(call.name, call.device, call.running.ToMilliseconds() / 1e3)
+            for call in process.running
+        ],
+    )
+
+
+def _processes(status: GetStatusResponse) -> list[ProcessReport]:
+    return [process for report in status.reports for process in report.processes]
 
 
 def _calls(status: GetStatusResponse) -> list[CallSummary]:
@@ -211,7 +254,25 @@ def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
     answered = {report.endpoint.incarnation for report in status.reports}
     alive = {task.endpoint.incarnation for task in status.tasks if task.alive}
     alive |= {attached.context.id for attached in status.contexts}
-    holders = {name: task.endpoint.incarnation for task in status.tasks for name in task.devices}
+    workers = {name: task.endpoint.incarnation for task in status.tasks for name in task.devices}
+    processes = {}
+    for process in _processes(status):
+        endpoint = process.endpoint
+        processes[endpoint.supervisor, endpoint.context] = endpoint.incarnation
+        (answered if process.answered else alive).add(endpoint.incarnation)
+    # What a worker that did not answer has is unknown, and not lost.
+    silent = alive - answered
+    alive |= {
+        member.endpoint.incarnation
+        for _, wait in _parts(status)
+        for member in wait.group.members
+        if member.endpoint.supervisor in silent
+    }
+
+    def holder(device: str, context: int) -> int:
+        """The context's process for that device or, if there is none yet, its worker."""
+        worker = workers.get(device, context)
+        return processes.get((worker, context), worker)
 
     def absent(member: _Member, otherwise: str) -> AbsentMember:
         if member[0] not in answered:
@@ -231,7 +292,7 @@ def merge_waits(status: GetStatusResponse) -> list[WaitSummary]:
             come = forming[_group_of(wait)]
             joined, names = len(come), {device for _, device in come}
             missing = [
-                absent((holders.get(device, wait.context), device), "has not joined")
+                absent((holder(device, wait.context), device), "has not joined")
                 for device in spec.devices
                 if device not in names
             ]
@@ -286,7 +347,7 @@ def merge_groups(status: GetStatusResponse) -> list[GroupSummary]:
 
 def _parts(status: GetStatusResponse) -> list[tuple[_Member, WaitReport]]:
     return [
-        ((report.endpoint.incarnation, wait.device), wait)
+        ((wait.incarnation, wait.device), wait)
         for report in status.reports
         for wait in report.waits
     ]

@@ -1,38 +1,44 @@
-"""Carries a link over `Enqueue` streams, dialling again whenever one breaks.
+"""Carries a link to a worker over one stream after another, dialling again whenever one breaks.
 
-A stream goes straight to the worker or, for a client that cannot reach it, through the coordinator.
+A stream is a socket that the worker hands to the context's process. Where none can be had, as
+through the coordinator's relay or a gRPC proxy, it is an `Enqueue` call.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-import threading
+import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from opmesh_protos.v1 import worker_pb2
+from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise, resolved
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.rpc.channel import open_channel
-from opmesh_runtime.rpc.options import RELAY_HEADER, health_name
+from opmesh_runtime.membership.view import crash_reason
+from opmesh_runtime.rpc import tls
+from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.transport import versions
+from opmesh_runtime.transport.frame_socket import ACCEPTED, MAGIC, Finished, FrameSocket
 from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.route import Route, StreamTarget
 
-_METHOD = "/opmesh.v1.Worker/Enqueue"
+_log = logging.getLogger("opmesh")
+
+_ENQUEUE = "/opmesh.v1.Worker/Enqueue"
 # How long to try a worker that has never answered, in seconds.
 _FIRST_CONTACT = 10.0
+# How long a worker whose gRPC has just answered gets to accept a socket.
+_SOCKET_SECONDS = 5.0
 _RETRY_PAUSE = 0.05
-
 # After these, dialling again would not help.
 _FINAL = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -40,18 +46,15 @@ _FINAL = (
     grpc.StatusCode.UNIMPLEMENTED,
 )
 
-_log = logging.getLogger("opmesh")
-
-# How long the direct way has to answer before the relay is used meanwhile, in seconds.
-_HEAD_START = 0.5
-# While the relay is in use, the pause between tries of the direct way doubles within these bounds.
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_tls_context = functools.lru_cache(maxsize=1)(tls.python_context)
 
 
 def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: float) -> None:
     """Runs, as the link's reader, until the link ends or has been down for `timeout` seconds."""
-    hello.link, hello.incarnation = random_id(), link.peer.incarnation
-    task, address = link.peer.task, link.peer.address
+    peer = link.peer
+    hello.link, hello.incarnation = random_id(), peer.supervisor or peer.incarnation
+    if peer.context:
+        hello.target.CopyFrom(peer)
     try:
         with contextlib.ExitStack() as cleanup:
             route = Route(link, directory, not hello.sender.address, cleanup)
@@ -59,18 +62,19 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
             deadline = time.monotonic() + _FIRST_CONTACT
             while link.error is None:
                 with route.target() as target:
-                    answered, reason = _carry(link, target, hello)
+                    stream = _Stream(link, target, hello, directory)
+                    reason = stream.run()
                     superseded = target.superseded.done
                 link.down_since = link.down_since or time.monotonic()
-                if answered:
-                    hello.resume = True
+                if stream.reached:
                     deadline = time.monotonic() + timeout
-                # A worker that was busy for long answers both ways at once, so it is in reach.
+                # A worker that was slow for long answers both ways at once, so it is in reach.
                 elif time.monotonic() > deadline and not superseded:
                     link.end(_unreachable(link, hello, route.explain(reason), timeout))
                 backoff.wait()
     finally:
-        link.end(UnavailableError(f"The link to {task} at {address} has failed.", task))
+        message = f"The link to {peer.task} at {peer.address} has failed."
+        link.end(UnavailableError(message, peer.task))
 
 
 def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, timeout: float) -> OpmeshError:
@@ -91,155 +95,116 @@ def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, timeout: floa
     return UnavailableError(message, task)
 
 
-def _carry(link: Link, target: StreamTarget, hello: worker_pb2.Hello) -> tuple[bool, str]:
-    """Runs one stream. Says whether the worker answered, and why it ended."""
-    answered = False
-
-    def deserialize(data: bytes) -> bytes:
-        return link.receive_if_brief(data) if answered else data
-
-    def cancel(_: object) -> None:
-        if threading.main_thread().is_alive():
-            # `deserialize` runs under the stream's lock, and may want one that this thread holds.
-            threads.spawn(stream.cancel, "opmesh-link")
-        else:  # Python 3.12 refuses new threads at exit.
-            stream.cancel()
-
-    ticket, frames = link.outbox.attach(hello)
-    enqueue: Any = target.channel.stream_stream(_METHOD, response_deserializer=deserialize)
-    stream = enqueue(frames, metadata=target.metadata)
-    link.ended.on_done(cancel)
-    target.superseded.on_done(cancel)
-    try:
-        for data in stream:
-            if not answered:
-                answered, link.down_since = True, None
-                link.peer_versions = worker_pb2.Frame.FromString(data).hello.versions
-                own, peer = hello.sender.task, link.peer.task
-                if error := versions.mismatch_error(own, peer, link.peer_versions):
-                    link.end(error)
-            if data:
-                link.receive(data)
-            del data
-        return answered, "it closed the stream"
-    except grpc.RpcError as failure:
-        refusal = error_codec.sent_by_peer(failure)
-        if refusal is None and failure.code() in _FINAL:
-            refusal = error_codec.from_rpc(failure, link.peer.task, link.peer.task)
-        if refusal is not None:
-            link.end(refusal)
-        return answered, failure.details() or failure.code().name
-    finally:
-        link.ended.discard(cancel)
-        target.superseded.discard(cancel)
-        link.outbox.detach(ticket)
-        stream.cancel()
-
-
-class StreamTarget(NamedTuple):
-    channel: grpc.Channel
-    metadata: tuple[tuple[str, str], ...]
-    #: Resolves when a better way has opened, and otherwise once this one has been left.
-    superseded: Promise[None]
-
-
-class Route:
-    """The choice of where each of a link's streams goes. The link's reader owns it.
-
-    Between workers, streams always go direct. A client may be outside the workers' network, where
-    their addresses lead elsewhere. So it shows its token only to an address at which the health
-    service names the right process, and otherwise uses the coordinator's relay.
-    """
+class _Stream:
+    """One attempt to carry the link. The link's reader owns it."""
 
     def __init__(
-        self, link: Link, directory: Directory, may_relay: bool, cleanup: contextlib.ExitStack
+        self, link: Link, target: StreamTarget, hello: worker_pb2.Hello, directory: Directory
     ) -> None:
-        self._link, self._directory, self._cleanup = link, directory, cleanup
-        self._may_relay = may_relay
-        self._direct = self._open(link.peer.address)
-        self._relay: grpc.Channel | None = None
-        self._probe: Promise[str] | None = None  # A probe that has not been acted on.
-        self._direct_error = ""  # Why the latest stream was not direct.
+        self._link, self._target, self._hello, self._directory = link, target, hello, directory
+        #: Whether the context's process has answered.
+        self.reached = False
+
+    def run(self) -> str:
+        """Returns why the stream ended."""
+        link = self._link
+        try:
+            if self._target.relayed or not self._over_socket():
+                self._over_enqueue()
+            return "it closed the stream"
+        except grpc.RpcError as failure:
+            refusal = error_codec.sent_by_peer(failure)
+            if refusal is None and failure.code() in _FINAL:
+                refusal = error_codec.from_rpc(failure, link.peer.task, link.peer.task)
+            if refusal is not None and (crash := crash_reason(refusal)):
+                # First, so that whoever hears of the crash and tries again finds the next process.
+                self._directory.note_crash(link.peer, crash)
+            if refusal is not None:
+                link.end(refusal)
+            return failure.details() or failure.code().name
+
+    def _over_socket(self) -> bool:
+        """False if the worker's gRPC answers, but no socket can be had."""
+        link, request = self._link, worker_pb2.OpenLinkRequest(hello=self._hello)
+        stub = worker_pb2_grpc.WorkerStub(self._target.channel)
+        call = stub.OpenLink(request, metadata=self._target.metadata)
+        with self._cancelling(call), contextlib.ExitStack() as cleanup:
+            offer = next(call)
+            try:
+                connection = cleanup.enter_context(self._connect(offer.ticket))
+                call.add_done_callback(connection.shutdown)
+                # From here on, a silence only means that the process holds the GIL.
+                link.down_since = None
+                if (certificates := self._directory.credentials.tls) is not None:
+                    name = tls.server_name(certificates) or Address.parse(link.peer.address).host
+                    connection.start_tls(_tls_context(certificates), name)
+            except OSError as problem:
+                _log.debug("No socket leads to %s (%s)", short_task(link.peer.task), problem)
+                return False
+            connection.send(offer.secret)
+            ticket, frames = link.outbox.attach(self._hello, connection.send)
+            cleanup.callback(link.outbox.detach, ticket)
+            threads.spawn(lambda: connection.send_each(frames), "opmesh-link")
+            try:
+                self._receive(connection.receive)
+            except Finished as end:
+                if end.error is not None:
+                    link.end(end.error)
+            except OSError:
+                if call.done():
+                    next(call, None)  # It raises the worker's reason.
+            return True
+
+    def _connect(self, ticket: bytes) -> FrameSocket:
+        address = Address.parse(self._link.peer.address)
+        with contextlib.ExitStack() as undo:
+            plain = socket.create_connection((address.host, address.port), _SOCKET_SECONDS)
+            undo.enter_context(plain)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # The RPC's pings find a cut. These keep a NAT from forgetting an idle socket.
+            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+            plain.sendall(MAGIC + ticket)
+            if plain.recv(1) != ACCEPTED:
+                raise ConnectionError("its ticket was not accepted")
+            undo.pop_all()
+        return FrameSocket(plain)
+
+    def _over_enqueue(self) -> None:
+        outbox = self._link.outbox
+        ticket, frames = outbox.attach(self._hello)
+        try:
+            enqueue: Any = self._target.channel.stream_stream(_ENQUEUE)
+            call = enqueue(frames, metadata=self._target.metadata)
+            with self._cancelling(call), contextlib.suppress(StopIteration):
+                self._receive(call.__next__)
+        finally:
+            outbox.detach(ticket)
+
+    def _receive(self, next_frame: Callable[[], bytes]) -> None:
+        """Takes frames until `next_frame` raises."""
+        link, first = self._link, next_frame()
+        self.reached, self._hello.resume, link.down_since = True, True, None
+        link.peer_versions = worker_pb2.Frame.FromString(first).hello.versions
+        own = self._hello.sender.task
+        if error := versions.mismatch_error(own, link.peer.task, link.peer_versions):
+            link.end(error)
+        link.receive(first)
+        while True:
+            link.receive(next_frame())
 
     @contextlib.contextmanager
-    def target(self) -> Iterator[StreamTarget]:
-        """The target of one stream, which must end inside the block."""
-        metadata, begun = self._directory.credentials.metadata, time.monotonic()
-        probe = self._probe = self._probe or self._probe_direct()
-        self._wait(probe, lambda: time.monotonic() > begun + _HEAD_START)
-        self._direct_error = "no answer"
-        if probe.done:
-            self._direct_error, self._probe = probe.value or "", None
-        if not self._direct_error:
-            yield StreamTarget(self._direct, metadata, Promise())
-            return
-        task = self._link.peer.task
-        _log.debug(
-            "Relaying to %s, which is out of reach (%s)", short_task(task), self._direct_error
-        )
-        self._relay = self._relay or self._open(self._directory.address)
-        superseded = Promise[None]()
-        threads.spawn(lambda: self._retry_direct(probe, superseded), "opmesh-link")
+    def _cancelling(self, call: Any) -> Iterator[None]:
+        """Ends the call with the block, with the link, or once a better way has opened."""
+
+        def cancel(_: object) -> None:
+            call.cancel()
+
+        self._link.ended.on_done(cancel)
+        self._target.superseded.on_done(cancel)
         try:
-            yield StreamTarget(self._relay, (*metadata, (RELAY_HEADER, task)), superseded)
+            yield
         finally:
-            if not superseded.resolve(None):  # The direct way has answered, so it is next.
-                self._probe = resolved("")
-
-    def explain(self, reason: str) -> str:
-        """Why the worker cannot be reached, given why the last stream ended."""
-        if not self._direct_error:
-            return reason
-        return f"directly: {self._direct_error}; through the coordinator: {reason}"
-
-    def _open(self, address: str) -> grpc.Channel:
-        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
-
-    def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
-        backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE, stop=superseded)
-        while self._wait(probe, lambda: superseded.done):
-            if not probe.value:
-                superseded.resolve(None)
-            if not backoff.wait():
-                return
-            probe = self._probe_direct()
-
-    def _wait(self, probe: Promise[str], over: Callable[[], bool]) -> bool:
-        while not probe.wait(WAIT_SLICE):
-            if over() or self._link.error is not None:
-                return False
-        return True
-
-    def _probe_direct(self) -> Promise[str]:
-        """Gives why the direct way fails, or "" if it works. It waits for a worker that is busy."""
-        if not self._may_relay:
-            return resolved("")
-        if (process := self._process()) is None:
-            return resolved("the coordinator does not list it")
-        probe = Promise[str]()
-
-        def answered(call: Any) -> None:
-            if call.code() == grpc.StatusCode.OK:
-                probe.resolve("")
-            elif call.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
-                probe.resolve("some other process has that address")
-            else:
-                probe.resolve(call.details() or call.code().name)
-
-        try:
-            check = health_pb2_grpc.HealthStub(self._direct).Check
-            request = health_pb2.HealthCheckRequest(service=health_name(process))
-            check.future(request).add_done_callback(answered)
-        except ValueError:
-            probe.resolve("the link has ended")
-        return probe
-
-    def _process(self) -> int | None:
-        peer, directory = self._link.peer, self._directory
-        for last in (False, True):  # A handle may name a worker of which no news has come yet.
-            info = directory.tasks.get(peer.task)
-            if info is not None and info.incarnation == peer.incarnation:
-                return info.process
-            if last or not directory.refresh():
-                break
-        return None
+            self._link.ended.discard(cancel)
+            self._target.superseded.discard(cancel)
+            call.cancel()

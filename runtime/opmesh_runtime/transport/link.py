@@ -23,10 +23,6 @@ from opmesh_runtime.transport.transfers import Transfers
 
 _log = logging.getLogger(__name__)
 
-# A frame is brief if it is this small, and its items are only queued or settle a promise. Other
-# items copy much, compile, or may run a finalizer of the user's.
-_BRIEF_BYTES = 16 << 10
-_BRIEF_KINDS = frozenset(("run", "put", "fetch", "call", "sync", "reply", "collective_control"))
 _DONE = worker_pb2.Reply()
 
 
@@ -139,30 +135,6 @@ class Link:
             self.receive_frame(worker_pb2.Frame.FromString(data), len(data))
         except DecodeError:
             self.end(validation.malformed(worker_pb2.Frame))
-
-    def receive_if_brief(self, data: bytes) -> bytes:
-        """A stream's deserializer. It returns what is left for `receive`: the frame, or nothing.
-
-        gRPC calls it on its own thread, which saves waking the reader first. Order is kept, since
-        gRPC reads no further frame until the reader asks for one.
-        """
-        if len(data) > _BRIEF_BYTES:
-            return data
-        try:
-            frame = worker_pb2.Frame.FromString(data)
-        except DecodeError:
-            return data
-        for item in frame.items:
-            if item.WhichOneof("kind") not in _BRIEF_KINDS:
-                return data
-        # A replaced stream's reader may be busy for long, and a server has only this one thread.
-        if not self._reading.acquire(blocking=False):
-            return data
-        try:
-            self.receive_frame(frame, len(data))
-        finally:
-            self._reading.release()
-        return b""
 
     def receive_frame(self, frame: worker_pb2.Frame, size: int) -> None:
         try:

@@ -14,6 +14,7 @@ from opmesh_coordinator import contexts
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_coordinator.membership import (
     STOPPED,
+    AnnounceExits,
     AssignTask,
     Commit,
     MarkLost,
@@ -30,7 +31,13 @@ from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
-from opmesh_runtime.membership.view import TaskInfo, filters_to_proto, job_and_index
+from opmesh_runtime.membership.view import (
+    CLIENT_CLOSED,
+    Exits,
+    TaskInfo,
+    filters_to_proto,
+    job_and_index,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -109,13 +116,9 @@ class Cluster:
         with self._event(heard=False):
             return any(map(self._members.expects, processes))
 
-    def awaited(self) -> list[TaskInfo]:
-        with self._event(heard=False):
-            return self._members.awaited()
-
-    def extend_deadline(self, process: int) -> None:
-        with self._event(heard=False):
-            self._members.extend_deadline(process, self._clock.now + self._timing.recovery)
+    def report_exits(self, worker: common_pb2.Endpoint, exits: tuple[Exits, ...]) -> None:
+        with self._event():
+            self._perform(self._members.report_exits(worker.task, worker.incarnation, exits))
 
     def stream_ended(self, queue: MessageQueue[Any]) -> None:
         """Takes the end of an RPC. While the coordinator stops, that says nothing of the caller."""
@@ -267,6 +270,12 @@ class Cluster:
                 _log.info("%s %s: %s", task.name, fate, task.reason)
                 self._losses[task.reason] += 1
                 self._groups.task_lost(task.name, task.incarnation)
+            case AnnounceExits(_, ended):
+                for process, reason in ended:
+                    if reason == CLIENT_CLOSED:
+                        self._groups.process_closed(process.incarnation)
+                    else:
+                        self._groups.task_lost(process.name, process.incarnation)
             case contexts.EndNamespace(namespace):
                 self._groups.namespace_ended(namespace)
         self._subscribers.publish(action)

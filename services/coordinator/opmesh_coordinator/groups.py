@@ -63,6 +63,9 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
     def task_lost(self, task: str, incarnation: int) -> None:
         self._groups.task_lost(task, incarnation)
 
+    def process_closed(self, incarnation: int) -> None:
+        self._groups.process_closed(incarnation)
+
     def close(self) -> None:
         error = UnavailableError(
             "The coordinator is stopping, so no group can form. Try again once it is back."

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from opmesh_coordinator.cluster import Cluster
 from opmesh_coordinator.groups import GroupsServicer
 from opmesh_coordinator.outages import Timing
-from opmesh_coordinator.probing import RecoveryProber
 from opmesh_coordinator.relay import Relay
 from opmesh_coordinator.servicer import CoordinatorServicer
 from opmesh_coordinator.state_file import StateFile
+from opmesh_protos.v1.coordinator_pb2 import WatchResponse
 from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
@@ -74,9 +74,9 @@ def start(
     groups = GroupsServicer(registry)
     cleanup.callback(groups.close)
     cluster = Cluster(state, groups, timing)
-    cleanup.callback(RecoveryProber(cluster, credentials, timing.recovery).close)
     cleanup.callback(cluster.close)
-    servicer = CoordinatorServicer(cluster, credentials, registry, server.mutual_tls)
+    policy = WatchResponse(mutual_tls=server.mutual_tls, liveness_timeout=server.liveness_timeout)
+    servicer = CoordinatorServicer(cluster, credentials, registry, policy)
     servicer.add_to_server(server.grpc)
     server.grpc.add_generic_rpc_handlers([Relay(cluster, credentials, registry)])
     groups.add_to_server(server.grpc)
@@ -96,6 +96,7 @@ def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     mutual, credentials = settings.service.mutual_tls, settings.service.credentials
     if mutual is None:
         mutual = credentials.tls is not None and tls.has_authority(credentials.tls)
+    ProcessCollector(registry=runner.registry)
     runner.open_metrics(settings.service)
     server = runner.bind(settings.service, mutual, settings.liveness_timeout)
     timing = Timing.of(settings.liveness_timeout)

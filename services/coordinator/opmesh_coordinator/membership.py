@@ -18,7 +18,14 @@ from opmesh_runtime.base.errors import (
     UnavailableError,
 )
 from opmesh_runtime.base.ids import RecentIds
-from opmesh_runtime.membership.view import TOLD_TO_STOP, Filters, TaskInfo
+from opmesh_runtime.membership.view import (
+    EXITS_ANNOUNCED,
+    TOLD_TO_STOP,
+    Exits,
+    Filters,
+    Loss,
+    TaskInfo,
+)
 
 DISCONNECTED = "its connection to the coordinator closed or went silent"
 OVERDUE = "it did not come back after the coordinator had been away"
@@ -127,7 +134,15 @@ class MarkLost:
     task: TaskInfo
 
 
-MembershipAction = Commit | AssignTask | Supersede | MarkLost
+@dataclass(frozen=True)
+class AnnounceExits:
+    """Show the task to watchers without storing it. `ended` has each new exit, and its reason."""
+
+    task: TaskInfo
+    ended: tuple[Loss, ...]
+
+
+MembershipAction = Commit | AssignTask | Supersede | MarkLost | AnnounceExits
 
 
 class Membership:
@@ -137,7 +152,7 @@ class Membership:
 
     A live task is either *connected*, by exactly one stream, or *awaited*: its stream ended
     with the last coordinator, or after this one stalled, and it has until the end of recovery to
-    come back, or longer if it is seen busy. A connected process holds one live task, or is a spare.
+    come back. A connected process holds one live task, or is a spare.
     """
 
     def __init__(self, head: Head, tasks: Iterable[TaskInfo], recovery_ends: float) -> None:
@@ -148,7 +163,6 @@ class Membership:
         # These hold until the end of recovery at most.
         self._began_empty = head.version == 0
         self._stalled = self._rebuilding = False
-        self._extensions: dict[int, float] = {}  # Until when, by process.
         self._callers: dict[int, RegisteringWorker] = {}  # By stream.
         self._streams: dict[int, int] = {}  # By process.
         self._lost = RecentIds()
@@ -259,6 +273,21 @@ class Membership:
         commit = self._commit(changed, [n for n in self.tasks if n not in update.addresses])
         return [commit, *map(MarkLost, lost), *assignments]
 
+    def report_exits(
+        self, name: str, incarnation: int, exits: tuple[Exits, ...]
+    ) -> list[MembershipAction]:
+        task = self.tasks.get(name)
+        if task is None or not task.alive or task.incarnation != incarnation or task.exits == exits:
+            return []
+        known = {each.context: each.ended for each in task.exits}
+        ended = tuple(
+            (task.of_context(context, number), reason)
+            for context, count, reason in exits
+            for number in range(known.get(context, 0), count)[-EXITS_ANNOUNCED:]
+        )
+        self.tasks[name] = dataclasses.replace(task, exits=exits)
+        return [AnnounceExits(self.tasks[name], ended)]
+
     def leave(self, process: int) -> None:
         if (stream := self._streams.get(process)) is not None:
             self._callers[stream] = dataclasses.replace(self._callers[stream], leaving=True)
@@ -277,18 +306,12 @@ class Membership:
         """The coordinator was out of touch for a while, so a broken stream may be its own fault."""
         self.deadline, self._stalled = recovery_ends, True
 
-    def extend_deadline(self, process: int, until: float) -> None:
-        """Gives more time to a worker that was seen running, but too busy to register."""
-        self._extensions[process] = until
-
     def tick(self, now: float) -> list[MembershipAction]:
         if now < self.deadline:
             return []
-        self._extensions = {p: until for p, until in self._extensions.items() if until > now}
-        self.deadline = min(self._extensions.values(), default=math.inf)
+        self.deadline = math.inf
         self._began_empty = self._stalled = self._rebuilding = False
-        overdue = [task for task in self.awaited() if task.process not in self._extensions]
-        return self._lose(overdue, OVERDUE)
+        return self._lose(self.awaited(), OVERDUE)
 
     def _task_of(self, process: int) -> TaskInfo | None:
         return next((task for task in self.tasks.values() if task.process == process), None)
@@ -340,7 +363,7 @@ class Membership:
 
     def _as_lost(self, task: TaskInfo, reason: str) -> TaskInfo:
         self._lost.add(task.incarnation)
-        return dataclasses.replace(task, alive=False, reason=reason)
+        return dataclasses.replace(task, alive=False, reason=reason, exits=())
 
     def _commit(self, tasks: Sequence[TaskInfo], removed: Sequence[str] = ()) -> Commit:
         for name in removed:

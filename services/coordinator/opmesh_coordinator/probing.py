@@ -1,10 +1,9 @@
-"""The work for which the coordinator dials workers, which it does outside the cluster's lock."""
+"""Applies an update of the server_def, for which it dials workers outside the cluster's lock."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -22,7 +21,7 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.probe import identify, is_busy
+from opmesh_runtime.rpc.probe import identify
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -33,9 +32,6 @@ _log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 5.0
 _RETURN_PAUSE = 0.05
 _MOST_AT_ONCE = 512
-
-_SHORTEST_PAUSE = 0.1
-_LONGEST_PROBE = 1.0
 
 
 def apply_update(
@@ -86,33 +82,3 @@ def _at_once(work: Callable[[T], U], items: Sequence[T]) -> list[Future[U]]:
     """Returns when all have ended."""
     with ThreadPoolExecutor(_MOST_AT_ONCE, "opmesh-probe") as pool:
         return [pool.submit(work, item) for item in items]
-
-
-class RecoveryProber:
-    """A thread that probes the workers that have not come back to a recovering coordinator.
-
-    Registering takes the GIL, so a worker whose function holds that is given more time.
-    """
-
-    def __init__(self, cluster: Cluster, credentials: Credentials, recovery: float) -> None:
-        self._cluster = cluster
-        self._credentials = credentials
-        # Most workers are back before the first round, and several rounds fit into a recovery.
-        self._pause = max(recovery / 6, _SHORTEST_PAUSE)
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="opmesh-prober", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        with contextlib.suppress(UnavailableError):  # The coordinator is stopping.
-            while not self._closed.wait(self._pause):
-                for probe in _at_once(self._probe, self._cluster.awaited()):
-                    probe.result()
-
-    def _probe(self, task: TaskInfo) -> None:
-        if is_busy(task.address, self._credentials, min(self._pause, _LONGEST_PROBE)):
-            self._cluster.extend_deadline(task.process)

@@ -32,6 +32,7 @@ from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.membership.attachment import lease_of
 from opmesh_runtime.membership.spec import server_def_from_proto
+from opmesh_runtime.membership.view import Exits
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
@@ -54,9 +55,10 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
         cluster: Cluster,
         credentials: Credentials,
         registry: CollectorRegistry,
-        mutual_tls: bool,
+        policy: pb.WatchResponse,
     ) -> None:
-        self._policy = pb.WatchResponse(mutual_tls=mutual_tls).SerializeToString()
+        """`policy` has the settings that every watcher is told."""
+        self._policy = policy.SerializeToString()
         self._cluster = cluster
         self._credentials = credentials
         self._polls = Polls()
@@ -80,6 +82,12 @@ class CoordinatorServicer(coordinator_pb2_grpc.CoordinatorServicer):
     def Resign(self, request: pb.ResignRequest, rpc: ServicerContext) -> pb.ResignResponse:
         self._cluster.leave(request.process)
         return pb.ResignResponse()
+
+    def ReportExits(
+        self, request: pb.ReportExitsRequest, rpc: ServicerContext
+    ) -> pb.ReportExitsResponse:
+        self._cluster.report_exits(request.endpoint, tuple(map(Exits.from_proto, request.exits)))
+        return pb.ReportExitsResponse()
 
     def GetRevision(
         self, request: pb.GetRevisionRequest, rpc: ServicerContext

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sqlite3
 import zlib
 from pathlib import Path
@@ -55,7 +56,8 @@ class StateFile:
 
     def commit(self, change: Commit) -> None:
         """Returns once the whole change is on disk."""
-        records = [(task.name, task.to_proto().SerializeToString()) for task in change.tasks]
+        kept = [dataclasses.replace(task, exits=()) for task in change.tasks]
+        records = [(task.name, task.to_proto().SerializeToString()) for task in kept]
         try:
             with self._db:
                 self._db.execute("BEGIN")

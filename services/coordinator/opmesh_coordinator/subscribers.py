@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 from opmesh_coordinator import contexts
 from opmesh_coordinator.membership import (
+    AnnounceExits,
     AssignTask,
     Commit,
     Membership,
@@ -102,8 +103,10 @@ class Subscribers:
                 if removed:
                     heard = min(self._told.values(), default=self._changes.revision)
                     self._changes.forget_removals(heard)
-                _put(self._waiting.values(), _WAKE_UP)
-                self._waiting.clear()
+                self._wake_watchers()
+            case AnnounceExits(task):
+                self._changes.record([task], ())
+                self._wake_watchers()
             case AssignTask(stream, None):
                 live = self._contexts.live
                 self.workers[stream].put(pb.RegisterResponse(spare=True, live_contexts=live))
@@ -124,6 +127,10 @@ class Subscribers:
         for streams in (self.workers, self.watchers, self.clients):
             for queue in streams.values():
                 queue.end(error)
+
+    def _wake_watchers(self) -> None:
+        _put(self._waiting.values(), _WAKE_UP)
+        self._waiting.clear()
 
 
 def _put(queues: Iterable[MessageQueue[T]], message: T) -> None:

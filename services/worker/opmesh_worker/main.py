@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import gc
+import dataclasses
 import logging
 import math
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from opmesh_runtime.base.device_spec import check_job, parse_devices
 from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_INDEX
-from opmesh_runtime.base.promise import Promise, check_cancelled
+from opmesh_runtime.devices.configuration import counts
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc import tls
@@ -22,15 +22,27 @@ from opmesh_runtime.rpc.options import health_name
 from opmesh_runtime.service import flags
 from opmesh_runtime.service.flags import Flag, FlagValues, integer, seconds
 from opmesh_runtime.service.runner import ServiceRunner
-from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
+from opmesh_runtime.service.settings import (
+    LOG_FORMAT,
+    LOG_LEVEL,
+    SHARED_FLAGS,
+    ServiceSettings,
+    listen_flag,
+)
 from opmesh_runtime.tensors import allocator
+from opmesh_worker.ipc.messages import Setup
+from opmesh_worker.projects import Projects
+from opmesh_worker.supervisor.contexts import Resources
+from opmesh_worker.supervisor.metrics import WorkerMetrics
+from opmesh_worker.supervisor.port import Port
+from opmesh_worker.supervisor.servicer import WorkerServicer
+from opmesh_worker.supervisor.spawner import Spawner
+from opmesh_worker.supervisor.supervisor import Supervisor
 
 SERVICES = ("opmesh.v1.Worker",)
 
 # How long a coordinator that is up may need to answer.
 _CONNECT_SECONDS = 10.0
-# How long a worker whose GPU is of no more use stays, so that its clients hear why.
-_LAST_WORDS_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -82,6 +94,20 @@ _DRAIN_TIMEOUT = Flag(
     20.0,
     "on SIGTERM, let running work go on for at most this many seconds (default 20)",
 )
+_CACHE_DIR: Flag[Path | None] = Flag(
+    "--cache-dir",
+    "FOLDER",
+    lambda text: Path(text).expanduser().absolute(),
+    None,
+    "keep clients' files and pip environments here (default: opmesh in the user's cache folder)",
+)
+_CACHE_SIZE = Flag(
+    "--cache-size",
+    "MIB",
+    integer(0, 1 << 40),
+    10_240,
+    "how many MiB each of those two caches may hold (default 10240)",
+)
 FLAGS: tuple[Flag[object], ...] = (
     _COORDINATOR,
     _LISTEN,
@@ -91,6 +117,8 @@ FLAGS: tuple[Flag[object], ...] = (
     _DEVICES,
     _FIRST_GPU,
     _DRAIN_TIMEOUT,
+    _CACHE_DIR,
+    _CACHE_SIZE,
     *SHARED_FLAGS,
 )
 
@@ -105,6 +133,8 @@ class WorkerSettings:
     devices: tuple[tuple[str, int | None], ...]
     first_gpu: int
     drain_timeout: float
+    cache: Path
+    cache_bytes: int
 
     @staticmethod
     def read(given: FlagValues) -> WorkerSettings:
@@ -114,6 +144,7 @@ class WorkerSettings:
                 f"No coordinator is named. Pass {_COORDINATOR.name} HOST:PORT, "
                 f"or set {_COORDINATOR.variable}."
             )
+        caches = given.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         return WorkerSettings(
             coordinator=coordinator,
             advertise=given.get(_ADVERTISE),
@@ -122,6 +153,8 @@ class WorkerSettings:
             devices=given.get(_DEVICES),
             first_gpu=given.get(_FIRST_GPU),
             drain_timeout=given.get(_DRAIN_TIMEOUT),
+            cache=given.get(_CACHE_DIR) or Path(caches, "opmesh").absolute(),
+            cache_bytes=given.get(_CACHE_SIZE) << 20,
             service=ServiceSettings.read(given, _LISTEN),
         )
 
@@ -134,55 +167,60 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     allocator.tune()
-    settings = WorkerSettings.read(given)
-    runner.open_metrics(settings.service)
-    directory = Directory(str(settings.coordinator), settings.service.credentials)
-    runner.cleanup.callback(directory.close)
+    settings, cleanup = WorkerSettings.read(given), runner.cleanup
+    service = settings.service
+    metrics = WorkerMetrics(runner.registry)
+    runner.open_metrics(service)
+    # Importing torch takes seconds. It begins now, and the checks below do not wait for it.
+    spawner = Spawner(
+        Setup(
+            str(settings.coordinator),
+            service.credentials,
+            given.get(LOG_LEVEL),
+            given.get(LOG_FORMAT),
+            settings.devices,
+            settings.first_gpu,
+        )
+    )
+    cleanup.callback(spawner.close)
+    directory = Directory(str(settings.coordinator), service.credentials)
+    cleanup.callback(directory.close)
     if not directory.try_connect(_CONNECT_SECONDS):
         _log.info("Nothing answers at %s yet, so waiting for the coordinator", directory.address)
-    server = runner.bind(settings.service, _mutual_tls(settings.service, directory))
-
-    # These import torch, which takes seconds: after the checks, so that bad settings fail at once,
-    # and before registering, so that a worker is usable as soon as it is listed.
-    from opmesh_runtime.devices import configuration, cuda, discovery
-    from opmesh_runtime.transport.versions import own_versions
-    from opmesh_worker.servicer import WorkerServicer
-
-    check_cancelled()
-    devices = discovery.offer(settings.devices, settings.first_gpu)
-    servicer = WorkerServicer(directory, devices, runner.registry, runner.log)
-    runner.cleanup.callback(servicer.close)
-    gc.freeze()  # Each full collection would walk all that PyTorch has imported.
-    servicer.add_to_server(server.grpc)
-    server.start(SERVICES, [health_name(servicer.process)])
-
+    mutual_tls = _mutual_tls(service, directory)
+    port = Port(service.listen)
+    cleanup.callback(port.close)
+    bound = dataclasses.replace(service, listen=port.address)
+    server = runner.bind(bound, mutual_tls, behind=port.grpc_socket)
+    # Before registering, so that a worker is usable as soon as it is listed.
+    offer = spawner.discover()
+    metrics.blank = offer.metrics
+    projects = Projects(settings.cache, settings.cache_bytes, runner.registry)
+    cleanup.callback(projects.close)
+    resources = Resources(directory, spawner, projects, metrics, offer, mutual_tls)
+    supervisor = Supervisor(resources, runner.log)
+    cleanup.callback(supervisor.close)
+    WorkerServicer(supervisor, port).add_to_server(server.grpc)
+    server.start(SERVICES, [health_name(supervisor.process)])
+    port.start()
     directory.wait_ready(math.inf)
-    address = advertised_address(server.address, settings.advertise, settings.coordinator)
+    address = advertised_address(port.address, settings.advertise, settings.coordinator)
     info = WorkerInfo(
-        settings.job, settings.task, str(address), configuration.counts(devices), own_versions()
+        settings.job, settings.task, str(address), counts(offer.parts), offer.versions
     )
-    registration = Registration(directory, info, servicer)
-    runner.cleanup.callback(registration.close)
+    registration = Registration(directory, info, supervisor)
+    cleanup.callback(registration.close)
 
-    @runner.cleanup.callback
+    @cleanup.callback
     def leave() -> None:
         if runner.stopping:
             _log.info("Told to stop, so draining for up to %g s", settings.drain_timeout)
-            if not servicer.drain(settings.drain_timeout):
+            if not supervisor.drain(settings.drain_timeout):
                 _log.warning("Work is unfinished at the --drain-timeout, and is given up")
             registration.leave()
 
     registration.start()
     runner.announce(registration.registered.result().task or "a spare", str(address))
-    ended: Promise[None] = Promise()
-    for fault in (registration.failed, cuda.ruined):
-        fault.on_done(lambda _: ended.resolve(None))
-    ended.wait()
-    if cuda.ruined.error is not None:
-        _log.error("%s", cuda.ruined.error.message)
-        time.sleep(_LAST_WORDS_SECONDS)
-        # With no cleanup: in a ruined context, freeing a tensor that two streams used aborts.
-        os._exit(1)
     registration.failed.result()
 
 

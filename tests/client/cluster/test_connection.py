@@ -1,12 +1,10 @@
 """Connecting, closing, and losing a worker."""
 
 import math
-import os
 import socket
 import subprocess
 import sys
 import time
-import types
 
 import psutil
 import pytest
@@ -15,6 +13,7 @@ import torch
 import opmesh as om
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.transport import dialer
+from tests.stopping import worker_pid
 from tests.support import W0, W1, eventually, metric
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -92,7 +91,7 @@ def test_a_local_cluster_loses_and_regains_workers_and_leaves_nothing():
             old.item()
         assert raised.value.task == W1
         cluster.restart(W1)
-        assert om.remote_call(os.getpid, target=W1) == cluster.pid(W1)
+        assert om.remote_call(worker_pid, target=W1) == cluster.pid(W1)
         with pytest.raises(om.errors.UnavailableError):
             old.item()
         cluster.kill("coordinator")
@@ -111,30 +110,31 @@ def test_a_submitted_call_that_was_lost_unread_is_raised_at_the_close():
 
 
 def test_a_link_outlives_its_streams_and_runs_no_op_twice(services, monkeypatch):
-    streams = []
-    carry = dialer._carry
+    sockets, connect = [], dialer._Stream._connect
 
-    def noting(link, way, *rest):
-        def stream_stream(*method, **options):
-            def start(*args, **kwargs):
-                streams.append(way.channel.stream_stream(*method, **options)(*args, **kwargs))
-                return streams[-1]
+    def every_other_time(stream, ticket):
+        """The link then changes between a socket and gRPC."""
+        sockets.append(connect(stream, ticket) if len(sockets) % 2 == 0 else None)
+        if sockets[-1] is None:
+            raise ConnectionRefusedError
+        return sockets[-1]
 
-            return start
+    def noting(stream, call):
+        calls.append(call)
+        return cancelling(stream, call)
 
-        channel = types.SimpleNamespace(stream_stream=stream_stream)
-        return carry(link, way._replace(channel=channel), *rest)
-
-    monkeypatch.setattr(dialer, "_carry", noting)
+    calls, cancelling = [], dialer._Stream._cancelling
+    monkeypatch.setattr(dialer._Stream, "_connect", every_other_time)
+    monkeypatch.setattr(dialer._Stream, "_cancelling", noting)
     om.connect(services.address, token=services.token)
     x = om.to(torch.zeros(1 << 19), W0)
     om.async_wait()
     for step in range(40):
         x.add_(torch.ones(1 << 19))
         if step % 10 == 5:
-            streams[-1].cancel()
+            calls[-1].cancel()
     assert x.unique().tolist() == [40]
-    assert len(streams) > 1
+    assert len(sockets) > 2
 
 
 WITH_NO_THREADS_AT_EXIT = """

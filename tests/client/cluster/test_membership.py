@@ -18,6 +18,7 @@ import opmesh as om
 from opmesh._cluster.local import LocalCluster
 from opmesh._cluster.processes import ProcessLauncher
 from opmesh._session import process
+from tests.stopping import worker_pid
 from tests.support import HOST, W0, W1, W2, eventually, full, metric
 
 W3 = "/job:worker/task:3"
@@ -142,7 +143,7 @@ def test_a_task_leaves_as_a_spare_and_returns_under_another_name(cluster):
     with om.device(PS):
         result = double()
     assert (result.item(), om.device_of(result), om.check_alive(PS)) == (4, full(PS), True)
-    assert om.remote_call(os.getpid, target=PS) == cluster.pid(PS) == pid
+    assert om.remote_call(worker_pid, target=PS) == cluster.pid(PS) == pid
     assert om.remote_call(lambda: om.to(kept, PS).item(), target=W2) == 2
     with pytest.raises(om.errors.UnavailableError):
         lost.item()
@@ -169,7 +170,7 @@ def test_tasks_swap_addresses_again_and_again_while_others_work(cluster):
                 assert old.item() == 1
                 c, d, pids = d, c, pids[::-1]
                 update([a, b, c, d])
-                assert [om.remote_call(os.getpid, target=task) for task in (W2, W3)] == pids
+                assert [om.remote_call(worker_pid, target=task) for task in (W2, W3)] == pids
                 assert cluster.pid(W2) == pids[0]
                 assert om.all_reduce([on(W2, 1), on(W3, 2)])[0].item() == 3
                 with pytest.raises(om.errors.UnavailableError):
@@ -272,7 +273,7 @@ def test_updates_and_checks_go_on_around_dead_tasks_and_without_the_coordinator(
     assert addresses(update([a, b, c, d])) == [a, b, c, d]
     assert not om.check_alive(W3)
     update({0: a, 1: b, 3: c})
-    assert om.remote_call(os.getpid, target=W3) == cluster.pid(W3)
+    assert om.remote_call(worker_pid, target=W3) == cluster.pid(W3)
 
     pid = cluster.pid(W1)
     cluster.kill("coordinator")

@@ -14,7 +14,7 @@ from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.options import RELAY_HEADER
 from opmesh_runtime.rpc.server import Server
-from opmesh_runtime.transport import dialer
+from opmesh_runtime.transport import dialer, route
 from tests.coordinator.harness import Stage, scrape, task
 from tests.support import W0, W1, eventually, metric
 
@@ -32,7 +32,7 @@ def divert(monkeypatch, cluster, elsewhere):
     def diverted(address, credentials):
         return open_channel(address if address == cluster.address else elsewhere, credentials)
 
-    monkeypatch.setattr(dialer, "open_channel", diverted)
+    monkeypatch.setattr(route, "open_channel", diverted)
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_a_stranger_at_a_workers_address_never_sees_the_token(cluster, monkeypat
 
 def test_a_link_leaves_the_relay_once_the_worker_answers_and_loses_nothing(cluster, monkeypatch):
     with monkeypatch.context() as unreachable:
-        unreachable.setattr(dialer, "health_name", lambda process: "nobody")
+        unreachable.setattr(route, "health_name", lambda process: "nobody")
         count, added = om.to(torch.zeros(1), W0), 0
         assert count.item() == 0 and relayed_streams(cluster)
 
@@ -92,18 +92,18 @@ def test_a_link_leaves_the_relay_once_the_worker_answers_and_loses_nothing(clust
 
 
 def test_a_worker_that_first_answers_late_is_not_given_up(cluster, stage, monkeypatch):
-    """As after a long hold on the GIL, the direct way answers while the relay still waits."""
+    """As after a long freeze, the direct way answers while the relay still waits."""
     silent, names, real_name = (
         stage.reserved_address(listening=True),
         ["nobody"],
-        dialer.health_name,
+        route.health_name,
     )
 
     def with_a_silent_relay(address, credentials):
         return open_channel(silent if address == cluster.address else address, credentials)
 
-    monkeypatch.setattr(dialer, "open_channel", with_a_silent_relay)
-    monkeypatch.setattr(dialer, "health_name", lambda id: names.pop() if names else real_name(id))
+    monkeypatch.setattr(route, "open_channel", with_a_silent_relay)
+    monkeypatch.setattr(route, "health_name", lambda id: names.pop() if names else real_name(id))
     monkeypatch.setattr(dialer, "_FIRST_CONTACT", 0)
     assert om.remote_call(abs, -1, target=W0) == 1
     assert not names

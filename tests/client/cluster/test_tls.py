@@ -12,7 +12,7 @@ import torch
 
 import opmesh as om
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.probe import identify, is_busy
+from opmesh_runtime.rpc.probe import identify
 from tests import manual
 from tests.certificates import Authority, Identity
 from tests.coordinator.harness import TOKEN, Stage, environment, scrape
@@ -45,20 +45,24 @@ def mutual(stage):
     return start(stage, 2, *stage.identity.flags())
 
 
-def test_all_work_goes_over_mutual_tls_and_straight_to_the_workers(stage, mutual):
+def test_all_work_goes_over_mutual_tls_and_straight_to_the_workers(stage, mutual, monkeypatch):
+    monkeypatch.setenv("OPMESH_SHARED_MEMORY", "0")
     om.connect(mutual.address, token=TOKEN, tls=stage.client.tls())
     a = om.to(torch.ones(2), W0)
     b = om.to(a, W1) * 2
     assert [total.tolist() for total in om.all_reduce([a, b])] == [[3, 3]] * 2
     relaying = ("opmesh_open_rpcs", "opmesh.v1.Worker/Enqueue")
     eventually(lambda: not scrape(mutual.ready.metrics_url).get(relaying))
+    for worker in mutual.workers:  # So TLS has not made the links fall back to gRPC.
+        assert not scrape(worker.ready.metrics_url)[relaying]
+    large = torch.randn(1 << 20)
+    assert torch.equal(om.to(om.to(large, W0), W1).cpu(), large)
     assert om.update_server_def(om.get_server_def()).version == 3
 
 
 def test_a_worker_asks_for_certificates_because_its_coordinator_does(stage, mutual):
     address = mutual.workers[0].address
     assert identify(address, Credentials(TOKEN, stage.client.tls()), 60)
-    assert not is_busy(address, Credentials(TOKEN, stage.client.tls()), 60)
     for tls in (None, om.TLS(stage.authority.ca)):
         with pytest.raises(om.errors.UnavailableError):
             identify(address, Credentials(TOKEN, tls), 60)

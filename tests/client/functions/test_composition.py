@@ -15,12 +15,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import opmesh as om
+from tests.stopping import worker_pid
 from tests.support import HOST, W0, W1, W2, eventually, full, metric
 
 
 def test_a_function_places_ops_calls_functions_and_uses_the_clients_variable(cluster):
     mine = om.Variable(10.0)
-    inner = om.function(lambda x: (x + mine, os.getpid()))
+    inner = om.function(lambda x: (x + mine, worker_pid()))
 
     @om.function
     def outer():

@@ -16,6 +16,7 @@ import torch
 
 import opmesh as om
 from opmesh_protos.v1 import common_pb2
+from tests.stopping import worker_pid
 from tests.support import W0, W1, W2, full, metric
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("cluster")]
@@ -51,10 +52,9 @@ def write_module(tmp_path, monkeypatch):
 
 
 def test_lambdas_and_closures_run_in_the_workers_process(cluster):
-    import os
 
     offset = 10
-    assert om.remote_call(lambda x: (x + offset, os.getpid()), 1, target=W1) == (
+    assert om.remote_call(lambda x: (x + offset, worker_pid()), 1, target=W1) == (
         11,
         cluster.pid(W1),
     )

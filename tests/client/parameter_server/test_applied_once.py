@@ -1,8 +1,6 @@
 """A scheduled function whose worker is lost, at each moment at which it matters."""
 
 import functools
-import os
-import signal
 import threading
 from unittest import mock
 
@@ -17,6 +15,7 @@ from opmesh._parameter_server.working_copy import WorkingCopy
 from opmesh_runtime.base.errors import UnavailableError
 from tests.client.parameter_server.training import PS0, PS1, WORKERS, Tally
 from tests.client.training.oracle import assert_same_model, batches, network, step
+from tests.stopping import kill_own_worker
 from tests.support import eventually, full
 
 MOMENTS = ["assigned", "half a step", "one step", "two steps", "half the end", "the end"]
@@ -138,7 +137,7 @@ def test_a_killed_worker_leaves_the_result_of_one_process(
     processes, strategy, scheduler, tmp_path, moment
 ):
     def die():
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_own_worker()
 
     if len(alive := [task for task in WORKERS if om.check_alive(task)]) < 2:
         processes.restart(next(task for task in WORKERS if task not in alive))

@@ -1,8 +1,6 @@
 """Parameter servers under real kills, on a cluster that nothing else uses."""
 
-import os
 import re
-import signal
 
 import pytest
 import torch
@@ -16,6 +14,7 @@ from tests.client.training.oracle import (
     step,
     train_here,
 )
+from tests.stopping import kill_own_worker
 from tests.support import eventually
 
 
@@ -29,7 +28,7 @@ def test_training_survives_workers_and_resumes_after_a_server(processes, strateg
         return True
 
     def die():
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_own_worker()
 
     def two_updates(model, opt, tally, batch):
         """A replica dies after the first update, so the replay must read what that overwrote."""

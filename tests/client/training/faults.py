@@ -1,7 +1,5 @@
 """Kills a worker, by SIGKILL, at a named point of mirrored training."""
 
-import os
-import signal
 import socket
 from pathlib import Path
 
@@ -19,11 +17,12 @@ from tests.client.training.oracle import (
     loss_of,
     network,
 )
+from tests.stopping import kill_own_worker, worker_pid
 
 
 def whoami():
     """A process id alone would not do: every container has the same ones."""
-    return f"{socket.gethostname()}-{os.getpid()}"
+    return f"{socket.gethostname()}-{worker_pid()}"
 
 
 class Fault:
@@ -58,7 +57,7 @@ class Fault:
 
     def _die(self):
         self._marker.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_own_worker()
 
 
 def faulty_step(model, opt, applied, batch, number, faults=(), accumulate=1):

@@ -73,8 +73,13 @@ def test_a_call_too_many_is_refused_alone_and_only_while_the_others_run(monkeypa
     monkeypatch.setattr(link_handler, "MAX_CALLS_OUTSIDE_LANES", 2)
     go_on = threading.Event()
     endpoint = common_pb2.Endpoint(task="/job:worker/replica:0/task:0", incarnation=1)
-    engine = Engine(endpoint, lambda: cpus(1), lambda call: go_on.wait(60) and pb.Reply())
-    link = engine.open(common_pb2.Context(id=random_id())).link_to(endpoint)
+    engine = Engine(
+        endpoint,
+        common_pb2.Context(id=random_id()),
+        lambda: cpus(1),
+        lambda call: go_on.wait(60) and pb.Reply(),
+    )
+    link = engine.context.link_to(endpoint)
 
     def call():
         return link.request(pb.Item(call={"function": b"f"}))

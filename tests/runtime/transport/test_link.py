@@ -1,7 +1,6 @@
 """Two ends of a link, joined by hand so that frames can be lost and repeated at will."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -62,33 +61,6 @@ def test_a_large_tensor_goes_ahead_in_chunks_and_is_copied_at_once(ends):
     assert not message.data
     assert len(sizes) == 3
     assert torch.equal(codec.decode(message, receiver.transfers.claim), expected)
-
-
-def test_only_brief_frames_are_taken_on_grpcs_own_thread(ends):
-    _, receiver = ends
-    arrived = []
-    receiver.handler = arrived.append
-    fetch = worker_pb2.Item(fetch=worker_pb2.Fetch(id=1))
-    release = worker_pb2.Item(release=worker_pb2.Release(ids=[1]))  # It may run a finalizer.
-    for left in (b"\xff", worker_pb2.Frame(items=[fetch, release]).SerializeToString()):
-        assert receiver.receive_if_brief(left) == left
-    assert receiver.receive_if_brief(worker_pb2.Frame(items=[fetch]).SerializeToString()) == b""
-    assert arrived == [fetch]
-
-
-def test_grpcs_own_thread_never_waits_for_the_reader_of_a_replaced_stream(ends):
-    _, receiver = ends
-    fetch = worker_pb2.Item(fetch=worker_pb2.Fetch(id=1))
-    brief, left = worker_pb2.Frame(items=[fetch]).SerializeToString(), []
-    with ThreadPoolExecutor(1) as grpcs:
-
-        def meanwhile(_):
-            receiver.handler = lambda item: None
-            left.append(grpcs.submit(receiver.receive_if_brief, brief).result(60))
-
-        receiver.handler = meanwhile
-        receiver.receive(worker_pb2.Frame(items=[numbered(1)]).SerializeToString())
-    assert left == [brief]
 
 
 def test_the_end_of_a_link_fails_pending_and_later_requests(ends):

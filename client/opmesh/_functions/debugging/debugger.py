@@ -223,7 +223,7 @@ def _stop(frame: FrameType, by_breakpoint: bool) -> None:
     if leaves_no_trace():
         return
     body = current_body.get()
-    if body is None or body.link is None or not body.client.context.links.handler_of(body.link):
+    if body is None or body.link is None or body.client.context.links.is_foreign(body.link):
         print(
             f"The breakpoint at {frame.f_code.co_filename}:{frame.f_lineno} is skipped, since this "
             "thread is not in a call from the client that has the terminal.",

@@ -202,6 +202,7 @@ class _Terminal:
         with self._lock:
             seconds = _PAUSE * any(session.context is context for session in self._queue)
             news = worker_pb2.Pause(client=context.id, serial=next(self._serials), seconds=seconds)
+        news.namespace = context.namespace
         context.learn_pause(news)
 
 

@@ -35,9 +35,11 @@ from opmesh._training.protocol.messages import Answer, StepDone
 from opmesh._training.protocol.replica_set import D, ReplicaSet, task_of
 from opmesh._training.protocol.run_log import R, RunLog
 from opmesh_protos.v1.common_pb2 import Error
+from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import without_advice
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.engine.metrics import RecoveryCause
+from opmesh_runtime.membership.view import crash_reason
 
 #: A run that was in flight at this many losses in a row is reported instead of tried again.
 MAX_FAILURES = 3
@@ -339,14 +341,15 @@ class RecoveryMachine(Generic[R, D]):
         if change.must_ask:
             return AskCoordinator()
         if not change.created:
-            self._drop([d for d in replicas.members if d in replicas.lost or d in change.dismissed])
+            gone = [d for d in replicas.members if d in replicas.lost or d in change.dismissed]
+            self._drop(gone, now)
             if candidates := self._candidates(now):
                 return CreateReplicas(candidates, None if replicas.has_state else change.step)
         replicas.assign_ranks()
         change.created, change.replies, self.phase = False, None, Phase.RECONFIGURING
         return None
 
-    def _drop(self, devices: list[D]) -> None:
+    def _drop(self, devices: list[D], now: float) -> None:
         replicas, everyone = self.replicas, len(devices) == len(self.replicas.members)
         if everyone and self.policy.stateless:
             replicas.has_state = False
@@ -356,6 +359,10 @@ class RecoveryMachine(Generic[R, D]):
             replicas.last_lost, lost = task_of(device), device not in replicas.draining
             fate = "was lost" if lost else "has left"
             line = f"The replica on {short_task(device.name)} {fate}. The others go on."
+            if device in replicas.lost and (crash := crash_reason(replicas.lost[device])):
+                if device in replicas.joining and (pause := replicas.shun(device, now)):
+                    line += f" It is left out for {pause:g} s."
+                line += f" The cause: {crash}"
             self.notices.append((line, lost))
         replicas.remove(devices)
 
@@ -418,6 +425,8 @@ class RecoveryMachine(Generic[R, D]):
     def _exclude(self, device: D, error: Error, now: float) -> None:
         for_good, why = error.code != UNAVAILABLE, without_advice(error.message)
         pause = self.replicas.exclude(device, now, for_good)
+        if crash_reason(error_codec.from_proto(error)):
+            pause = self.replicas.shun(device, now)
         fate = f"is left out for {pause:g} s, and the others go on"
         fate = "cannot become a replica" if for_good else fate
         self.notices.append((f"{short_task(device.name)} {fate}: {why}", True))

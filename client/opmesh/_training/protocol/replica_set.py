@@ -46,6 +46,9 @@ class ReplicaSet(Generic[D]):
         #: The task of the latest member that was lost.
         self.last_lost: str | None = None
         self._excluded: dict[D, tuple[float, float]] = {}  # For how long, and until when.
+        # The same by name, for devices whose process has crashed before it had the state. Each
+        # fresh one is another device, and would hold up the others again.
+        self._shunned: dict[str, tuple[float, float]] = {}
 
     def on_parting(self, device: D, error: OpmeshError, *, lost: bool, draining: bool) -> None:
         """The device's worker is gone, or has said that it will go, or both."""
@@ -67,7 +70,8 @@ class ReplicaSet(Generic[D]):
         return [d for d in self.offered if d not in self.members and self.admits(d, now)]
 
     def admits(self, device: D, now: float) -> bool:
-        return device not in self._excluded or now >= self._excluded[device][1]
+        pause = self._excluded.get(device) or self._shunned.get(device.name)
+        return pause is None or now >= pause[1]
 
     def add(self, device: D, replica: object, has_state: bool) -> None:
         if not has_state:
@@ -93,6 +97,13 @@ class ReplicaSet(Generic[D]):
         self.remove([device])
         return pause
 
+    def shun(self, device: D, now: float) -> float:
+        """Returns for how many seconds its successors are not tried. The first time, that is 0."""
+        last = self._shunned.get(device.name)
+        pause = 0.0 if last is None else min(max(2 * last[0], _FIRST_PAUSE), _LONGEST_PAUSE)
+        self._shunned[device.name] = pause, now + pause
+        return pause
+
     def assign_ranks(self) -> None:
         places = {device: place for place, device in enumerate(self.offered)}
         self.ranks = sorted(self.members, key=lambda device: places.get(device, len(places)))
@@ -100,6 +111,8 @@ class ReplicaSet(Generic[D]):
     def on_reconfigured(self) -> None:
         """All members have met, and have the state."""
         self.joining = set()
+        for device in self.members:
+            self._shunned.pop(device.name, None)
         self._excluded = {d: v for d, v in self._excluded.items() if d not in self.members}
 
     def to_leave_out(self, cuts: Iterable[frozenset[str]]) -> list[D]:

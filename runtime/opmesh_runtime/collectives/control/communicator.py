@@ -23,6 +23,7 @@ from opmesh_runtime.collectives.control.backend import (
     default_stream,
 )
 from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout
+from opmesh_runtime.membership.view import CLIENT_CLOSED
 from opmesh_runtime.tensors.raw import to_host
 
 # How long the other processes get to finish with a communicator that is released, in seconds.
@@ -60,6 +61,16 @@ class FormedGroup:
         self.communicator: Communicator | None = None
         #: Keys of failed instances. Only the leader knows how often each member has used them.
         self.failed_keys: set[int] = set()
+
+    @property
+    def has_vacancy(self) -> bool:
+        """Whether a member's client has closed, which leaves its place to another client."""
+        return self.lost is not None and self.lost[1] == CLIENT_CLOSED
+
+    @property
+    def forms_anew(self) -> bool:
+        """Whether its next collective joins again, where another loss would need a reset."""
+        return self.lost is not None and (self.group.private_keys or self.has_vacancy)
 
     def fault(self, name: str) -> OpmeshError:
         """The error for the collective called `name`, once `error` or `lost` is set."""

@@ -95,11 +95,16 @@ def _run_without_staging(call: MemberCall, slot: OrderingSlot | None, tensor: Te
     except Exception as exception:
         fail(call, slot, classify(exception, f"{call.name} on {call.device}"))
     if spec.group_size > 1:
-        if op.borrowed is None:
-            return _run_with_peers(call, slot, tensor, op)
-        # The canceller releases it, since the lane goes on before the member notices.
-        with on_cancel(current_token.get(), op.borrowed.release):
-            return _run_with_peers(call, slot, tensor, op)
+        try:
+            if op.borrowed is None:
+                return _run_with_peers(call, slot, tensor, op)
+            # The canceller releases it, since the lane goes on before the member notices.
+            with on_cancel(current_token.get(), op.borrowed.release):
+                return _run_with_peers(call, slot, tensor, op)
+        except UnavailableError:
+            if not call.starts_over():
+                raise
+        return _run_without_staging(call, slot, tensor)
     if (formed := call.namespace.find_group(call.caller, spec)) is not None:
         negotiation.check_fit(call, formed)
     whole = tensor.detach().reshape(result_shape(spec, tensor.shape))

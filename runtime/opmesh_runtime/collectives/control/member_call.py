@@ -97,6 +97,22 @@ class MemberCall:
             if task is not None:
                 raise member_lost(self.name, task)
 
+    def starts_over(self) -> bool:
+        """After an UnavailableError: whether to join again, and wait for another client's member.
+
+        That is when a member's client has closed before this instance was agreed.
+        """
+        formed = self.formed
+        if formed is None or self.communicator or formed.group.private_keys:
+            return False
+        if formed.lost is None and any(
+            e.context != self.caller.id for e in formed.processes.values()
+        ):
+            self.process.catch_up()  # The leader may have heard first.
+        if formed.has_vacancy:
+            self.formed, self._links = None, {}
+        return formed.has_vacancy
+
     def connect(self, response: CollectiveAnswer, formed: FormedGroup) -> Communicator:
         """Takes up the communicator that the leader has named."""
         self.communicator = response.communicator
@@ -179,6 +195,7 @@ class MemberCall:
     def report(self) -> WaitReport:
         """Describes the wait for `opmesh status`. Any thread may call it."""
         report = WaitReport(
+            incarnation=self.process.incarnation,
             namespace=self.namespace.name,
             context=self.caller.id,
             device=self.device,

@@ -16,6 +16,7 @@ from opmesh_protos.v1.collective_pb2 import (
     Retirement,
     Withdrawal,
 )
+from opmesh_protos.v1.common_pb2 import Endpoint
 from opmesh_protos.v1.report_pb2 import GroupReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import member_lost
@@ -37,6 +38,7 @@ from opmesh_runtime.collectives.protocol.agreement import (
     RetirementNotice,
 )
 from opmesh_runtime.collectives.protocol.formation import ERAS_KEPT
+from opmesh_runtime.membership.view import ends_with
 
 
 class _GroupKey(NamedTuple):
@@ -59,6 +61,7 @@ class Namespace:
         #: The open contexts. Waiting members poll it.
         self.callers: dict[int, Caller] = {}
         self._groups: dict[_GroupKey, dict[int, FormedGroup]] = {}  # Then by era.
+        self._endpoints: dict[int, Endpoint] = {}  # Of the groups' live members, by incarnation.
         # Retired ones stay, so that a response that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
         # How many instances those have that were released before any response named them here.
@@ -78,7 +81,7 @@ class Namespace:
     def find_group(self, caller: Caller, spec: CollectiveSpec) -> FormedGroup | None:
         """The group that the spec names, or None if it has yet to be joined."""
         known = self._groups.get(_key(caller, spec), {}).get(spec.era)
-        return None if known is None or (spec.private_keys and known.lost) else known
+        return None if known is None or known.forms_anew else known
 
     def forget(self, context: int, group_key: int) -> None:
         self._forgotten.append(_GroupKey(context, True, group_key))
@@ -105,8 +108,9 @@ class Namespace:
                 known = FormedGroup(group, self.process.incarnation)
                 kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
                 self._groups[key] = {**kept, spec.era: known}
-        for incarnation, endpoint in known.processes.items():
-            if known.lost is None and self.process.is_lost(incarnation):
+                self._endpoints.update(known.processes)
+        for endpoint in known.processes.values():
+            if known.lost is None and self.process.is_lost(endpoint):
                 known.lost = (endpoint.task, "")
         return known
 
@@ -121,7 +125,7 @@ class Namespace:
             if identity not in self._communicators:
                 processes, backend = formed.processes, None
                 # Whatever rules out connecting also ends the member's wait.
-                lost = formed.lost or any(map(self.process.is_lost, processes))
+                lost = formed.lost or any(map(self.process.is_lost, processes.values()))
                 if self._closed is None and not lost:
                     peers = list(processes.values())
                     backend = self.process.connect(self.name, identity, peers, response.ring, hub)
@@ -176,17 +180,23 @@ class Namespace:
         communicator.retire(error, group.id)
 
     def task_lost(self, task: str, incarnation: int, reason: str) -> None:
+        """Takes the loss of one process, or of a worker with every client's process there."""
         with self._lock:
+            lost = {key for key, each in self._endpoints.items() if ends_with(each, incarnation)}
+            lost.add(incarnation)
+            for each in lost:
+                self._endpoints.pop(each, None)
             for key, eras in list(self._groups.items()):
                 for formed in eras.values():
-                    if formed.lost is None and incarnation in formed.processes:
+                    if formed.lost is None and not lost.isdisjoint(formed.processes):
                         formed.lost = (task, reason)
                 if key.private and all(formed.lost for formed in eras.values()):
                     del self._groups[key]
             communicators = list(self._communicators.values())
-        self.leader.task_lost(task, incarnation, reason)
+        for each in lost:
+            self.leader.task_lost(task, each, reason)
         for communicator in communicators:
-            if incarnation in communicator.processes:
+            if not lost.isdisjoint(communicator.processes):
                 communicator.retire(member_lost("The collective", task, reason))
 
     def report(self) -> list[GroupReport]:
@@ -202,8 +212,8 @@ class Namespace:
         reports = []
         for formed in groups:
             group, fault = formed.group, None
-            if formed.lost and group.private_keys:
-                continue  # It forms anew by itself.
+            if formed.forms_anew:
+                continue
             if formed.lost or formed.error:
                 fault = error_codec.to_proto(formed.fault(f"Group {group.key}"))
             reports.append(GroupReport(namespace=self.name, group=group, error=fault))

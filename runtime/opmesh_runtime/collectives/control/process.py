@@ -58,8 +58,13 @@ class LocalProcess:
             self._gpus[name] = None if device is None else backend.identify_gpu(device)
         return self._gpus[name]
 
-    def is_lost(self, incarnation: int) -> bool:
-        return self._directory is not None and self._directory.is_lost(incarnation)
+    def is_lost(self, endpoint: common_pb2.Endpoint) -> bool:
+        return self._directory is not None and self._directory.has_lost(endpoint)
+
+    def catch_up(self) -> None:
+        """Hears of the losses that the coordinator knows, unless that is away."""
+        if self._directory is not None:
+            self._directory.refresh()
 
     def lost_member(self, spec: CollectiveSpec) -> str | None:
         """The task of a member that the spec names and whose process is lost, if there is one."""

@@ -77,6 +77,9 @@ class GroupRegistry:
     def task_lost(self, task: str, incarnation: int) -> None:
         self._apply(lambda: self._formation.task_lost(task, incarnation))
 
+    def process_closed(self, incarnation: int) -> None:
+        self._apply(lambda: self._formation.process_closed(incarnation))
+
     def namespace_ended(self, namespace: str) -> None:
         self._apply(lambda: self._formation.namespace_ended(namespace))
 

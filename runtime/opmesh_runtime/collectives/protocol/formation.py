@@ -70,6 +70,24 @@ class _GroupRecord:
         forming = bool(self.waiting) and request.spec.group_size == self.size
         return forming and min(own) >= request.aborted_below
 
+    def includes(self, incarnation: int) -> bool:
+        """Whether a member is in that process, or in any process of that worker."""
+        members = self.group.members if self.group else [r.member for r in self.waiting.values()]
+        return any(incarnation in (m.endpoint.incarnation, m.endpoint.supervisor) for m in members)
+
+    def is_outdated_by(self, member: GroupMember) -> bool:
+        """Whether it has formed, and must form anew to have that member."""
+        new = member.endpoint
+        if self.group is None or (member.device, new.incarnation) in self.joined:
+            return False
+        # A private group's key stands for its devices, so a new member is a restarted task. In any
+        # other, a client of the namespace may take over a device from another client.
+        return self.private or any(
+            (old.device, old.endpoint.supervisor) == (member.device, new.supervisor)
+            and old.endpoint.context != new.context
+            for old in self.group.members
+        )
+
     @property
     def devices(self) -> list[str]:
         return sorted((device for device, _ in self.joined), key=_numerically)
@@ -153,9 +171,23 @@ class Formation:
         answers = []
         for namespace in list(self._namespaces):
             for record in self._records(namespace):
-                if any(held_by == incarnation for _, held_by in record.joined):
+                if record.includes(incarnation):
                     name = "A collective" if record.private else f"Group {record.key[1]}"
                     answers += self._break(record, member_lost(name, task))
+        return answers
+
+    def process_closed(self, incarnation: int) -> list[JoinResult]:
+        """Its client has gone, which breaks no group: another client may take its places."""
+        error, answers = CancelledError("The context was closed while a group was forming."), []
+
+        def own(request: JoinRequest) -> bool:
+            return request.member.endpoint.incarnation == incarnation
+
+        for namespace in list(self._namespaces):
+            for record in self._records(namespace):
+                if record.includes(incarnation):
+                    record.group = None
+                    answers += self._fail(record, error, own)
         return answers
 
     def namespace_ended(self, namespace: str) -> list[JoinResult]:
@@ -177,8 +209,7 @@ class Formation:
         record = next((record for record in reversed(records) if user in record.users), None)
         if record is None and records and records[-1].admits(request):
             record = records[-1]
-        # A private group's key stands for its devices, so a new member is a restarted task.
-        if record and record.private and record.group and _member_id(request) not in record.joined:
+        if record and record.is_outdated_by(request.member):
             records.remove(record)
             record = None
         if record is None:

@@ -9,6 +9,7 @@ import pytest
 
 import opmesh as om
 from tests.client.training.faults import check_training_through_kills
+from tests.stopping import worker_pid
 from tests.support import W1, eventually
 
 
@@ -23,7 +24,7 @@ def test_training_is_exact_through_kills_around_the_reduction_and_a_join(
 
 def test_the_client_keeps_nothing_of_a_replica_that_was_lost_and_replaced(fresh):
     def die_on(pid):
-        if os.getpid() == pid:
+        if worker_pid() == pid:
             os.kill(pid, signal.SIGKILL)
 
     def is_forgotten():
@@ -32,9 +33,9 @@ def test_the_client_keeps_nothing_of_a_replica_that_was_lost_and_replaced(fresh)
 
     with om.local_cluster(workers=2) as cluster:
         strategy = om.MirroredStrategy()
-        assert len(strategy.run(os.getpid).values) == 2
+        assert len(strategy.run(worker_pid).values) == 2
         peer = weakref.ref(strategy._controller.replicas()[1].peer)
         assert len(strategy.run(die_on, cluster.pid(W1)).values) == 1
         cluster.add_worker()
-        eventually(lambda: len(strategy.run(os.getpid).values) == 2)
+        eventually(lambda: len(strategy.run(worker_pid).values) == 2)
         eventually(is_forgotten)

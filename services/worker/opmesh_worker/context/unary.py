@@ -9,33 +9,42 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import grpc
 import torch
 
-from opmesh_protos.v1 import collective_pb2, common_pb2, tensor_pb2, worker_pb2
+from opmesh._functions import published
+from opmesh_protos.v1 import common_pb2, tensor_pb2, worker_pb2
 from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
-from opmesh_runtime.base.promise import CancelToken, current_token, on_cancel
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.promise import current_token, on_cancel
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.failures import Skipped
 from opmesh_runtime.engine.ops import CompiledOp
 from opmesh_runtime.engine.randomness import RandomStream
-from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec, faults, values
 
 
-def remote_call(
-    engine: Engine, request: worker_pb2.RemoteCallRequest, rpc: grpc.ServicerContext
+def call(
+    engine: Engine, request: worker_pb2.RemoteCallRequest | worker_pb2.CollectiveReduceRequest
+) -> worker_pb2.RemoteCallResponse | worker_pb2.CollectiveReduceResponse:
+    """The current token is the RPC's. The context's end cancels it too."""
+    token = current_token.get()
+    assert token is not None
+    with on_cancel(engine.context.token, token.cancel):
+        if isinstance(request, worker_pb2.RemoteCallRequest):
+            return _remote_call(engine, request)
+        return _collective_reduce(engine, request)
+
+
+def _remote_call(
+    engine: Engine, request: worker_pb2.RemoteCallRequest
 ) -> worker_pb2.RemoteCallResponse:
-    validation.check_name(request.function, "A function's name")
     device = engine.device(request.device)
-    context = engine.context(request.context) if request.context else None
-    with _cancelled_with(rpc, context), _visit(device, request.function):
+    context = engine.context if request.context else None
+    with _visit(device, request.function):
         run = _run_op if "::" in request.function else _run_published
         result = run(engine, context, device, request)
-
     encoder = codec.Encoder(for_grpc=True)
 
     def inline(value: Any) -> tensor_pb2.Value:
@@ -46,15 +55,12 @@ def remote_call(
     return worker_pb2.RemoteCallResponse(result=values.encode(result, inline))
 
 
-def collective_reduce(
-    engine: Engine, request: worker_pb2.CollectiveReduceRequest, rpc: grpc.ServicerContext
+def _collective_reduce(
+    engine: Engine, request: worker_pb2.CollectiveReduceRequest
 ) -> worker_pb2.CollectiveReduceResponse:
-    if request.spec.kind != collective_pb2.CollectiveSpec().kind:
-        raise InvalidArgumentError("CollectiveReduce takes only all-reduces.")
-    validation.check_names(request.spec)
-    context, device = engine.context(request.context), engine.device(request.device)
+    context, device = engine.context, engine.device(request.device)
     tensor = codec.decode(request.input)
-    with _cancelled_with(rpc, context), _visit(device, "CollectiveReduce"):
+    with _visit(device, "CollectiveReduce"):
         result = engine.collectives.run(context, device.name, request.spec, device.adopt(tensor))
     return worker_pb2.CollectiveReduceResponse(result=codec.Encoder().tensor(result))
 
@@ -81,7 +87,7 @@ def _run_op(
 def _run_published(
     engine: Engine, context: Context | None, device: Device, request: worker_pb2.RemoteCallRequest
 ) -> Any:
-    function = engine.find_published(device.name, request.function)
+    function = published.find(engine, device.name, request.function)
 
     def argument(kind: str, value: tensor_pb2.Value) -> Any:
         if kind == "tensor":
@@ -124,17 +130,3 @@ def _visit(device: Device, what: str) -> Iterator[None]:
             yield
     except torch.OutOfMemoryError as exception:
         raise faults.classify(exception, f"{what} on {device.name}") from None
-
-
-@contextlib.contextmanager
-def _cancelled_with(rpc: grpc.ServicerContext, context: Context | None) -> Iterator[None]:
-    token = CancelToken()
-    gone = CancelledError("The RPC was cancelled, or its deadline passed.")
-    if not rpc.add_callback(lambda: token.cancel(gone)):
-        token.cancel(gone)
-    outer = current_token.set(token)
-    try:
-        with on_cancel(context.token if context else None, token.cancel):
-            yield
-    finally:
-        current_token.reset(outer)

@@ -1,4 +1,4 @@
-"""Lets a worker's clients finish with it before it leaves.
+"""Lets a client finish with its process on a worker, before the worker leaves.
 
 The worker refuses nothing meanwhile. So whatever does not hear of the departure meets an ordinary
 loss, and nothing has to tell a refusal from a failure.
@@ -62,7 +62,7 @@ def _finish_work(engine: Engine) -> Iterator[_Condition]:
 
 
 def _handlers(engine: Engine) -> list[tuple[Link, LinkHandler]]:
-    return [pair for context in engine.contexts() for pair in context.links.with_handlers()]
+    return engine.context.links.with_handlers()
 
 
 def _settled(promise: Promise[None] | PendingReply) -> _Condition:

@@ -1,0 +1,1 @@
+"""The process that keeps the port and the registration. It imports no torch."""
