@@ -10,9 +10,11 @@ import select
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
+import opmesh as om
 from tests.client.training.strategies.launching import free_ports
 from tests.support import W0, eventually
 
@@ -159,6 +161,28 @@ def test_a_client_that_is_far_ahead_and_at_its_exit_serves_the_prompt(script, co
     output = run(path, connected, input="first\n" + "p n + 77\nc\n" * 4)
     assert output.startswith("first\n")
     assert sorted(re.findall(r"replica (\d)\] \(Pdb\) 77", output)) == list("0011")
+
+
+def test_a_client_at_its_prompt_or_killed_there_stops_no_other_clients_time(
+    script, connected, cluster
+):
+    path = script(f"""
+        om.connect()
+        om.publish("stops", stops, device={W0!r})
+        om.remote_call(stops, 1, target={W0!r})
+    """)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, path], env=connected, **pipes) as other:
+        try:
+            assert "stops()" in other.stdout.readline()
+            assert om.lookup("stops", device=W0)(1) == 2
+            with pytest.raises(om.errors.DeadlineExceededError):
+                om.remote_call(
+                    lambda: om.remote_call(time.sleep, 30, target=W0, timeout=0.1), target=W0
+                )
+        finally:
+            other.kill()
+    assert om.remote_call(abs, -1, target=W0) == 1
 
 
 def test_the_clients_own_devices_take_turns_and_its_input_may_be_closed(script):
