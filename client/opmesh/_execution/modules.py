@@ -83,7 +83,7 @@ _finding = threading.Lock()  # Python's caches of folders may be emptied by one 
 def modules_for(function: FunctionType) -> ModuleCopies | None:
     """The present copies of the imported modules that the function may import in its turn."""
     imports = imports_of(function)
-    if not (imports.names or imports.computed):
+    if not (imports.names or imports.computed) or user_code.for_another_client.get():
         return None
     get, others = (held.get, held.keys()) if process.is_worker else (_copy, asked_for)
     found = _with_needs(imports.names, get, {})

@@ -53,6 +53,7 @@ def install(context: Context) -> None:
     """For the process of one context. It asks the client nothing until a body imports."""
     if folder := os.environ.pop(user_code.WORKING_DIR_VARIABLE, None):
         user_code.working_dir = os.fsdecode(unquote_to_bytes(folder)), os.getcwd()
+    user_code.class_prefix = os.urandom(8).hex()  # Other clients' processes inherit the same.
     finder = ClientFinder(lambda name: _ask_client(context, name))
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     forks = _Forks(finder)

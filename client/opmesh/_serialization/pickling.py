@@ -194,7 +194,8 @@ class PayloadPickler(user_code.BasePickler):
                 return reduction
         elif kind is ModuleType:
             name = obj.__name__
-            if name in user_code.from_client and sys.modules.get(name) is obj:
+            by_name = name in user_code.from_client and not user_code.for_another_client.get()
+            if by_name and sys.modules.get(name) is obj:
                 return importlib.import_module, (name,)
             user_code.travels_by_value(name)
         elif isinstance(obj, ModuleType) and sys.modules.get(obj.__name__) is obj:
