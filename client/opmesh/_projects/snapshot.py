@@ -104,7 +104,7 @@ class Snapshot:
 
 
 def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
-    """Up to the size that it had when it was opened. A file that grows, as a log does, is cut there."""
+    """Up to its size on opening. A file that grows, as a log does, is cut there."""
     while size and (block := file.read(min(size, _PART))):
         size -= len(block)
         yield block
