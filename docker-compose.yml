@@ -16,7 +16,6 @@ x-opmesh: &opmesh
   pull_policy: never # It is built here, and no registry's image of that name is ours.
   init: true # Reaps the processes that users' functions leave behind.
   stop_grace_period: 30s # A worker may take 20 s to finish its work.
-  # A function that holds the GIL delays the answer. Docker restarts nothing on that account.
   healthcheck:
     test:
       - CMD

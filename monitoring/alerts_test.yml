@@ -74,4 +74,4 @@ tests:
           - exp_labels: {severity: warning, instance: c}
             exp_annotations:
               summary: The opmesh worker at c does not answer Prometheus.
-              description: If `opmesh status` shows it alive, a function is holding its GIL.
+              description: If `opmesh status` shows it alive, check the way from Prometheus to it.

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -30,6 +31,24 @@ def frozen(pid):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def frozen_whole(pid):
+    """With all its descendants, as a machine freezes. Some may end meanwhile."""
+    root = psutil.Process(pid)
+
+    def signal_each(processes, number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    with frozen(pid):
+        signal_each(family := root.children(recursive=True), signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            signal_each(family, signal.SIGCONT)
 
 
 def hold_the_gil(seconds):

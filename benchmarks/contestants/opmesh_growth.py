@@ -77,9 +77,10 @@ def main() -> None:
     with om.local_cluster(workers=1) as cluster:
         if wanted("idle worker"):
             publish("idle worker", [bare_torch()], BARE)
-        publish("idle worker", [memory.resident(cluster.pid(WORKERS[0]))])
+        worker = om.remote_call(os.getpid, target=WORKERS[0])
+        publish("idle worker", [memory.resident(cluster.pid(WORKERS[0])) + memory.resident(worker)])
         publish("idle coordinator", [memory.resident(cluster.pid("coordinator"))])
-        pids = [os.getpid(), cluster.pid(WORKERS[0])]
+        pids = [os.getpid(), worker]
         measure_growth("ops", chain, sized(2000, 20), pids)
         measure_growth("handles", hold, sized(2000, 20), pids)
         # Both sizes are beyond the processor's caches, and beyond what malloc keeps for reuse.

@@ -1,5 +1,6 @@
 """The peak memory of opmesh's replicas: in training, as a third joins, and in a restore."""
 
+import os
 import tempfile
 
 import opmesh as om
@@ -12,7 +13,7 @@ def main() -> None:
         idle: dict[int, float] = {}
 
         def watch(task: int) -> None:
-            pid = cluster.pid(f"/job:worker/task:{task}")
+            pid = om.remote_call(os.getpid, target=f"/job:worker/task:{task}")
             idle[pid] = memory.resident(pid)
             memory.forget_peak(pid)
 

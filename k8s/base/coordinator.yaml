@@ -62,7 +62,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: metrics, containerPort: 9470}
-          # The metrics port is plain HTTP under TLS too. No user's code runs here to hold the GIL.
+          # The metrics port is plain HTTP under TLS too.
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2

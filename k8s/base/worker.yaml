@@ -80,8 +80,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7471}
             - {name: metrics, containerPort: 9470}
-          # gRPC's own threads accept these connections, with no need of the GIL, a certificate or
-          # the coordinator. The metrics port would not do: it needs the GIL even to accept.
+          # These need no certificate.
           startupProbe:
             tcpSocket: {port: grpc}
             periodSeconds: 2

@@ -39,7 +39,7 @@ class Conductor:
             except Exception:
                 failure = traceback.format_exc()
                 with contextlib.suppress(Exception):
-                    failure += f"\n{self._together(self._site.status)[0]}"
+                    failure += f"\n{self._together(lambda: self._site.command('status'))[0]}"
                 self._site.dump_stacks()
         history = "\n".join(self._history)
         raise AssertionError(
@@ -123,7 +123,9 @@ class Conductor:
         return self._measure()
 
     def _measure(self):
-        return {node.name: usage.measure(node.pid) for node in self._site.nodes}
+        """A worker's figures are sums over its supervisor and its clients' processes."""
+        processes = self._site.client_processes()
+        return {n.name: usage.measure(n.pid, *processes.get(n, ())) for n in self._site.nodes}
 
     def _check_given_back(self, before, when):
         deadline = time.monotonic() + LEASE + HANG

@@ -1,12 +1,18 @@
 """The kinds of fault, and the draw of a round's. Each is over when its function returns."""
 
 import contextlib
+import itertools
 import signal
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.outages import frozen
+import psutil
+
+from tests.coordinator.harness import gone, until
+from tests.outages import frozen, frozen_whole
+
+_turns = itertools.count()
 
 # Some end before anyone notices, and some after the liveness timeout. A few outlast gRPC's
 # connections, which are given up after 9 s of silence, or even the retries that follow.
@@ -36,6 +42,15 @@ def _kill(site, spell, worker):
 def _terminate(site, spell, worker):
     code = worker.end(signal.SIGTERM)
     assert code == 0, f"{worker.name} answered SIGTERM with exit code {code}"
+
+
+def _crash(site, spell, worker):
+    """One client's process, if it has any."""
+    if pids := site.client_processes().get(worker, []):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pids[next(_turns) % len(pids)])
+            process.kill()
+            until(lambda: gone(process))
 
 
 def _join(site, spell, worker):
@@ -92,13 +107,16 @@ class Kind(NamedTuple):
     cuts: bool = False
 
 
-_freeze = _lasting(lambda node: frozen(node.pid))
+_freeze = _lasting(lambda node: frozen_whole(node.pid))
+_freeze_supervisor = _lasting(lambda node: frozen(node.pid))
 _cut_off = _lasting(lambda node: node.host.cut_off())
 _cut = _lasting(lambda first, second: first.host.cut_from(second.host))
 
 KINDS = {
     "SIGKILL": Kind(_kill, 10, ("mortal worker",), lasts=False),
     "SIGTERM": Kind(_terminate, 6, ("mortal worker",), lasts=False),
+    "crash a client's process on": Kind(_crash, 8, ("worker",), lasts=False),
+    "freeze the supervisor of": Kind(_freeze_supervisor, 3, ("worker",)),
     "join": Kind(_join, 30, ("vacancy",), lasts=False),
     "freeze": Kind(_freeze, 10, ("any",)),
     "cut off": Kind(_cut_off, 8, ("any",), cuts=True),

@@ -11,7 +11,9 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
+import psutil
 import pytest
 
 from opmesh._cluster.processes import ReapedProcesses, ServiceProcess
@@ -143,21 +145,41 @@ class Site(contextlib.ExitStack):
         ]
         self.nodes = [self.coordinator, *self.workers, *self.clients]
 
-    def status(self):
-        """What `opmesh status` prints."""
+    def command(self, *arguments):
+        """What the `opmesh` command prints."""
         done = subprocess.run(
-            self.coordinator.command([sys.executable, "-m", "opmesh", "status"]),
+            self.coordinator.command([sys.executable, "-m", "opmesh", *arguments]),
             env=environment(OPMESH_ADDRESS=self.coordinator.address),
             capture_output=True,
             text=True,
         )
         return done.stdout + done.stderr
 
+    def client_processes(self):
+        """The ids of the clients' processes, by worker."""
+        return {worker: _serving(worker.pid) for worker in self.workers if worker.pid}
+
     def dump_stacks(self):
         """Ends every process, and has it write its threads' stacks to its log."""
         running = [node for node in self.nodes if node.pid]
+        (self.folder / "stacks.log").write_text(self.command("stack"))
         for node in running:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(node.pid, signal.SIGABRT)
                 os.kill(node.pid, signal.SIGCONT)
         until(lambda: all(node._process.poll() is not None for node in running))
+
+
+def _serving(supervisor):
+    """Of its template's children, a spare is the one that has no TCP connection."""
+    pids = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(supervisor).children(recursive=True):
+            with contextlib.suppress(OSError):
+                tables = (Path(f"/proc/{child.pid}/net/{name}") for name in ("tcp", "tcp6"))
+                rows = [row for t in tables if t.exists() for row in t.read_text().splitlines()]
+                sockets = {f"socket:[{row.split()[9]}]" for row in rows}
+                folder = Path(f"/proc/{child.pid}/fd")
+                if any(os.readlink(fd) in sockets for fd in folder.iterdir()):
+                    pids.append(child.pid)
+    return pids

@@ -1,5 +1,6 @@
 """What the processes hold of the machine, and whether they have given it back."""
 
+import contextlib
 import ctypes
 import gc
 from pathlib import Path
@@ -28,7 +29,16 @@ def tidy():
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
-def measure(pid):
+def measure(*pids):
+    """Their sums, without any that ends meanwhile."""
+    figures = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            figures.append(_measure(pid))
+    return Usage(*map(sum, zip(*figures, strict=True)))
+
+
+def _measure(pid):
     process = psutil.Process(pid)
     shared = 0
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
@@ -40,5 +50,6 @@ def measure(pid):
     return Usage(process.num_threads(), process.num_fds(), -(-shared >> 20), own >> 20)
 
 
-def has_grown(before, after):
-    return any(now > then + slack for then, now, slack in zip(before, after, _SLACK, strict=True))
+def has_grown(before, after, **slack):
+    limits = zip(before, after, _SLACK._replace(**slack), strict=True)
+    return any(now > then + more for then, now, more in limits)

@@ -2,7 +2,9 @@
 
 import copy
 import os
+import signal
 import socket
+from pathlib import Path
 
 import torch
 
@@ -23,7 +25,8 @@ def step(model, opt, batch, doomed=None):
     # The container comes back with its name and its files, maybe in time for the step's repeat.
     if doomed == socket.gethostname() and not os.path.exists("crashed"):
         os.mkdir("crashed")
-        os._exit(1)
+        os.kill(int(Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]), signal.SIGKILL)
+        os._exit(1)  # That was its supervisor, the parent of its template.
     opt.step()
 
 

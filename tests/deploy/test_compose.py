@@ -1,6 +1,7 @@
 """docker-compose.yml on a real engine. The tests share one cluster, and each leaves it whole."""
 
 import contextlib
+import ctypes
 import ipaddress
 import json
 import os
@@ -24,6 +25,7 @@ from tests.deploy.compose_project import (
     wait_until,
 )
 from tests.deploy.tools import ROOT, run
+from tests.other_client import OtherClient
 from tests.support import W0, W1
 
 HERE = Path(__file__).parent
@@ -125,6 +127,52 @@ def test_two_workers_are_usable_once_it_is_up_with_tensors_larger_than_dev_shm(c
         ones = torch.ones(80 * 2**20 // 4)
     totals = om.all_reduce([ones, om.to(ones, W1)])
     assert [(total.min().item(), total.max().item()) for total in totals] == [(2, 2)] * 2
+
+
+def test_clients_have_processes_and_projects_of_their_own_that_leave_nothing(
+    compose, fresh, tmp_path
+):
+    def processes():
+        listings = (
+            run("docker", "top", each["Id"]).stdout for each in compose.containers("worker")
+        )
+        return [len(listing.splitlines()) for listing in listings]
+
+    def use_the_project():
+        import words
+
+        return words.WORD, Path("config.yaml").read_text(), os.environ["COLOUR"]
+
+    def crash(kept):
+        om.connect()
+        om.remote_call(lambda: torch.set_default_dtype(torch.bfloat16), target=W0)
+        with pytest.raises(om.errors.UnavailableError, match="SIGSEGV"):
+            om.remote_call(ctypes.string_at, 0, target=W0)
+        om.reset()
+
+    (tmp_path / "words.py").write_text("WORD = 'mine'")
+    (tmp_path / "config.yaml").write_text("rate: 1")
+    environ = {**os.environ, "OPMESH_ADDRESS": ADDRESS, "OPMESH_TOKEN": compose.token}
+    # A heading, init, the supervisor, its template and a spare.
+    wait_until(lambda: set(processes()), {5})
+    with (
+        contextlib.closing(OtherClient(environ)) as other,
+        om.connect(ADDRESS, token=compose.token, working_dir=tmp_path, env={"COLOUR": "red"}),
+    ):
+        kept = om.to(torch.tensor(1.001), W0)
+        other.run(crash)
+        assert om.remote_call(use_the_project, target=W0) == ("mine", "rate: 1", "red")
+        assert (kept + 0).item() == torch.tensor(1.001).item()
+        with om.device(W0):
+            held = om.function(lambda: ctypes.PyDLL(None).sleep(15)).submit()
+        stack = ["exec", "-T", "coordinator", "opmesh", "stack", "--address", ADDRESS]
+        wait_until(lambda: bool(re.search(r"0x\w+, running .*<lambda>", compose(*stack))), True)
+        held.result()
+    for _ in range(200):
+        with om.connect(ADDRESS, token=compose.token):
+            assert om.to(om.to(torch.ones(1), W0), W1).item() == 1
+    wait_until(lambda: set(processes()), {5})
+    assert {each["RestartCount"] for each in compose.containers("worker")} == {0}
 
 
 def test_the_example_survives_a_killed_container_and_takes_in_new_ones(compose, tmp_path):

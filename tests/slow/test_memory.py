@@ -17,6 +17,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 MiB = 1 << 20
 
 
+def process_on(task):
+    return om.remote_call(os.getpid, target=task)
+
+
 class Growth:
     """How far some processes' peak memory rises from now on."""
 
@@ -35,7 +39,7 @@ class Growth:
 
 def test_a_tensor_of_3_gib_makes_the_trip_with_no_spare_copy(cluster):
     tensor = torch.arange(3 << 27)
-    growth = Growth(os.getpid(), cluster.pid(W0), cluster.pid(W1))
+    growth = Growth(os.getpid(), process_on(W0), process_on(W1))
     back = om.fetch(om.to(om.to(tensor, W0), W1))
     assert max(growth.peaks()) < 1.25 * tensor.nbytes
     assert tensor.nbytes == 3 << 30
@@ -50,7 +54,7 @@ def test_memory_stays_flat_over_a_million_ops(cluster):
 
     x = add(om.to(torch.zeros(4), W0), 50_000)
     om.async_wait()
-    growth = Growth(os.getpid(), cluster.pid(W0))
+    growth = Growth(os.getpid(), process_on(W0))
     assert add(x, 1_000_000)[0].item() == 1_050_000
     assert max(growth.peaks()) < 30 * MiB
     eventually(lambda: metric(cluster, W0, "opmesh_handles") == 1)
@@ -60,7 +64,7 @@ def test_memory_stays_flat_over_a_million_ops(cluster):
 @pytest.mark.parametrize("sent", [False, True])
 def test_ten_thousand_dropped_tensors_do_not_pile_up(cluster, in_cycles, sent):
     local = torch.ones(MiB // 4)
-    growth = Growth(os.getpid(), cluster.pid(W0))
+    growth = Growth(os.getpid(), process_on(W0))
     for _ in range(2000 if sent else 10_000):
         with om.device(W0):
             holder = [om.to(local, W0) if sent else torch.ones(MiB // 4)]
@@ -94,7 +98,9 @@ def test_a_fast_client_waits_for_a_slow_worker(cluster, elements, most):
 
 
 def test_a_fresh_group_key_for_each_reduction_leaks_nothing(cluster):
-    processes = [psutil.Process(cluster.pid(task)) for task in (W0, W1, "coordinator")]
+    processes = list(
+        map(psutil.Process, (process_on(W0), process_on(W1), cluster.pid("coordinator")))
+    )
     parts = [om.to(torch.ones(4), task) for task in (W0, W1)]
 
     def reduce(keys):

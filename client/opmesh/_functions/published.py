@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opmesh._execution import output
-from opmesh._execution.body import BodyContext, current_body, present_body
+from opmesh._execution.body import BodyContext, current_body
 from opmesh._execution.default_device import body_scope
 from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
@@ -27,7 +27,8 @@ from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.membership.view import crash_reason
-from opmesh_runtime.tensors.trees import tree_map
+from opmesh_runtime.tensors.raw import fingerprint
+from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 
 def publish(name: str, fn: Callable[..., Any], *, device: str | DeviceSpec) -> None:
@@ -124,20 +125,30 @@ def _check(name: str) -> None:
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    body = present_body()
-    if body.link is not None and body.client.context.links.is_foreign(body.link):
-        for_another_client.set(True)  # For the result. The call has its context to itself.
-    return find(body.client.engine, body.home, name)(*args, **kwargs)
+    return find(current_client().engine, home_name(), name)(*args, **kwargs)
+
+
+def _call_for_another(name: str, args: Any, kwargs: Any) -> tuple[Any, dict[int, torch.Tensor]]:
+    """Gives the result, and by their places the tensors that the function has written."""
+    for_another_client.set(True)  # For the result. The call has its context to itself.
+    tensors = _tensors((args, kwargs))
+    before = [fingerprint(tensor, in_a_body=True) for tensor in tensors]
+    result = _call(name, *args, **kwargs)
+    return result, {
+        place: tensor.detach()
+        for place, tensor in enumerate(tensors)
+        if fingerprint(tensor, in_a_body=True) != before[place]
+    }
 
 
 def _forward(owner: common_pb2.Endpoint, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calls it in its publisher's process, which is like another device of the same name."""
     device = current_client().peer(owner).device(home_name())
-    args, kwargs = tree_map(_plain, (args, kwargs))
+    given, plain = _tensors((args, kwargs)), tree_map(_plain, (args, kwargs))
     outer = for_another_client.set(True)
     try:
-        call = Function(functools.partial(_call, name))._prepare(args, kwargs, device)
-        return tree_map(_plain, call.run_outside_lanes(math.inf))
+        call = Function(_call_for_another)._prepare((name, *plain), {}, device)
+        result, written = tree_map(_plain, call.run_outside_lanes(math.inf))
     except OpmeshError:
         if (error := device.peer.link.error) is None:
             raise
@@ -148,6 +159,14 @@ def _forward(owner: common_pb2.Endpoint, name: str, /, *args: Any, **kwargs: Any
         ) from None
     finally:
         for_another_client.reset(outer)
+    with torch.no_grad():
+        for place, tensor in written.items():
+            given[place].copy_(tensor)
+    return result
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _plain(value: Any) -> Any:

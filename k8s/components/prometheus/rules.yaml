@@ -42,7 +42,6 @@ spec:
             summary: An opmesh worker was lost without having been told to stop.
             description: The coordinator's log names it. Check whether it ran out of memory.
 
-        # A function that holds the GIL keeps a healthy worker from answering, hence the long wait.
         - alert: OpmeshWorkerNotScraped
           expr: |
             up == 0 and on (job, instance) last_over_time(opmesh_build_info{role="worker"}[1h])
@@ -51,7 +50,7 @@ spec:
             severity: warning
           annotations:
             summary: The opmesh worker at {{ $labels.instance }} does not answer Prometheus.
-            description: If `opmesh status` shows it alive, a function is holding its GIL.
+            description: If `opmesh status` shows it alive, check the way from Prometheus to it.
 
         - alert: OpmeshFrequentRecoveries
           expr: sum by (namespace) (increase(opmesh_recoveries_total{cause="loss"}[30m])) > 3

@@ -22,6 +22,13 @@ _FRAMES = "torch._dynamo.eval_frame"
 COMPILED_FORWARD = "_compiled_call_impl"
 #: How the names of PyTorch's private modules begin. Their objects are not the user's state.
 PRIVATE_MODULES = "torch._"
+#: What optimizers and meta kernels import at their first use. They take seconds, and start no
+#: thread, so a process that is to fork may import them.
+SLOW_IMPORTS = (
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 
 def is_loaded() -> bool:

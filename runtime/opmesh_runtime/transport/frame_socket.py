@@ -106,7 +106,7 @@ class FrameSocket:
             self._socket.close()
 
     def _read(self, size: int) -> bytes:
-        data = self._reader.read(size)
+        data: bytes = self._reader.read(size)
         if len(data) < size:
             raise ConnectionError("the connection closed")
         return data

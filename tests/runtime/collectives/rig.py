@@ -41,6 +41,9 @@ class Directory:
         self.subscribers.append(on_lost)
         return lambda: self.subscribers.remove(on_lost)
 
+    def has_lost(self, endpoint):
+        return self.is_lost(endpoint.incarnation)
+
     def is_lost(self, incarnation):
         return incarnation in self.lost
 

@@ -29,6 +29,7 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat.dynamo import SLOW_IMPORTS
 from opmesh_runtime.devices import cuda, discovery
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.metrics import EngineMetrics
@@ -56,12 +57,6 @@ _WATCH_DELAY = 0.05
 _LAST_WORDS_SECONDS = 1.0
 # After SIGTERM, how long it waits to hear whether its whole worker was told to stop.
 _TERM_SECONDS = 1.0
-# Besides opmesh's own, these are slow to import, and are known to start no thread and no device.
-_WORTH_PRELOADING = (
-    "torch._dynamo",
-    "torch.distributed.tensor",
-    "torch.fx.experimental.symbolic_shapes",
-)
 
 
 def run(setup: Setup, own: Descriptors, start: Start | None = None) -> NoReturn:
@@ -150,6 +145,7 @@ class _ContextServer:
 
     def start(self, setup: Setup, start: Start) -> None:
         worker, directory = start.worker, self._directory
+        Path("/proc/self/comm").write_text("opmesh-client")  # For `top`. A fork has no other name.
         log = LogFormatter("worker")
         log.as_json, log.token = setup.log_as_json, setup.credentials.token
         log.task = short_task(worker.task)
@@ -259,7 +255,7 @@ class _Publications:
 
 
 def _is_worth_preloading(module: str) -> bool:
-    return module.startswith(("opmesh.", "opmesh_runtime.")) or module in _WORTH_PRELOADING
+    return module.startswith(("opmesh.", "opmesh_runtime.")) or module in SLOW_IMPORTS
 
 
 def _fence(worker: common_pb2.Endpoint, lost: TaskInfo, reason: str) -> None:

@@ -85,7 +85,8 @@ class _Template:
             except OSError:
                 sys.exit()
             if modules:
-                _preload(modules)
+                with contextlib.suppress(Exception):  # Each child then tries for itself.
+                    _preload(modules)
             if fds and self._fork(own := Descriptors(*fds)):
                 return own
 
