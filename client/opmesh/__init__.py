@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from opmesh._checkpoint.save import save as save
     from opmesh._cluster.connection import check_alive as check_alive
     from opmesh._cluster.connection import connect as connect
-    from opmesh._cluster.connection import get_server_def as get_server_def
     from opmesh._cluster.connection import list_devices as list_devices
     from opmesh._cluster.connection import reset as reset
-    from opmesh._cluster.connection import set_server_def as set_server_def
-    from opmesh._cluster.connection import update_server_def as update_server_def
     from opmesh._cluster.connection import wait_for_workers as wait_for_workers
     from opmesh._cluster.local import docker_cluster as docker_cluster
     from opmesh._cluster.local import local_cluster as local_cluster
     from opmesh._cluster.resolver import ClusterResolver as ClusterResolver
+    from opmesh._cluster.server_def import get_server_def as get_server_def
+    from opmesh._cluster.server_def import set_server_def as set_server_def
+    from opmesh._cluster.server_def import update_server_def as update_server_def
     from opmesh._collectives.reducer import all_reduce as all_reduce
     from opmesh._functions.callback import py_function as py_function
     from opmesh._functions.function import CancellationManager as CancellationManager
@@ -94,14 +94,12 @@ _NAMES = {
     "opmesh._cluster.connection": (
         "check_alive",
         "connect",
-        "get_server_def",
         "list_devices",
         "reset",
-        "set_server_def",
-        "update_server_def",
         "wait_for_workers",
     ),
     "opmesh._cluster.resolver": ("ClusterResolver",),
+    "opmesh._cluster.server_def": ("get_server_def", "set_server_def", "update_server_def"),
     "opmesh._collectives.reducer": ("all_reduce",),
     "opmesh._session.executor": ("Executor",),
     "opmesh._session.ambient": ("async_wait", "executor_scope"),

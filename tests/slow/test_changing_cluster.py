@@ -45,7 +45,7 @@ def update_until_refused(choices, rng, acknowledged):
 
 
 def test_a_coordinator_killed_at_any_moment_keeps_what_it_acknowledged(monkeypatch):
-    monkeypatch.setattr("opmesh._cluster.connection._RETURN_SECONDS", 2.0)
+    monkeypatch.setattr("opmesh._cluster.server_def._RETURN_SECONDS", 2.0)
     rng, stop, rounds = random.Random(1), threading.Event(), []
     with om.local_cluster(workers=3) as cluster, ThreadPoolExecutor() as pool:
         a, b, c = om.get_server_def().cluster.as_dict()["worker"].values()
