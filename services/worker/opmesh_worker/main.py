@@ -106,7 +106,7 @@ _CACHE_SIZE = Flag(
     "MIB",
     integer(0, 1 << 40),
     10_240,
-    "how many MiB each of those two caches may hold (default 10240)",
+    "how many MiB of those to keep, in all (default 10240)",
 )
 FLAGS: tuple[Flag[object], ...] = (
     _COORDINATOR,

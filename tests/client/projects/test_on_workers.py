@@ -21,6 +21,8 @@ from tests.support import W0, W1, eventually, metric
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
+RECEIVED = "opmesh_project_received_bytes_total"
+
 
 def connect(services, **project):
     return om.connect(services.address, token=services.token, **project)
@@ -33,6 +35,10 @@ def on(task, function, *arguments):
 
 def read(name):
     return Path(name).read_text()
+
+
+def total(services, name):
+    return sum(metric(services, f"/job:worker/task:{index}", name) for index in range(3))
 
 
 def kept_folders(caplog):
@@ -55,14 +61,10 @@ def test_functions_run_in_a_copy_and_what_they_write_is_kept(services, tmp_path,
     assert [files_in(folder) for folder in kept_folders(caplog)] == [{"result": b"42"}]
     assert not (tmp_path / "result").exists()
 
-    def received():
-        tasks = (f"/job:worker/task:{index}" for index in range(3))
-        return sum(metric(services, task, "opmesh_project_received_bytes_total") for task in tasks)
-
-    before = received()
+    before = total(services, RECEIVED)
     with connect(services, working_dir=tmp_path):
         assert on(W1, read, "config.yaml") == "second"
-    assert len("second") <= received() - before <= 3 * len("second")
+    assert len("second") <= total(services, RECEIVED) - before <= 3 * len("second")
 
 
 def test_without_a_project_a_missing_file_says_what_to_do(cluster, tmp_path):
@@ -118,26 +120,25 @@ def test_two_clients_keep_their_own_projects(services, tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_example_and_a_package_that_overrides_the_workers(
-    tmp_path, monkeypatch, capsys
+    services, tmp_path, monkeypatch, capsys
 ):
     wheel(tmp_path / "wheels", "psutil", "99.0")
     write(
         tmp_path, {"config.yaml": "lr: 1", "requirements.txt": "--no-index\n-f wheels\npsutil>=99"}
     )
-    with om.local_cluster(workers=1) as cluster:
-        om.reset()
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("OPMESH_ADDRESS", cluster.address)
-        monkeypatch.setenv("OPMESH_TOKEN", cluster.token)
-        for _ in range(2):
-            (code,) = manual.run_by("docs/projects.md", __file__)
-            manual.run("docs/projects.md", code, manual.names())
-            assert capsys.readouterr().out == "lr: 1\n"
-            assert on(W0, lambda: __import__("psutil").VERSION) == "99.0"
-            om.reset()
-        om.connect()
-        assert metric(cluster, W0, "opmesh_pip_builds_total") == 1
-        assert on(W0, lambda: hasattr(__import__("psutil"), "Process"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPMESH_ADDRESS", services.address)
+    monkeypatch.setenv("OPMESH_TOKEN", services.token)
+    before = total(services, "opmesh_pip_builds_total")
+    (code,) = manual.run_by("docs/projects.md", __file__)
+    manual.run("docs/projects.md", code, manual.names())
+    assert capsys.readouterr().out == "lr: 1\n"
+    assert on(W0, lambda: __import__("psutil").VERSION) == "99.0"
+    om.reset()
+    om.connect(pip="requirements.txt").close()
+    assert total(services, "opmesh_pip_builds_total") == before + 1
+    om.connect()
+    assert on(W0, lambda: hasattr(__import__("psutil"), "Process"))
 
 
 @pytest.mark.slow
@@ -201,6 +202,7 @@ def test_training_goes_on_while_a_late_worker_fails_and_then_installs(
         broken.unlink()
         eventually(lambda: "is installing" in caplog.text)
         assert versions() == ["1.0"]
+        assert om.Scheduler().schedule(lambda: 1).result() == 1
         gate.touch()
         eventually(lambda: versions() == ["1.0", "1.0"])
 

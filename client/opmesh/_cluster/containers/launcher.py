@@ -114,6 +114,7 @@ class ContainerLauncher(ClusterLauncher):
     def _launch_worker(self, flags: Sequence[str]) -> LaunchedService:
         coordinator = Address(self._network.coordinator, COORDINATOR_PORT)
         taken = {ip for ip, known in self._containers.items() if known.how_it_ended() is None}
+        flags = [*flags, f"--cache-dir={_STATE_FOLDER}/opmesh"]  # Its user may have no home.
         has_gpus = any(kind == "GPU" for kind, _ in parse_devices(self._devices))
         # It picks its own among them. Asked for a number, the engine gives all the same ones.
         every_gpu = DeviceRequest(count=_ALL_GPUS, capabilities=[["gpu"]])
