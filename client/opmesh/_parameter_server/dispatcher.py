@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from typing import TYPE_CHECKING, Any
 
 from opmesh._functions.calls import Call
@@ -16,12 +17,11 @@ from opmesh._parameter_server.scheduled_call import AttemptResult, ScheduledCall
 from opmesh._parameter_server.step_session import CacheKey
 from opmesh._parameter_server.strategy import ServerState, live_states
 from opmesh._session.ambient import current_client, current_executor
-from opmesh._session.peer import PeerDevice
+from opmesh._session.peer import Peer, PeerDevice
 from opmesh._training.controller.arguments import RunArguments
 from opmesh._training.controller.controller import TrainingController, TrainingOptions
 from opmesh._training.controller.device_selector import JobSelector
 from opmesh._training.controller.watchdog import StallPolicy, stack_of
-from opmesh._training.protocol.recovery import MAX_FAILURES
 from opmesh_runtime.base import clock, error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
@@ -32,6 +32,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.membership.view import crash_reason
 
 if TYPE_CHECKING:
     from opmesh._parameter_server.scheduler import PerWorker
@@ -40,6 +41,11 @@ _log = logging.getLogger("opmesh")
 
 # How soon a new worker is noticed, in seconds.
 _POLL_SECONDS = 0.1
+#: A function fails once this many of its attempts have ended in the crash of their process.
+MAX_CRASHES = 3
+#: Or in the loss of their whole worker. That is seldom its doing, but a container's limit on memory
+#: may end the worker along with it. Departures do not count.
+MAX_LOSSES = 10
 _NOT_BEGUN = "  It has not begun, because its worker does not answer."
 
 
@@ -71,6 +77,11 @@ class Dispatcher:
         self._resources = weakref.WeakValueDictionary[int, "PerWorker[Any]"]()
         self._failure: ScheduledCall | None = None  # Until it is reported.
         self._failed_resources: set[int] = set()  # Their failures are not reported again.
+        # By resource and device: how often in a row the process has crashed as it made that.
+        self._resource_crashes: Counter[tuple[int, str]] = Counter()
+        # The processes that are running a call which has been in a crash. It runs alone, so that
+        # the calls on their other devices do not share the blame for the next.
+        self._reserved: set[Peer] = set()
         self._failures_seen = 0
         self._idle: Promise[None] | None = None  # Set while anything is queued or in flight.
         self._watching = False
@@ -188,27 +199,38 @@ class Dispatcher:
 
     def _assign(self, worker: SchedulerWorker) -> None:
         """Gives a free worker a resource to make, or else the next function."""
-        resources = dict(self._resources)
+        device, resources = worker.device, dict(self._resources)
+        if device.peer in self._reserved:
+            return
         worker.resources &= resources.keys()
-        key = next((key for key in resources if key not in worker.resources), None)
+        lacking = (key for key in resources if key not in worker.resources)
+        key = next(
+            (k for k in lacking if self._resource_crashes[k, device.name] < MAX_CRASHES), None
+        )
         if key is not None:
             worker.resources.add(key)
-            call = ScheduledCall(resources[key]._arguments(worker.device), self._withdraw, key)
-        elif self._queue and self._queue[0].ready:
+            call = ScheduledCall(resources[key]._arguments(device), self._withdraw, key)
+        elif self._queue and self._may_start(self._queue[0], device.peer):
             call = self._queue.popleft()
         else:
             return
         if (arguments := call.arguments) is not None:
             worker.call, call.failures_seen = call, self._failures_seen
+            if call.crashes:
+                self._reserved.add(device.peer)
             first, call.attempt = call.attempt is None, self._attempts.issue(worker, call.attempt)
             if first:
                 retire = functools.partial(self._attempts.retire, call.attempt)
                 call.settled.on_done(lambda _: retire())
             alive = {*(state.id for state in live_states(self._states)), *resources}
             alive |= self.modules.wanted()
-            hold = worker.device.peer.link.drain.hold()
+            hold = device.peer.link.drain.hold()
             work = functools.partial(self._work, worker, call, arguments, alive, hold)
             threads.spawn(work, "opmesh-scheduled")
+
+    def _may_start(self, call: ScheduledCall, peer: Peer) -> bool:
+        beside = (w.call for w in self._workers.values() if w.device.peer is peer)
+        return call.ready and not (call.crashes and any(beside))
 
     def _work(
         self,
@@ -222,6 +244,7 @@ class Dispatcher:
         hold.resolve(None)
         with self._lock:
             worker.call = None
+            self._reserved.discard(worker.device.peer)
             self._workers[worker.device] = self._workers.pop(worker.device)
             self._conclude(worker, call, outcome)
             self._advance()
@@ -234,24 +257,44 @@ class Dispatcher:
             assert running is not None
             self._stalls.finished(call.name, clock.now() - running[1])
             call.arguments = None
+            if call.resource is not None:
+                del self._resource_crashes[call.resource, worker.device.name]
             call.settled.resolve(outcome)
         elif call.token.error is not None:
             self._fail(call, call.token.error)
         elif not worker.lost or self._client.closed:
             self._fail(call, outcome)
-        elif call.resource is None and not call.settled.done:
-            task = worker.device.peer.link.peer.task
-            planned = worker.device.peer.leaving
-            call.losses += not planned
+        elif not call.settled.done:
+            self._survive_loss(call, worker.device)
+
+    def _survive_loss(self, call: ScheduledCall, device: PeerDevice) -> None:
+        """Has the call run again, unless it seems to be what ends its processes."""
+        loss, task = device.peer.link.error, device.peer.link.peer.task
+        assert loss is not None
+        crash = crash_reason(loss)
+        crashed = crash is not None
+        planned = device.peer.leaving and not crashed
+        if call.resource is not None:  # The process that comes next makes it anew.
+            self._resource_crashes[call.resource, device.name] += crashed
+            call.crashes = self._resource_crashes[call.resource, device.name]
+        else:
+            call.crashes += crashed
+            call.losses += not (planned or crashed)
+        if call.crashes >= MAX_CRASHES or call.losses >= MAX_LOSSES:
+            count = call.crashes if crashed else call.losses
+            self._fail(call, _too_many_losses(call, count, crash or loss.message, task))
+        elif call.resource is not None:
+            return
+        elif call.failures_seen != self._failures_seen:
+            call.fail(_cancelled(call))
+        else:
             call.retry_cause = "departure" if planned else "loss"
-            if call.failures_seen != self._failures_seen:
-                call.fail(_cancelled(call))
-            elif call.losses >= MAX_FAILURES:
-                self._fail(call, _too_many_losses(call, task))
-            else:
-                fate = "left before it was done" if planned else "was lost"
-                _log.warning("%s %s, so %s will run again.", short_task(task), fate, call.name)
-                self._queue.appendleft(call)
+            fate = "left before it was done" if planned else "was lost"
+            cause = f" The cause: {crash}" if crashed else ""
+            _log.warning("%s %s, so %s will run again.%s", short_task(task), fate, call.name, cause)
+            # Those that it took down with it go first, since its failure would cancel them.
+            ahead = itertools.takewhile(lambda other: 0 < other.crashes < call.crashes, self._queue)
+            self._queue.insert(len(list(ahead)), call)
 
     def _fail(self, call: ScheduledCall, error: OpmeshError) -> None:
         """Calls that were in flight together fail together, so only the first is reported."""
@@ -331,9 +374,10 @@ def _cancelled(call: ScheduledCall) -> CancelledError:
     )
 
 
-def _too_many_losses(call: ScheduledCall, task: str) -> UnavailableError:
+def _too_many_losses(call: ScheduledCall, count: int, last: str, task: str) -> UnavailableError:
     return UnavailableError(
-        f"{call.name} was in flight at {call.losses} losses in a row, so it is not tried "
-        "again: it may be what kills the workers, as by running out of memory.",
+        f"{call.name} was in flight at {count} losses in a row, so it is not tried again: it may "
+        "be what ends its process, as by running out of memory. The last was of "
+        f"{short_task(task)}: {last}",
         task,
     )

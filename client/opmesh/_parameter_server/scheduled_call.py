@@ -60,8 +60,8 @@ class ScheduledCall:
         self.resource = resource
         #: How many failures its dispatcher had seen when it was started.
         self.failures_seen = 0
-        #: How many workers in a row were lost while they had it.
-        self.losses = 0
+        #: How many of its attempts ended in the crash of their process, and in a worker's loss.
+        self.crashes = self.losses = 0
         #: Why it is being run again, if it is.
         self.retry_cause: RecoveryCause | None = None
         #: The token of its latest attempt.
