@@ -88,7 +88,7 @@ def run_here(tensor: torch.Tensor, spec: CollectiveSpec) -> torch.Tensor:
     _prepare(client, [device], [spec])
     try:
         with scope.entered(None), torch.no_grad():
-            return client.engine.collectives.run(client.context, device, spec, tensor.detach())
+            return client.engine.collectives.run(device, spec, tensor.detach())
     except OpmeshError as error:
         raise _failed(error) from error.__cause__
 

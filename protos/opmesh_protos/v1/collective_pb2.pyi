@@ -302,7 +302,7 @@ class Announcement(google.protobuf.message.Message):
     rank: builtins.int
     instance_key: builtins.int
     epoch: builtins.int
-    """Changes when the member's process has dropped the namespace's communicators."""
+    """Unused."""
     is_source: builtins.bool
     gpu: builtins.str
     """The UUID of the GPU on which its data is, if NCCL can take it from there."""

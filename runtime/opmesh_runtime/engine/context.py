@@ -122,7 +122,6 @@ class Context:
                 )
         self.links.close(error)
         self.token.cancel(error)
-        self.engine.collectives.context_closed(self)
         self.table.clear()
         self.inbox.clear()
         if self.engine.endpoint.address:  # A client's own spans still go into its file.

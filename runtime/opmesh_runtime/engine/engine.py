@@ -7,9 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from opmesh_protos.v1 import common_pb2, report_pb2, worker_pb2
-from opmesh_runtime.base.errors import (
-    OpmeshError,
-)
+from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.lookup import find_device
 from opmesh_runtime.collectives.backends.factory import make_backend
 from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives
@@ -60,9 +58,9 @@ class Engine:
         self.published: dict[tuple[str, str], Callable[..., Any]] = {}
         #: None in a client, whose devices no other client can reach.
         self.publications: Publications | None = None
-        #: Each running call's name, device, context, request, thread and `perf_counter` at its
-        #: start, oldest first. No lock: each thread adds and removes its own.
-        self.running: dict[object, tuple[str, str, int, int, int, float]] = {}
+        #: Each running call's name, device, request, thread and `perf_counter` at its start,
+        #: oldest first. No lock: each thread adds and removes its own.
+        self.running: dict[object, tuple[str, str, int, int, float]] = {}
         self.context = self.metrics.context = Context(self, context)
         self._use(directory, self.metrics.collectives)
 
@@ -100,7 +98,7 @@ class Engine:
     def _use(self, directory: Directory | None, metrics: CollectiveMetrics | None) -> None:
         self.directory = directory
         self.collectives = Collectives(
-            self.endpoint, directory, make_backend, metrics, lambda: self.devices
+            self.context, self.endpoint, directory, make_backend, metrics, lambda: self.devices
         )
         self._unsubscribe = directory.subscribe(self._on_lost) if directory else None
         if directory is not None:

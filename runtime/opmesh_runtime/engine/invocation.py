@@ -100,7 +100,7 @@ class Invocation:
         outer = current_token.set(self.token)
         started, engine = time.perf_counter(), self.context.engine
         thread, where = threading.get_ident(), self.device.name
-        engine.running[self] = self.call.name, where, self.context.id, self.request, thread, started
+        engine.running[self] = self.call.name, where, self.request, thread, started
         try:
             for condition in self.conditions:
                 condition.wait()

@@ -357,8 +357,7 @@ class LinkHandler:
             else:
                 self._link.reply(item.request, worker_pb2.Reply(collective=done.value))
 
-        context = self._context
-        context.engine.collectives.handle(context, item.collective_control).on_done(answer)
+        self._context.engine.collectives.handle(item.collective_control).on_done(answer)
 
 
 def _sync(lane: LaneRunner) -> worker_pb2.Reply:

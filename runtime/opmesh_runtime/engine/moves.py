@@ -102,14 +102,14 @@ def send(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
 
 def collective(lane: LaneRunner, link: Link, item: worker_pb2.Item) -> None:
     message, context = item.collective, lane.context
-    slot = context.engine.collectives.reserve(context, lane.device.name, message.spec)
+    slot = context.engine.collectives.reserve(lane.device.name, message.spec)
 
     def run(input: torch.Tensor | OpmeshError) -> torch.Tensor:
         device, collectives = lane.device, context.engine.collectives
         with device.visit(lane.issued):
             if isinstance(input, torch.Tensor):
                 input = device.adopt(input)
-            return device.adopt(collectives.run(context, device.name, message.spec, input, slot))
+            return device.adopt(collectives.run(device.name, message.spec, input, slot))
 
     def step() -> None:
         try:

@@ -15,7 +15,6 @@ from opmesh_runtime.base.threads import all_frames, frame_of
 from opmesh_runtime.engine.invocation import Invocation, users_code
 
 if TYPE_CHECKING:
-    from opmesh_runtime.engine.context import Context
     from opmesh_runtime.engine.engine import Engine
 
 LONG_CALL_SECONDS = 5.0
@@ -40,9 +39,10 @@ def engine_report(engine: Engine) -> report_pb2.EngineReport:
         bytes=context.table.nbytes(),
         queued=sum(lane.depth() for lane in context.lanes()),
     )
-    for call in long_calls(engine, LONG_CALL_SECONDS, _MAX_CALLS):
+    for call in running_calls(engine, LONG_CALL_SECONDS, _MAX_CALLS):
+        owner = context.id if call.request else 0
         entry = report.calls.add(
-            name=call.name, device=call.device, context=call.context, stack=call.stack
+            name=call.name, device=call.device, context=owner, stack=call.stack
         )
         entry.running.FromNanoseconds(int(call.seconds * 1e9))
     engine.collectives.report(report)
@@ -54,7 +54,7 @@ def all_stacks(engine: Engine) -> str:
     now = time.perf_counter()
     calls = {
         thread: f", running {name} on {device} for {now - started:.1f} s"
-        for name, device, _, _, thread, started in engine.running.copy().values()
+        for name, device, _, thread, started in engine.running.copy().values()
     }
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks: dict[str, list[str]] = {}
@@ -68,20 +68,16 @@ def all_stacks(engine: Engine) -> str:
 class RunningCall(NamedTuple):
     name: str
     device: str
-    #: Its context's id, and its request's on its link. Both are 0 for a `RemoteCall`.
-    context: int
+    #: Its id on its link, or 0 for a `RemoteCall`.
     request: int
     seconds: float
     #: Indented lines, the innermost last.
     stack: str
 
 
-def running_calls(context: Context) -> list[RunningCall]:
-    """One context's calls on this task, the longest first. It waits for no lane."""
-    return [call for call in long_calls(context.engine, 0.0) if call.context == context.id]
-
-
-def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list[RunningCall]:
+def running_calls(
+    engine: Engine, seconds: float = 0.0, limit: int | None = None
+) -> list[RunningCall]:
     """The calls that have run for at least that long, the longest first.
 
     Last come those that were cancelled in C code, and have not come out of it.
@@ -89,11 +85,11 @@ def long_calls(engine: Engine, seconds: float, limit: int | None = None) -> list
     now = time.perf_counter()
     found: list[RunningCall] = []
     begun = sorted(engine.running.copy().items(), key=lambda each: _is_cancelled(each[0]))
-    for call, (name, device, context, request, thread, started) in begun:
+    for call, (name, device, request, thread, started) in begun:
         if now - started >= seconds and len(found) != limit:
             name += " (cancelled)" if _is_cancelled(call) else ""
             stack = format_stack(frame_of(thread))
-            found.append(RunningCall(name, device, context, request, now - started, stack))
+            found.append(RunningCall(name, device, request, now - started, stack))
     return found
 
 

@@ -63,7 +63,7 @@ class Engine:
         self.gpus = {}
         metrics = CollectiveMetrics(self.registry)
         self.collectives = Collectives(
-            self.endpoint, rig.directory, make_backend, metrics, lambda: self.gpus
+            self, self.endpoint, rig.directory, make_backend, metrics, lambda: self.gpus
         )
         self.awake = threading.Event()
         self.awake.set()
@@ -85,10 +85,10 @@ class Engine:
 
     @property
     def state(self):
-        return self.collectives._namespaces.get(self.namespace)
+        return self.collectives._namespace
 
     def await_announcements(self, count):
-        until(lambda: self.state and len(self.state.leader._responses) == count)
+        until(lambda: len(self.state.leader._responses) == count)
 
     def close(self):
         self.collectives.close()
@@ -122,7 +122,7 @@ class Link:
                 reply.resolve(types.SimpleNamespace(message=message))
 
         def deliver():
-            response = self.target.collectives.handle(self.target, item.collective_control)
+            response = self.target.collectives.handle(item.collective_control)
             response.on_done(lambda _: self.source.inbox.put(lambda: answer(response)))
 
         self.target.inbox.put(deliver)
@@ -136,7 +136,7 @@ class Device:
     def run(self, value, size, group=1, instance=1, timeout=PATIENCE, **fields):
         spec = CollectiveSpec(group_size=size, group_key=group, instance_key=instance, **fields)
         spec.timeout.FromNanoseconds(round(timeout * 1e9))
-        return self.engine.collectives.run(self.engine, self.name, spec, value)
+        return self.engine.collectives.run(self.name, spec, value)
 
     def start(self, *args, token=None, **fields):
         future = Future()

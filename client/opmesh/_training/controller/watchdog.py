@@ -251,4 +251,4 @@ def stack_of(call: Call) -> str:
 
 
 def _list_calls() -> list[RunningCall]:
-    return running_calls(current_client().context)
+    return running_calls(current_client().engine)

@@ -211,9 +211,7 @@ class Replica:
             self.group.interrupt(0)
         group = self.group = ReplicaGroup(assignment, body)
         if not assignment.shared:  # Its key is never used again.
-            context = body.client.context
-            forget = context.engine.collectives.forget
-            weakref.finalize(group, forget, context.namespace, context.id, assignment.key)
+            weakref.finalize(group, body.client.engine.collectives.forget, assignment.key)
         _use_cores(body, assignment)
         if (first := self.interrupts.pop(assignment.key, None)) is not None:
             group.interrupt(first)

@@ -86,10 +86,10 @@ class ReplicaGroup:
         with self._lock:
             ended, self._ended = self._ended, None
         if ended is not None:
-            spec, context = self._spec(ALL_REDUCE, "sum", *ended), self._context
+            spec = self._spec(ALL_REDUCE, "sum", *ended)
             error = InvalidArgumentError(f"replica {self.rank} has finished the run.")
             with contextlib.suppress(OpmeshError):
-                context.engine.collectives.fail_in_advance(context, self.device.name, spec, error)
+                self._context.engine.collectives.fail_in_advance(self.device.name, spec, error)
 
     def interrupt(self, first: int) -> None:
         """Fails the collectives of that run and of later ones. Earlier runs can still finish."""
@@ -221,9 +221,9 @@ class ReplicaGroup:
             raise
 
     def _take_part(self, spec: CollectiveSpec, input: torch.Tensor | OpmeshError) -> torch.Tensor:
-        context, outer = self._context, current_token.set(self._token)
+        outer = current_token.set(self._token)
         try:
             self._token.check()
-            return context.engine.collectives.run(context, self.device.name, spec, input)
+            return self._context.engine.collectives.run(self.device.name, spec, input)
         finally:
             current_token.reset(outer)

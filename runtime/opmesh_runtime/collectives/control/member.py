@@ -105,7 +105,7 @@ def _run_without_staging(call: MemberCall, slot: OrderingSlot | None, tensor: Te
             if not call.starts_over():
                 raise
         return _run_without_staging(call, slot, tensor)
-    if (formed := call.namespace.find_group(call.caller, spec)) is not None:
+    if (formed := call.namespace.find_group(spec)) is not None:
         negotiation.check_fit(call, formed)
     whole = tensor.detach().reshape(result_shape(spec, tensor.shape))
     return whole.clone(memory_format=torch.contiguous_format)
@@ -168,7 +168,7 @@ def fail(call: MemberCall, slot: OrderingSlot | None, error: OpmeshError) -> NoR
 
 def fail_in_advance(call: MemberCall, error: OpmeshError) -> None:
     """Has an instance fail that nobody may ever come to. It forms no group for that."""
-    formed = call.namespace.find_group(call.caller, call.spec)
+    formed = call.namespace.find_group(call.spec)
     if formed is not None:
         announce_failure(call, formed, _no_input(call, error), precaution=True)
 

@@ -18,7 +18,6 @@ from opmesh_runtime.base.promise import WAIT_SLICE, Promise, check_cancelled, cu
 from opmesh_runtime.collectives.control.backend import Gpu
 from opmesh_runtime.collectives.control.communicator import Communicator, FormedGroup
 from opmesh_runtime.collectives.control.namespace import Namespace
-from opmesh_runtime.collectives.control.process import Caller
 from opmesh_runtime.collectives.control.spec import timeout_of
 from opmesh_runtime.transport.link import Link
 
@@ -41,12 +40,10 @@ class MemberCall:
     Every wait is in slices, with `check` in between.
     """
 
-    def __init__(
-        self, namespace: Namespace, caller: Caller, device: str, spec: CollectiveSpec
-    ) -> None:
+    def __init__(self, namespace: Namespace, device: str, spec: CollectiveSpec) -> None:
         self.namespace = namespace
         self.process = namespace.process
-        self.caller = caller
+        self.caller = namespace.caller
         self.device = device
         self.spec = spec
         self.timeout = timeout_of(spec)
@@ -73,12 +70,12 @@ class MemberCall:
     @property
     def may_be_awaited(self) -> bool:
         """Whether others could still wait for it, after it has given up."""
-        return self.caller.id in self.namespace.callers and clock.now() < self.deadline
+        return self.namespace.closed is None and clock.now() < self.deadline
 
     def check(self) -> None:
         """Raises if the call must end: on a cancellation, an abort, a loss or a cut link."""
         check_cancelled()
-        if self.caller.id not in self.namespace.callers:
+        if self.namespace.closed is not None:
             raise CancelledError(f"{self.name} on {self.device} ended, as its context was closed.")
         if (abort := self.abort) is not None:
             raise abort
@@ -183,7 +180,7 @@ class MemberCall:
         """Retires its communicator, if it has one. With `breaks`, a user's group breaks too."""
         assert self.formed is not None
         breaks = breaks and not self.spec.private_keys
-        self.namespace.report_fault(self.caller, self.formed, error, self.communicator, breaks)
+        self.namespace.report_fault(self.formed, error, self.communicator, breaks)
 
     def timeout_error(self, awaited: str, breaks: bool = False) -> OpmeshError:
         """The error to raise at the deadline. With `breaks`, it is first reported as a fault."""
@@ -264,10 +261,10 @@ class OrderingQueues:
         self._lock = threading.Lock()  # Guards `_queues`, and each turn's `ended`.
         self._queues: dict[Hashable, deque[OrderingTurn]] = {}
 
-    def reserve(self, context: int, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
+    def reserve(self, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
         if not spec.ordering_token:
             return None
-        line = (context, device, spec.ordering_token)
+        line = (device, spec.ordering_token)
         slot = OrderingSlot(
             OrderingTurn(self, line), OrderingTurn(self, (line, spec.group_key, spec.instance_key))
         )

@@ -42,64 +42,51 @@ from opmesh_runtime.membership.view import ends_with
 
 
 class _GroupKey(NamedTuple):
-    context: int
     private: bool
     group: int
 
 
 class Namespace:
-    """One namespace's groups, communicators and leader, in one process. No method blocks."""
+    """A context's groups, communicators and leader, in one process. No method blocks."""
 
-    def __init__(self, name: str, process: LocalProcess) -> None:
-        self.name = name
+    def __init__(self, caller: Caller, process: LocalProcess) -> None:
+        self.caller, self.name = caller, caller.namespace
         self.process = process
-        self.epoch = random_id()
         self.leader = Leader(self._pass_on)
         self._forgotten: deque[_GroupKey] = deque()  # Finalizers append to it.
         # Guards changes of the fields below. The dicts are also read without it, one key at a time.
         self._lock = threading.Lock()
-        #: The open contexts. Waiting members poll it.
-        self.callers: dict[int, Caller] = {}
         self._groups: dict[_GroupKey, dict[int, FormedGroup]] = {}  # Then by era.
         self._endpoints: dict[int, Endpoint] = {}  # Of the groups' live members, by incarnation.
         # Retired ones stay, so that a response that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
         # How many instances those have that were released before any response named them here.
         self._released: dict[int, int] = {}
-        self._closed: OpmeshError | None = None
+        #: Why it has closed. Waiting members poll it.
+        self.closed: OpmeshError | None = None
 
-    def enter(self, caller: Caller) -> None:
-        with self._lock:
-            self.callers[caller.id] = caller
-
-    def exit(self, caller: Caller) -> None:
-        with self._lock:
-            self.callers.pop(caller.id, None)
-            for key in [key for key in self._groups if key.context == caller.id]:
-                del self._groups[key]
-
-    def find_group(self, caller: Caller, spec: CollectiveSpec) -> FormedGroup | None:
+    def find_group(self, spec: CollectiveSpec) -> FormedGroup | None:
         """The group that the spec names, or None if it has yet to be joined."""
-        known = self._groups.get(_key(caller, spec), {}).get(spec.era)
+        known = self._groups.get(_key(spec), {}).get(spec.era)
         return None if known is None or known.forms_anew else known
 
-    def forget(self, context: int, group_key: int) -> None:
-        self._forgotten.append(_GroupKey(context, True, group_key))
+    def forget(self, group_key: int) -> None:
+        self._forgotten.append(_GroupKey(True, group_key))
 
-    def supersede(self, caller: Caller, spec: CollectiveSpec) -> None:
+    def supersede(self, spec: CollectiveSpec) -> None:
         """Before a group forms anew: other clients that still use the old one must not wait."""
-        if spec.private_keys or self.name == f"{caller.id:x}":
+        if spec.private_keys or self.name == f"{self.caller.id:x}":
             return
-        for era, old in self._groups.get(_key(caller, spec), {}).items():
+        for era, old in self._groups.get(_key(spec), {}).items():
             if era < spec.era and old.error is None:
                 error = AbortedError(
                     f"Group {spec.group_key} is forming anew, because a client of the namespace "
                     f"{self.name!r} has called om.collective.reset(). Call it in every client."
                 )
-                self.report_fault(caller, old, error, communicator=0, breaks=True)
+                self.report_fault(old, error, communicator=0, breaks=True)
 
-    def joined(self, caller: Caller, spec: CollectiveSpec, group: Group) -> FormedGroup:
-        key = _key(caller, spec)
+    def joined(self, spec: CollectiveSpec, group: Group) -> FormedGroup:
+        key = _key(spec)
         with self._lock:
             self._drop_forgotten()
             eras = self._groups.get(key, {})
@@ -126,13 +113,13 @@ class Namespace:
                 processes, backend = formed.processes, None
                 # Whatever rules out connecting also ends the member's wait.
                 lost = formed.lost or any(map(self.process.is_lost, processes.values()))
-                if self._closed is None and not lost:
+                if self.closed is None and not lost:
                     peers = list(processes.values())
                     backend = self.process.connect(self.name, identity, peers, response.ring, hub)
                 communicator = Communicator(identity, frozenset(processes), backend, hub)
                 self._communicators[identity] = communicator
                 if backend is None:
-                    communicator.retire(self._closed or OpmeshError("a member was lost"))
+                    communicator.retire(self.closed or OpmeshError("a member was lost"))
             communicator, others = self._communicators[identity], [*self._communicators.values()]
             instances = self._released.pop(identity, None)
         if instances is not None:
@@ -141,12 +128,7 @@ class Namespace:
         return communicator
 
     def report_fault(
-        self,
-        caller: Caller,
-        formed: FormedGroup,
-        error: OpmeshError,
-        communicator: int,
-        breaks: bool,
+        self, formed: FormedGroup, error: OpmeshError, communicator: int, breaks: bool
     ) -> None:
         retirement = Retirement(
             communicator=communicator,
@@ -156,7 +138,7 @@ class Namespace:
             reporter=self.process.endpoint.task,
         )
         if not formed.leads and formed.lost is None:
-            tell(caller, formed.leader, CollectiveControl(retirement=retirement))
+            tell(self.caller, formed.leader, CollectiveControl(retirement=retirement))
         self.retire(retirement)
 
     def retire(self, retirement: Retirement) -> None:
@@ -200,15 +182,11 @@ class Namespace:
                 communicator.retire(member_lost("The collective", task, reason))
 
     def report(self) -> list[GroupReport]:
-        """The groups of each context's present era."""
+        """The groups of the present era."""
+        era = self.caller.eras.state.current
         with self._lock:
             self._drop_forgotten()
-            groups = [
-                eras[era]
-                for key, eras in self._groups.items()
-                if (caller := self.callers.get(key.context))
-                and (era := caller.eras.state.current) in eras
-            ]
+            groups = [eras[era] for eras in self._groups.values() if era in eras]
         reports = []
         for formed in groups:
             group, fault = formed.group, None
@@ -221,8 +199,7 @@ class Namespace:
 
     def close(self, error: OpmeshError) -> None:
         with self._lock:
-            self._closed = error
-            self.callers.clear()
+            self.closed = error
             self._groups.clear()
             communicators, self._communicators = self._communicators, {}
         self.leader.close(error)
@@ -262,25 +239,20 @@ class Namespace:
 
     def _break(self, group: Group, error: OpmeshError) -> None:
         with self._lock:
-            for context in self.callers:
-                for known in self._groups.get(_GroupKey(context, False, group.key), {}).values():
-                    if known.group.id == group.id and not (known.error or known.lost):
-                        known.error = error
+            for known in self._groups.get(_GroupKey(False, group.key), {}).values():
+                if known.group.id == group.id and not (known.error or known.lost):
+                    known.error = error
 
     def _pass_on(self, notice: RetirementNotice) -> None:
-        with self._lock:
-            callers = list(self.callers.values())
         for endpoint in notice.processes:
             if endpoint.incarnation == self.process.incarnation:
                 self.retire(notice.retirement)
-                continue
-            # A worker can be reached through any context, but a client only through its own.
-            for caller in callers[-1:] if endpoint.address else callers:
-                tell(caller, endpoint, CollectiveControl(retirement=notice.retirement))
+            else:
+                tell(self.caller, endpoint, CollectiveControl(retirement=notice.retirement))
 
 
-def _key(caller: Caller, spec: CollectiveSpec) -> _GroupKey:
-    return _GroupKey(caller.id, spec.private_keys, spec.group_key)
+def _key(spec: CollectiveSpec) -> _GroupKey:
+    return _GroupKey(spec.private_keys, spec.group_key)
 
 
 class Leader:

@@ -32,11 +32,11 @@ from opmesh_runtime.collectives.protocol.formation import misfit_error
 
 def join(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
     """Returns the member's group. If it has to wait for that, it first calls `on_asked`."""
-    namespace, caller, spec = call.namespace, call.caller, call.spec
-    formed = namespace.find_group(caller, spec)
+    namespace, spec = call.namespace, call.spec
+    formed = namespace.find_group(spec)
     if formed is None:
-        namespace.supersede(caller, spec)
-        formed = namespace.joined(caller, spec, _form(call, on_asked))
+        namespace.supersede(spec)
+        formed = namespace.joined(spec, _form(call, on_asked))
     else:
         check_fit(call, formed)
     call.formed = formed
@@ -121,7 +121,7 @@ def _stay_joined(call: MemberCall, joined: Promise[Group], error: OpmeshError) -
 
     def answered(_: object) -> None:
         if joined.value is not None:
-            formed = call.namespace.joined(call.caller, call.spec, joined.value)
+            formed = call.namespace.joined(call.spec, joined.value)
             _announce_giving_up(call, formed, error)
         elif _met_an_outage(joined) and call.may_be_awaited:
             _stay_joined(call, call.process.rendezvous.join(_request(call)), error)
@@ -158,7 +158,6 @@ class AgreementRequest:
             instance_key=call.spec.instance_key,
             proposal=proposal,
             error=error,
-            epoch=call.namespace.epoch,
             is_source=call.spec.is_source,
             gpu="" if call.gpu is None else call.gpu.uuid,
             ring=call.spec.implementation == "ring",

@@ -31,7 +31,7 @@ from opmesh_runtime.transport.link import Link
 
 
 class LocalProcess:
-    """What the collectives of all namespaces in this process share."""
+    """This process, as its collectives see it."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ def tell(caller: Caller, endpoint: common_pb2.Endpoint, control: CollectiveContr
 class EraTracker:
     """Which of a context's collectives have been aborted, and how often they have been reset.
 
-    Each engine has its own for each context. News may come in any order, and more than once.
+    Each engine has its own. News may come in any order, and more than once.
     """
 
     def __init__(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Mapping
 
@@ -13,21 +12,15 @@ from torch import Tensor
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveControl, CollectiveSpec
 from opmesh_protos.v1.report_pb2 import EngineReport
+from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import kind_name
-from opmesh_runtime.base.errors import (
-    CancelledError,
-    InvalidArgumentError,
-    OpmeshError,
-    UnavailableError,
-)
-from opmesh_runtime.base.ids import RecentIds
+from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.promise import Promise, after_all, failed, resolved, run_blocking
 from opmesh_runtime.collectives.control import member
 from opmesh_runtime.collectives.control.backend import BackendFactory
 from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingQueues, OrderingSlot
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.process import Caller, LocalProcess
-from opmesh_runtime.collectives.control.rendezvous import GroupRegistry
 from opmesh_runtime.collectives.control.spec import validate
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.membership.directory import Directory
@@ -45,6 +38,7 @@ class Collectives:
 
     def __init__(
         self,
+        caller: Caller,
         endpoint: common_pb2.Endpoint,
         directory: Directory | None,
         make_backend: BackendFactory,
@@ -52,27 +46,21 @@ class Collectives:
         devices: Callable[[], Mapping[str, Device]] = dict,
     ) -> None:
         self._process = LocalProcess(endpoint, directory, make_backend, devices)
+        self._caller, self._namespace = caller, Namespace(caller, self._process)
         self._metrics = metrics
         self._queues = OrderingQueues()
         self._calls: set[MemberCall] = set()  # It has no lock, since each access is atomic.
-        # Guards changes of the fields below. `_namespaces` is also read without it, by key.
-        self._lock = threading.Lock()
-        self._namespaces: dict[str, Namespace] = {}
-        # A call that races with its context's end must not bring the namespace back.
-        self._ended = RecentIds()
-        self._closed = False
         self._unsubscribe = None if directory is None else directory.subscribe(self._task_lost)
 
-    def reserve(self, caller: Caller, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
+    def reserve(self, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
         """Takes a slot behind the collectives that share its ordering token, if it has one.
 
         Give the slot to `run`, or else `leave` it.
         """
-        return self._queues.reserve(caller.id, device, spec)
+        return self._queues.reserve(device, spec)
 
     def run(
         self,
-        caller: Caller,
         device: str,
         spec: CollectiveSpec,
         input: Tensor | OpmeshError,
@@ -83,8 +71,8 @@ class Collectives:
         Blocks until the collective ends, the current cancel token is cancelled, or Ctrl-C. If
         `input` is an error, the instance fails on every member, and here with that very error.
         """
-        if (recorder := caller.recorder) is None:
-            return self._run(caller, device, spec, input, slot)
+        if (recorder := self._caller.recorder) is None:
+            return self._run(device, spec, input, slot)
         with recorder.span(
             recorder.track or f"{short_device(device)} collectives",
             "collective",
@@ -95,11 +83,10 @@ class Collectives:
             group_size=spec.group_size,
             bytes=tensor_bytes(input),
         ):
-            return self._run(caller, device, spec, input, slot)
+            return self._run(device, spec, input, slot)
 
     def _run(
         self,
-        caller: Caller,
         device: str,
         spec: CollectiveSpec,
         input: Tensor | OpmeshError,
@@ -108,9 +95,9 @@ class Collectives:
         started = time.perf_counter()
         call = None
         try:
-            slot = slot or self.reserve(caller, device, spec)
+            slot = slot or self.reserve(device, spec)
             validate(spec, device)
-            call = MemberCall(self._namespace(caller), caller, device, spec)
+            call = MemberCall(self._open_namespace(), device, spec)
             self._calls.add(call)
             if isinstance(input, OpmeshError):
                 member.fail(call, slot, input)
@@ -132,28 +119,25 @@ class Collectives:
             self._metrics.succeeded(spec, time.perf_counter() - started, input.nbytes)
         return result
 
-    def fail_in_advance(
-        self, caller: Caller, device: str, spec: CollectiveSpec, error: OpmeshError
-    ) -> None:
+    def fail_in_advance(self, device: str, spec: CollectiveSpec, error: OpmeshError) -> None:
         """Has an instance that this member will not issue fail for any other that does.
 
         Nothing has failed yet, so nothing is counted. All members must be past the instances with
         lower keys that this one has failed in advance. Never blocks.
         """
-        member.fail_in_advance(MemberCall(self._namespace(caller), caller, device, spec), error)
+        member.fail_in_advance(MemberCall(self._open_namespace(), device, spec), error)
 
-    def forget(self, namespace: str, context: int, group_key: int) -> None:
+    def forget(self, group_key: int) -> None:
         """Drops the record of a group with private keys, which this process will not use again.
 
         It takes no lock, so a finalizer may call it.
         """
-        if (known := self._namespaces.get(namespace)) is not None:
-            known.forget(context, group_key)
+        self._namespace.forget(group_key)
 
-    def handle(self, caller: Caller, control: CollectiveControl) -> Promise[CollectiveAnswer]:
+    def handle(self, control: CollectiveControl) -> Promise[CollectiveAnswer]:
         """Takes a `collective_control` item from another process. Never blocks."""
         try:
-            namespace = self._namespace(caller)
+            namespace = self._open_namespace()
             match control.WhichOneof("kind"):
                 case "announcement":
                     self._check_leads(control)
@@ -171,9 +155,7 @@ class Collectives:
     def report(self, report: EngineReport) -> None:
         """Fills in `groups` and `waits`."""
         report.waits.extend(call.report() for call in self._calls.copy())
-        with self._lock:
-            namespaces = list(self._namespaces.values())
-        groups = [group for namespace in namespaces for group in namespace.report()]
+        groups = self._namespace.report()
         groups.sort(key=lambda group: group.HasField("error"))
         report.groups.extend(reversed(groups[-_GROUPS_REPORTED:]))
 
@@ -185,47 +167,21 @@ class Collectives:
         """
         after_all(list(self._process.withdrawing), callback)
 
-    def context_closed(self, caller: Caller) -> None:
-        """Ends the context's collectives. Its namespace goes with the last context in it."""
-        with self._lock:
-            self._ended.add(caller.id)
-            namespace = self._namespaces.get(caller.namespace)
-            if namespace is None:
-                return
-            namespace.exit(caller)
-            if namespace.callers:
-                return
-            del self._namespaces[caller.namespace]
-        namespace.close(self._closed_error())
-        if isinstance(self._process.rendezvous, GroupRegistry):
-            self._process.rendezvous.namespace_ended(caller.namespace)
-
     def close(self) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            namespaces, self._namespaces = self._namespaces, {}
+        """Ends the collectives that are under way, and refuses later ones."""
+        if self._namespace.closed is not None:
+            return
+        task = self._process.endpoint.task
+        error = CancelledError(f"The collective ended, because its context on {task} was closed.")
+        self._namespace.close(error)
         if self._unsubscribe is not None:
             self._unsubscribe()
-        task = self._process.endpoint.task
-        error = UnavailableError(f"The collective cannot go on, because {task} is stopping.", task)
-        for namespace in namespaces.values():
-            namespace.close(error)
         self._process.rendezvous.close(error)
 
-    def _namespace(self, caller: Caller) -> Namespace:
-        namespace = self._namespaces.get(caller.namespace)
-        if namespace is not None and caller.id in namespace.callers:
-            return namespace
-        with self._lock:
-            if self._closed or caller.id in self._ended:
-                raise self._closed_error()
-            if caller.namespace not in self._namespaces:
-                self._namespaces[caller.namespace] = Namespace(caller.namespace, self._process)
-            namespace = self._namespaces[caller.namespace]
-            namespace.enter(caller)
-            return namespace
+    def _open_namespace(self) -> Namespace:
+        if (error := self._namespace.closed) is not None:
+            raise error_codec.fresh(error)
+        return self._namespace
 
     def _check_leads(self, control: CollectiveControl) -> None:
         members = control.announcement.group.members
@@ -235,15 +191,8 @@ class Collectives:
                 "not lead. A group can hold the devices of workers and of one client."
             )
 
-    def _closed_error(self) -> OpmeshError:
-        task = self._process.endpoint.task
-        return CancelledError(f"The collective ended, because its context on {task} was closed.")
-
     def _task_lost(self, task: TaskInfo, reason: str) -> None:
-        with self._lock:
-            namespaces = list(self._namespaces.values())
-        for namespace in namespaces:
-            namespace.task_lost(task.name, task.incarnation, reason)
+        self._namespace.task_lost(task.name, task.incarnation, reason)
 
 
 class CollectiveMetrics:

@@ -26,7 +26,7 @@ from opmesh_runtime.base.collective_errors import (
     timed_out,
     who_said_what,
 )
-from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
 
 
 class AgreementResponse(NamedTuple):
@@ -70,7 +70,6 @@ class _CommunicatorKey(NamedTuple):
 class _CommunicatorRecord:
     id: int
     processes: list[common_pb2.Endpoint]
-    epochs: list[int]
     next_sequence: int = 0
 
 
@@ -180,24 +179,15 @@ class Agreement:
         if first.kind == CollectiveSpec.KIND_BROADCAST and len(sources) != 1:
             return [self._fail(instance, error_codec.to_proto(_wrong_sources(instance, sources)))]
 
-        processes, epochs = {}, {}
-        for member, announcement in zip(instance.group.members, announcements, strict=True):
-            endpoint = member.endpoint
-            processes[endpoint.incarnation] = endpoint
-            epochs[endpoint.incarnation] = announcement.epoch
+        processes = {each.endpoint.incarnation: each.endpoint for each in instance.group.members}
         ring, hubs = choose_path(announcements)
         gpus = tuple([announcements[hub].gpu for hub in hubs])
         key = _CommunicatorKey(tuple(processes), ring, gpus)
 
-        actions: list[Action] = []
         communicator = self._communicators.get(key)
-        if communicator is not None and communicator.epochs != list(epochs.values()):
-            error = error_codec.to_proto(AbortedError("another member closed its context"))
-            actions += self.retire(Retirement(communicator=communicator.id, error=error))
-            communicator = None
         if communicator is None:
             communicator = self._communicators[key] = _CommunicatorRecord(
-                self._next_id, list(processes.values()), list(epochs.values())
+                self._next_id, list(processes.values())
             )
             self._next_id += 1
 
@@ -209,7 +199,7 @@ class Agreement:
             ring=ring,
         )
         communicator.next_sequence += 1
-        return [*actions, AgreementResponse(self._release(instance), answer)]
+        return [AgreementResponse(self._release(instance), answer)]
 
     def _forget_precautions(self, latest: Announcement) -> None:
         for instance in self._all([latest.group.id]):

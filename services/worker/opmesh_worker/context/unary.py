@@ -58,10 +58,10 @@ def _remote_call(
 def _collective_reduce(
     engine: Engine, request: worker_pb2.CollectiveReduceRequest
 ) -> worker_pb2.CollectiveReduceResponse:
-    context, device = engine.context, engine.device(request.device)
+    device = engine.device(request.device)
     tensor = codec.decode(request.input)
     with _visit(device, "CollectiveReduce"):
-        result = engine.collectives.run(context, device.name, request.spec, device.adopt(tensor))
+        result = engine.collectives.run(device.name, request.spec, device.adopt(tensor))
     return worker_pb2.CollectiveReduceResponse(result=codec.Encoder().tensor(result))
 
 
@@ -101,7 +101,7 @@ def _run_published(
     args = [values.decode(value, argument) for value in request.args]
     kwargs = {name: values.decode(value, argument) for name, value in request.kwargs.items()}
     thread = threading.get_ident()
-    engine.running[thread] = request.function, device.name, 0, 0, thread, time.perf_counter()
+    engine.running[thread] = request.function, device.name, 0, thread, time.perf_counter()
     try:
         with engine.metrics.call_seconds.time():
             return function(*args, **kwargs)

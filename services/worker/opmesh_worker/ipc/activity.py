@@ -81,7 +81,7 @@ class ActivityReader:
             return b"" if self._file.closed else os.pread(self.fd, end - start, start)
 
 
-class ActivityWriter(dict[object, tuple[str, str, int, int, int, float]]):
+class ActivityWriter(dict[object, tuple[str, str, int, int, float]]):
     """The process's end: an engine's `running`, which also writes each call to the file."""
 
     def __init__(self, fd: int) -> None:
@@ -97,9 +97,9 @@ class ActivityWriter(dict[object, tuple[str, str, int, int, int, float]]):
         os.lseek(fd, _MAPPED_BYTES, os.SEEK_SET)
         faulthandler.register(STACKS_SIGNAL, fd, all_threads=True)
 
-    def __setitem__(self, key: object, call: tuple[str, str, int, int, int, float]) -> None:
+    def __setitem__(self, key: object, call: tuple[str, str, int, int, float]) -> None:
         dict.__setitem__(self, key, call)
-        name, device, _, _, thread, started = call
+        name, device, _, thread, started = call
         try:
             place = self._taken[key] = self._free.pop()
         except IndexError:

@@ -105,10 +105,10 @@ def test_closing_a_context_ends_its_waits_and_refuses_later_calls(devices):
     futures = [devices[0].start(ONES, 3, group=group) for group in (1, 2)]
     engine.await_announcements(1)
     engine.rig.await_joins(1)
-    engine.collectives.context_closed(engine)
+    engine.collectives.close()
     for future in [*futures, devices[0].start(ONES, 3)]:
         assert isinstance(future.exception(), errors.CancelledError)
-    assert engine.state is None
+    assert not engine.state._communicators
 
 
 EXIT_WITH_WORK_PENDING = """
@@ -123,7 +123,7 @@ workers[0].device().start(torch.ones(4), 2, instance=2, no_timeout=True)
 cluster.await_joins(1)
 workers[3].awake.clear()
 rig.start_all([workers[2].device(), workers[3].device()], [torch.ones(4)] * 2, group=3)
-rig.until(lambda: workers[2].state and workers[2].state._communicators)
+rig.until(lambda: workers[2].state._communicators)
 print("done")
 """
 

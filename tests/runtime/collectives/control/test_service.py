@@ -46,8 +46,7 @@ def test_fresh_group_keys_share_one_communicator_which_ends_with_the_context(rig
         reduce([worker.device() for worker in workers], [ONES] * 2, group=key)
     assert len(exit_guard.owners - before) == 2
     for worker in workers:
-        worker.collectives.context_closed(worker)
-        assert worker.state is None
+        worker.collectives.close()
     until(lambda: exit_guard.owners <= before)
 
 
@@ -59,16 +58,6 @@ def test_a_formed_group_needs_no_coordinator_but_a_new_one_does(rig, monkeypatch
     assert reduce(devices, [ONES] * 2)[0].tolist() == [2] * 4
     with pytest.raises(errors.UnavailableError, match="coordinator"):
         devices[0].run(ONES, 2, group=2)
-
-
-def test_a_shared_namespace_survives_one_process_closing_its_context(rig):
-    leader, follower = rig.worker(0), rig.worker(1)
-    devices = [leader.device(), follower.device()]
-    for engine in (follower, leader):
-        reduce(devices, [ONES] * 2)
-        engine.collectives.context_closed(engine)
-        engine.id += 1
-        assert reduce(devices, [ONES] * 2)[0].tolist() == [2] * 4
 
 
 def test_members_that_differ_on_the_size_both_fail(devices):
@@ -123,7 +112,7 @@ def test_malformed_controls_are_refused(rig):
     worker = rig.worker(0)
     group = {"members": [{"device": "d", "endpoint": worker.endpoint}]}
     for fields in [{}, {"announcement": {}}, {"announcement": {"group": group, "rank": 1}}]:
-        answer = worker.collectives.handle(worker, CollectiveControl(**fields))
+        answer = worker.collectives.handle(CollectiveControl(**fields))
         assert answer.error or answer.value.error.code == errors.InvalidArgumentError.code.value[0]
 
 

@@ -36,7 +36,7 @@ class Scenario:
         self.notices = []
         self._tickets = itertools.count(1)
 
-    def announce(self, group, rank, key=0, error=None, epoch=0, precaution=False, **proposal):
+    def announce(self, group, rank, key=0, error=None, precaution=False, **proposal):
         ticket = next(self._tickets)
         announcement = Announcement(
             ticket=ticket,
@@ -45,7 +45,6 @@ class Scenario:
             instance_key=key,
             proposal=Proposal(**{"op": "sum", "dtype": "float32", "shape": [4], **proposal}),
             error=error,
-            epoch=epoch,
             precaution=precaution,
         )
         self.apply(self.agreement.announce(announcement))
@@ -168,12 +167,6 @@ def test_a_retired_communicator_is_replaced(scenario):
     assert [process.task for process in notice.processes] == ["t0", "t1"]
     new = scenario.everyone(PAIR)
     assert (new.communicator != old, new.sequence) == (True, 0)
-
-
-def test_a_process_that_dropped_its_communicators_gets_new_ones(scenario):
-    old = scenario.everyone(PAIR).communicator
-    assert scenario.everyone(PAIR, epoch=1).communicator != old
-    assert [notice.retirement.communicator for notice in scenario.notices] == [old]
 
 
 def test_a_lost_task_fails_only_its_groups(scenario):
