@@ -12,6 +12,9 @@ import torch.distributed as dist
 
 import opmesh as om
 from opmesh._cluster.processes import environment
+from opmesh._session import process
+from opmesh_protos.v1 import worker_pb2
+from opmesh_runtime.base import clock
 from tests.other_client import OtherClient
 from tests.support import W0, W1, eventually, metric
 
@@ -183,3 +186,26 @@ def test_counters_keep_what_a_client_that_has_closed_has_counted(cluster):
     om.reset()
     eventually(lambda: not os.path.exists(f"/proc/{pid}"))
     assert metric(cluster, W0, "opmesh_call_duration_seconds_count") == before + 1
+
+
+def test_a_name_that_is_published_anew_outlasts_its_last_publisher(services, fresh, other):
+    def publish(kept):
+        om.connect(namespace="lingering")  # Its process outlasts its names by a moment.
+        om.publish("who", lambda: "theirs", device=W0)
+        return om.remote_call(os.getpid, target=W0)
+
+    om.connect(services.address, token=services.token)
+    pid, who = other.run(publish), om.lookup("who", device=W0)
+    assert who() == "theirs"
+    other.run(lambda _: om.reset())
+    eventually(lambda: not om.published(W0))
+    om.publish("who", lambda: "mine", device=W0)
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+    assert who() == "mine"
+
+
+def test_a_worker_that_is_first_used_during_a_pause_hears_of_it(cluster):
+    context = process.client().context
+    pause = worker_pb2.Pause(client=context.id, serial=1, seconds=60, namespace=context.namespace)
+    context.learn_pause(pause)
+    assert om.remote_call(lambda: [each[0] for each in clock.pauses()], target=W0) == [context.id]

@@ -86,7 +86,8 @@ class _Published(Function[Any]):
 
 def find(engine: Engine, device: str, name: str) -> Callable[..., Any]:
     """The function that this client or another has published there."""
-    if (function := engine.published.get((device, name))) is not None:
+    key = device, name
+    if (function := engine.published.get(key) or engine.looked_up.get(key)) is not None:
         return function
     owners = _owners(engine, device)
     # This process's own name is claimed a moment before it has a function.
@@ -94,9 +95,9 @@ def find(engine: Engine, device: str, name: str) -> Callable[..., Any]:
         raise not_published(device, name, owners)
     forward = functools.partial(_forward, owners[name], name)
     function = functools.partial(_serve, engine.context, engine.device(device), forward)
-    engine.published[device, name] = function
+    engine.looked_up[key] = function
     link = engine.context.link_to(owners[name])
-    link.ended.on_done(lambda _: engine.published.pop((device, name), None))
+    link.ended.on_done(lambda _: engine.looked_up.pop(key, None))
     return function
 
 

@@ -99,6 +99,7 @@ class Client:
                     link.send(worker_pb2.Item(seed=self.context.seed))
                 for id, serial, left in clock.pauses():
                     pause = worker_pb2.Pause(client=id, serial=serial, seconds=round(left))
+                    pause.namespace = self.context.namespace
                     link.send(worker_pb2.Item(pause=pause))
             self._peers = peers
             self._forget_heard_losses()

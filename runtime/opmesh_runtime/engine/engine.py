@@ -56,6 +56,7 @@ class Engine:
         #: Functions that any client may call, by device and name: this one's, and those of others
         #: that it has looked up. No lock: each access is atomic.
         self.published: dict[tuple[str, str], Callable[..., Any]] = {}
+        self.looked_up: dict[tuple[str, str], Callable[..., Any]] = {}
         #: None in a client, whose devices no other client can reach.
         self.publications: Publications | None = None
         #: Each running call's name, device, request, thread and `perf_counter` at its start,

@@ -128,6 +128,8 @@ class LinkRegistry:
     def serve(self, hello: worker_pb2.Hello) -> Link:
         """The link that a new stream is to carry."""
         from_client = hello.sender.task == LOCAL_TASK and bool(hello.link)
+        # Another client of the namespace dials the leader of a group that has its own device.
+        foreign = hello.context.id != self._context.id
         with self._lock:
             if self._end is not None:
                 raise error_codec.fresh(self._end)
@@ -140,13 +142,15 @@ class LinkRegistry:
                     self._context.engine.endpoint.task,
                 )
             summoned, new = None, False
-            if from_client and self._summoned and self._summoned[0].error is None:
+            if from_client and not foreign and self._summoned and self._summoned[0].error is None:
                 summoned, self._summoned = self._summoned, None
                 link = summoned[0]
             else:
                 link, new = self._add(hello.sender), True
+            if foreign:
+                link.peer.context = hello.context.id
             if from_client:
-                self._outgoing[self._context.id] = link
+                self._outgoing[hello.context.id] = link
             if hello.link:
                 self._served[hello.link] = link
             else:

@@ -24,7 +24,15 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import RecentIds
 from opmesh_runtime.base.promise import Promise, check_cancelled
 from opmesh_runtime.base.retry import Backoff
-from opmesh_runtime.membership.view import EXITS_ANNOUNCED, ClusterView, Loss, TaskInfo, lost_error
+from opmesh_runtime.membership.view import (
+    CRASHED,
+    EXITS_ANNOUNCED,
+    ClusterView,
+    Exits,
+    Loss,
+    TaskInfo,
+    lost_error,
+)
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.calls import ReconnectingStream, unary_call
 from opmesh_runtime.rpc.channel import open_channel
@@ -103,25 +111,29 @@ class Directory:
             self._refocus()
         self._wake()
 
-    def note_crash(self, endpoint: common_pb2.Endpoint, reason: str) -> None:
-        """Takes a worker's own word that a process has died, which needs no coordinator."""
+    def note_crash(self, incarnation: int, reason: str) -> None:
+        """Takes word that one of the context's processes has died, which needs no coordinator."""
+        if incarnation in self._lost:
+            return
+        losses: list[Loss] = []
         with self._updating:
-            info = self.view.tasks.get(endpoint.task)
-            if info is None or info.incarnation != endpoint.incarnation or not info.context:
-                return
-            self._crashes[info.supervisor] = self._crashes.get(info.supervisor, 0) + 1
-            self.latest_crash = info.incarnation
-            self._lost.add(info.incarnation)
+            for worker in self._workers.tasks.values():
+                known = self._crashes.get(worker.incarnation, 0)
+                for number in range(known, known + EXITS_ANNOUNCED):
+                    if worker.of_context(self._context, number).incarnation == incarnation:
+                        self._crashes[worker.incarnation] = number + 1
+                        losses = self._new_exits(worker, [Exits(self._context, number + 1, reason)])
             self._refocus()
-        self._announce([(info, reason)])
+        self._announce(losses)
         self._wake()
 
     def catch_up(self, version: int, crash: int) -> None:
-        """Makes sure of a view that has that server_def and that crash, unless nobody can tell."""
+        """Makes sure of a view that has that crash and, if anyone can tell, that server_def."""
         if self.view.version < version or (crash and crash not in self._lost):
             self.refresh()
-            with self._updating:
-                if crash:
+            if crash and crash not in self._lost:
+                self.note_crash(crash, f"{CRASHED} has ended")
+                with self._updating:  # Also if its worker has gone since.
                     self._lost.add(crash)
 
     def subscribe(self, on_lost: Callable[[TaskInfo, str], None]) -> Callable[[], None]:
@@ -251,7 +263,8 @@ class Directory:
                     crashes = self._crashes.pop(info.incarnation, 0)
                     self._lost.add(info.of_context(self._context, crashes).incarnation)
             for task in update.tasks:
-                losses += self._new_exits(self._workers.tasks[task.endpoint.task])
+                worker = self._workers.tasks[task.endpoint.task]
+                losses += self._new_exits(worker, worker.exits)
             self._refocus()
         self.mutual_tls, self._failure = update.mutual_tls, None
         self.liveness_timeout = update.liveness_timeout or LIVENESS_TIMEOUT
@@ -262,9 +275,9 @@ class Directory:
         if update.roll_call:
             threads.spawn(self.refresh, "opmesh-report")
 
-    def _new_exits(self, worker: TaskInfo) -> list[Loss]:
+    def _new_exits(self, worker: TaskInfo, exits: Iterable[Exits]) -> list[Loss]:
         losses = []
-        for context, ended, reason in worker.exits:
+        for context, ended, reason in exits:
             for number in range(ended)[-EXITS_ANNOUNCED:]:
                 info = worker.of_context(context, number)
                 if info.incarnation not in self._lost:

@@ -21,6 +21,7 @@ from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import crash_reason
@@ -39,6 +40,8 @@ _FIRST_CONTACT = 10.0
 # How long a worker whose gRPC has just answered gets to accept a socket.
 _SOCKET_SECONDS = 5.0
 _RETRY_PAUSE = 0.05
+# A worker that ends a stream shuts its socket down first. The reason follows within this time.
+_REASON_SECONDS = 0.2
 # After these, dialling again would not help.
 _FINAL = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -118,7 +121,7 @@ class _Stream:
                 refusal = error_codec.from_rpc(failure, link.peer.task, link.peer.task)
             if refusal is not None and (crash := crash_reason(refusal)):
                 # First, so that whoever hears of the crash and tries again finds the next process.
-                self._directory.note_crash(link.peer, crash)
+                self._directory.note_crash(link.peer.incarnation, crash)
             if refusal is not None:
                 link.end(refusal)
             return failure.details() or failure.code().name
@@ -151,7 +154,9 @@ class _Stream:
                 if end.error is not None:
                     link.end(end.error)
             except OSError:
-                if call.done():
+                over: Promise[object] = Promise()
+                call.add_done_callback(over.resolve)
+                if over.wait(_REASON_SECONDS):
                     next(call, None)  # It raises the worker's reason.
             return True
 

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import math
 import os
+import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -183,6 +184,9 @@ def _serve(given: FlagValues, runner: ServiceRunner) -> None:
         )
     )
     cleanup.callback(spawner.close)
+    # Each link takes four descriptors here, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     directory = Directory(str(settings.coordinator), service.credentials)
     cleanup.callback(directory.close)
     if not directory.try_connect(_CONNECT_SECONDS):

@@ -202,6 +202,7 @@ class _ContextServer:
             elif (connection := request.attached) is not None:
                 serve = functools.partial(self._serve_link, connection, message.secret)
                 threads.spawn(serve, "opmesh-link", may_wait=True)
+                request.answer(lambda: None)
 
     def _call(self, message: messages.UnaryCall) -> object:
         ended: Promise[None] = Promise()

@@ -104,13 +104,13 @@ class ControlSocket:
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
 
-    def tell(self, message: object, attached: socket.socket | None = None) -> None:
-        self._open(message, attached).close()
+    def tell(self, message: object) -> None:
+        self._open(message, None).close()
 
-    def ask(self, message: object) -> Any:
+    def ask(self, message: object, attached: socket.socket | None = None) -> Any:
         """Waits for the answer, under the current cancel token."""
         token = current_token.get()
-        with self._open(message, None) as line, on_cancel(token, line.shutdown):
+        with self._open(message, attached) as line, on_cancel(token, line.shutdown):
             try:
                 return pickle.loads(line.receive(_LARGEST_PICKLE))
             except Finished as end:

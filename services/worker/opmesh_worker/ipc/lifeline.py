@@ -18,5 +18,7 @@ def hold(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
     os.set_inheritable(pipe, True)
-    if select.select([pipe], [], [], 0)[0]:  # It has closed already.
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    if poller.poll(0):  # It has closed already.
         os.killpg(0, signal.SIGKILL)

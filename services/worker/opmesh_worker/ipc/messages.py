@@ -82,7 +82,7 @@ class Start:
 
 @dataclass(frozen=True)
 class ServeLink:
-    """Carry a link over the socket that comes with this. There is no answer."""
+    """Carry a link over the socket that comes with this. Answer at once, with None."""
 
     #: What a caller's own socket must show. None if the supervisor is at the other end.
     secret: bytes | None

@@ -22,7 +22,7 @@ from opmesh_worker.ipc.control import (
     receive_datagram,
     send_datagram,
 )
-from opmesh_worker.ipc.messages import Descriptors, Exit
+from opmesh_worker.ipc.messages import Descriptors, Exit, Start
 
 _KEPT_BYTES = 16 << 10
 _PIECE_BYTES = 64 << 10
@@ -48,6 +48,7 @@ class Child:
         self.written, self.printed, self.last_calls = b"", "", list[ActiveCall]()
         #: Answers its requests. Whoever gives it a context sets this first.
         self.on_request: Callable[[Any], object] = lambda message: None
+        self._started: Promise[None] = Promise()
         self._lock = threading.Lock()  # Guards `_questions`, and the closing of `_lifeline`.
         self._questions: dict[type, Promise[Any]] = {}
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
@@ -73,6 +74,14 @@ class Child:
             self._cleanup = undo.pop_all()
         threading.Thread(target=self._follow, name="opmesh-child", daemon=True).start()
 
+    def start(self, start: Start) -> None:
+        """Gives it its context. That must be its first request, so questions wait until then."""
+        try:
+            self.control.tell(start)
+        except OSError:  # It has died, or this process has no descriptor to spare.
+            self.kill()
+        self._started.resolve(None)
+
     def question(self, message: object) -> Promise[Any]:
         """Asks without waiting. A child that holds the GIL gets one of each kind, however long."""
         with self._lock:
@@ -81,6 +90,7 @@ class Child:
             answer = self._questions[type(message)] = Promise()
 
         def ask() -> None:
+            self._started.wait()
             try:
                 answer.resolve(self.control.ask(message))
             except OpmeshError as error:

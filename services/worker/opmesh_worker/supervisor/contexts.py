@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import logging
 import threading
 import time
@@ -102,6 +103,7 @@ class ContextTable:
         self.endpoint = endpoint
         self._resources = resources
         self._reporting = threading.Lock()  # Keeps reports of exits in order.
+        self._unreported = False  # Whether the last has failed. Any thread may set it.
         self._lock = threading.Lock()  # Guards the fields below, and the open contexts.
         self._open: dict[int, OpenContext] = {}
         self._ended: OrderedDict[int, _EndedContext] = OrderedDict()
@@ -153,7 +155,7 @@ class ContextTable:
     def process_of(self, context: OpenContext) -> ContextProcess:
         """Starts it if need be. It first waits for the context's project, if there is one."""
         id, project = context.description.id, Project()
-        if context.description.has_project and context.process is None:
+        if context.description.has_project:
             with self._lock:  # So that `release` comes after this.
                 self._check_open(id)
                 ready = self._resources.projects.ready(id)
@@ -168,7 +170,9 @@ class ContextTable:
                 child = self._resources.spawner.take()
                 process = ContextProcess(child, endpoint, context.description.client)
                 context.process = process
-            self._start(context, process, number, project)
+                self._resources.metrics.add(child)
+            # Under no RPC's token, since a child with half an order would be of use to nobody.
+            contextvars.Context().run(self._start, context, process, number, project)
         return process
 
     def process_at(self, target: common_pb2.Endpoint) -> ContextProcess:
@@ -208,6 +212,9 @@ class ContextTable:
             if process.stopped_seconds >= patience:
                 process.killed_because = f"was killed after it had been frozen for {patience:g} s"
                 process.child.kill()
+        if self._unreported:
+            self._unreported = False
+            threads.spawn(self.report_exits, "opmesh-report", may_wait=True)
 
     def close_context(self, id: int, reason: str) -> Promise[Path | None]:
         """Does not wait. The promise is its `_EndedContext.freed`."""
@@ -223,16 +230,18 @@ class ContextTable:
             self._end = error
         for id in self.ids():
             self._close(id, error, orderly)
-        for ended in list(self._ended.values()):
-            ended.freed.wait()
+        self._await_ended()
 
     def report_exits(self) -> None:
-        """Tells the coordinator, unless it is away. It is then told once it is back."""
+        """Tells the coordinator. If that is away, `tick` has it tried again."""
         directory = self._resources.directory
-        with self._reporting, contextlib.suppress(OpmeshError):
+        with self._reporting:
             exits = [each.to_proto() for each in list(self._exits.values())]
             request = coordinator_pb2.ReportExitsRequest(endpoint=self.endpoint, exits=exits)
-            directory.call(directory.stub.ReportExits, request, _NEWS_SECONDS)
+            try:
+                directory.call(directory.stub.ReportExits, request, _NEWS_SECONDS)
+            except OpmeshError:
+                self._unreported = True
 
     def _check_open(self, id: int) -> None:
         if self._end is not None:
@@ -254,10 +263,10 @@ class ContextTable:
     ) -> None:
         child, own = process.child, self._resources
         child.on_request = lambda message: self._answer(context, process, message)
-        own.metrics.add(child)
-        child.exited.on_done(
-            lambda _: threads.spawn(lambda: self._on_exit(context, process), "opmesh-exit")
-        )
+        on_exit = functools.partial(self._on_exit, context, process)
+        child.exited.on_done(lambda _: threads.spawn(on_exit, "opmesh-exit", may_wait=True))
+        if own.offer.exclusive:  # Its last owner has it until that has exited.
+            self._await_ended()
         cluster = own.directory.view.snapshot()
         start = messages.Start(
             self.endpoint,
@@ -268,9 +277,11 @@ class ContextTable:
             project,
             own.mutual_tls,
         )
-        # Under no RPC's token, since a child with half an order would be of use to nobody.
-        with contextlib.suppress(OSError):
-            contextvars.Context().run(child.control.tell, start)
+        child.start(start)
+
+    def _await_ended(self) -> None:
+        for ended in list(self._ended.values()):
+            ended.freed.wait()
 
     def _answer(self, context: OpenContext, process: ContextProcess, message: object) -> object:
         if isinstance(message, messages.ListPublished):

@@ -208,8 +208,9 @@ def _await_either(gone: Promise[None], token: CancelToken) -> None:
 def _hand_over(
     process: ContextProcess, token: CancelToken, connection: socket.socket, secret: bytes | None
 ) -> None:
+    """Waits for a receipt, since a process with too many open files never gets the socket."""
     try:
-        _under(token, process.child.control.tell, messages.ServeLink(secret), connection)
+        _under(token, process.child.control.ask, messages.ServeLink(secret), connection)
     except OSError:
         _under(token, _raise_why_gone, process)
 

@@ -1,0 +1,66 @@
+"""A client's process in rarer company: with no coordinator, and linked to another client."""
+
+import os
+import resource
+
+import pytest
+import torch
+
+import opmesh as om
+from opmesh._cluster.processes import environment
+from tests.other_client import OtherClient
+from tests.outages import loss_of
+from tests.support import W0, W1
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_function_finds_a_fresh_process_while_the_coordinator_is_away(fresh):
+    with om.local_cluster(workers=2) as cluster:
+        om.remote_call(abs, -1, target=W1)
+        cluster.kill("coordinator")
+        for _ in range(2):
+            assert loss_of(lambda: om.remote_call(os.abort, target=W0)) == W0
+        pid = om.remote_call(lambda: om.remote_call(os.getpid, target=W0), target=W1)
+        assert pid == om.remote_call(os.getpid, target=W0)
+
+
+def test_a_process_that_leads_another_clients_cpu_still_calls_back_its_own_client(fresh):
+    """The job's name comes before "localhost", so its device has rank 0."""
+    chief = "/job:chief/task:0"
+
+    def reduce(value):
+        return om.collective.all_reduce(torch.tensor([value]), 2, 7, 1, timeout=60)
+
+    def lead(kept):
+        om.connect(namespace="pair")
+        with om.device(chief):
+            kept.total = reduce(1)
+
+    def call_back(kept):
+        def ask_the_client():
+            return om.remote_call(os.getpid, target="/job:localhost")
+
+        return kept.total.item(), om.remote_call(ask_the_client, target=chief)
+
+    with om.local_cluster(workers=1) as cluster:
+        cluster.add_worker(job="chief")
+        variables = environment(cluster.token, 1) | {"OPMESH_ADDRESS": cluster.address}
+        this, other = OtherClient(variables), OtherClient(variables)
+        try:
+            this.run(lead)
+            assert other.run(lambda _: om.connect(namespace="pair") and reduce(10).item()) == 11
+            assert this.run(call_back) == (11, this.process.pid)
+        finally:
+            this.close()
+            other.close()
+
+
+def test_a_supervisor_may_open_as_many_files_as_the_system_lets_it(fresh):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
+    try:
+        with om.local_cluster(workers=1) as cluster:
+            assert resource.prlimit(cluster.pid(W0), resource.RLIMIT_NOFILE) == (hard, hard)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
