@@ -1,5 +1,7 @@
 """Results, metrics and large models through real kills, at the moments when each is at risk."""
 
+import os
+
 import pytest
 import torch
 import torchmetrics
@@ -123,15 +125,20 @@ def test_a_state_that_was_set_aside_is_taken_back_if_its_replacement_is_lost(fre
         assert fault.fired
 
 
-def test_a_replica_that_holds_the_gil_past_the_timeout_is_given_up(fresh, monkeypatch):
+@pytest.mark.parametrize("relayed", [False, True], ids=["direct", "relayed"])
+def test_a_replica_that_holds_the_gil_past_the_timeout_is_replaced(cluster, monkeypatch, relayed):
     def stuck():
-        return om.replica_context().replica_id and 7 ** (7**11)
+        return om.replica_context().replica_id == 1 and 7 ** (7**11)
 
     monkeypatch.setattr("opmesh._training.controller.watchdog._SILENCE", 1.0)
-    with om.local_cluster(workers=2) as cluster:
-        strategy = om.MirroredStrategy(timeout=1)
-        kept = strategy.replicate([1])
-        with pytest.raises(om.errors.DeadlineExceededError, match=r"(?s)task:1.*holds the GIL"):
-            strategy.reduce(strategy.run(stuck))
-        assert om.fetch(kept) == [1]
-        cluster.kill("/job:worker/task:1")
+    if relayed:
+        monkeypatch.setattr("opmesh_runtime.transport.route.health_name", lambda process: "nobody")
+    strategy = om.MirroredStrategy(timeout=1)
+    kept, before = strategy.replicate([1]), strategy.run(os.getpid).values
+    with pytest.raises(om.errors.DeadlineExceededError, match=r"(?s)task:1.*holds the GIL"):
+        strategy.reduce(strategy.run(stuck))
+    assert om.fetch(kept) == [1]
+    assert strategy.run(len, kept).values == [1, 1, 1]
+    after = strategy.run(os.getpid).values
+    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True]
+    assert not os.path.exists(f"/proc/{before[1]}")

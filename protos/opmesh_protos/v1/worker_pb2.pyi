@@ -105,6 +105,33 @@ class GetStacksResponse(google.protobuf.message.Message):
 global___GetStacksResponse = GetStacksResponse
 
 @typing.final
+class KillProcessRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: builtins.int
+    @property
+    def process(self) -> opmesh_protos.v1.common_pb2.Endpoint: ...
+    def __init__(
+        self,
+        *,
+        process: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["process", b"process"]) -> None: ...
+
+global___KillProcessRequest = KillProcessRequest
+
+@typing.final
+class KillProcessResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___KillProcessResponse = KillProcessResponse
+
+@typing.final
 class IdentifyRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

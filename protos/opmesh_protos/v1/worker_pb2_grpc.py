@@ -60,6 +60,11 @@ class WorkerStub(object):
                 request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.SerializeToString,
                 response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.FromString,
                 )
+        self.KillProcess = channel.unary_unary(
+                '/opmesh.v1.Worker/KillProcess',
+                request_serializer=opmesh__protos_dot_v1_dot_worker__pb2.KillProcessRequest.SerializeToString,
+                response_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.KillProcessResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -188,6 +193,17 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def KillProcess(self, request, context):
+        """Kills a context's process that is stuck. That counts as a crash, so another takes its place.
+
+        Order: overtakes the lanes. Blocking: until the process has ended.
+        Retry: safe, and a process that has ended is no error.
+        Status: UNAVAILABLE if the worker is not that process's `supervisor`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -235,6 +251,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetStacks,
                     request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.FromString,
                     response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.SerializeToString,
+            ),
+            'KillProcess': grpc.unary_unary_rpc_method_handler(
+                    servicer.KillProcess,
+                    request_deserializer=opmesh__protos_dot_v1_dot_worker__pb2.KillProcessRequest.FromString,
+                    response_serializer=opmesh__protos_dot_v1_dot_worker__pb2.KillProcessResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -396,5 +417,22 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Worker/GetStacks',
             opmesh__protos_dot_v1_dot_worker__pb2.GetStacksRequest.SerializeToString,
             opmesh__protos_dot_v1_dot_worker__pb2.GetStacksResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def KillProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opmesh.v1.Worker/KillProcess',
+            opmesh__protos_dot_v1_dot_worker__pb2.KillProcessRequest.SerializeToString,
+            opmesh__protos_dot_v1_dot_worker__pb2.KillProcessResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -80,6 +80,16 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
         link.end(UnavailableError(message, peer.task))
 
 
+def kill_peer(link: Link, directory: Directory, timeout: float) -> None:
+    """Has a worker kill the process at the other end. If it can, the link ends as in a crash."""
+    request = worker_pb2.KillProcessRequest(process=link.peer)
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(grpc.RpcError):
+        target = cleanup.enter_context(Route(link, directory, True, cleanup).target())
+        stub = worker_pb2_grpc.WorkerStub(target.channel)
+        stub.KillProcess(request, metadata=target.metadata, timeout=timeout)
+        link.ended.wait(timeout)
+
+
 def _unreachable(link: Link, hello: worker_pb2.Hello, reason: str, timeout: float) -> OpmeshError:
     task, here = short_task(link.peer.task), short_task(hello.sender.task)
     message = f"Cannot reach {task} at {link.peer.address} from {here} ({reason}). "

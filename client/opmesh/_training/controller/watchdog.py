@@ -31,6 +31,7 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.engine.report import RunningCall, running_calls
+from opmesh_runtime.transport.dialer import kill_peer
 
 _log = logging.getLogger("opmesh")
 
@@ -184,7 +185,10 @@ class _ReplicaProbe:
             with contextlib.suppress(OpmeshError):
                 self._ask(service.abort, self.status.number, data, timeout=math.inf)
         elif self.call.cancel(error) and not self._answers:
-            link = self.call.device.peer.link
+            peer = self.call.device.peer
+            link, directory = peer.link, peer.client.engine.directory
+            if link.peer.context and directory is not None:
+                kill_peer(link, directory, _ANSWER)
             why = "was given up, since it was stuck and did not answer."
             link.end(UnavailableError(f"{short_task(link.peer.task)} {why}", link.peer.task))
 

@@ -67,9 +67,15 @@ class ContextProcess:
     client: str
     #: Fails, once the process has ended, with what its callers are to hear.
     gone: Promise[None] = field(default_factory=Promise)
-    # The thread that ticks owns these: for how long it has been stopped, and why it was killed.
+    #: For how long it has been stopped. The thread that ticks owns this.
     stopped_seconds: float = 0.0
+    #: Any thread may set this, and any of their reasons is true.
     killed_because: str | None = None
+
+    def kill(self, because: str) -> None:
+        """It then counts as crashed."""
+        self.killed_because = because
+        self.child.kill()
 
 
 @dataclass(eq=False)
@@ -210,8 +216,7 @@ class ContextTable:
             stopped = proc.is_stopped(process.child.pid)
             process.stopped_seconds = process.stopped_seconds + seconds if stopped else 0.0
             if process.stopped_seconds >= patience:
-                process.killed_because = f"was killed after it had been frozen for {patience:g} s"
-                process.child.kill()
+                process.kill(f"was killed after it had been frozen for {patience:g} s")
         if self._unreported:
             self._unreported = False
             threads.spawn(self.report_exits, "opmesh-report", may_wait=True)

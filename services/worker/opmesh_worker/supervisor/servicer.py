@@ -47,6 +47,7 @@ class WorkerServicer:
             "CloseContext": self._close_context,
             "Identify": self._identify,
             "GetStacks": self._get_stacks,
+            "KillProcess": self._kill_process,
         }
         # The server's `RequestValidator` parses single requests. Streams of them stay bytes.
         serialize = methodcaller("SerializeToString")
@@ -170,6 +171,15 @@ class WorkerServicer:
     ) -> pb.GetStacksResponse:
         processes = inspection.stacks(self._supervisor.current(), request.context)
         return pb.GetStacksResponse(processes=processes)
+
+    def _kill_process(
+        self, request: pb.KillProcessRequest, rpc: grpc.ServicerContext
+    ) -> pb.KillProcessResponse:
+        for process in self._supervisor.for_incarnation(request.process.supervisor).processes():
+            if process.endpoint.incarnation == request.process.incarnation:
+                process.kill("was killed because it was stuck and did not answer")
+                _under(_token_of(rpc), process.gone.wait)
+        return pb.KillProcessResponse()
 
     def _devices(self, table: ContextTable) -> list[str]:
         task, kinds = table.endpoint.task, counts(self._offer.parts)
