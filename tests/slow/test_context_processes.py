@@ -1,5 +1,7 @@
-"""A client's process in rarer company: with no coordinator, and linked to another client."""
+"""A client's process with no coordinator, linked to another client, or among many open files."""
 
+import contextlib
+import logging
 import os
 import resource
 
@@ -8,6 +10,9 @@ import torch
 
 import opmesh as om
 from opmesh._cluster.processes import environment
+from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_worker.ipc.messages import Setup
+from opmesh_worker.supervisor.spawner import Spawner
 from tests.other_client import OtherClient
 from tests.outages import loss_of
 from tests.support import W0, W1
@@ -64,3 +69,15 @@ def test_a_supervisor_may_open_as_many_files_as_the_system_lets_it(fresh):
             assert resource.prlimit(cluster.pid(W0), resource.RLIMIT_NOFILE) == (hard, hard)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_template_can_start_under_a_supervisor_with_many_open_files():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as cleanup:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(1024):
+            cleanup.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        setup = Setup("127.0.0.1:1", Credentials(None), logging.INFO, False, (("CPU", 2),), 0)
+        spawner = cleanup.enter_context(contextlib.closing(Spawner(setup)))
+        assert len(spawner.discover().parts) == 2

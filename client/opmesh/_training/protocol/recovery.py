@@ -428,6 +428,7 @@ class RecoveryMachine(Generic[R, D]):
         if crash_reason(error_codec.from_proto(error)):
             pause = self.replicas.shun(device, now)
         fate = f"is left out for {pause:g} s, and the others go on"
+        fate = fate if pause else "is tried again, in a fresh process"
         fate = "cannot become a replica" if for_good else fate
         self.notices.append((f"{short_task(device.name)} {fate}: {why}", True))
 

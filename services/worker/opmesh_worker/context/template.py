@@ -73,8 +73,11 @@ class _Template:
 
     def serve(self) -> Descriptors:
         """Returns only in a child."""
+        poller = select.poll()  # A busy supervisor's descriptors are too high for `select`.
+        for fd in (self._requests.fileno(), self._woken):
+            poller.register(fd, select.POLLIN)
         while True:
-            ready = select.select([self._requests.fileno(), self._woken], [], [])[0]
+            ready = dict(poller.poll())
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 self._reap()
