@@ -59,6 +59,14 @@ _LAST_WORDS_SECONDS = 1.0
 _TERM_SECONDS = 1.0
 
 
+@functools.cache
+def prepare() -> tuple[PlainRegistry, EngineMetrics]:
+    """Does what the template can do once for all its children. Each counts in its own copy."""
+    own_versions()
+    registry = PlainRegistry()
+    return registry, EngineMetrics(registry)
+
+
 def run(setup: Setup, own: Descriptors, start: Start | None = None) -> NoReturn:
     """`start` is given to a process that has got it already, and has started afresh for it."""
     try:
@@ -132,11 +140,18 @@ class _ContextServer:
     def __init__(self, setup: Setup, control: ControlSocket, activity: ActivityWriter) -> None:
         self._control, self._activity = control, activity
         self._directory = Directory(setup.coordinator, setup.credentials)
-        self._registry = PlainRegistry()
-        self._metrics = EngineMetrics(self._registry)
+        self._registry, self._metrics = prepare()
         self._unary_calls: set[Promise[None]] = set()  # It has no lock: each access is atomic.
         self._draining: Promise[None] = Promise()
         self._closed, self._close = os.pipe()
+        log = self._log = LogFormatter("worker")
+        log.as_json, log.token = setup.log_as_json, setup.credentials.token
+        log.install()
+        log.set_level(setup.log_level)
+        output.capture(activity.note_printed)
+        process.is_worker = True
+        gate.take_over()
+        debugger.install()
 
     def offer(self, setup: Setup) -> messages.Offer:
         parts = discovery.offer(setup.devices, setup.first_gpu)
@@ -146,17 +161,9 @@ class _ContextServer:
     def start(self, setup: Setup, start: Start) -> None:
         worker, directory = start.worker, self._directory
         Path("/proc/self/comm").write_text("opmesh-client")  # For `top`. A fork has no other name.
-        log = LogFormatter("worker")
-        log.as_json, log.token = setup.log_as_json, setup.credentials.token
-        log.task = short_task(worker.task)
-        log.install()
-        log.set_level(setup.log_level)
+        self._log.task = short_task(worker.task)
         if start.project.folder is not None:
             sys.path.insert(0, str(start.project.folder))
-        output.capture(self._activity.note_printed)
-        process.is_worker = True
-        gate.take_over()
-        debugger.install()
         discovery.start(start.parts)
         directory.focus(start.context.id, {worker.incarnation: start.number})
         directory.apply(start.cluster)

@@ -19,6 +19,7 @@ import socket
 import sys
 from collections.abc import Iterable
 
+from opmesh_runtime.compat import finalizers
 from opmesh_runtime.tensors import allocator
 from opmesh_worker.ipc import lifeline
 from opmesh_worker.ipc.control import receive_datagram, send_datagram
@@ -43,7 +44,8 @@ def main() -> None:
     from opmesh_worker.context import main as child
 
     discovery.preload(setup.devices)
-    gc.freeze()
+    child.prepare()
+    _settle()
     own = _Template(socket.socket(fileno=requests)).serve()
     os.close(held)
     child.run(setup, own)
@@ -56,6 +58,12 @@ def _preload(modules: Iterable[str]) -> None:
         importlib.import_module(name)
     if not chosen:
         del os.environ[_FORK_SAFE_CHECK]
+    _settle()
+
+
+def _settle() -> None:
+    """Makes what exists now none of the children's business."""
+    finalizers.skip_at_exit()
     gc.freeze()  # Or each child's collector would copy every page that holds an object.
 
 
