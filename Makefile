@@ -24,7 +24,7 @@ PROTOS := $(wildcard protos/opmesh_protos/v1/*.proto)
 RELEASED_PROTOS := protos/released.binpb
 PROTOC = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
 
-.PHONY: help demo image test test-slow test-xla test-gpu test-deploy chaos fuzz lint format bench docs protos check-protos release-protos clean
+.PHONY: help bytecode demo image test test-slow test-xla test-gpu test-deploy chaos fuzz lint format bench docs protos check-protos release-protos clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
@@ -35,13 +35,13 @@ demo: .venv/.ready ## Train a classifier while a worker is killed and another jo
 image: ## Build the Docker image `opmesh`; IMAGE_ARGS="--build-arg CUDA=12.6" makes a variant
 	docker build $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) $(IMAGE_ARGS) --tag opmesh .
 
-test: .venv/.ready ## Run the tests, but for the slow ones
+test: .venv/.ready bytecode ## Run the tests, but for the slow ones
 	$(PYTEST) -m "not slow and not deploy and not xla and not gpu"
 
-test-slow: .venv/.ready ## Run the slow tests
+test-slow: .venv/.ready bytecode ## Run the slow tests
 	$(PYTEST) -m slow --no-loadscope-reorder --timeout 1800
 
-test-xla: .venv-xla/.ready ## Test XLA devices, which run on the CPU, and the oldest supported torch
+test-xla: .venv-xla/.ready bytecode ## Test XLA devices, which run on the CPU, and the oldest supported torch
 	$(XLA_PYTEST) -m "not slow" tests/xla $(CORE_TESTS)
 	TEST_DEVICE_TYPE=xla $(XLA_PYTEST) $(ON_XLA)
 
@@ -91,6 +91,10 @@ release-protos: check-protos ## At a release: make this protocol the one that la
 
 clean: ## Remove the environments
 	rm -rf .venv .venv-xla .venv-peers .venv-protoc
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile opmesh.
+bytecode:
+	@$(PYTHON) -m compileall -q client protos runtime services
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import ctypes
+import fcntl
 import itertools
 import math
 import os
@@ -151,14 +152,13 @@ def _add_now_and_late(total, folder):
     def late():
         while not (folder / "go").exists():
             time.sleep(0.01)
-        try:
+        with contextlib.suppress(om.errors.OpmeshError):
             total.assign_add(100)
             total.read_value().item()
-        except om.errors.OpmeshError:
-            (folder / "refused").touch()
 
     total.assign_add(1)
     om.async_wait()
+    fcntl.flock(os.open(folder / "alive", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
     threading.Thread(target=contextvars.copy_context().run, args=(late,), daemon=True).start()
     (folder / "started").touch()
     time.sleep(3600)
@@ -185,7 +185,8 @@ def check_loss_and_return(victim, outage, folder):
         reduce_once(survivors)
         (folder / "go").touch()
 
-    eventually((folder / "refused").exists)
+    with (folder / "alive").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Once its process has ended, in whatever container.
     eventually(lambda: om.check_alive(victim))
     assert om.remote_call(worker_pid, target=victim) == pid
     assert om.to(kept, victim).item() == 1

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from opmesh._cluster.launcher import ClusterLauncher, LaunchedService
 from opmesh_runtime.base.errors import DeadlineExceededError, OpmeshError, UnavailableError
+from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
@@ -220,9 +221,3 @@ class ServiceProcess:
             else:
                 time.sleep(0.001)  # The pipe may end well before the process does.
         return readiness.decode(line)
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -141,7 +141,14 @@ class ClientLoader(importlib.abc.InspectLoader):
             old = present.get(name)
             if value is old or value.data is None:
                 continue
-            new = value.load(self._move)
+            try:
+                new = value.load(self._move)
+            except Exception:
+                # Some do not load, such as an extension's class that names no module.
+                check_cancelled()
+                if self._ran is None or name not in variables:
+                    raise
+                continue  # It has the source's value.
             if not (_is_simple(new) and self._initial.get(name) == repr(new)):
                 variables[name] = new
             elif name in variables and isinstance(new, dict | list | set):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import signal
 from pathlib import Path
 
 
@@ -15,6 +16,14 @@ def resident_bytes(pid: int | str = "self") -> int:
 def is_stopped(pid: int) -> bool:
     """Whether a signal has stopped it. A debugger's stop does not count."""
     return _stat(pid)[:1] == [b"T"]
+
+
+def describe_exit(code: int) -> str:
+    """A clause, for a code as `subprocess` gives it."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((f"{each.name}, " for each in signal.Signals if each == -code), "")
+    return f"was ended by signal {-code} ({name}{signal.strsignal(-code)})"
 
 
 def _stat(pid: int | str) -> list[bytes]:

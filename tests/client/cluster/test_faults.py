@@ -106,13 +106,13 @@ def forked_child(run):
 
 def test_a_killed_worker_ends_all_that_waits_for_it_and_comes_back_on_its_port(cluster):
     @contextlib.contextmanager
-    def survivor():
+    def with_a_fork():
         # Unlike a data loader's child, this one does not notice that its parent has died.
         with forked_child(lambda function: om.remote_call(function, target=W1)) as child:
             yield
-            assert not gone(child)
+            eventually(lambda: gone(child))
 
-    check_kill_and_restart(cluster.workers[W1].process.kill, cluster.restart, survivor)
+    check_kill_and_restart(cluster.workers[W1].process.kill, cluster.restart, with_a_fork)
 
 
 def test_a_reduction_does_not_wait_for_the_new_process_of_a_member_that_was_lost(cluster):

@@ -34,7 +34,7 @@ def stage(tmp_path_factory):
 
 def start(stage, workers, *flags):
     coordinator = stage.service(*COORDINATOR, *flags).wait_ready()
-    joining = ("worker", f"--coordinator={coordinator.address}")
+    joining = ("worker", f"--coordinator={coordinator.address}", "--metrics-port=0")
     started = [stage.service(*joining, **stage.identity.variables()) for _ in range(workers)]
     coordinator.workers = [worker.wait_ready() for worker in started]
     return coordinator

@@ -89,12 +89,12 @@ def test_modules_that_the_client_never_imported(write, tmp_path):
         space__deep__leaf="LEAF = 1",
         marked="\ufeffTEXT = 'é'".encode(),
         latin="# coding: latin-1\nTEXT = 'é'".encode("latin-1"),
-        colorsys="MINE = True",
+        tabnanny="MINE = True",
         unused="SECRET = 1",
     )
 
     def body(computed):
-        import colorsys
+        import tabnanny
 
         import helpers
         import latin
@@ -106,7 +106,7 @@ def test_modules_that_the_client_never_imported(write, tmp_path):
         assert helpers.__loader__.__module__.startswith("opmesh") and str(tmp_path) not in sys.path
         assert [each.name for each in pkgutil.iter_modules(pkg.__path__)] == ["a", "b", "d"]
         assert "return x * SCALE" in inspect.getsource(helpers.scale)
-        found = helpers.scale(2), pkg.A, pkg.b.C, leaf.LEAF, marked.TEXT, latin.TEXT, colorsys.MINE
+        found = helpers.scale(2), pkg.A, pkg.b.C, leaf.LEAF, marked.TEXT, latin.TEXT, tabnanny.MINE
         return found, sorted(modules.held)
 
     found, sent = on_worker(body, "helpers")
@@ -430,6 +430,18 @@ def test_while_the_client_is_importing_the_module(write):
         after.callback(release.set)
         eventually(entered.is_set)
         assert on_worker(lambda: __import__("slow").LAST) == 2
+
+
+def test_a_global_whose_pickle_does_not_load_takes_the_sources_value(write):
+    write(reading="from safetensors import safe_open\nLIMIT = 1")
+    load("reading").LIMIT = 2
+
+    def body():
+        import reading
+
+        return reading.LIMIT, reading.safe_open is __import__("safetensors").safe_open
+
+    assert on_worker(body) == (2, True)
 
 
 def test_a_librarys_optional_imports_ask_the_client_once(write, monkeypatch):

@@ -311,7 +311,7 @@ def test_it_needs_servers_and_the_scheduler_needs_it(services, fresh):
     om.reset()
     om.connect(services.address, token=services.token)
     with pytest.raises(om.errors.FailedPreconditionError, match="--job ps"):
-        om.ParameterServerStrategy()
+        om.ParameterServerStrategy().variable(0)
 
 
 def test_a_checkpoint_moves_between_replicas_servers_and_local_objects(processes, fresh, tmp_path):

@@ -23,4 +23,4 @@ def test_a_collection_at_that_moment_does_not_deadlock_the_process():
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=60, check=True
     )
-    assert done.stdout == "frame_of True\n"
+    assert done.stdout == "all_frames True\n"

@@ -42,6 +42,7 @@ def cluster(count, silent=(), lost=()):
 def wait(status, index, stage, members=None, seconds=1, namespace="n", context=1, **spec):
     size = len(members["members"]) if members else 3
     status.reports[index].waits.add(
+        incarnation=endpoint(index)["incarnation"],
         namespace=namespace,
         context=context,
         device=device(index),

@@ -22,7 +22,7 @@ from opmesh._cluster.containers import sweep
 from opmesh._cluster.containers.engine import DockerEngine, check_runnable, confinement, explained
 from opmesh._cluster.containers.outputs import copy_out
 from opmesh._cluster.launcher import LOOPBACK, ClusterLauncher, LaunchedService
-from opmesh._cluster.processes import START_SECONDS, describe_exit, service_variables, without_tls
+from opmesh._cluster.processes import START_SECONDS, service_variables, without_tls
 from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
@@ -31,6 +31,7 @@ from opmesh_runtime.base.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
+from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.rpc.address import Address

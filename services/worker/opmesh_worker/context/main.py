@@ -29,6 +29,7 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.compat import grpc_channels
 from opmesh_runtime.compat.dynamo import SLOW_IMPORTS
 from opmesh_runtime.devices import cuda, discovery
 from opmesh_runtime.engine.engine import Engine
@@ -60,11 +61,15 @@ _TERM_SECONDS = 1.0
 
 
 @functools.cache
-def prepare() -> tuple[PlainRegistry, EngineMetrics]:
-    """Does what the template can do once for all its children. Each counts in its own copy."""
+def prepare(setup: Setup) -> tuple[LogFormatter, PlainRegistry, EngineMetrics]:
+    """Does what the template can do once for all its children. Each has its own copy of it."""
     own_versions()
-    registry = PlainRegistry()
-    return registry, EngineMetrics(registry)
+    grpc_channels.preload()
+    log, registry = LogFormatter("worker"), PlainRegistry()
+    log.as_json, log.token = setup.log_as_json, setup.credentials.token
+    log.install()
+    log.set_level(setup.log_level)
+    return log, registry, EngineMetrics(registry)
 
 
 def run(setup: Setup, own: Descriptors, start: Start | None = None) -> NoReturn:
@@ -140,14 +145,10 @@ class _ContextServer:
     def __init__(self, setup: Setup, control: ControlSocket, activity: ActivityWriter) -> None:
         self._control, self._activity = control, activity
         self._directory = Directory(setup.coordinator, setup.credentials)
-        self._registry, self._metrics = prepare()
+        self._log, self._registry, self._metrics = prepare(setup)
         self._unary_calls: set[Promise[None]] = set()  # It has no lock: each access is atomic.
         self._draining: Promise[None] = Promise()
         self._closed, self._close = os.pipe()
-        log = self._log = LogFormatter("worker")
-        log.as_json, log.token = setup.log_as_json, setup.credentials.token
-        log.install()
-        log.set_level(setup.log_level)
         output.capture(activity.note_printed)
         process.is_worker = True
         gate.take_over()

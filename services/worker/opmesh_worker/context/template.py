@@ -44,7 +44,7 @@ def main() -> None:
     from opmesh_worker.context import main as child
 
     discovery.preload(setup.devices)
-    child.prepare()
+    child.prepare(setup)
     _settle()
     own = _Template(socket.socket(fileno=requests)).serve()
     os.close(held)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 
+from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.membership.view import CRASHED
 from opmesh_worker.supervisor.child import Child
 
@@ -21,7 +22,8 @@ def describe(child: Child, cause: str | None) -> str:
     """A clause, and then its last output. `cause` says why the supervisor killed it, if it did."""
     assert child.exited.value is not None
     code, peak_bytes = child.exited.value
-    clause = f"{CRASHED} {cause or _how(code)}"
+    how = cause or ("has ended" if code is None else describe_exit(code))
+    clause = f"{CRASHED} {how}"
     if child.last_calls:
         clause += f" while running {' '.join(child.last_calls[0].name.split())}"
     if peak_bytes:
@@ -31,15 +33,6 @@ def describe(child: Child, cause: str | None) -> str:
     written = child.written.decode(errors="replace").splitlines()
     lines = _last(child.printed.splitlines()) + _last([x for x in written if not _NOISE.match(x)])
     return "\n".join([clause, "Its last output:", *lines] if lines else [clause])
-
-
-def _how(code: int | None) -> str:
-    if code is None:
-        return "has ended"
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((f"{each.name}, " for each in signal.Signals if each == -code), "")
-    return f"was killed by signal {-code} ({name}{signal.strsignal(-code)})"
 
 
 def _last(lines: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import OpmeshError, ResourceExhaustedError, UnavailableError
+from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.base.promise import Promise
 from opmesh_worker.ipc import messages
 from opmesh_worker.ipc.control import datagram_pair, send_datagram
@@ -67,9 +68,11 @@ class Spawner:
         try:
             offer: messages.Offer = child.control.ask(messages.Discover())
         except OSError:
-            child.exited.wait()
+            code = child.exited.result().code
+            how = describe_exit(self._template.process.wait() if code is None else code)
             raise UnavailableError(
-                "It could not load PyTorch, or find its devices. What it printed is above."
+                f"The process that loads PyTorch and finds the devices {how}. "
+                "Anything that it printed is above."
             ) from None
         finally:
             child.kill()

@@ -1,15 +1,13 @@
 """One run through the main faults. `tests/slow/test_recovery.py` has the rest."""
 
 import gc
-import os
-import signal
 import weakref
 
 import pytest
 
 import opmesh as om
 from tests.client.training.faults import check_training_through_kills
-from tests.stopping import worker_pid
+from tests.stopping import kill_own_worker, worker_pid
 from tests.support import W1, eventually
 
 
@@ -25,7 +23,7 @@ def test_training_is_exact_through_kills_around_the_reduction_and_a_join(
 def test_the_client_keeps_nothing_of_a_replica_that_was_lost_and_replaced(fresh):
     def die_on(pid):
         if worker_pid() == pid:
-            os.kill(pid, signal.SIGKILL)
+            kill_own_worker()
 
     def is_forgotten():
         gc.collect()
