@@ -12,7 +12,7 @@ import opmesh as om
 from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.devices import xla_runtime
 from tests.gpu.probes import need_gpus
-from tests.support import DEVICE_TYPE, ON_CPUS
+from tests.support import DEVICE_TYPE, ON_CPUS, warm_up
 
 # The fixtures that lead to `services`, though some only ask for it as they run.
 _ON_WORKERS = {"services", "pair", "devices", "strategy"}
@@ -56,6 +56,7 @@ def services():
             pytest.skip("torch_xla is not installed: run `make test-xla`")
         os.environ["PJRT_DEVICE"] = "CPU"
     processes = ProcessLauncher(workers=3, devices=f"{DEVICE_TYPE.lower()}:1")
+    warm_up(processes)
     yield processes
     processes.close()
 

@@ -1,6 +1,7 @@
 """Names and probes that many tests use."""
 
 import os
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -45,6 +46,26 @@ def eventually(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def warm_up(launcher):
+    """Has each worker's template import the compiler, as it would after the first test to train.
+
+    Otherwise that test and the next would import it too, on every worker.
+    """
+
+    def on_each(function):
+        with om.connect(launcher.address, token=launcher.token):
+            tasks = [name for name in om.list_devices() if "localhost" not in name]
+            return [om.remote_call(function, target=task) for task in tasks]
+
+    def pretend():
+        sys.modules.setdefault("torch._dynamo", None)
+
+    om.reset()
+    on_each(pretend)
+    while not all(on_each(lambda: "torch._dynamo" in sys.modules)):
+        time.sleep(0.5)
 
 
 def metrics_page(cluster, task):

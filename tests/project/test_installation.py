@@ -44,7 +44,9 @@ def wheel(source):
 
 
 @pytest.mark.parametrize(
-    "package", [wheel, lambda source: f"git+file://{source}"], ids=["wheel", "git"]
+    "package",
+    [wheel, pytest.param(lambda source: f"git+file://{source}", marks=pytest.mark.slow)],
+    ids=["wheel", "git"],
 )
 def test_opmesh_run_runs_a_users_script(package, source, tmp_path):
     environment, home = tmp_path / "environment", tmp_path / "home"

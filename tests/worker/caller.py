@@ -1,8 +1,8 @@
 """Calls real services that run under a memory cap, with whatever bytes a test gives it."""
 
-import random
 import re
 import resource
+import secrets
 from pathlib import Path
 
 import grpc
@@ -74,7 +74,7 @@ class Caller:
 
 
 def new_context(**fields):
-    return Context(id=random.getrandbits(62) + 1, **fields)
+    return Context(id=secrets.randbits(62) + 1, **fields)
 
 
 def frame(*items):

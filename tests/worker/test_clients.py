@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import secrets
 import sys
 
 import numpy as np
@@ -147,7 +148,7 @@ def reduce_on(task, value, instance_key):
 def test_a_client_takes_over_a_closed_ones_place_in_a_shared_group(
     services, fresh, other, mine, theirs
 ):
-    namespace = f"shared-{random.getrandbits(32)}"
+    namespace = f"shared-{secrets.token_hex(8)}"
     om.connect(services.address, token=services.token, namespace=namespace)
     for turn in range(2):
         total = reduce_on(mine, 1, turn)
@@ -166,7 +167,7 @@ def test_a_crash_breaks_a_shared_group_until_it_is_reset(services, fresh, other)
         total = reduce_on(W0, 1, key)
         return other.run(lambda _: reduce_on(W1, 10, key).item()), total.item()
 
-    namespace = f"shared-{random.getrandbits(32)}"
+    namespace = f"shared-{secrets.token_hex(8)}"
     om.connect(services.address, token=services.token, namespace=namespace)
     other.run(connect, namespace)
     assert both(1) == (11, 11)

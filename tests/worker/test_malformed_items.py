@@ -147,6 +147,7 @@ def test_a_breach_ends_its_stream_and_no_other(caller, name):
     assert list(bystander) == []
 
 
+@pytest.mark.slow
 def test_too_many_lanes_end_their_stream(tmp_path):
     """With no cap, since the scheduler decides how many threads it takes to close them."""
     lanes = frame(*(pb.Item(lane=2 + n, open_lane={}) for n in range(limits.MAX_LANES)))

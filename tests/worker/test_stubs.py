@@ -1,6 +1,6 @@
 """The worker's RPCs, driven with the generated stubs alone: no opmesh client, and no torch."""
 
-import random
+import secrets
 import struct
 
 import grpc
@@ -33,7 +33,7 @@ def workers(services, auth):
 
 @pytest.fixture
 def context(workers, auth):
-    context = common_pb2.Context(id=random.getrandbits(62) + 1)
+    context = common_pb2.Context(id=secrets.randbits(62) + 1)
     for worker in workers:
         worker.OpenContext(pb.OpenContextRequest(context=context), **auth)
     yield context

@@ -265,13 +265,11 @@ class Dispatcher:
         elif not worker.lost or self._client.closed:
             self._fail(call, outcome)
         elif not call.settled.done:
-            self._survive_loss(call, worker.device)
+            self._survive_loss(call, worker.device, worker.device.peer.link.error or outcome)
 
-    def _survive_loss(self, call: ScheduledCall, device: PeerDevice) -> None:
+    def _survive_loss(self, call: ScheduledCall, device: PeerDevice, loss: OpmeshError) -> None:
         """Has the call run again, unless it seems to be what ends its processes."""
-        loss, task = device.peer.link.error, device.peer.link.peer.task
-        assert loss is not None
-        crash = crash_reason(loss)
+        task, crash = device.peer.link.peer.task, crash_reason(loss)
         crashed = crash is not None
         planned = device.peer.leaving and not crashed
         if call.resource is not None:  # The process that comes next makes it anew.

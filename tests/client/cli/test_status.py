@@ -47,6 +47,7 @@ def test_status_shows_who_is_waiting_for_whom(cluster, shell):
     assert reduce_on(W1, 2).tolist() == second.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 def test_status_shows_the_stacks_of_long_calls(cluster, shell):
     def spin():
         while True:

@@ -166,6 +166,7 @@ def test_cancelling_a_member_that_waits_alone_leaves_its_keys_free(devices):
     assert works(pair, instance=2)
 
 
+@pytest.mark.slow
 def test_a_killed_member_is_named_and_the_rest_go_on(fresh):
     with om.local_cluster(workers=3) as cluster:
         devices = [full(W0), full(W1), full(W2)]

@@ -422,7 +422,9 @@ def test_while_the_client_is_importing_the_module(write):
     )
     assert load("calling").RESULT == 1
     gates, entered, release, pid = load("gates"), threading.Event(), threading.Event(), os.getpid()
-    gates.wait = lambda: os.getpid() != pid or (entered.set(), release.wait())
+    # With globals of its own. Those of this file would lead to every test that has been collected.
+    variables = {"os": os, "pid": pid, "entered": entered, "release": release}
+    gates.wait = eval("lambda: os.getpid() != pid or (entered.set(), release.wait())", variables)
     importer = threading.Thread(target=load, args=["slow"])
     importer.start()
     with contextlib.ExitStack() as after:

@@ -1,19 +1,30 @@
-"""One cluster for each file, since starting tasks is what costs."""
+"""One cluster for all these files, since starting tasks is what costs."""
 
+import contextlib
 import threading
 
 import pytest
 
 import opmesh as om
 from opmesh._cluster.processes import ProcessLauncher
-from tests.support import eventually
+from tests.client.parameter_server.training import PS0, PS1, WORKERS
+from tests.support import eventually, warm_up
+
+
+@pytest.fixture(scope="session")
+def _launcher():
+    with contextlib.closing(ProcessLauncher(workers=3, ps=2)) as launcher:
+        warm_up(launcher)
+        yield launcher
 
 
 @pytest.fixture(scope="module")
-def processes():
-    processes = ProcessLauncher(workers=3, ps=2)
-    yield processes
-    processes.close()
+def processes(_launcher):
+    """With every task that an earlier file has killed started again."""
+    for task in (*WORKERS, PS0, PS1):
+        if _launcher._find(task).how_it_ended():
+            _launcher.restart(task)
+    return _launcher
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import opmesh as om
 from tests.client.checkpoint.test_resuming import check_accumulation
 
 
-@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("sync", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_it_resumes_in_an_accumulation(strategy, tmp_path, sync):
     check_accumulation(tmp_path, strategy, sync)
 

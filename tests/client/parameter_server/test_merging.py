@@ -108,7 +108,7 @@ def test_running_statistics_are_one_functions_estimate(strategy, scheduler):
     assert om.fetch(handle).running_var == local.running_var
 
 
-@pytest.mark.parametrize("method", ["update", "forward"])
+@pytest.mark.parametrize("method", ["update", pytest.param("forward", marks=pytest.mark.slow)])
 def test_metrics_cover_every_function(strategy, scheduler, method):
     def measure(metrics, pair):
         guess, truth = pair

@@ -270,7 +270,8 @@ def test_a_call_that_may_have_reached_only_some_replicas_is_issued_again():
     assert cluster.fetch() == (0,)
 
 
-def test_every_run_is_applied_exactly_once_under_random_schedules():
-    met = search(range(4000))
+@pytest.mark.parametrize("count", [1000, pytest.param(4000, marks=pytest.mark.slow)])
+def test_every_run_is_applied_exactly_once_under_random_schedules(count):
+    met = search(range(count))
     faults = ("loss", "join", "departure", "cut", "outage", "refusal", "Ctrl-C")
-    assert min(met[kind] for kind in (*faults, "failed step", "lost answer")) > 100, met
+    assert min(met[kind] for kind in (*faults, "failed step", "lost answer")) > count / 40, met
