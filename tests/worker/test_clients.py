@@ -132,7 +132,9 @@ def test_another_clients_published_function_works_like_ones_own(cluster, other, 
     with pytest.raises(om.errors.AlreadyExistsError):
         om.publish("scale", abs, device=W0)
 
-    with pytest.raises(om.errors.NotFoundError, match=r"no longer published.*SIGSEGV"):
+    with pytest.raises(
+        om.errors.NotFoundError, match=r"no longer published.*running segfault.*\)\.$"
+    ):
         om.lookup("segfault", device=W0)()
     assert (om.published(W0), result["y"].tolist()) == ([], [3, 12])
     om.publish("scale", lambda *_: "mine", device=W0)

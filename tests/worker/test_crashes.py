@@ -21,6 +21,7 @@ from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.transport import route
 from tests.client.training import oracle
 from tests.coordinator.harness import gone
+from tests.stopping import worker_pid
 from tests.support import W0, W1, eventually
 
 
@@ -116,7 +117,36 @@ def test_a_run_that_always_crashes_a_replica_is_given_up_with_the_cause(cluster)
     model = strategy.replicate(torch.nn.Linear(1, 1))
     with pytest.raises(om.errors.UnavailableError, match=r"3 losses in a row.*SIGSEGV"):
         strategy.run(step, model).values  # noqa: B018
-    assert strategy.run(lambda model: 1, model).values == [1, 1, 1]
+    assert strategy.run(lambda model: 1, model).values.count(1) >= 2
+
+
+def test_training_goes_on_without_a_worker_on_which_every_run_crashes(cluster, caplog):
+    def step(model, opt, batch):
+        if worker_pid() == too_small:
+            segfault()
+        return oracle.step(model, opt, batch)
+
+    too_small, data = cluster.pid(W1), oracle.batches(6, 5, 7)
+    objects, strategy = oracle.with_sgd(oracle.network()), om.MirroredStrategy()
+    handles = strategy.replicate(*objects)
+    for batch in strategy.distribute(data):
+        strategy.run(step, *handles, batch)
+    (expected, _), _ = oracle.train_here(oracle.step, objects, data)
+    oracle.assert_same_model(om.fetch(handles[0]), expected)
+    assert "left out for 30 s" in caplog.text
+
+
+def test_a_row_that_crashes_whoever_gets_it_fails_its_run_and_spares_the_model(cluster):
+    def step(model, batch):
+        if batch[0].isnan().any():
+            segfault()
+
+    strategy, net = om.MirroredStrategy(), torch.nn.Linear(1, 1)
+    model = strategy.replicate(net)
+    (batch,) = strategy.distribute([[torch.tensor([0.0, 0, 0, 0, 0, torch.nan])]])
+    with pytest.raises(om.errors.UnavailableError, match="3 losses in a row"):
+        strategy.run(step, model, batch).values  # noqa: B018
+    oracle.assert_same_model(om.fetch(model), net)
 
 
 def test_a_program_of_stubs_hears_of_a_crash_too(cluster):
@@ -166,3 +196,26 @@ def test_a_process_that_holds_the_gil_ends_with_its_context(services, fresh, tmp
         eventually((tmp_path / "holding").exists)
         raise EOFError  # So that closing does not wait.
     eventually(lambda: gone(process))
+
+
+def test_closing_does_not_wait_for_a_cancelled_call_that_holds_the_gil(
+    cluster, tmp_path, monkeypatch, caplog
+):
+    def hold():
+        (tmp_path / "holding").touch()
+        ctypes.PyDLL(None).sleep(1000)
+
+    monkeypatch.setattr("opmesh._session.process._WARN_AFTER_SECONDS", 0.1)
+    process, manager = (
+        psutil.Process(om.remote_call(os.getpid, target=W0)),
+        om.CancellationManager(),
+    )
+    with om.device(W0):
+        future = manager.cancelable(hold).submit()
+    eventually((tmp_path / "holding").exists)
+    manager.cancel()
+    with pytest.raises(om.errors.CancelledError):
+        future.result()
+    om.reset()
+    eventually(lambda: gone(process))
+    assert "stuck in a call that was cancelled" in caplog.text

@@ -156,7 +156,7 @@ def _process_row(process: ProcessSummary) -> Sequence[str]:
     running = [f"{each.name} for {_seconds(each.running)}" for each in process.functions]
     state = listing(running) or _NOTHING
     if not process.answered:
-        state += " (no answer: it holds the GIL, or is stopped)"
+        state += " (no answer: it holds the GIL, or is stopped. See `opmesh stack`.)"
     return process.task, process.context, str(process.pid), size(process.bytes), state
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from typing import Any
 
@@ -86,8 +87,11 @@ def _advice(error: ImportError, call: Invocation) -> str:
 def _suggest_working_dir(exception: Any, call: Invocation) -> list[str]:
     """Says so in the system's own error. For one that a program wrote, gives a line to show."""
     advice = "To send it the client's files, pass working_dir= to om.connect and use relative paths"
-    if call.context.description.has_project:
-        advice += ". That sends what was there on connecting, but not .env or what git ignores"
+    if user_code.working_dir is not None:
+        advice = (
+            "Its copy of working_dir has what was there on connecting, but not .env or what git "
+            f"ignores. Its current directory is {os.getcwd()}"
+        )
     where = short_task(call.context.engine.endpoint.task)
     if exception.filename is None or not isinstance(exception.strerror, str):
         return [f"This ran on {where}. {advice}."]

@@ -51,8 +51,12 @@ _Ask = Callable[[str | None], Any]
 
 def install(context: Context) -> None:
     """For the process of one context. It asks the client nothing until a body imports."""
-    if folder := os.environ.pop(user_code.WORKING_DIR_VARIABLE, None):
-        user_code.working_dir = os.fsdecode(unquote_to_bytes(folder)), os.getcwd()
+    if folders := os.environ.pop(user_code.WORKING_DIR_VARIABLE, None):
+        root, *inside = (os.fsdecode(unquote_to_bytes(each)) for each in folders.split(":"))
+        user_code.working_dir = root, os.getcwd()
+        # For processes that a function spawns, which have no link to ask the client on.
+        copies = (os.path.abspath(os.path.relpath(each, root)) for each in inside)
+        sys.path[:0] = filter(os.path.isdir, copies)
     user_code.class_prefix = os.urandom(8).hex()  # Other clients' processes inherit the same.
     finder = ClientFinder(lambda name: _ask_client(context, name))
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)

@@ -14,6 +14,7 @@ from opmesh._execution.body import BodyContext, current_body
 from opmesh._execution.default_device import body_scope
 from opmesh._functions.calls import Call
 from opmesh._functions.function import Function, remote_call
+from opmesh._functions.serialized import SerializedFunction
 from opmesh._session.ambient import current_client, home_name
 from opmesh._session.user_code import for_another_client
 from opmesh._tensor import moves, scope
@@ -26,7 +27,7 @@ from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.engine import Engine
 from opmesh_runtime.engine.invocation import users_code
-from opmesh_runtime.membership.view import crash_reason
+from opmesh_runtime.membership.view import CLIENT_CLOSED, crash_reason
 from opmesh_runtime.tensors.raw import fingerprint
 from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
@@ -148,15 +149,18 @@ def _forward(owner: common_pb2.Endpoint, name: str, /, *args: Any, **kwargs: Any
     given, plain = _tensors((args, kwargs)), tree_map(_plain, (args, kwargs))
     outer = for_another_client.set(True)
     try:
-        call = Function(_call_for_another)._prepare((name, *plain), {}, device)
+        serialized = SerializedFunction(_call_for_another, name, reused=False, users_code=True)
+        call = Call(serialized, (name, *plain), {}, device)
         result, written = tree_map(_plain, call.run_outside_lanes(math.inf))
     except OpmeshError:
         if (error := device.peer.link.error) is None:
             raise
         # Not as a lost task, which this client would take for a loss of its own.
+        # Its last output is its own client's business.
+        how = (crash_reason(error) or CLIENT_CLOSED).splitlines()[0]
         raise NotFoundError(
             f"{name!r} is no longer published on {device.name}, because its publisher's process "
-            f"has ended. {crash_reason(error) or ''}".rstrip()
+            f"has ended ({how})."
         ) from None
     finally:
         for_another_client.reset(outer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote
@@ -62,8 +63,12 @@ class ProjectSource:
 
     @property
     def own_variables(self) -> dict[str, str]:
-        """What opmesh adds to `env`, so that a module's `__file__` can lead into the copy."""
-        return {WORKING_DIR_VARIABLE: quote(bytes(self._folder))} if self._folder else {}
+        """What opmesh adds to `env`, so that `__file__` and `sys.path` can lead into the copy."""
+        if self._folder is None:
+            return {}
+        paths = (Path(entry).resolve() for entry in sys.path if isinstance(entry, str))
+        inside = [path for path in paths if self._folder in path.parents]
+        return {WORKING_DIR_VARIABLE: ":".join(quote(bytes(p)) for p in (self._folder, *inside))}
 
     def check_same_as(self, present: ProjectSource, address: str) -> None:
         """For a second `connect`. What that leaves out stays as it is."""

@@ -177,6 +177,8 @@ class Client:
         request = peer.link.request(item)
         self.context.notices.add(request)
         request.on_done(self.context.notices.discard)
+        peer.unwanted.update(numbers := (request.id, item.cancel.request))
+        request.on_done(lambda _: peer.unwanted.difference_update(numbers))
 
     def wait_for_notices(self) -> None:
         """Call it before work that reaches engines by other links: functions and collectives."""

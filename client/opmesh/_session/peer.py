@@ -52,6 +52,9 @@ class Peer:
         # Finalizers append to these two without the lock.
         self.dropped: deque[tuple[int, Storage]] = deque()
         self.dropped_lanes: deque[Lane] = deque()
+        #: The requests of cancellations and reports that it has not confirmed, and of the calls
+        #: that those cancel. No lock: each access is atomic.
+        self.unwanted: set[int] = set()
         self._devices: dict[str, PeerDevice] = {}
         #: Whether it is a worker that has yet to be given any work.
         self.unused = bool(link.peer.address)

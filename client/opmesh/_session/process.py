@@ -128,7 +128,13 @@ def _finish(closing: Client) -> list[common_pb2.Error]:
     requests = [peer.link.request(worker_pb2.Item(sync=worker_pb2.Sync())) for peer in peers]
     for peer, request in zip(peers, requests, strict=True):
         if not clock.wait(request, _WARN_AFTER_SECONDS):
-            _log.warning("Waiting for work on %s to finish. Ctrl-C drops it.", peer.link.peer.task)
+            task = peer.link.peer.task
+            if peer.unwanted and peer.link.unanswered() <= {request.id, *peer.unwanted}:
+                _log.warning(
+                    "%s is stuck in a call that was cancelled, and is not waited for.", task
+                )
+                continue
+            _log.warning("Waiting for work on %s to finish. Ctrl-C drops it.", task)
             request.wait()
     lost = [lane for lane, at in list(closing.lost_calls.items()) if lane.heard < at]
     losses = [error_codec.to_proto(lane.peer.link.error) for lane in lost if lane.peer.link.error]

@@ -61,8 +61,17 @@ def all_stacks(engine: Engine) -> str:
     for thread, frame in sorted(all_frames().items(), key=lambda each: each[0] not in calls):
         if thread != threading.get_ident():
             title = f"Thread {names.get(thread, hex(thread))}{calls.get(thread, '')}"
-            stacks.setdefault("".join(traceback.format_stack(frame)), []).append(title)
+            stacks.setdefault(_whole_stack(frame), []).append(title)
     return "\n".join(f"{'; '.join(titles)}:\n{stack}" for stack, titles in stacks.items())
+
+
+def _whole_stack(innermost: FrameType) -> str:
+    """Without the frames that every thread of opmesh begins with, nor opmesh's source lines."""
+    frames = list(traceback.walk_stack(innermost))[::-1]
+    frames = list(itertools.dropwhile(lambda f: _module(f) in _WAITING_MODULES, frames)) or frames
+    stack = traceback.StackSummary.extract(iter(frames))
+    texts = zip(frames, map(stack.format_frame_summary, stack), strict=True)
+    return "".join(text.splitlines(True)[0] if _is_own(frame) else text for frame, text in texts)
 
 
 class RunningCall(NamedTuple):

@@ -115,6 +115,11 @@ class Link:
         request.fail(self.error)
         return request
 
+    def unanswered(self) -> set[int]:
+        """The numbers of the requests that have had no reply."""
+        with self.outbox.lock:
+            return set(self._requests)
+
     def reply(self, request: int, reply: worker_pb2.Reply | None = None) -> None:
         if request:
             self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), True)

@@ -1,6 +1,7 @@
 """`working_dir`, `env` and `pip` on real workers."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import signal
@@ -229,3 +230,23 @@ def test_a_worker_killed_while_installing_takes_pip_along_and_spoils_nothing(tmp
             eventually(lambda: builder.status() == psutil.STATUS_ZOMBIE)
         cluster.restart(W0)
         assert on(W0, lambda: __import__("mine").VERSION) == "1.0"
+
+
+@pytest.mark.slow
+def test_a_crash_hides_variables_and_a_spawned_process_has_the_clients_path(
+    services, tmp_path, monkeypatch
+):
+    def import_in_a_spawned_process():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(eval, ["__import__('nested').VALUE"])
+
+    def log_in():
+        print("logging in with", os.environ["KEY"])
+        os._exit(1)
+
+    write(tmp_path, {"src/nested.py": "VALUE = 7"})
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    with connect(services, working_dir=tmp_path, env={"KEY": "hunter-2"}):
+        assert on(W0, import_in_a_spawned_process) == 7
+        with pytest.raises(om.errors.UnavailableError, match=r"logging in with \$\{KEY\}$"):
+            om.remote_call(log_in, target=W0)

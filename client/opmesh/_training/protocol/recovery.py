@@ -122,6 +122,7 @@ class RecoveryMachine(Generic[R, D]):
         # The run that has stopped training, and its error if running it again would not mend that.
         self._stopped: tuple[R, Error | None] | None = None
         self._after_failure = False  # Whether a run has failed since the last reconfiguration.
+        self._crashed_in: dict[str, int] = {}  # By device, the run in which it last crashed.
         self._quorum_deadline: float | None = None
         self._change = _Reconfiguration[D](0, None, 0.0, False, [])
 
@@ -360,11 +361,29 @@ class RecoveryMachine(Generic[R, D]):
             fate = "was lost" if lost else "has left"
             line = f"The replica on {short_task(device.name)} {fate}. The others go on."
             if device in replicas.lost and (crash := crash_reason(replicas.lost[device])):
-                if device in replicas.joining and (pause := replicas.shun(device, now)):
+                if pause := self._pause_after_crash(device, devices, now):
                     line += f" It is left out for {pause:g} s."
                 line += f" The cause: {crash}"
             self.notices.append((line, lost))
         replicas.remove(devices)
+
+    def _pause_after_crash(self, device: D, gone: list[D], now: float) -> float:
+        """For how long its successors are left out, since its worker may be what is at fault.
+
+        So may the run, which would then crash the replica that gets these rows. That is risked only
+        while another would still have the state.
+        """
+        replicas = self.replicas
+        if device in replicas.joining:
+            return replicas.shun(device, now)
+        if self._stopped is None:
+            return 0.0
+        run = self._stopped[0]
+        holders = [d for d in replicas.members if d not in gone and d not in replicas.joining]
+        can_spare = len(set(map(task_of, holders))) > 1 and len(holders) >= self.policy.min_replicas
+        again = self._crashed_in.get(device.name) == run.number
+        self._crashed_in[device.name] = run.number
+        return replicas.shun(device, now, again=True) if again and can_spare else 0.0
 
     def _reconfigure(self, now: float) -> AskCoordinator | Reconfigure[D] | None:
         change, replicas = self._change, self.replicas

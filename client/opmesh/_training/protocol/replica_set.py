@@ -46,8 +46,8 @@ class ReplicaSet(Generic[D]):
         #: The task of the latest member that was lost.
         self.last_lost: str | None = None
         self._excluded: dict[D, tuple[float, float]] = {}  # For how long, and until when.
-        # The same by name, for devices whose process has crashed before it had the state. Each
-        # fresh one is another device, and would hold up the others again.
+        # The same by name, for devices whose processes keep crashing. Each fresh one is another
+        # device, and would hold up the others again.
         self._shunned: dict[str, tuple[float, float]] = {}
 
     def on_parting(self, device: D, error: OpmeshError, *, lost: bool, draining: bool) -> None:
@@ -97,9 +97,9 @@ class ReplicaSet(Generic[D]):
         self.remove([device])
         return pause
 
-    def shun(self, device: D, now: float) -> float:
+    def shun(self, device: D, now: float, again: bool = False) -> float:
         """Returns for how many seconds its successors are not tried. The first time, that is 0."""
-        last = self._shunned.get(device.name)
+        last = self._shunned.get(device.name, (0.0, now) if again else None)
         pause = 0.0 if last is None else min(max(2 * last[0], _FIRST_PAUSE), _LONGEST_PAUSE)
         self._shunned[device.name] = pause, now + pause
         return pause

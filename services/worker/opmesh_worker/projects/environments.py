@@ -146,10 +146,15 @@ class PipEnvironment:
         with log.open("rb") as file:
             start = file.seek(max(0, log.stat().st_size - _BYTES_READ))
             text = file.read().decode(errors="replace")
-        for name, value in sorted(self._env.items(), key=lambda item: -len(item[1])):
-            if len(value) >= _SHORTEST_SECRET:
-                text = text.replace(value, f"${{{name}}}")
-        return text.splitlines()[bool(start) :][-_LINES_SHOWN:]
+        return hide_values(text, self._env).splitlines()[bool(start) :][-_LINES_SHOWN:]
+
+
+def hide_values(text: str, env: Mapping[str, str]) -> str:
+    """Puts each variable's name in the place of its value, which may be a secret."""
+    for name, value in sorted(env.items(), key=lambda item: -len(item[1])):
+        if len(value) >= _SHORTEST_SECRET and not name.startswith("_OPMESH_"):
+            text = text.replace(value, f"${{{name}}}")
+    return text
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -65,6 +65,7 @@ class ContextProcess:
     child: Child
     endpoint: common_pb2.Endpoint
     client: str
+    project: Project
     #: Fails, once the process has ended, with what its callers are to hear.
     gone: Promise[None] = field(default_factory=Promise)
     #: For how long it has been stopped. The thread that ticks owns this.
@@ -174,11 +175,11 @@ class ContextTable:
                 self._check_hardware_is_free()
                 endpoint = process_endpoint(self.endpoint, id, number := context.crashes)
                 child = self._resources.spawner.take()
-                process = ContextProcess(child, endpoint, context.description.client)
+                process = ContextProcess(child, endpoint, context.description.client, project)
                 context.process = process
                 self._resources.metrics.add(child)
             # Under no RPC's token, since a child with half an order would be of use to nobody.
-            contextvars.Context().run(self._start, context, process, number, project)
+            contextvars.Context().run(self._start, context, process, number)
         return process
 
     def process_at(self, target: common_pb2.Endpoint) -> ContextProcess:
@@ -263,9 +264,7 @@ class ContextTable:
                 f"Wait for that to end, use another worker, or run `opmesh evict {owner}`."
             )
 
-    def _start(
-        self, context: OpenContext, process: ContextProcess, number: int, project: Project
-    ) -> None:
+    def _start(self, context: OpenContext, process: ContextProcess, number: int) -> None:
         child, own = process.child, self._resources
         child.on_request = lambda message: self._answer(context, process, message)
         on_exit = functools.partial(self._on_exit, context, process)
@@ -279,7 +278,7 @@ class ContextTable:
             number,
             cluster,
             own.offer.parts,
-            project,
+            process.project,
             own.mutual_tls,
         )
         child.start(start)
@@ -313,7 +312,7 @@ class ContextTable:
             directory.refresh(_NEWS_SECONDS)
         if directory.is_lost(self.endpoint.incarnation):
             return
-        reason = crashes.describe(process.child, process.killed_because)
+        reason = crashes.describe(process.child, process.killed_because, process.project.env)
         with self._lock:
             if context.process is not process:
                 return

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import signal
+from collections.abc import Mapping
 
 from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.membership.view import CRASHED
+from opmesh_worker.projects import hide_values
 from opmesh_worker.supervisor.child import Child
 
 # With the rest of the message, these fit in a gRPC status.
@@ -18,7 +20,7 @@ _NOISE = re.compile(
 )
 
 
-def describe(child: Child, cause: str | None) -> str:
+def describe(child: Child, cause: str | None, env: Mapping[str, str]) -> str:
     """A clause, and then its last output. `cause` says why the supervisor killed it, if it did."""
     assert child.exited.value is not None
     code, peak_bytes = child.exited.value
@@ -30,8 +32,10 @@ def describe(child: Child, cause: str | None) -> str:
         clause += f", having held up to {peak_bytes >> 20} MiB of memory"
     if code == -signal.SIGKILL and cause is None:
         clause += "; that is how the system ends a process when memory runs out"
-    written = child.written.decode(errors="replace").splitlines()
-    lines = _last(child.printed.splitlines()) + _last([x for x in written if not _NOISE.match(x)])
+    printed, written = child.printed, child.written.decode(errors="replace")
+    printed, written = (hide_values(text, env) for text in (printed, written))
+    lines = _last(printed.splitlines())
+    lines += _last([line for line in written.splitlines() if not _NOISE.match(line)])
     return "\n".join([clause, "Its last output:", *lines] if lines else [clause])
 
 
