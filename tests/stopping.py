@@ -22,6 +22,7 @@ def ending(cluster, pid):
 
 def worker_pid():
     """For a function's body: its supervisor's id, which is what `cluster.pid` gives."""
+    assert Path("/proc/self/comm").read_text() == "opmesh-client\n", "This is not on a worker."
     template = Path(f"/proc/{os.getppid()}/stat").read_text()
     return int(template.rpartition(")")[2].split()[1])
 

@@ -1,10 +1,10 @@
-"""Registering again needs the GIL, so a restarted coordinator has to tell busy from gone."""
+"""A worker registers again with a restarted coordinator, whatever its functions are doing."""
 
 import pytest
 import torch
 
 import opmesh as om
-from tests.outages import frozen, hold_the_gil, loss_of
+from tests.outages import frozen_whole, hold_the_gil, loss_of
 from tests.stopping import worker_pid
 from tests.support import W0, W1, eventually
 
@@ -25,7 +25,7 @@ def test_a_restarted_coordinator_waits_for_a_busy_worker_but_not_a_frozen_one(
         with om.device(W0):
             held = om.function(hold).submit()
         eventually((tmp_path / "holding").exists)
-        with frozen(cluster.pid(W1)):
+        with frozen_whole(cluster.pid(W1)):
             cluster.restart("coordinator")
             assert loss_of(gone.item) == W1
             assert om.check_alive(W0)

@@ -10,7 +10,7 @@ import opmesh as om
 from opmesh._cluster.processes import ProcessLauncher
 from tests.coordinator.harness import environment
 from tests.other_client import OtherClient
-from tests.outages import check_loss_and_return, frozen, hold_the_gil, reduce_once
+from tests.outages import check_loss_and_return, frozen, frozen_whole, hold_the_gil, reduce_once
 from tests.stopping import worker_pid
 from tests.support import W0, W1, W2, eventually
 
@@ -87,7 +87,7 @@ def test_a_client_that_is_frozen_for_less_than_its_lease_goes_on(services, tmp_p
 
 
 def test_a_frozen_member_that_does_not_lead_is_lost_and_fenced(cluster, tmp_path):
-    check_loss_and_return(W2, frozen(cluster.pid(W2)), tmp_path)
+    check_loss_and_return(W2, frozen_whole(cluster.pid(W2)), tmp_path)
 
 
 def test_a_worker_that_holds_the_gil_for_a_minute_is_not_lost(patient):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from tests.client.training.oracle import (
     step,
     train_here,
 )
-from tests.stopping import kill_own_worker
 from tests.support import HOST, eventually
 
 RESOLVER = om.ClusterResolver.from_env()
@@ -282,7 +282,7 @@ def train_until_lost(strategy, end):
 
 
 def killed_if(condition):
-    return lambda: condition and kill_own_worker()
+    return lambda: condition and os.kill(os.getpid(), signal.SIGKILL)
 
 
 def peer_is_killed():
