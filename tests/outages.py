@@ -152,9 +152,11 @@ def _add_now_and_late(total, folder):
     def late():
         while not (folder / "go").exists():
             time.sleep(0.01)
-        with contextlib.suppress(om.errors.OpmeshError):
+        try:
             total.assign_add(100)
             total.read_value().item()
+        except om.errors.OpmeshError:
+            (folder / "refused").touch()
 
     total.assign_add(1)
     om.async_wait()
