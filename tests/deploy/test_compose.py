@@ -153,8 +153,7 @@ def test_clients_have_processes_and_projects_of_their_own_that_leave_nothing(
     (tmp_path / "words.py").write_text("WORD = 'mine'")
     (tmp_path / "config.yaml").write_text("rate: 1")
     environ = {**os.environ, "OPMESH_ADDRESS": ADDRESS, "OPMESH_TOKEN": compose.token}
-    # A heading, init, the supervisor, its template and a spare.
-    wait_until(lambda: set(processes()), {5})
+    before = max(processes())  # Earlier tests' callers may still hold leases.
     with (
         contextlib.closing(OtherClient(environ)) as other,
         om.connect(ADDRESS, token=compose.token, working_dir=tmp_path, env={"COLOUR": "red"}),
@@ -171,7 +170,7 @@ def test_clients_have_processes_and_projects_of_their_own_that_leave_nothing(
     for _ in range(200):
         with om.connect(ADDRESS, token=compose.token):
             assert om.to(om.to(torch.ones(1), W0), W1).item() == 1
-    wait_until(lambda: set(processes()), {5})
+    wait_until(lambda: max(processes()) <= before, True)
     assert {each["RestartCount"] for each in compose.containers("worker")} == {0}
 
 

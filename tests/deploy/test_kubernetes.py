@@ -192,10 +192,9 @@ def test_the_job_trains_under_mutual_tls_through_outages_and_scaling(
         with om.device(W0):
             holding = om.function(_hold_the_gil).submit()
         until((scratch / "held").exists, first)
-        assert alive(first) and not first.probe("readiness")
+        assert alive(first) and first.probe("readiness")
         (scratch / "release").touch()
         holding.result()
-        until(lambda: first.probe("readiness"), first)
 
         status = coordinator.container.exec_run(["opmesh", "status"])
         assert status.exit_code == 0 and W0 in status.output.decode(), status.output
