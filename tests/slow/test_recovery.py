@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import os
 import random
@@ -16,6 +17,7 @@ from opmesh._cluster.processes import ProcessLauncher
 from opmesh_runtime.collectives.control import rendezvous as groups_client
 from tests.client.training.faults import Fault, faulty_step
 from tests.client.training.oracle import assert_in_step, assert_same_model, batches, network
+from tests.outages import frozen_whole
 from tests.stopping import kill_own_worker, worker_pid
 from tests.support import W0, W1, W2, eventually, full
 
@@ -150,7 +152,7 @@ def test_an_evaluation_loses_no_row_to_a_kill_just_after_it(cluster):
             from opmesh._training.replica import replica
 
             # It has met the others, who have all finished, and dies before it answers.
-            replica.StepDone = lambda *_: os.kill(victim, signal.SIGKILL)
+            replica.StepDone = lambda *_: kill_own_worker()
         return len(batch[0])
 
     strategy, victim = om.MirroredStrategy(), cluster.pid(W1)
@@ -161,15 +163,15 @@ def test_an_evaluation_loses_no_row_to_a_kill_just_after_it(cluster):
 
 def test_a_kill_and_a_freeze_at_moments_that_nobody_chose(cluster):
     training, rng = Training(), random.Random(0)
-    frozen = cluster.pid(W2)
-    for victim, number in ((cluster.pid(W0), signal.SIGKILL), (frozen, signal.SIGSTOP)):
-        killer = threading.Timer(rng.uniform(0.1, 0.3), os.kill, (victim, number))
-        killer.start()
-        while killer.is_alive():
+    with contextlib.ExitStack() as thaw:
+        kill = functools.partial(os.kill, cluster.pid(W0), signal.SIGKILL)
+        for fault in (kill, lambda: thaw.enter_context(frozen_whole(cluster.pid(W2)))):
+            striker = threading.Timer(rng.uniform(0.1, 0.3), fault)
+            striker.start()
+            while striker.is_alive():
+                training.run(DATA[:3], accumulate=3)
             training.run(DATA[:3], accumulate=3)
-        training.run(DATA[:3], accumulate=3)
-    training.check(1)
-    os.kill(frozen, signal.SIGCONT)
+        training.check(1)
     om.wait_for_workers(2)
     training.run(DATA[:3], accumulate=3)
     training.check(2)

@@ -92,6 +92,10 @@ class MultiWorkerProcess:
     def reconnect(self) -> None:
         """Connects again if the script has reset, and puts the exit handlers in their order."""
         self._connect()
+        directory = process.client().engine.directory
+        assert directory is not None
+        # A new client has other processes on the same workers.
+        self.tasks = [directory.tasks.get(task.name, task) for task in self.tasks]
         process.close_first_at_exit()
         atexit.unregister(self._kill_if_crashed)
         atexit.register(self._kill_if_crashed)
