@@ -44,6 +44,7 @@ class Child:
 
     def __init__(self, template: socket.socket) -> None:
         self.pid = 0
+        self.forked: Promise[None] = Promise()
         self.exited: Promise[Exit] = Promise()
         self.written, self.printed, self.last_calls = b"", "", list[ActiveCall]()
         #: Answers its requests. Whoever gives it a context sets this first.
@@ -140,6 +141,7 @@ class Child:
                         return news
                     else:
                         self.pid = news
+                        self.forked.resolve(None)
                 except OSError:
                     poller.unregister(fd)
                     witnesses.discard(fd)

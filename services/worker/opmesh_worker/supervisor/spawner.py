@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import pickle
@@ -84,12 +85,7 @@ class Spawner:
         """A child that has been given nothing yet. It does not wait."""
         with self._lock:
             self._forget_the_dead()
-            # The newest that exists has the most imported. Any that is older is of no more use.
-            forked = [child for child in self._ready if child.pid] or self._ready[:1]
-            self._ready = [child for child in self._ready if child not in forked]
-            child = forked.pop() if forked else self._fork()
-        for older in forked:
-            older.kill()
+            child = self._ready.pop(0) if self._ready else self._fork()
         threads.spawn(self._refill, "opmesh-fork", may_wait=True)
         return child
 
@@ -101,7 +97,9 @@ class Spawner:
                 send_datagram(self._template.requests, new)
                 for older in self._ready[1:]:
                     older.kill()
-                self._ready[1:] = [self._fork()]
+                self._ready[1:] = [newer := self._fork()]
+                prefer = functools.partial(self._prefer, newer)
+                newer.forked.on_done(lambda _: threads.spawn(prefer, "opmesh-fork", may_wait=True))
 
     def close(self) -> None:
         with self._lock:
@@ -112,6 +110,12 @@ class Spawner:
         for child in ready:
             child.exited.wait(1.0)  # So that the template, and not init, reaps it.
         self._template.close()
+
+    def _prefer(self, newer: Child) -> None:
+        """It has more imported than the one that has been kept meanwhile."""
+        with self._lock:
+            if newer in self._ready[1:]:
+                self._ready.pop(0).kill()
 
     def _refill(self) -> None:
         self._closed.wait(_REFILL_DELAY)
