@@ -48,6 +48,11 @@ def offer(cluster):
         stub.CloseContext(closing, metadata=credentials.metadata)
 
 
+@pytest.fixture
+def secure(cluster):
+    return Credentials(cluster.token).dialling("anywhere")
+
+
 def greet(address, greeting):
     plain = socket.create_connection(address, 60)
     plain.sendall(greeting)
@@ -58,11 +63,12 @@ def greet(address, greeting):
     return None
 
 
-def test_a_ticket_works_once_and_nothing_else_does(offer):
+def test_a_ticket_works_once_and_nothing_else_does(offer, secure):
     address, response, first = offer
     assert greet(address, MAGIC + bytes(16)) is None
     assert greet(address, b"\0opmesh2" + response.ticket) is None
     with greet(address, MAGIC + response.ticket) as connection:
+        connection.start_tls(*secure)
         connection.send_each([response.secret, first])
         assert pb.Frame.FromString(connection.receive()).hello.sender.task.endswith("task:0")
         assert greet(address, MAGIC + response.ticket) is None
@@ -72,9 +78,10 @@ def test_a_ticket_works_once_and_nothing_else_does(offer):
 
 
 @pytest.mark.parametrize("secret", [bytes(16), b"", bytes(1 << 20)], ids=["wrong", "none", "long"])
-def test_a_ticket_without_its_secret_gets_no_answer(offer, secret):
+def test_a_ticket_without_its_secret_gets_no_answer(offer, secure, secret):
     address, response, first = offer
     with greet(address, MAGIC + response.ticket) as connection:
+        connection.start_tls(*secure)
         connection.send_each([secret, first])
         with pytest.raises(ConnectionError):
             connection.receive()

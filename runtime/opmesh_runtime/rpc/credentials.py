@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import ssl
 from dataclasses import dataclass, field
 
-from opmesh_runtime.rpc.tls import TLS
+from opmesh_runtime.rpc import authority
+from opmesh_runtime.rpc.tls import (
+    TLS,
+    python_context,
+    python_server_context,
+    server_name,
+    unchecked,
+)
 
 HEADER = "authorization"
 
@@ -18,8 +27,10 @@ class Credentials:
 
     #: The cluster's, or None for a cluster that runs without one.
     token: str | None = field(repr=False)
-    #: None for a cluster that talks in plain text.
+    #: The user's own certificates. Without them, the token implies some.
     tls: TLS | None = None
+    #: Whether the user has turned encryption off.
+    tls_off: bool = False
 
     def __post_init__(self) -> None:
         # gRPC's own complaint about a bad header would quote the token.
@@ -35,3 +46,33 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Pass this as `metadata=` to every call of a stub."""
         return () if self.token is None else ((HEADER, f"Bearer {self.token}"),)
+
+    @functools.cached_property
+    def certificates(self) -> TLS | None:
+        """Those in use: the user's, or else the token's. None stands for plain text."""
+        if self.tls_off:
+            return None
+        if self.tls is not None or self.token is None:
+            return self.tls
+        return _implied_by(self.token)
+
+    def dialling(self, host: str) -> tuple[ssl.SSLContext, str] | None:
+        """For a TCP socket to a worker: a context and the name to expect. None for plain text."""
+        if (certificates := self.certificates) is None:
+            return None
+        return python_context(certificates), server_name(certificates) or host
+
+    def serving(self, mutual: bool) -> ssl.SSLContext | None:
+        """The other end of `dialling`. With `mutual`, it asks the caller for a certificate."""
+        if (certificates := self.certificates) is None:
+            return None
+        return python_server_context(certificates, mutual)
+
+    def __getstate__(self) -> dict[str, object]:
+        """With the certificates, so that no process that gets a copy derives them again."""
+        return {**vars(self), "certificates": self.certificates}
+
+
+@functools.lru_cache(maxsize=16)
+def _implied_by(token: str) -> TLS:
+    return unchecked(*authority.derive(token), authority.SERVER_NAME)

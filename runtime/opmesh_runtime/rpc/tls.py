@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import ssl
@@ -76,6 +77,13 @@ def named(
     return tls
 
 
+def unchecked(ca: bytes, cert: bytes, key: bytes, server_name: str) -> TLS:
+    """For PEM that opmesh has made itself. Checking it would delay a client's first result."""
+    tls = TLS.__new__(TLS)
+    tls._ca, tls._cert, tls._key, tls._server_name = ca, cert, key, server_name
+    return tls
+
+
 def has_authority(tls: TLS) -> bool:
     return tls._ca is not None
 
@@ -97,6 +105,7 @@ def for_serving(tls: TLS, mutual: bool) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([(tls._key, tls._cert)], tls._ca if mutual else None, mutual)
 
 
+@functools.lru_cache(maxsize=4)
 def python_context(tls: TLS) -> ssl.SSLContext:
     """The same for Python's `ssl`, which says what is wrong where gRPC only logs it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -105,8 +114,10 @@ def python_context(tls: TLS) -> ssl.SSLContext:
     return context
 
 
+@functools.lru_cache(maxsize=4)
 def python_server_context(tls: TLS, mutual: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.num_tickets = 0  # No caller resumes a session.
     context.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
     _load_into(context, tls, tls._ca if mutual else None)
     return context

@@ -7,7 +7,6 @@ through the coordinator's relay or a gRPC proxy, it is an `Enqueue` call.
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import socket
 import time
@@ -25,7 +24,6 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import crash_reason
-from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.transport import versions
 from opmesh_runtime.transport.frame_socket import ACCEPTED, MAGIC, Finished, FrameSocket
@@ -48,8 +46,6 @@ _FINAL = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.UNIMPLEMENTED,
 )
-
-_tls_context = functools.lru_cache(maxsize=1)(tls.python_context)
 
 
 def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: float) -> None:
@@ -148,9 +144,9 @@ class _Stream:
                 call.add_done_callback(connection.shutdown)
                 # From here on, a silence only means that the process holds the GIL.
                 link.down_since = None
-                if (certificates := self._directory.credentials.tls) is not None:
-                    name = tls.server_name(certificates) or Address.parse(link.peer.address).host
-                    connection.start_tls(_tls_context(certificates), name)
+                host = Address.parse(link.peer.address).host
+                if (secure := self._directory.credentials.dialling(host)) is not None:
+                    connection.start_tls(*secure)
             except OSError as problem:
                 _log.debug("No socket leads to %s (%s)", short_task(link.peer.task), problem)
                 return False

@@ -38,7 +38,6 @@ from opmesh_runtime.engine.report import all_stacks
 from opmesh_runtime.engine.settings_gate import gate
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import TOLD_TO_STOP, TaskInfo, process_endpoint
-from opmesh_runtime.rpc import tls
 from opmesh_runtime.service.metrics import PlainRegistry
 from opmesh_runtime.service.runner import LogFormatter
 from opmesh_runtime.transport.versions import own_versions
@@ -65,6 +64,8 @@ def prepare(setup: Setup) -> tuple[LogFormatter, PlainRegistry, EngineMetrics]:
     """Does what the template can do once for all its children. Each has its own copy of it."""
     own_versions()
     grpc_channels.preload()
+    setup.credentials.serving(mutual=False)
+    setup.credentials.dialling("")
     log, registry = LogFormatter("worker"), PlainRegistry()
     log.as_json, log.token = setup.log_as_json, setup.credentials.token
     log.install()
@@ -176,9 +177,7 @@ class _ContextServer:
         imports.install(engine.context)
         directory.reporter = None  # The supervisor reports for all its children.
         engine.running, engine.publications = self._activity, _Publications(self._control)
-        secure = None
-        if (certificates := setup.credentials.tls) is not None:
-            secure = tls.python_server_context(certificates, start.mutual_tls)
+        secure = setup.credentials.serving(start.mutual_tls)
         self._serve_link = functools.partial(streams.serve, engine, worker, secure)
         cuda.ruined.on_done(lambda _: threads.spawn(_leave_ruined_gpu, "opmesh-exit"))
         signal.signal(signal.SIGTERM, self._on_term)

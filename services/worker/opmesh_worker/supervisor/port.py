@@ -33,6 +33,7 @@ class Port:
     Attributes:
         address: What it bound, with the port that was picked for port 0.
         grpc_socket: The name of the abstract Unix socket on which gRPC is to listen.
+        local_socket: The name of the abstract Unix socket that takes tickets from this host.
     """
 
     def __init__(self, listen: Address) -> None:
@@ -43,6 +44,9 @@ class Port:
             raise cannot_listen(listen, cause, "--listen") from None
         self.address = Address(listen.host, self._listeners[0].getsockname()[1])
         self.grpc_socket = f"opmesh-{secrets.token_hex(16)}"
+        self.local_socket = f"opmesh-{secrets.token_hex(16)}"
+        local = f"\0{self.local_socket}"
+        self._listeners.append(socket.create_server(local, family=socket.AF_UNIX, backlog=_BACKLOG))
         self._expected: dict[bytes, Promise[socket.socket]] = {}  # Each access is atomic.
         self._loop = asyncio.new_event_loop()
         self._closing = self._loop.create_future()
@@ -97,14 +101,16 @@ class Port:
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # A timeout is one.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if not (local := connection.family == socket.AF_UNIX):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with asyncio.timeout(GREETING_SECONDS):
                 first = await self._read(connection, 1)
                 if first == MAGIC[:1]:
                     greeting = first + await self._read(connection, len(MAGIC) - 1 + TICKET_BYTES)
                     self._hand_over(connection, greeting.removeprefix(MAGIC))
                     return
-            await self._forward(connection, first)
+            if not local:
+                await self._forward(connection, first)
 
     async def _read(self, connection: socket.socket, size: int) -> bytes:
         data = b""
