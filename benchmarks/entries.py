@@ -4,7 +4,33 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from benchmarks.rows import GPU, LOCAL, OURS, REMOTE, STREAM, UNITS
+from benchmarks.rows import (
+    COPY,
+    DELAYED,
+    ENCRYPTED,
+    GPU,
+    LOCAL,
+    OURS,
+    REMOTE,
+    SOCKET,
+    SSL,
+    STREAM,
+    UNITS,
+)
+
+#: Seconds each way, in the delayed rows.
+DELAY = 0.005
+
+#: What an opmesh worker chooses for itself, as variables that have any process do the same.
+REUSING = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_ARENA_MAX": "4",
+}
+#: What it chooses while it holds a large replica. Any of these variables would stop it from
+#: choosing, so in such rows opmesh gets none of them.
+FRUGAL = {**REUSING, "MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 
 
 @dataclass(frozen=True)
@@ -20,11 +46,16 @@ class Entry:
     rows: tuple[str, ...]
     package: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    allocator: dict[str, str] = field(default_factory=REUSING.copy)
 
     @property
     def device(self) -> str:
         """The type of its workers' devices."""
         return "gpu" if self.rows[0].startswith(GPU) else "cpu"
+
+    @property
+    def delay(self) -> float:
+        return DELAY if self.rows[0].startswith(DELAYED) else 0.0
 
 
 def contestant_of(system: str) -> str:
@@ -37,24 +68,40 @@ def _rows(*prefixes: str) -> tuple[str, ...]:
 
 _SMALL = ("ops", "round trip", "call", "calls")
 _BULK, _REMOTE_BULK = ("put", "get"), ("remote put", "remote get")
-_ALL_REDUCES, _STEPS = _rows("all-reduce"), _rows("step")
-_MEMBERS = _rows("growth of members")
-_REMOTE_ALL_REDUCE, _REMOTE_STEP = "remote all-reduce 64 MiB", "remote step h=1024"
+_ENCRYPTED_BULK = ("encrypted put", "encrypted get")
+_ALL_REDUCES, _STEPS, _FINE_TUNING = _rows("all-reduce"), _rows("step"), _rows("fine-tuning")
+_LOGGED, _MEMBERS = _rows("logged"), _rows("growth of members")
+_GROWTH = tuple(row for row in _rows("growth") if row not in _MEMBERS)
+_NO_SHARED_MEMORY = {"OPMESH_SHARED_MEMORY": "0"}
 
-# TensorFlow, Gloo and DDP always use TCP, so one measurement fills a row and its remote form.
+
+def _over_tcp(work: str) -> tuple[str, ...]:
+    return _rows(work, REMOTE + work, ENCRYPTED + work)
+
+
+# TensorFlow, Gloo and DDP always use TCP, so one measurement fills a row and its remote form. No
+# peer encrypts, and the encrypted rows repeat their remote figures.
 ENTRIES = (
-    Entry(OURS, "with_opmesh", (*_SMALL, *_BULK, *_ALL_REDUCES, *_STEPS)),
-    Entry(OURS, "with_opmesh", _rows(REMOTE), environment={"OPMESH_SHARED_MEMORY": "0"}),
+    Entry(OURS, "with_opmesh", (*_SMALL, *_BULK, *_ALL_REDUCES, *_STEPS, *_LOGGED)),
+    Entry(OURS, "with_opmesh", _rows(REMOTE), None, {**_NO_SHARED_MEMORY, "OPMESH_TLS": "off"}),
+    Entry(OURS, "with_opmesh", _rows(ENCRYPTED), None, _NO_SHARED_MEMORY),
     Entry(STREAM, "empty_stream", ("round trip", "call")),
-    Entry("floor: memory copy", "floors", _BULK),
-    Entry("floor: socket", "floors", _REMOTE_BULK),
+    Entry(COPY, "floors", _BULK),
+    Entry(SOCKET, "bare_sockets", (*_REMOTE_BULK, "remote all-reduce 64 MiB")),
+    Entry(SSL, "bare_sockets", (*_ENCRYPTED_BULK, "encrypted all-reduce 64 MiB")),
     Entry("floor: shared memory", "floors", _ALL_REDUCES),
     Entry(LOCAL, "floors", _STEPS),
     Entry("TensorFlow", "with_tensorflow", (*_SMALL, *_BULK, *_REMOTE_BULK), "tensorflow-cpu"),
     Entry("torch RPC", "with_torch_rpc", (*_SMALL, *_BULK), "torch"),
-    Entry("torch RPC", "with_torch_rpc", _REMOTE_BULK, "torch", {"ONLY_TCP": "1"}),
-    Entry("Gloo", "with_torch_distributed", (*_ALL_REDUCES, _REMOTE_ALL_REDUCE), "torch"),
-    Entry("DDP", "with_torch_distributed", (*_STEPS, _REMOTE_STEP), "torch"),
+    Entry(
+        "torch RPC", "with_torch_rpc", _REMOTE_BULK + _ENCRYPTED_BULK, "torch", {"ONLY_TCP": "1"}
+    ),
+    Entry("Gloo", "with_torch_distributed", _over_tcp("all-reduce"), "torch"),
+    Entry("DDP", "with_torch_distributed", (*_over_tcp("step"), *_LOGGED), "torch"),
+    Entry(OURS, "with_opmesh", _rows(DELAYED), None, _NO_SHARED_MEMORY),
+    Entry("DDP", "with_torch_distributed", _rows(DELAYED), "torch"),
+    Entry(OURS, "with_opmesh", _FINE_TUNING, allocator={}),
+    Entry("DDP", "with_torch_distributed", _FINE_TUNING, "transformers", allocator=FRUGAL),
     Entry(OURS, "with_opmesh", _rows(GPU)),
     Entry("NCCL", "with_torch_distributed", _rows(f"{GPU}all-reduce"), "torch"),
     Entry("DDP", "with_torch_distributed", _rows(f"{GPU}step"), "torch"),
@@ -63,9 +110,17 @@ ENTRIES = (
     Entry("Monarch: tensor engine", "with_monarch_tensors", ("ops",), "torchmonarch"),
     Entry(OURS, "opmesh_recovery", ("recovery",)),
     Entry("torchrun", "with_torchrun", ("recovery",), "torch"),
-    Entry(OURS, "opmesh_memory", _rows("memory")),
-    Entry("DDP", "with_ddp_memory", ("memory in training", "memory in a restore"), "torch"),
+    Entry(OURS, "opmesh_memory", _rows("memory"), allocator={}),
+    Entry(
+        "DDP",
+        "with_ddp_memory",
+        ("memory in training", "memory in a restore"),
+        "torch",
+        allocator=FRUGAL,
+    ),
     Entry(OURS, "opmesh_distilgpt2", ("distilgpt2",)),
-    Entry(OURS, "opmesh_growth", tuple(r for r in _rows("idle", "growth") if r not in _MEMBERS)),
-    Entry(OURS, "opmesh_members", _MEMBERS),
+    Entry(OURS, "opmesh_counts", _rows("hand-offs", "bytecodes")),
+    Entry(OURS, "opmesh_growth", ("idle worker", "idle coordinator", *_GROWTH), allocator={}),
+    Entry(OURS, "opmesh_members", _MEMBERS, allocator={}),
+    Entry(OURS, "opmesh_idle", ("idle CPU",), allocator={}),
 )

@@ -7,15 +7,18 @@ import dataclasses
 import functools
 import json
 import os
+import platform
+import re
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.entries import Entry
 from benchmarks.measuring import MARK, PLAN_VARIABLE, Plan
 from benchmarks.results import AFTERWARDS, Results
-from benchmarks.rows import GPU, REMOTE
+from benchmarks.rows import work_of
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -30,6 +33,8 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # Or else a restart might include compiling.
 }
+# The entry decides these, whatever the caller's environment says.
+_NOT_INHERITED = ("MALLOC_", "GLIBC_TUNABLES", "THP_", "OPMESH_SHARED_MEMORY", "OPMESH_TLS")
 # Some peers listen on every interface, or look for an outside address, so they get only loopback.
 # With process ids of its own, whatever a contestant starts ends with it.
 _ISOLATED = [
@@ -41,18 +46,21 @@ _ISOLATED = [
 def launch(entry: Entry, python: str, seconds: float, quick: bool, timeout: float) -> Results:
     """What the entry measured, and why anything is missing."""
     results = Results()
-    works = {row: row.removeprefix(REMOTE).removeprefix(GPU) for row in entry.rows}
-    plan = Plan(entry.system, list(works.values()), seconds, quick, entry.device)
+    works = {row: work_of(row) for row in entry.rows}
+    plan = Plan(entry.system, list(works.values()), seconds, quick, entry.device, entry.delay)
     package = entry.package or "opmesh"
     failure: str | None
     if (version := _version(python, package)) is None:
         output, failure = "", f"{package} is not installed"
-    elif entry.device == "gpu" and (reason := _lack_of_gpus(python)):
+    elif reason := _reason_to_skip(entry, python):
         return Results(skipped={row: {entry.system: reason} for row in entry.rows})
     elif entry.package and not _can_isolate():
         output, failure = "", "peers need a network namespace, and `unshare` cannot make one here"
     else:
-        results.versions[package] = version
+        results.versions = {"Python": platform.python_version(), package: version}
+        if not entry.package and (torch := _version(python, "torch")):
+            results.versions["torch"] = torch
+        results.processors = [_processor()]
         output, failure = _run(entry, python, plan, timeout)
     for line in output.splitlines():
         if line.startswith(MARK):
@@ -70,14 +78,17 @@ def launch(entry: Entry, python: str, seconds: float, quick: bool, timeout: floa
 
 def _run(entry: Entry, python: str, plan: Plan, timeout: float) -> tuple[str, str | None]:
     command = [python, "-m", f"benchmarks.contestants.{entry.module}"]
+    if entry.delay:
+        command = _delayed(entry.delay, command)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile("w+", errors="replace") as output,
         tempfile.TemporaryFile("w+", errors="replace") as errors,
     ):
         environment = {
-            **os.environ,
+            **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
             **_ENVIRONMENT,
+            **entry.allocator,
             **entry.environment,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
             "TMPDIR": scratch,
@@ -110,6 +121,33 @@ def _run(entry: Entry, python: str, plan: Plan, timeout: float) -> tuple[str, st
                 f.write(log)
             failure += f": {log.splitlines()[-1][:200]} (see {f.name})"
         return output.read(), failure
+
+
+def _delayed(delay: float, command: list[str]) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.delaying", str(delay), *command]
+
+
+def _processor() -> str:
+    names = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def _reason_to_skip(entry: Entry, python: str) -> str | None:
+    if entry.device == "gpu":
+        return _lack_of_gpus(python)
+    return _lack_of_delay(entry.delay) if entry.delay else None
+
+
+@functools.cache
+def _lack_of_delay(delay: float) -> str | None:
+    if not _can_isolate():
+        return "a delayed link needs a network namespace, and `unshare` cannot make one here"
+    command = [*_ISOLATED, *_delayed(delay, ["true"])]
+    trial = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if trial.returncode == 0:
+        return None
+    cause = trial.stderr.strip().rpartition("\n")[2]
+    return f"a delayed link needs a TUN device and routing rules: {cause}"
 
 
 @functools.cache

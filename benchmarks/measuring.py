@@ -28,6 +28,8 @@ class Plan:
     quick: bool
     #: The type of the workers' devices.
     device: str = "cpu"
+    #: The seconds that a packet takes from one process to another.
+    delay: float = 0.0
 
 
 @functools.cache

@@ -29,8 +29,10 @@ class Results:
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     missing: dict[str, dict[str, str]] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
-    #: Like `missing`, for what this machine has no hardware to try.
+    #: Like `missing`, for what this machine has no means to try.
     skipped: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: The kinds of processor on which the samples were taken.
+    processors: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, path: Path) -> Results:
@@ -56,6 +58,7 @@ class Results:
             for system in (*self.samples.get(row, {}), *self.missing.get(row, {})):
                 reasons.pop(system, None)
         self.versions.update(newer.versions)
+        self.processors += [each for each in newer.processors if each not in self.processors]
 
     def median(self, row: str, system: str) -> float | None:
         samples = self.samples.get(row, {}).get(system)
@@ -76,9 +79,8 @@ class Results:
         }
         return min(speeds, key=speeds.__getitem__, default=None)
 
-    def judge(self, target: Target) -> Verdict | None:
+    def judge(self, row: str, target: Target) -> Verdict | None:
         """None if either side has not been measured."""
-        row = target.row
         against = self.fastest_peer(row) if target.against == FASTEST else target.against
         if target.kind == "excess":
             ours, theirs = self.median(row, OURS), self.median(row, against) if against else 0.0

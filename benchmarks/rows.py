@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-REMOTE, GPU = "remote ", "GPU "
+# A row whose name has one of these in front is the same work in another setting.
+REMOTE, ENCRYPTED, DELAYED, GPU = SETTINGS = "remote ", "encrypted ", "delayed ", "GPU "
 OURS, TENTH = "opmesh", "opmesh: a tenth"
 STREAM, LOCAL, BARE = "floor: empty gRPC stream", "floor: local", "floor: import torch"
+COPY, SOCKET, SSL = "floor: memory copy", "floor: socket", "floor: ssl socket"
 FASTEST = "the fastest peer"
 GROWING = ("ops", "handles", "bytes", "members")
 
@@ -19,13 +21,23 @@ UNITS = {
     "get": "GB/s",
     "remote put": "GB/s",
     "remote get": "GB/s",
+    "encrypted put": "GB/s",
+    "encrypted get": "GB/s",
     "all-reduce 4 B": "ms",
     "all-reduce 1 MiB": "ms",
     "all-reduce 64 MiB": "ms",
+    "remote all-reduce 4 B": "ms",
     "remote all-reduce 64 MiB": "ms",
+    "encrypted all-reduce 4 B": "ms",
+    "encrypted all-reduce 64 MiB": "ms",
     "step h=64": "ms",
     "step h=1024": "ms",
+    "logged step h=64": "ms",
     "remote step h=1024": "ms",
+    "encrypted step h=1024": "ms",
+    "delayed step h=64": "ms",
+    "delayed step h=1024": "ms",
+    "fine-tuning distilgpt2": "ms",
     "GPU all-reduce 4 B": "ms",
     "GPU all-reduce 1 MiB": "ms",
     "GPU all-reduce 64 MiB": "ms",
@@ -33,6 +45,8 @@ UNITS = {
     "GPU step h=1024": "ms",
     "distilgpt2": "ms",
     "recovery": "ms",
+    **{f"hand-offs in {work}": "context switches" for work in ("a call", "a step")},
+    **{f"bytecodes in {work}": "Python instructions" for work in ("a call", "a step")},
     **{f"memory in {when}": "times AdamW's" for when in ("training", "a join", "a restore")},
     **{
         f"growth of {kind} in {cost}": unit
@@ -41,7 +55,13 @@ UNITS = {
     },
     "idle worker": "MiB",
     "idle coordinator": "MiB",
+    "idle CPU": "% of a core",
 }
+
+
+def work_of(row: str) -> str:
+    """What a contestant is asked to do for that row."""
+    return next((row.removeprefix(each) for each in SETTINGS if row.startswith(each)), row)
 
 
 @dataclass(frozen=True)
@@ -52,39 +72,44 @@ class Target:
     time or memory) or "excess" (at most that much more, or that much if it is against nothing).
     """
 
-    row: str
     kind: str
     bound: float
     against: str | None
 
 
-TARGETS = (
-    Target("ops", "speed", 4, FASTEST),
-    Target("ops", "speed", 12, "TensorFlow"),
-    Target("round trip", "cost", 1.5, STREAM),
-    Target("round trip", "speed", 2, "TensorFlow"),
-    Target("call", "cost", 1.5, STREAM),
-    Target("call", "speed", 2, "TensorFlow"),
-    Target("calls", "speed", 2, FASTEST),
-    Target("put", "speed", 1.5, FASTEST),
-    Target("get", "speed", 1.5, FASTEST),
-    Target("remote put", "speed", 1.5, "TensorFlow"),
-    Target("remote put", "speed", 0.6, "torch RPC"),
-    Target("remote get", "speed", 1.5, "TensorFlow"),
-    Target("remote get", "speed", 0.6, "torch RPC"),
-    Target("all-reduce 4 B", "speed", 1, "Gloo"),
-    Target("all-reduce 1 MiB", "speed", 2.5, "Gloo"),
-    Target("all-reduce 64 MiB", "speed", 2.5, "Gloo"),
-    Target("remote all-reduce 64 MiB", "speed", 0.85, "Gloo"),
-    Target("step h=64", "speed", 1.5, "DDP"),
-    Target("step h=1024", "speed", 1.15, "DDP"),
-    Target("remote step h=1024", "speed", 0.9, "DDP"),
-    Target("distilgpt2", "cost", 1.15, LOCAL),
-    Target("recovery", "cost", 0.25, "torchrun"),
-    Target("memory in training", "excess", 1.4, None),
-    Target("memory in a join", "excess", 1.5, None),
-    Target("memory in a restore", "excess", 1.5, None),
-    *(Target(row, "cost", 12, TENTH) for row in UNITS if row.startswith("growth")),
-    Target("idle worker", "excess", 80, BARE),
-    Target("idle coordinator", "excess", 100, None),
-)
+#: A row that has several targets needs to meet only one of them.
+TARGETS: dict[str, list[Target]] = {
+    "ops": [Target("speed", 10, FASTEST)],
+    "round trip": [Target("speed", 2, "torch RPC")],
+    "call": [Target("speed", 2, "torch RPC")],
+    "calls": [Target("speed", 4, FASTEST)],
+    **{
+        row: [Target("speed", 2.5, "torch RPC"), Target("speed", 0.7, COPY)]
+        for row in ("put", "get")
+    },
+    **{
+        row: [Target("speed", 1.3, "torch RPC"), Target("speed", 0.8, SOCKET)]
+        for row in ("remote put", "remote get")
+    },
+    **{
+        row: [Target("speed", 0.8, SSL)]
+        for row in ("encrypted put", "encrypted get", "encrypted all-reduce 64 MiB")
+    },
+    "all-reduce 4 B": [Target("speed", 4, "Gloo")],
+    "all-reduce 1 MiB": [Target("speed", 4, "Gloo")],
+    "all-reduce 64 MiB": [Target("speed", 1.8, "Gloo")],
+    "remote all-reduce 4 B": [Target("speed", 1, "Gloo")],
+    "remote all-reduce 64 MiB": [Target("speed", 1, "Gloo")],
+    "step h=64": [Target("speed", 1.25, "DDP")],
+    "step h=1024": [Target("speed", 1.2, "DDP")],
+    "remote step h=1024": [Target("speed", 1, "DDP")],
+    "distilgpt2": [Target("cost", 1.15, LOCAL)],
+    "recovery": [Target("speed", 50, "torchrun")],
+    "memory in training": [Target("excess", 1.4, None)],
+    "memory in a join": [Target("excess", 1.5, None)],
+    "memory in a restore": [Target("excess", 1.5, None)],
+    **{row: [Target("cost", 12, TENTH)] for row in UNITS if row.startswith("growth")},
+    "idle worker": [Target("excess", 80, BARE)],
+    "idle coordinator": [Target("excess", 100, None)],
+    "idle CPU": [Target("excess", 1, None)],
+}

@@ -18,6 +18,7 @@ from benchmarks.results import Results
 from benchmarks.rows import UNITS
 from benchmarks.tables import report
 
+PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 CONTESTANTS = list(dict.fromkeys(contestant_of(entry.system) for entry in ENTRIES))
 
 
@@ -43,7 +44,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--save", type=Path, help="write the samples here, as JSON")
     add("--load", type=Path, help="start from these samples, and measure only what --only names")
     add("--chart", type=Path, help="write an SVG of the ratios here")
-    add("--peers-python", default=ROOT / ".venv-peers/bin/python", help="the peers' Python")
+    peers = PEERS_PYTHON if PEERS_PYTHON.exists() else sys.executable
+    add("--peers-python", default=peers, help="by default that of .venv-peers, or else this one")
     options = parser.parse_args(arguments)
     if options.load and not options.load.is_file():
         parser.error(f"there is no file {options.load}; make one with --save")

@@ -1,4 +1,4 @@
-"""The results as Markdown."""
+"""The results as one Markdown table, with notes below it."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from benchmarks.rows import FASTEST, OURS, TARGETS, UNITS, Target
 
 _LEGEND = (
     "Each cell has the median, ± half the interquartile range, and in brackets how many times as "
-    "fast opmesh is."
+    "fast opmesh is. After each target is the figure that it is judged by."
 )
 _SHARED_COLUMN = dict.fromkeys(("Gloo", "NCCL", "DDP", "torchrun"), "torch.distributed")
 
 
 def report(results: Results, rows: Collection[str] = UNITS) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in results.versions.items())
-    parts = [measurements(results, rows), f"{_LEGEND} Versions: {versions}."]
-    return "\n\n".join(filter(None, [*parts, absences(results, rows), targets(results, rows)]))
+    machine = f"Processor: {' and '.join(results.processors) or 'unknown'}. Versions: {versions}."
+    parts = [measurements(results, rows), _LEGEND, machine, absences(results, rows)]
+    return "\n\n".join(filter(None, parts))
 
 
 def measurements(results: Results, rows: Collection[str]) -> str:
@@ -33,10 +34,14 @@ def measurements(results: Results, rows: Collection[str]) -> str:
     columns = [column for column in order if any(column in line for line in cells.values())]
     columns.sort(key=lambda column: column == "floor")
     lines = [
-        [f"{row}, {UNITS[row]}", *("; ".join(line.get(column, [])) for column in columns)]
+        [
+            f"{row}, {UNITS[row]}",
+            *("; ".join(line.get(column, [])) for column in columns),
+            *_standing(results, row),
+        ]
         for row, line in cells.items()
     ]
-    return _table(["work", *columns], lines)
+    return _table(["work", *columns, "target", "met"], lines)
 
 
 def absences(results: Results, rows: Collection[str]) -> str:
@@ -51,27 +56,29 @@ def absences(results: Results, rows: Collection[str]) -> str:
     )
 
 
-def targets(results: Results, rows: Collection[str]) -> str:
-    lines = []
-    for target in (target for target in TARGETS if target.row in rows):
-        if (verdict := results.judge(target)) is None:
-            outcome = ["", "not measured"]
-        else:
-            named = f" ({verdict.against})" if target.against == FASTEST else ""
-            outcome = [number(verdict.value) + named, "yes" if verdict.met else "**no**"]
-        lines.append([target.row, _wording(target), *outcome])
-    return _table(["work", "target", "measured", "met"], lines) if lines else ""
-
-
 def number(value: float) -> str:
     """To three figures, or to the unit."""
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
-def _wording(target: Target) -> str:
+def _standing(results: Results, row: str) -> tuple[str, str]:
+    """The row's targets, and whether one is met."""
+    texts, outcomes = [], set()
+    for target in TARGETS.get(row, []):
+        text = _wording(row, target)
+        if verdict := results.judge(row, target):
+            named = f" ({verdict.against})" if target.against == FASTEST else ""
+            text += f": {number(verdict.value)}{named}"
+        texts.append(text)
+        outcomes.add(verdict.met if verdict else None)
+    words = {True: "yes", None: "not measured", False: "**no**"}
+    return ", or ".join(texts), next((words[each] for each in words if each in outcomes), "")
+
+
+def _wording(row: str, target: Target) -> str:
     against = (target.against or "").removeprefix("floor: ").removeprefix("opmesh: ")
     if target.kind == "excess":
-        return f"≤ {target.bound:g} {UNITS[target.row]}" + (against and f" over {against}")
+        return f"≤ {target.bound:g} {UNITS[row]}" + (against and f" over {against}")
     if target.kind == "speed":
         return f"≥ {target.bound:g} times as fast as {against}"
     return f"≤ {target.bound:g} times the cost of {against}"

@@ -69,11 +69,24 @@ def measure_calls(call_all: Callable[[range], list[int]]) -> None:
         publish("calls", [count / each for each in sample(work)])
 
 
+def bulk_array() -> np.ndarray:
+    return np.arange(sized(BULK_BYTES, 1 << 20) // 4, dtype=np.float32)
+
+
+def measure_copy(source: np.ndarray, copy_to: Callable[[np.ndarray], None]) -> None:
+    """A floor for put and for get: `copy_to` fills an array that exists already."""
+    target = np.zeros_like(source)
+    rates = [source.nbytes / each / 1e9 for each in sample(repeated(lambda: copy_to(target)))]
+    np.testing.assert_array_equal(target, source)
+    for work in ("put", "get"):
+        publish(work, rates)
+
+
 def measure_bulk(store: Store, system: str | None = None) -> None:
     """Every get follows a put of new values, so that no system can answer from a cache."""
     if not wanted("put", "get"):
         return
-    array = np.arange(sized(BULK_BYTES, 1 << 20) // 4, dtype=np.float32)
+    array = bulk_array()
     puts, gets = [], []
 
     def there_and_back(count: int) -> float:

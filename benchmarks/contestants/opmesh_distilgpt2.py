@@ -5,21 +5,13 @@ import time
 from typing import Any
 
 import torch
-import transformers
 
 import opmesh as om
-from benchmarks.measuring import FEWEST_SAMPLES, plan, publish, sized
+from benchmarks.distilgpt2 import distilgpt2
+from benchmarks.measuring import FEWEST_SAMPLES, plan, publish
 from benchmarks.rows import LOCAL, OURS
 
 WORKER = "/job:worker/task:0"
-
-
-def distilgpt2() -> Any:
-    """With random weights, which take the same time, and no dropout, so that losses compare."""
-    library: Any = transformers
-    shape = sized({"n_layer": 6}, {"n_layer": 1, "n_embd": 24})
-    config = library.GPT2Config(**shape, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return library.GPT2LMHeadModel(config)
 
 
 def step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> float:

@@ -1,13 +1,12 @@
-"""opmesh, as it ships: with authentication and metrics on."""
+"""opmesh, as it ships: with authentication, metrics and exact steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 import opmesh as om
-from benchmarks import training, workloads
+from benchmarks import all_reduces, training, workloads
 from benchmarks.measuring import plan
 
 WORKERS = ["/job:worker/task:0", "/job:worker/task:1"]
@@ -52,33 +51,33 @@ def call_all(numbers: range) -> list[int]:
 
 
 @om.function
-def all_reduces(rank: int, size: int, count: int) -> float:
+def take_part(rank: int, size: int, count: int) -> float:
     def reduce(tensor: torch.Tensor) -> torch.Tensor:
         return om.collective.all_reduce(tensor, 2, group_key=1, instance_key=1)
 
-    return training.time_all_reduces(reduce, om.current_device(), rank, size, count)
+    return all_reduces.time_all_reduces(reduce, om.current_device(), rank, size, count)
 
 
 def time_all_reduces(size: int, count: int) -> float:
     futures = []
     for rank, worker in enumerate(devices()):
         with om.device(worker):
-            futures.append(all_reduces.submit(rank, size, count))
+            futures.append(take_part.submit(rank, size, count))
     return sum(float(future.result()) for future in futures) / 2
 
 
-def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> torch.Tensor:
-    return training.step(model, optimizer, om.replica_context().replica_id)
-
-
-def start_training(hidden: int) -> Callable[[int], float]:
-    strategy = om.MirroredStrategy()
-    model, optimizer = strategy.replicate(*training.model_and_optimizer(hidden))
+def start_training(work: str) -> training.Train:
+    job, logged = training.job_of(work), work == training.LOGGED
+    strategy = om.MirroredStrategy(exact=True)
+    model, optimizer = strategy.replicate(*job.build())
+    batches = iter(strategy.distribute(training.batches(job)))
 
     def train(count: int) -> float:
-        for _ in range(count):
-            losses = strategy.run(step, model, optimizer)
-        return float(strategy.reduce(losses, op="mean"))
+        for left, batch in zip(reversed(range(count)), batches, strict=False):
+            losses = strategy.run(job.step, model, optimizer, batch)
+            if logged or not left:
+                loss = float(strategy.reduce(losses, op="mean"))
+        return loss
 
     return train
 
@@ -90,8 +89,8 @@ def main() -> None:
             workloads.measure_call(increment)
             workloads.measure_calls(call_all)
         workloads.measure_bulk(Store())
-        training.measure_all_reduces(time_all_reduces)
-        training.measure_steps(start_training, 0, 1)
+        all_reduces.measure_all_reduces(time_all_reduces)
+        training.measure_steps(start_training)
 
 
 if __name__ == "__main__":

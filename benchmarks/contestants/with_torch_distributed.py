@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks import training
+from benchmarks import all_reduces, training
 from benchmarks.measuring import free_port, plan
+
+SHARES = [(0, 2), (1, 2)]
 
 
 def device_of(rank: int) -> torch.device:
@@ -23,23 +25,30 @@ def reduce(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def all_reduces(size: int, count: int) -> float:
+def take_part(size: int, count: int) -> float:
     rank = dist.get_rank()
-    return training.time_all_reduces(reduce, device_of(rank), rank, size, count)
+    return all_reduces.time_all_reduces(reduce, device_of(rank), rank, size, count)
 
 
 @functools.cache
-def replica(hidden: int) -> tuple[DistributedDataParallel, torch.optim.SGD]:
-    model, optimizer = training.model_and_optimizer(hidden)
-    model.to(device_of(dist.get_rank()))
-    return DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer
+def start_training(work: str) -> training.Train:
+    job, logged, rank = training.job_of(work), work == training.LOGGED, dist.get_rank()
+    (model, optimizer), device = job.build(), device_of(rank)
+    replica = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+    batches = training.batches(job, SHARES[rank])
+
+    def train(count: int) -> float:
+        for left, batch in zip(reversed(range(count)), batches, strict=False):
+            own = job.step(replica, optimizer, tuple(field.to(device) for field in batch))
+            if logged or not left:
+                loss = reduce(own).item() / 2
+        return loss
+
+    return train
 
 
-def train(hidden: int, count: int) -> float:
-    (model, optimizer), rank = replica(hidden), dist.get_rank()
-    for _ in range(count):
-        loss = training.step(model, optimizer, rank)
-    return reduce(loss).item() / 2
+def train(work: str, count: int) -> float:
+    return start_training(work)(count)
 
 
 def join(rank: int, port: int) -> None:
@@ -66,8 +75,8 @@ def main() -> None:
         ours.send(functools.partial(work, *arguments))
         return work(*arguments)
 
-    training.measure_all_reduces(functools.partial(on_both, all_reduces))
-    training.measure_steps(lambda hidden: functools.partial(on_both, train, hidden), 0, 1)
+    all_reduces.measure_all_reduces(functools.partial(on_both, take_part))
+    training.measure_steps(lambda work: functools.partial(on_both, train, work), SHARES)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 The module is the launcher, and also the script that it launches.
 """
 
+import itertools
 import os
 import signal
 import time
@@ -16,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks import training
 from benchmarks.measuring import free_port, publish, sized
 
-HIDDEN, STEPS_BETWEEN = 64, 3
+JOB, STEPS_BETWEEN = training.Classifier(64), 3
+SHARES = [(rank, 3) for rank in range(3)]
 CHECKPOINT, KILLED_AT, TIMES = Path("checkpoint.pt"), Path("killed-at"), Path("times")
 
 
@@ -24,23 +26,26 @@ def work(attempt: int, kills: int) -> None:
     # A store for each attempt, since the keys of the last would lead Gloo to dead workers.
     rank, store = int(os.environ["RANK"]), Path(f"store-{attempt}").absolute()
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=3)
-    model, optimizer = training.model_and_optimizer(HIDDEN)
+    model, optimizer = JOB.build()
+    done = attempt * STEPS_BETWEEN
+    batches = itertools.islice(training.batches(JOB, SHARES[rank]), done, None)
     if attempt:
         model.load_state_dict(torch.load(CHECKPOINT))
     replica = DistributedDataParallel(model)
-    loss = training.step(replica, optimizer, 0).item()
+    loss = JOB.step(replica, optimizer, next(batches))
+    dist.all_reduce(loss)
     if attempt and rank == 0:
         milliseconds = (time.monotonic() - float(KILLED_AT.read_text())) * 1e3
-        training.check_loss(loss, HIDDEN, attempt * STEPS_BETWEEN + 1, 0)
+        training.check_losses(JOB, {done + 1: loss.item() / 3}, SHARES)
         with TIMES.open("a") as times:
             print(milliseconds, file=times)
     for _ in range(STEPS_BETWEEN - 1):
-        training.step(replica, optimizer, 0)
+        JOB.step(replica, optimizer, next(batches))
     if rank == 2 and attempt < kills:
         torch.save(model.state_dict(), CHECKPOINT)
         KILLED_AT.write_text(str(time.monotonic()))
         os.kill(os.getpid(), signal.SIGKILL)
-    training.step(replica, optimizer, 0)
+    JOB.step(replica, optimizer, next(batches))
     dist.barrier()
     dist.destroy_process_group()
 
