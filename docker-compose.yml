@@ -33,6 +33,7 @@ x-opmesh: &opmesh
 
 x-settings: &settings
   OPMESH_TOKEN: "${OPMESH_TOKEN:?the cluster needs a secret token. Make one with: export OPMESH_TOKEN=$$(openssl rand -hex 32)}"
+  OPMESH_TLS: ${OPMESH_TLS:-} # Unless it is "off", the token also encrypts the traffic.
   OPMESH_METRICS_PORT: "9470"
   OPMESH_LOG_LEVEL: ${OPMESH_LOG_LEVEL:-}
   OPMESH_LOG_FORMAT: ${OPMESH_LOG_FORMAT:-}

@@ -1,24 +1,18 @@
-# Gloo listens on ports that the system picks, with no authentication and no encryption. So only
-# the pods that can be members of a collective may reach each other on every port.
+# A worker needs one port, which asks for the token and is encrypted. The other is for metrics.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: opmesh-collectives
+  name: opmesh-members
   labels:
     app.kubernetes.io/name: opmesh
 spec:
-  podSelector: &members
+  podSelector:
     matchLabels:
       app.kubernetes.io/name: opmesh
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [worker, ps, client]}
   policyTypes: [Ingress]
   ingress:
-    - from:
-        - podSelector: *members
-      ports:
-        - {protocol: TCP}
-    # From anywhere: gRPC, which needs the token, and metrics.
     - ports:
         - {protocol: TCP, port: 7471}
         - {protocol: TCP, port: 9470}

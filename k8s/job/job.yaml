@@ -4,7 +4,7 @@ metadata:
   name: opmesh-train
   labels: &labels
     app.kubernetes.io/name: opmesh
-    # This puts it inside the NetworkPolicy's fence, so that its own devices can join collectives.
+    # This puts it inside the NetworkPolicy's fence, so that a GPU of its own can join collectives.
     app.kubernetes.io/component: client
 spec:
   # The script keeps no checkpoint, so each try starts from the beginning.

@@ -23,7 +23,7 @@ from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.service import readiness
 
-TOKEN = "a-token-that-must-never-be-printed"
+TOKEN = "5ec2e7c0ffee0123456789abcdef5ec2e7"
 CREDENTIALS = Credentials(TOKEN)
 #: Only a test that fails ever waits this long.
 PATIENCE = 60.0

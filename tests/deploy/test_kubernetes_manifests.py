@@ -39,9 +39,11 @@ def labels(objects):
     }
 
 
-def test_only_members_of_collectives_reach_each_others_other_ports(objects, labels):
+@pytest.mark.parametrize("gpus", [False, True])
+def test_only_nccl_gets_other_ports_and_only_among_members(objects, labels, gpus):
+    objects = objects | (rendered("overlays/gpu") if gpus else {})
     policies = [item["spec"] for (kind, _), item in objects.items() if kind == "NetworkPolicy"]
-    gloo = 40123
+    nccl = 40123
 
     def admits(rule, source, port):
         peers = rule.get("from")
@@ -52,13 +54,13 @@ def test_only_members_of_collectives_reach_each_others_other_ports(objects, labe
     def open_ports(source, target):
         fences = [policy for policy in policies if selects(policy["podSelector"], target)]
         rules = [rule for policy in fences for rule in policy["ingress"]]
-        ports = 7470, 7471, 9470, gloo
+        ports = 7470, 7471, 9470, nccl
         return {port for port in ports if not fences or any(admits(r, source, port) for r in rules)}
 
     members = [labels[name] for name in ("worker", "ps", "train")]
     for target in members:
         for source in members:
-            assert gloo in open_ports(source, target)
+            assert (nccl in open_ports(source, target)) == gpus
         for source in ({}, labels["coordinator"], {"app.kubernetes.io/component": "worker"}):
             assert open_ports(source, target) == {7471, 9470}
     for source in ({}, *members):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from prometheus_client import CollectorRegistry
 
 import opmesh as om
 from opmesh_protos.v1 import worker_pb2 as pb
@@ -17,7 +18,9 @@ from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.transport.frame_socket import ACCEPTED, MAGIC, Finished, FrameSocket
+from opmesh_worker.supervisor.port import Port
 from tests.certificates import Authority
 from tests.outages import frozen
 from tests.support import W0, W1
@@ -75,6 +78,19 @@ def test_a_ticket_works_once_and_nothing_else_does(offer, secure):
         connection.finish(None)
         with pytest.raises(Finished):
             connection.receive()
+
+
+def test_the_local_socket_takes_tickets_and_nothing_else():
+    port = Port(Address("127.0.0.1", 0))
+    server = Server(port, Credentials(None), CollectorRegistry(), role="worker")
+    with contextlib.closing(server), port.expect() as (ticket, arrived):
+        server.start([])
+        for greeting, answer in ((b"P", b""), (MAGIC + bytes(16), b""), (MAGIC + ticket, ACCEPTED)):
+            with socket.socket(socket.AF_UNIX) as local:
+                local.connect(f"\0{port.local_socket}")
+                local.sendall(greeting)
+                assert local.recv(1) == answer
+        assert arrived.result().family == socket.AF_UNIX
 
 
 @pytest.mark.parametrize("secret", [bytes(16), b"", bytes(1 << 20)], ids=["wrong", "none", "long"])

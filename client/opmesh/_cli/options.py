@@ -74,6 +74,10 @@ def add_cluster_size(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_flag(parser: argparse.ArgumentParser, flag: Flag[object]) -> None:
+    parser.add_argument(flag.name, metavar=flag.value, help=f"{flag.help} [{flag.variable}]")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
 
@@ -109,8 +113,7 @@ class CoordinatorChannel:
         parser.add_argument(_ADDRESS.name, metavar=_ADDRESS.value, help=_ADDRESS.help)
         add_token_file(parser)
         for flag in TLS_CLIENT_FLAGS:
-            described = f"{flag.help} [{flag.variable}]"
-            parser.add_argument(flag.name, metavar=flag.value, help=described)
+            add_flag(parser, flag)
         add_json(parser)
 
     def __init__(self, arguments: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from opmesh._cli import options, worker_use
-from opmesh._cluster.processes import ProcessLauncher, without_tls
+from opmesh._cluster.processes import ProcessLauncher, without_certificates
 from opmesh_runtime.base import use_marker
 from opmesh_runtime.base.errors import InvalidArgumentError
 
@@ -55,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> int:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     cluster = ProcessLauncher(arguments.workers, arguments.ps, arguments.devices)
     with contextlib.closing(cluster):
-        environ = without_tls(os.environ)
+        environ = without_certificates(os.environ)
         environ |= {"OPMESH_ADDRESS": cluster.address, "OPMESH_TOKEN": cluster.token}
         environ.pop("OPMESH_TOKEN_FILE", None)
         marker = cluster.folder / "used"

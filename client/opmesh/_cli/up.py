@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import shlex
 import signal
 import sys
@@ -20,8 +21,7 @@ from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.service.settings import read_token
+from opmesh_runtime.service.settings import TLS_MODE, read_token
 
 _POLL_SECONDS = 0.2
 
@@ -49,17 +49,20 @@ def add_to(commands: options.Commands) -> None:
         help=f"the containers' image (default {containers.DEFAULT_IMAGE})",
     )
     options.add_token_file(parser)
+    options.add_flag(parser, TLS_MODE)
     options.add_json(parser)
     parser.set_defaults(command=_up)
 
 
 def _up(arguments: argparse.Namespace) -> int:
-    given = read_token(options.given(arguments))
+    flags = options.given(arguments)
+    given = read_token(flags)
+    os.environ[TLS_MODE.variable] = flags.get(TLS_MODE)  # For its services.
     _stop_on_signals()
     with contextlib.suppress(CancelledError), contextlib.ExitStack() as cleanup:
         cluster = _start(arguments, given)
         cleanup.callback(cluster.close)
-        directory = Directory(cluster.address, Credentials(cluster.token))
+        directory = Directory(cluster.address, cluster.credentials)
         cleanup.callback(directory.close)
         directory.start()
         _announce(cluster, None if given else cluster.token, arguments.json)
@@ -97,6 +100,7 @@ def _announce(cluster: ClusterLauncher, token: str | None, as_json: bool) -> Non
             "# The cluster is up, until Ctrl-C. To use it from another shell:",
             f"export OPMESH_ADDRESS={shlex.quote(cluster.address)}",
             f"export OPMESH_TOKEN={token}" if token else "# Its token is the one that you gave it.",
+            *([f"export {TLS_MODE.variable}=off"] if cluster.credentials.tls_off else []),
             *(f"# {task} is {service.title}." for task, service in services.items()),
         ]
     sys.stdout.write("\n".join(lines) + "\n")

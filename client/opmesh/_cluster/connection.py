@@ -38,7 +38,7 @@ from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.probe import identify
 from opmesh_runtime.rpc.tls import TLS
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.settings import read_tls, read_token
+from opmesh_runtime.service.settings import credentials_for, read_token
 from opmesh_runtime.transport import versions
 
 # Stands for no limit: ten years.
@@ -120,7 +120,8 @@ def connect(
     Args:
         address: HOST:PORT. The default is `OPMESH_ADDRESS`, or else the present connection's.
         token: The cluster's. The default is `OPMESH_TOKEN`, or the file `OPMESH_TOKEN_FILE`.
-        tls: For a cluster that uses TLS. The default comes from the `OPMESH_TLS_*` variables.
+        tls: For a cluster with certificates of its own. The default comes from the `OPMESH_TLS*`
+            variables, or else from the token.
         timeout: How long to wait for the coordinator, in seconds.
         lease: How long the cluster keeps this client's handles while it cannot reach it.
         namespace: Clients that give the same one share collective groups.
@@ -138,7 +139,8 @@ def connect(
     if not isinstance(tls, TLS | None):
         raise TypeError(f"`tls` must be an om.TLS, not a {type(tls).__name__}.")
     environ = FlagValues({}, os.environ)
-    credentials = Credentials(token or read_token(environ), tls or read_tls(environ))
+    secret = token or read_token(environ)
+    credentials = credentials_for(secret, environ) if tls is None else Credentials(secret, tls)
     project = ProjectSource(working_dir, env, pip)
     connection = connect_with(address, credentials, timeout, lease, namespace, project)
     if present is not None and token is not None and token != present.credentials.token:

@@ -11,13 +11,16 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from opmesh._cluster.interfaces import outward_ip
 from opmesh_runtime.base.device_spec import DeviceSpec, check_job, parse_devices, task_name
 from opmesh_runtime.base.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.interfaces import outward_ip
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.service import readiness
+from opmesh_runtime.service.flags import FlagValues
+from opmesh_runtime.service.settings import TLS_MODE
 
 COORDINATOR = "coordinator"
 LOOPBACK = Address("127.0.0.1", 0)
@@ -61,6 +64,7 @@ class ClusterLauncher(abc.ABC):
     Attributes:
         address: The coordinator's, as others can dial it.
         token: Random and new, unless one is given.
+        credentials: What its callers need. Its services inherit `OPMESH_TLS`.
     """
 
     def __init__(
@@ -80,6 +84,8 @@ class ClusterLauncher(abc.ABC):
                 raise ValueError(f"`{name}` must be 0 or more, not {count}.")
         self._gpus_each = dict(parse_devices(devices)).get("GPU")
         self.token = token or secrets.token_hex(32)
+        tls_off = FlagValues({}, os.environ).get(TLS_MODE) == "off"
+        self.credentials = Credentials(self.token, tls_off=tls_off)
         self._host, self._metrics, self._devices = listen.host, metrics, devices
         self._owner = os.getpid()
         self._lock = threading.Lock()  # Guards the fields below. Never held while a service starts.

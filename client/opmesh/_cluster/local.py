@@ -14,7 +14,6 @@ from opmesh._projects.project import ProjectSource
 from opmesh._projects.requirements import PipList
 from opmesh._session import process
 from opmesh_runtime.base.device_spec import short_task, task_name
-from opmesh_runtime.rpc.credentials import Credentials
 
 # How long a change to the cluster gets to reach this process. It takes milliseconds.
 _UPDATE_SECONDS = 15.0
@@ -145,7 +144,7 @@ def _connected(start: Callable[[], ClusterLauncher], project: ProjectSource) -> 
             raise connection.already_connected(client.engine.directory.address)
         launcher = start()
         undo.callback(launcher.close)
-        connection.connect_with(launcher.address, Credentials(launcher.token), project=project)
+        connection.connect_with(launcher.address, launcher.credentials, project=project)
         if (preparer := preparer_of(client)) is not None:
             preparer.locate = lambda task, path: launcher.keep_outputs(task.own_address, path)
         undo.pop_all()

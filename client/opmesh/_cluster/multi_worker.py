@@ -31,7 +31,7 @@ from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.service.flags import FlagValues
-from opmesh_runtime.service.settings import read_tls
+from opmesh_runtime.service.settings import credentials_for
 
 _log = logging.getLogger("opmesh")
 
@@ -61,7 +61,7 @@ class MultiWorkerProcess:
         self.role = role
         #: Numbers the strategies, alike in every process.
         self.ordinals = itertools.count()
-        self._credentials = Credentials(token := _token(), read_tls(FlagValues({}, os.environ)))
+        self._credentials = credentials_for(token := _token(), FlagValues({}, os.environ))
         gpus = len(config.list_physical_devices("GPU"))
         devices, visible = device_choice(gpus, role.local_rank)
         self._environ = environment(token, role.neighbours) | visible

@@ -20,7 +20,7 @@ from opmesh_runtime.base.proc import describe_exit
 from opmesh_runtime.base.promise import WAIT_SLICE, check_cancelled
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import readiness
-from opmesh_runtime.service.settings import TLS_VARIABLES
+from opmesh_runtime.service.settings import CERTIFICATE_VARIABLES
 
 # These would be about some other cluster. The services' other variables are overridden by flags.
 _NOT_INHERITED = ("ADDRESS", "ADVERTISE", "INSECURE", "METRICS_PORT", "TASK", "TOKEN_FILE")
@@ -45,7 +45,7 @@ class ProcessLauncher(ClusterLauncher):
         return f"opmesh-worker --coordinator {self.address}"
 
     def _prepare(self, tasks: int, cleanup: contextlib.ExitStack) -> None:
-        self._environ = without_tls(environment(self.token, tasks))
+        self._environ = without_certificates(environment(self.token, tasks))
         if self._host in ("127.0.0.1", "::1", "localhost"):
             self._environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # It would pick an outward one.
         self._group = ReapedProcesses()
@@ -85,9 +85,9 @@ def service_variables(
     return environ
 
 
-def without_tls(environ: Mapping[str, str]) -> dict[str, str]:
-    """A local cluster talks in plain text, whatever is set up for another cluster."""
-    return {name: value for name, value in environ.items() if name not in TLS_VARIABLES}
+def without_certificates(environ: Mapping[str, str]) -> dict[str, str]:
+    """A local cluster uses its token's, whatever is set up for another cluster."""
+    return {name: value for name, value in environ.items() if name not in CERTIFICATE_VARIABLES}
 
 
 class ReapedProcesses:

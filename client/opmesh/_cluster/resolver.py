@@ -7,12 +7,12 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opmesh._cluster.interfaces import outward_ip
 from opmesh_runtime.base.device_spec import check_job, task_name
 from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.membership.cluster_file import normalize_job, normalize_jobs, read_tf_config
 from opmesh_runtime.membership.spec import ClusterSpec, Jobs, task_index
-from opmesh_runtime.rpc.address import Address, local_ip
+from opmesh_runtime.rpc.address import Address, is_loopback, local_ip
+from opmesh_runtime.rpc.interfaces import outward_ip
 from opmesh_runtime.service.flags import integer
 
 
@@ -168,7 +168,7 @@ class ProcessRole:
         except OSError:  # Something in between forwards it here.
             known = address or Address(outward_ip(allow_ipv6=True), 0)
             return Binding(Address(_everywhere(known.host), port), known)
-        if spread and _is_loopback(ip) and _is_name((address or self.coordinator).host):
+        if spread and is_loopback(ip) and _is_name((address or self.coordinator).host):
             # A machine often takes its own name for a loopback address, as the others do not.
             outward = Address(outward_ip(allow_ipv6=True), port)
             return Binding(Address(_everywhere(outward.host), port) if port else outward, outward)
@@ -241,11 +241,7 @@ def device_choice(gpus: int, local_rank: int | None) -> tuple[str, dict[str, str
 
 
 def _machine(host: str) -> str:
-    return "localhost" if not _is_name(host) and _is_loopback(host) else host
-
-
-def _is_loopback(host: str) -> bool:
-    return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return "localhost" if not _is_name(host) and is_loopback(host) else host
 
 
 def _is_name(host: str) -> bool:

@@ -1,4 +1,5 @@
-# Mutual TLS, from the Secret opmesh-tls. List it last: it changes only the pods that come before it.
+# Mutual TLS with your own certificates, from the Secret opmesh-tls, instead of the token's.
+# List it last: it changes only the pods that come before it.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

@@ -1,4 +1,4 @@
-# The example Job, for a cluster that uses TLS.
+# The example Job, for a cluster with certificates of its own.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

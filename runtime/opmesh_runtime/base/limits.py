@@ -15,6 +15,14 @@ MAX_NAME_CHARACTERS = 1024
 #: The most that a protobuf `Duration` can say.
 MAX_LEASE_SECONDS = 315_576_000_000
 
+# These five are for callers that have not shown the token.
+MAX_STRANGERS = 1024
+MAX_STRANGER_SECONDS = 15
+#: It has room for a handshake with a chain of certificates, and for one whole record of TLS.
+MAX_STRANGER_BYTES = 32 << 10
+MAX_STRANGER_HEALTH_CALLS = 64
+MAX_METRICS_CONNECTIONS = 64
+
 MAX_TRANSFER_BYTES = 1 << 40
 MAX_DIMENSIONS = 64
 MAX_LIST_DEPTH = 8

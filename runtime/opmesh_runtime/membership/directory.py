@@ -42,7 +42,7 @@ from opmesh_runtime.rpc.probe import speaks_http2, tls_mismatch
 
 _log = logging.getLogger(__name__)
 
-_PROBE_SECONDS = 0.5
+_PROBE_SECONDS = 2.0
 _DIAGNOSIS_PAUSE = 5.0
 _REPORT_SECONDS = 5.0
 _REDIAL_PAUSE = 0.02
@@ -331,7 +331,7 @@ class Directory:
 def diagnose(address: str, credentials: Credentials) -> None:
     """Probes a coordinator that cannot be reached, and raises if waiting would not help."""
     target, peer = Address.parse(address), f"the coordinator at {address}"
-    if (mismatch := tls_mismatch(target, credentials.tls, peer, _PROBE_SECONDS)) is not None:
+    if (mismatch := tls_mismatch(target, credentials, peer, _PROBE_SECONDS)) is not None:
         raise mismatch
     if speaks_http2(target, credentials.tls, _PROBE_SECONDS) is False:
         raise not_a_coordinator(address)

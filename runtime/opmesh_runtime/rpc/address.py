@@ -62,6 +62,11 @@ class Address:
         ip = _ip(self.host)
         return ip is not None and ip.is_unspecified
 
+    def resolves_to_loopback(self) -> bool:
+        """Whether, on this machine, it leads nowhere else. It may look a name up."""
+        found = _look_up(self.host)
+        return bool(found) and all(is_loopback(str(ip)) for ip in found)
+
     def resolves_like(self, other: Address) -> bool:
         """Whether both lead to one place, as localhost and 127.0.0.1 do. It may look names up."""
         if self.port != other.port:
@@ -70,6 +75,14 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether it stands for loopback on every machine, as a machine's own name does not."""
+    ip = _ip(host)
+    if ip is None:
+        return host.removesuffix(".").rpartition(".")[2] == "localhost"
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
 def _look_up(host: str) -> set[object]:

@@ -38,6 +38,7 @@ def derive(token: str) -> Derived:
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.x509.oid import ExtendedKeyUsageOID
 
     seed = _seed(token)
     signer, key = (
@@ -58,10 +59,21 @@ def derive(token: str) -> Derived:
         identifier = x509.SubjectKeyIdentifier.from_public_key(public)
         serial = int.from_bytes(identifier.digest[:16])
         builder = x509.CertificateBuilder(issuer, subject, public, serial, _BEGINS, _ENDS)
+        usage = x509.KeyUsage(
+            digital_signature=not signs,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=signs,
+            crl_sign=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
         # Python 3.13 and later ask for each of these.
         for extension, critical in (
             (x509.BasicConstraints(ca=signs, path_length=0 if signs else None), True),
-            (x509.KeyUsage(not signs, *[False] * 4, signs, *[False] * 3), True),
+            (usage, True),
             (identifier, False),
             (x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False),
             *more,
@@ -77,7 +89,7 @@ def derive(token: str) -> Derived:
             *(x509.IPAddress(ipaddress.ip_address(ip)) for ip in ("127.0.0.1", "::1")),
         ]
     )
-    uses = [x509.ExtendedKeyUsageOID.SERVER_AUTH, x509.ExtendedKeyUsageOID.CLIENT_AUTH]
+    uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     return Derived(
         issue(ISSUER, signer),
         issue(SERVER_NAME, key, (names, False), (x509.ExtendedKeyUsage(uses), False)),

@@ -29,7 +29,7 @@ def open_channel(address: str, credentials: Credentials) -> grpc.Channel:
     target = Address.parse(address)
     forking.dialled_ports.add(target.port)
     # The scheme keeps a host that is called "unix" or "dns" from being read as one.
-    open_one = functools.partial(_open, f"dns:///{target}", credentials.tls)
+    open_one = functools.partial(_open, f"dns:///{target}", credentials.certificates)
     try:
         ipaddress.ip_address(target.host)
     except ValueError:

@@ -7,6 +7,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 
+from opmesh_runtime.base.errors import UnauthenticatedError, UnavailableError
 from opmesh_runtime.rpc import authority
 from opmesh_runtime.rpc.tls import (
     TLS,
@@ -17,6 +18,9 @@ from opmesh_runtime.rpc.tls import (
 )
 
 HEADER = "authorization"
+#: Marks the calls of a process whose TLS is off. On loopback nothing else would give it away,
+#: until its links failed.
+TLS_OFF_HEADER = "opmesh-tls"
 
 _TOKEN = re.compile(r"[!-~]([ -~]{0,1022}[!-~])?")
 
@@ -29,7 +33,7 @@ class Credentials:
     token: str | None = field(repr=False)
     #: The user's own certificates. Without them, the token implies some.
     tls: TLS | None = None
-    #: Whether the user has turned encryption off.
+    #: Whether the user has turned encryption off. It never goes with `tls`.
     tls_off: bool = False
 
     def __post_init__(self) -> None:
@@ -45,7 +49,10 @@ class Credentials:
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Pass this as `metadata=` to every call of a stub."""
-        return () if self.token is None else ((HEADER, f"Bearer {self.token}"),)
+        if self.token is None:
+            return ()
+        shown = HEADER, f"Bearer {self.token}"
+        return (shown, (TLS_OFF_HEADER, "off")) if self.tls_off else (shown,)
 
     @functools.cached_property
     def certificates(self) -> TLS | None:
@@ -71,6 +78,22 @@ class Credentials:
     def __getstate__(self) -> dict[str, object]:
         """With the certificates, so that no process that gets a copy derives them again."""
         return {**vars(self), "certificates": self.certificates}
+
+
+def bad_token(service: str, given: bool) -> UnauthenticatedError:
+    """`service` is like "the coordinator"."""
+    problem = "refused the token" if given else "needs a token, and none was given"
+    return UnauthenticatedError(
+        f"{service[:1].upper()}{service[1:]} {problem}. Set OPMESH_TOKEN to the token that the "
+        "cluster's services were started with."
+    )
+
+
+def tls_is_off(service: str) -> UnavailableError:
+    return UnavailableError(
+        f"Cannot reach {service}: it uses TLS, which is off here. Unset OPMESH_TLS and drop "
+        "`--tls off`, or turn it off in every process of the cluster."
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -11,6 +11,8 @@ Options = list[tuple[str, int]]
 
 #: On a `Worker` RPC that is sent to the coordinator, the full name of the task to relay it to.
 RELAY_HEADER = "opmesh-relay-to"
+#: How a port's answer begins for a caller that is wrong about TLS. gRPC quotes the status.
+REFUSAL = b"HTTP/1.1 426"
 
 
 def channel_options() -> Options:
@@ -36,8 +38,8 @@ def server_options(liveness_timeout: float) -> Options:
 
 
 def _shared(liveness_timeout: float) -> Options:
-    # gRPC's own threads answer pings, without the GIL. Most of the timeout goes to waiting for the
-    # answer, so that a busy machine is not taken for a dead one, and a tenth is left as a margin.
+    # No ping waits for a GIL that a user's code can hold. Most of the timeout goes to waiting for
+    # the answer, so that a busy machine is not taken for a dead one. A tenth is left as a margin.
     interval, ping_timeout = int(liveness_timeout * 200), int(liveness_timeout * 700)
     return [
         ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+from typing import NamedTuple
 
 from opmesh_protos.v1 import worker_pb2, worker_pb2_grpc
 from opmesh_runtime.base.errors import (
@@ -16,9 +17,11 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.rpc import tls as certificates
 from opmesh_runtime.rpc.address import Address
+from opmesh_runtime.rpc.authority import ISSUER
 from opmesh_runtime.rpc.calls import unary_call
 from opmesh_runtime.rpc.channel import open_channel
-from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.rpc.credentials import Credentials, bad_token, tls_is_off
+from opmesh_runtime.rpc.options import REFUSAL
 from opmesh_runtime.rpc.tls import TLS
 
 _SETTINGS = 4
@@ -28,8 +31,7 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, _SETTINGS, 0, 
 def speaks_http2(address: Address, tls: TLS | None, timeout: float) -> bool | None:
     """Says whether the answer to an HTTP/2 greeting is HTTP/2, or None if there is no answer.
 
-    gRPC's own threads answer, without the GIL. Silence proves nothing: a port forwarder accepts
-    connections before the service behind it is up.
+    Silence proves nothing: a port forwarder accepts connections before the service is up.
     """
     try:
         with _connect(address, tls, timeout) as connection:
@@ -39,38 +41,53 @@ def speaks_http2(address: Address, tls: TLS | None, timeout: float) -> bool | No
 
 
 def tls_mismatch(
-    address: Address, tls: TLS | None, peer: str, timeout: float
+    address: Address, credentials: Credentials, peer: str, timeout: float
 ) -> OpmeshError | None:
     """The reason why no call can get through, if that is certain to be TLS."""
-    asks = _asks_for_certificate(address, timeout)
-    if tls is None:
-        if asks is None:
+    try:
+        shown = _look_at(address, timeout)
+    except OSError:
+        return None
+    if shown is None:
+        if credentials.certificates is None or not speaks_http2(address, None, timeout):
             return None
         return UnavailableError(
-            f"Cannot reach {peer}: it uses TLS. Name the authority that signed its certificate "
-            f"{_how('ca')}."
+            f"Cannot reach {peer}: it does not use TLS. Start it with a token and without "
+            "`--tls off`, or on a trusted network connect with OPMESH_TLS=off and no certificates."
         )
-    if asks is None:
-        if not speaks_http2(address, None, timeout):
-            return None
+    if credentials.tls_off:
+        return tls_is_off(peer)
+    if not shown.from_token and credentials.tls is None:
         return UnavailableError(
-            f"Cannot reach {peer}: it does not use TLS. Start it with --tls-cert and --tls-key, "
-            "or connect without TLS, and with no OPMESH_TLS_* variable set."
+            f"Cannot reach {peer}: it uses TLS with a certificate of its own. Name the authority "
+            f"that signed that {_how('ca')}."
         )
+    if (tls := credentials.certificates) is None:
+        return bad_token(peer, given=False)
     try:
         with _connect(address, tls, timeout) as connection:
-            refused = asks and _greet(connection) is None
+            refused = shown.asks and _greet(connection) is None
     except ssl.SSLCertVerificationError as problem:
+        if credentials.tls is None:
+            return bad_token(peer, given=True)
+        advice = (
+            "It derives that from its token. Connect with no `tls` and no OPMESH_TLS_* variable, "
+            "or start it with --tls-cert and --tls-key."
+            if shown.from_token
+            else f"Check the authority {_how('ca')}, and the name to expect {_how('server-name')}."
+        )
+        reason = problem.verify_message.rstrip(".")
         return UnauthenticatedError(
-            f"The TLS certificate of {peer} is not trusted: {problem.verify_message.rstrip('.')}. "
-            f"Check the authority {_how('ca')}, and the name to expect {_how('server-name')}."
+            f"The TLS certificate of {peer} is not trusted: {reason}. {advice}"
         )
     except TimeoutError:
         return None
     except OSError:
-        refused = asks
-    # A service that is just stopping hangs up too.
-    if not refused or not _asks_for_certificate(address, timeout):
+        refused = shown.asks
+    try:  # A service that is just stopping hangs up too.
+        if not refused or _look_at(address, timeout) != shown:
+            return None
+    except OSError:
         return None
     if certificates.has_certificate(tls):
         return UnauthenticatedError(
@@ -82,22 +99,34 @@ def tls_mismatch(
     )
 
 
-def _asks_for_certificate(address: Address, timeout: float) -> bool | None:
-    """None unless it speaks TLS. Nothing that it says here is trusted, so it is not verified."""
+class _Shown(NamedTuple):
+    """What a server shows to anyone. None of it is trusted."""
+
+    #: Whether its certificate is one that some token implies.
+    from_token: bool
+    #: Whether it asks its callers for a certificate.
+    asks: bool
+
+
+def _look_at(address: Address, timeout: float) -> _Shown | None:
+    """None if it answers, but not in TLS. Raises OSError if it does not answer."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
-    try:
-        with socket.create_connection((address.host, address.port), timeout) as plain:
-            connection = context.wrap_socket(plain)
-    except OSError:
-        return None
-    # In TLS 1.3, a server judges its client only after the client has finished the handshake.
-    with connection:
+    with socket.create_connection((address.host, address.port), timeout) as plain:
         try:
-            return _greet(connection) is None
+            connection = context.wrap_socket(plain)
+        except ssl.SSLError as problem:
+            if type(problem) is not ssl.SSLError:  # Its subclasses are for a hang-up.
+                raise
+            return None
+    with connection:
+        from_token = ISSUER.encode() in (connection.getpeercert(binary_form=True) or b"")
+        # In TLS 1.3, a server judges its client only after the client has finished the handshake.
+        try:
+            return _Shown(from_token, _greet(connection) is None)
         except OSError as problem:
-            return not isinstance(problem, TimeoutError)
+            return _Shown(from_token, not isinstance(problem, TimeoutError))
 
 
 def _connect(address: Address, tls: TLS | None, timeout: float) -> socket.socket:
@@ -111,8 +140,8 @@ def _connect(address: Address, tls: TLS | None, timeout: float) -> socket.socket
 
 def _greet(connection: socket.socket) -> bool | None:
     connection.sendall(_GREETING)
-    answer = connection.recv(4)
-    return answer[3] == _SETTINGS if len(answer) == 4 else None
+    answer = connection.recv(len(REFUSAL))
+    return answer[3] == _SETTINGS if len(answer) >= 4 and answer != REFUSAL else None
 
 
 def _how(setting: str) -> str:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
-import hashlib
-import hmac
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -20,17 +16,17 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.errors import FailedPreconditionError, OpmeshError, UnauthenticatedError
+from opmesh_runtime.base import threads
 from opmesh_runtime.rpc import tls
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.rpc.credentials import HEADER, Credentials
+from opmesh_runtime.rpc.authenticator import HEALTH, Authenticator
+from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT, server_options
+from opmesh_runtime.rpc.port import Entry, GrpcPort, socket_name
 from opmesh_runtime.rpc.validation import RequestValidator
 
 _HANDLER_EXIT_SECONDS = 5.0
 
-_HEALTH = "/grpc.health.v1.Health/"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600)
 
 _Continuation = Callable[[grpc.HandlerCallDetails], Any]
@@ -56,6 +52,9 @@ class _Health(health.HealthServicer):  # type: ignore[misc]
 class Server:
     """A gRPC server, which binds when it is made. Add services to `.grpc`, then `start` it.
 
+    Args:
+        listen: An address, or a port that is bound already. The server starts and closes that.
+
     Attributes:
         address: What it bound, with the port that was picked for port 0.
         mutual_tls: Whether callers must show a certificate.
@@ -63,24 +62,21 @@ class Server:
 
     def __init__(
         self,
-        listen: Address,
+        listen: Address | GrpcPort,
         credentials: Credentials,
         registry: CollectorRegistry,
         *,
         role: str,
         liveness_timeout: float = LIVENESS_TIMEOUT,
         mutual_tls: bool = False,
-        behind: str | None = None,
     ) -> None:
-        """With `behind`, it binds that abstract Unix socket, to which `listen` is forwarded."""
-        if behind is None:
-            check_bindable(listen)
-        target = str(listen) if behind is None else f"unix-abstract:{behind}"
+        self._port = GrpcPort(listen) if isinstance(listen, Address) else listen
+        self.address = self._port.address
         self.mutual_tls, self.liveness_timeout = mutual_tls, liveness_timeout
         self._metrics = RpcMetrics(registry)
         interceptors: list[grpc.ServerInterceptor] = [self._metrics]
         if credentials.token is not None:
-            interceptors.append(Authenticator(credentials, role))
+            interceptors.append(Authenticator(credentials, role, self._port))
         interceptors.append(RequestValidator())
         self._pool = UnboundedPool()
         self._health = _Health()
@@ -88,15 +84,15 @@ class Server:
         self.grpc = grpc.server(
             self._pool, interceptors=interceptors, options=server_options(liveness_timeout)
         )
-        try:
-            if credentials.tls is None:
-                port = self.grpc.add_insecure_port(target)
-            else:
-                secured = tls.for_serving(credentials.tls, mutual_tls)
-                port = self.grpc.add_secure_port(target, secured)
-        except RuntimeError:
-            raise cannot_listen(listen, OSError("gRPC could not bind it"), "--listen") from None
-        self.address = Address(listen.host, port if behind is None else listen.port)
+        encrypted = plain = None
+        if (certificates := credentials.certificates) is not None:
+            encrypted, secured = socket_name(), tls.for_serving(certificates, mutual_tls)
+            self.grpc.add_secure_port(f"unix-abstract:{encrypted}", secured)
+        # A user's own certificates may be there to keep callers out, on loopback too.
+        if credentials.tls is None:
+            plain = socket_name()
+            self.grpc.add_insecure_port(f"unix-abstract:{plain}")
+        self._entry = Entry(encrypted, plain, credentials.token is not None, liveness_timeout)
 
     def start(self, services: Iterable[str], aliases: Iterable[str] = ()) -> None:
         """Serves, and reports the services, given by their full names, and aliases as healthy."""
@@ -111,72 +107,17 @@ class Server:
         )
         self.grpc.start()
         self._started = True
+        self._port.start(self._entry)
 
     def close(self, grace: float | None = None) -> None:
         """Frees the port, and cancels the RPCs that do not end within `grace` seconds."""
-        if not self._started:  # gRPC keeps the port of a server that never ran.
+        if not self._started:  # gRPC keeps the sockets of a server that never ran.
             self.grpc.start()
             self._started = True
         self._health.enter_graceful_shutdown()
         self.grpc.stop(grace).wait()
+        self._port.close()
         self._pool.drain(_HANDLER_EXIT_SECONDS)
-
-
-def cannot_listen(address: Address, cause: OSError, flag: str) -> OpmeshError:
-    if cause.errno == errno.EADDRINUSE:
-        problem = "the port is already in use. Stop the program that has it, or choose another"
-    elif cause.errno == errno.EADDRNOTAVAIL or isinstance(cause, socket.gaierror):
-        problem = f"{address.host} is not an address of this machine. Choose one that is"
-    else:
-        problem = f"{cause.strerror or cause}. Choose another address"
-    return FailedPreconditionError(f"Cannot listen on {address}: {problem} with {flag}.")
-
-
-def check_bindable(address: Address) -> None:
-    """Binds the address for a moment, since gRPC gives the cause of a failure only to its log.
-
-    gRPC is also content with one of a name's addresses, when another program has the other.
-    """
-    try:
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    except OSError as cause:
-        raise cannot_listen(address, cause, "--listen") from None
-    failures = []
-    for family, kind, protocol, _, target in found:
-        try:
-            with socket.socket(family, kind, protocol) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(target)
-        except OSError as cause:
-            failures.append(cause)
-    taken = [cause for cause in failures if cause.errno == errno.EADDRINUSE]
-    if taken or len(failures) == len(found):
-        raise cannot_listen(address, (taken or failures)[0], "--listen")
-
-
-class Authenticator(grpc.ServerInterceptor):
-    """Refuses every RPC but health unless it shows the token. The request is never read."""
-
-    def __init__(self, credentials: Credentials, role: str) -> None:
-        self._expected = _digest(dict(credentials.metadata)[HEADER])
-        self._role = role
-
-    def intercept_service(self, continuation: _Continuation, details: Any) -> Any:
-        handler = continuation(details)
-        if handler is None or details.method.startswith(_HEALTH):
-            return handler
-        shown = next((value for key, value in details.invocation_metadata if key == HEADER), None)
-        if shown is not None and hmac.compare_digest(_digest(shown), self._expected):
-            return handler
-        problem = "needs a token, and none was given" if shown is None else "refused the token"
-        error = UnauthenticatedError(
-            f"The {self._role} {problem}. Set OPMESH_TOKEN to the token that the cluster's "
-            f"services were started with."
-        )
-        # As a stream, whatever the method's real shape, so that gRPC waits for no request.
-        return grpc.stream_stream_rpc_method_handler(
-            lambda _, context: error_codec.abort(context, error)
-        )
 
 
 class RpcMetrics(grpc.ServerInterceptor):
@@ -208,7 +149,7 @@ class RpcMetrics(grpc.ServerInterceptor):
     def intercept_service(self, continuation: _Continuation, details: Any) -> Any:
         handler = continuation(details)
         # Unknown methods are not counted, so that callers cannot make up labels.
-        if handler is None or details.method.startswith(_HEALTH):
+        if handler is None or details.method.startswith(HEALTH):
             return handler
         shape = "_".join(
             "stream" if streams else "unary"
@@ -245,11 +186,6 @@ class RpcMetrics(grpc.ServerInterceptor):
             return response
 
         return measured
-
-
-def _digest(header: str) -> bytes:
-    """Hashed, so that the time to compare two does not depend on their lengths either."""
-    return hashlib.sha256(header.encode(errors="replace")).digest()
 
 
 class UnboundedPool(ThreadPoolExecutor):

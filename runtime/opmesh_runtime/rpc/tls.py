@@ -25,7 +25,9 @@ _OWN_NAMES = {name: f"`{name}`" for name in ("ca", "cert", "key")}
 
 
 class TLS:
-    """How to reach a cluster that uses TLS. Each of the first three is a PEM file, or its text.
+    """How to reach a cluster that has certificates of its own, instead of those of its token.
+
+    Each of the first three arguments is a PEM file, or its text.
 
     Args:
         ca: The authority that signed the services' certificates. None trusts the system's.

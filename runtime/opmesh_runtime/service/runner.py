@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
@@ -15,8 +16,11 @@ from datetime import UTC, datetime
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.promise import CancelToken, current_token
+from opmesh_runtime.rpc.address import is_loopback
+from opmesh_runtime.rpc.listening import check_bindable
 from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
-from opmesh_runtime.rpc.server import Server, check_bindable
+from opmesh_runtime.rpc.port import GrpcPort
+from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.service import readiness
 from opmesh_runtime.service.flags import FlagValues
 from opmesh_runtime.service.metrics import MetricsEndpoint, new_registry
@@ -69,21 +73,22 @@ class ServiceRunner:
         settings: ServiceSettings,
         mutual_tls: bool,
         liveness_timeout: float = LIVENESS_TIMEOUT,
-        behind: str | None = None,
+        port: GrpcPort | None = None,
     ) -> Server:
-        """Takes the service's port, or a socket `behind` it. The server is not started."""
+        """Takes the service's port, unless it is given one. The server is not started."""
         server = Server(
-            settings.listen,
+            port or settings.listen,
             settings.credentials,
             self.registry,
             role=self._role,
             liveness_timeout=liveness_timeout,
             mutual_tls=mutual_tls,
-            behind=behind,
         )
         self.cleanup.callback(server.close, _GRACE_SECONDS)
         if settings.credentials.token is None:
             _log.warning("No token is set, so anyone who can reach %s is served.", server.address)
+        elif settings.credentials.tls_off and not is_loopback(server.address.host):
+            _log.warning("TLS is off, so the token and all data cross the network in plain text.")
         return server
 
     def announce(self, task: str, address: str) -> None:
@@ -141,6 +146,12 @@ class ServiceRunner:
             _log.error("%s", error.message)
         else:
             print(f"opmesh-{self._role}: {error.message}", file=sys.stderr)
+
+
+def allow_many_files() -> None:
+    """Each connection takes three descriptors, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _stop_on_signals(stop: CancelToken) -> None:

@@ -16,7 +16,7 @@ from opmesh_runtime.service.flags import Flag, FlagValues, integer, one_of, swit
 _FILES: dict[str, Flag[str | None]] = {
     name: Flag(f"--tls-{name}", "FILE", str.strip, None, help)
     for name, help in (
-        ("ca", "trust this authority's certificates (default: the system's)"),
+        ("ca", "trust this authority's certificates (default: the one that the token implies)"),
         ("cert", "this process's certificate, with any intermediate ones"),
         ("key", "the certificate's private key"),
     )
@@ -36,9 +36,16 @@ _MUTUAL: Flag[bool | None] = Flag(
     "ask callers for a certificate (default: a coordinator does if it has --tls-ca, and a worker "
     "if its coordinator does)",
 )
-TLS_CLIENT_FLAGS: tuple[Flag[object], ...] = (*_FILES.values(), _SERVER_NAME)
+TLS_MODE = Flag(
+    "--tls",
+    "on|off",
+    one_of({"on": "on", "off": "off"}),
+    "on",
+    "off talks in plain text, on a trusted network; every process must agree (default on)",
+)
+TLS_CLIENT_FLAGS: tuple[Flag[object], ...] = (TLS_MODE, *_FILES.values(), _SERVER_NAME)
 TLS_SERVICE_FLAGS = (*TLS_CLIENT_FLAGS, _MUTUAL)
-TLS_VARIABLES = tuple(flag.variable for flag in TLS_SERVICE_FLAGS)
+CERTIFICATE_VARIABLES = tuple(flag.variable for flag in TLS_SERVICE_FLAGS if flag is not TLS_MODE)
 
 TOKEN_VARIABLE = "OPMESH_TOKEN"
 
@@ -50,8 +57,8 @@ _LEVELS = {
 }
 
 
-def read_tls(given: FlagValues) -> tls.TLS | None:
-    """None if no setting asks for TLS."""
+def _read_certificates(given: FlagValues) -> tls.TLS | None:
+    """None if no setting is about the user's own."""
     files = {name: given.get(flag) for name, flag in _FILES.items()}
     server_name = given.get(_SERVER_NAME)
     if server_name is None and all(path is None for path in files.values()):
@@ -64,7 +71,10 @@ def read_mutual_tls(given: FlagValues, certificates: tls.TLS | None) -> bool | N
     """Also checks that a service has all that it needs."""
     wanted = given.get(_MUTUAL)
     if certificates is not None and not tls.has_certificate(certificates):
-        raise InvalidArgumentError("To use TLS, a service needs --tls-cert and --tls-key.")
+        raise InvalidArgumentError(
+            "To use certificates of your own, a service needs --tls-cert and --tls-key. "
+            "With no --tls-* setting, it derives its certificate from the token."
+        )
     if wanted and not (certificates and tls.has_authority(certificates)):
         raise InvalidArgumentError(
             f"{given.source(_MUTUAL)} needs --tls-ca, to check callers' certificates with."
@@ -155,7 +165,18 @@ class ServiceSettings:
 
 def read_credentials(given: FlagValues) -> Credentials:
     """The token is None if neither a file nor the environment gives one."""
-    return Credentials(read_token(given), read_tls(given))
+    return credentials_for(read_token(given), given)
+
+
+def credentials_for(token: str | None, given: FlagValues) -> Credentials:
+    """With the settings for TLS."""
+    certificates, off = _read_certificates(given), given.get(TLS_MODE) == "off"
+    if off and certificates is not None:
+        raise InvalidArgumentError(
+            f"{given.source(TLS_MODE)} is off, but certificates are given too. Turn it on, or drop "
+            "the other --tls-* flags and OPMESH_TLS_* variables."
+        )
+    return Credentials(token, certificates, off)
 
 
 def read_token(given: FlagValues) -> str | None:

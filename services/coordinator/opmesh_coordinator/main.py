@@ -23,7 +23,7 @@ from opmesh_runtime.rpc.options import LIVENESS_TIMEOUT
 from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.service import flags
 from opmesh_runtime.service.flags import Flag, FlagValues, seconds
-from opmesh_runtime.service.runner import ServiceRunner
+from opmesh_runtime.service.runner import ServiceRunner, allow_many_files
 from opmesh_runtime.service.settings import SHARED_FLAGS, ServiceSettings, listen_flag
 
 _LISTEN = listen_flag(7470)
@@ -96,6 +96,7 @@ def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     mutual, credentials = settings.service.mutual_tls, settings.service.credentials
     if mutual is None:
         mutual = credentials.tls is not None and tls.has_authority(credentials.tls)
+    allow_many_files()
     ProcessCollector(registry=runner.registry)
     runner.open_metrics(settings.service)
     server = runner.bind(settings.service, mutual, settings.liveness_timeout)

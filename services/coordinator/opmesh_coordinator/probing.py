@@ -20,8 +20,9 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.rpc.probe import identify
+from opmesh_runtime.rpc.probe import identify, tls_mismatch
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -63,6 +64,11 @@ def _process_at(name: str, address: str, credentials: Credentials) -> int:
         raise _unreachable(name, address, f"no answer in {_ANSWER_SECONDS:g} s") from None
     except UnavailableError as error:
         _log.info("%s", error)
+        mismatch = tls_mismatch(Address.parse(address), credentials, address, _ANSWER_SECONDS)
+        if mismatch is not None:
+            _log.info("%s", mismatch)
+            problem = "has another token than this cluster's, or other settings for TLS"
+            raise foreign_process(name, address, problem) from None
         raise _unreachable(name, address, "the connection failed") from None
     except UnauthenticatedError:
         raise foreign_process(name, address, "refuses this cluster's token") from None

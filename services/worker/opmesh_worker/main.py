@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 import os
-import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from opmesh_runtime.base.device_spec import check_job, parse_devices
-from opmesh_runtime.base.errors import FailedPreconditionError, InvalidArgumentError
+from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.limits import MAX_INDEX
 from opmesh_runtime.devices.configuration import counts
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.registration import Registration, WorkerInfo
 from opmesh_runtime.rpc import tls
-from opmesh_runtime.rpc.address import Address, local_ip
+from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.options import health_name
 from opmesh_runtime.service import flags
 from opmesh_runtime.service.flags import Flag, FlagValues, integer, seconds
-from opmesh_runtime.service.runner import ServiceRunner
+from opmesh_runtime.service.runner import ServiceRunner, allow_many_files
 from opmesh_runtime.service.settings import (
     LOG_FORMAT,
     LOG_LEVEL,
@@ -33,6 +31,7 @@ from opmesh_runtime.service.settings import (
 from opmesh_runtime.tensors import allocator
 from opmesh_worker.ipc.messages import Setup
 from opmesh_worker.projects import Projects
+from opmesh_worker.supervisor.advertising import advertised_address
 from opmesh_worker.supervisor.contexts import Resources
 from opmesh_worker.supervisor.metrics import WorkerMetrics
 from opmesh_worker.supervisor.port import Port
@@ -184,18 +183,14 @@ def _serve(given: FlagValues, runner: ServiceRunner) -> None:
         )
     )
     cleanup.callback(spawner.close)
-    # Each link takes four descriptors here, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     directory = Directory(str(settings.coordinator), service.credentials)
     cleanup.callback(directory.close)
     if not directory.try_connect(_CONNECT_SECONDS):
         _log.info("Nothing answers at %s yet, so waiting for the coordinator", directory.address)
     mutual_tls = _mutual_tls(service, directory)
     port = Port(service.listen)
-    cleanup.callback(port.close)
-    bound = dataclasses.replace(service, listen=port.address)
-    server = runner.bind(bound, mutual_tls, behind=port.grpc_socket)
+    server = runner.bind(service, mutual_tls, port=port)
     # Before registering, so that a worker is usable as soon as it is listed.
     offer = spawner.discover()
     metrics.blank = offer.metrics
@@ -206,7 +201,6 @@ def _serve(given: FlagValues, runner: ServiceRunner) -> None:
     cleanup.callback(supervisor.close)
     WorkerServicer(supervisor, port).add_to_server(server.grpc)
     server.start(SERVICES, [health_name(supervisor.process)])
-    port.start()
     directory.wait_ready(math.inf)
     address = advertised_address(port.address, settings.advertise, settings.coordinator)
     info = WorkerInfo(
@@ -237,18 +231,3 @@ def _mutual_tls(settings: ServiceSettings, directory: Directory) -> bool:
     if directory.mutual_tls and not tls.has_authority(settings.credentials.tls):
         raise InvalidArgumentError("The cluster uses mutual TLS, so a worker needs --tls-ca.")
     return directory.mutual_tls
-
-
-def advertised_address(bound: Address, given: Address | None, coordinator: Address) -> Address:
-    """A worker that listens on every interface names the one that leads to the coordinator."""
-    if given is not None:
-        return Address(given.host, given.port or bound.port)
-    if not bound.is_wildcard:
-        return bound
-    try:
-        return Address(local_ip(coordinator, own=False, prefer_ipv6=":" in bound.host), bound.port)
-    except OSError:
-        raise FailedPreconditionError(
-            f"Cannot tell which of this machine's addresses leads to {coordinator}. "
-            f"Say how others reach this worker with --advertise HOST:PORT."
-        ) from None

@@ -15,6 +15,7 @@ from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.probe import identify
 from tests import manual
 from tests.certificates import Authority, Identity
+from tests.client.cli.harness import Shell
 from tests.coordinator.harness import TOKEN, Stage, environment, scrape
 from tests.support import W0, W1, eventually
 
@@ -94,8 +95,8 @@ def test_each_mistake_of_a_client_is_named_without_waiting(stage, mutual, servic
     ca, stranger = stage.authority.ca, Authority(stage.folder, "other").issue("stranger")
     expired = stage.authority.issue("expired", days=-1)
     for address, tls, words in (
-        (mutual.address, None, "it uses TLS"),
-        (services.address, stage.client.tls(), "does not use TLS"),
+        (mutual.address, None, "it uses TLS with a certificate of its own"),
+        (services.address, stage.client.tls(), "derives that from its token"),
         (mutual.address, om.TLS(ca), "asks for a TLS client certificate"),
         (mutual.address, stranger.tls(), "is not trusted"),
         (mutual.address, om.TLS(ca, stranger.cert, stranger.key), "refused this process's"),
@@ -103,6 +104,42 @@ def test_each_mistake_of_a_client_is_named_without_waiting(stage, mutual, servic
     ):
         with pytest.raises(om.errors.OpmeshError, match=words):
             om.connect(address, token=TOKEN, tls=tls, timeout=3600)
+
+
+def test_tls_has_to_be_off_on_both_sides_or_on_neither(stage, services, monkeypatch):
+    plain = start(stage, 0, "--tls=off").address
+    with pytest.raises(om.errors.UnavailableError, match=r"does not use TLS.*OPMESH_TLS=off"):
+        om.connect(plain, token=TOKEN, timeout=3600)
+    monkeypatch.setenv("OPMESH_TLS", "off")
+    with pytest.raises(om.errors.UnavailableError, match="it uses TLS, which is off here"):
+        om.connect(services.address, token=services.token, timeout=3600)
+    with pytest.raises(om.errors.UnauthenticatedError, match="refused the token"):
+        om.connect(plain, token="wrong")
+    assert om.connect(plain, token=TOKEN).address == plain
+
+
+@pytest.mark.slow
+def test_a_local_cluster_works_with_tls_off(monkeypatch):
+    monkeypatch.setenv("OPMESH_TLS", "off")
+    monkeypatch.setenv("OPMESH_SHARED_MEMORY", "0")
+    with om.local_cluster(workers=2):
+        a = om.to(torch.ones(2), W0)
+        assert om.all_reduce([a, om.to(a, W1)])[1].tolist() == [2, 2]
+
+
+def test_the_manuals_stubs_connect_with_the_authority_that_is_printed(
+    services, tmp_path, monkeypatch
+):
+    (tmp_path / "authority.pem").write_text(Shell(token=services.token).run("certificate"))
+    assert "No token is set" in Shell().refusal("certificate", code=2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPMESH_TOKEN", services.token)
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
+    code, _ = manual.run_by("docs/security.md", __file__)
+    names = manual.names()
+    manual.run("docs/security.md", code.replace("head:7470", services.address), names)
+    with names["channel"]:
+        assert names["answer"].server_def.version > 0
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="it needs the openssl command")
@@ -114,7 +151,7 @@ def test_the_manuals_commands_make_certificates_that_work(stage, tmp_path, monke
     address = start(stage, 0, *made.flags()).address
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPMESH_TOKEN", TOKEN)
-    (code,) = manual.run_by("docs/security.md", __file__)
+    _, code = manual.run_by("docs/security.md", __file__)
     manual.run("docs/security.md", code.replace("head:7470", address), manual.names())
     assert om.get_server_def().version == 0
 

@@ -23,7 +23,7 @@ from opmesh_runtime.tensors import values
 from tests.support import eventually, full
 
 PAGE = Path(__file__).parents[3] / "docs" / "limits.md"
-BITS = {"": 0, " MiB": 20, " GiB": 30, " TiB": 40}
+BITS = {"": 0, " KiB": 10, " MiB": 20, " GiB": 30, " TiB": 40}
 
 
 def test_the_page_states_every_limit_as_it_is():

@@ -166,7 +166,7 @@ class Rig:
         self.engines = {}
         self.directory = self._server = None
         if cluster:
-            self.directory = Directory("127.0.0.1:0", Credentials("secret"))
+            self.directory = Directory("127.0.0.1:0", Credentials("0123456789abcdef" * 2))
             self.start_coordinator()
 
     def start_coordinator(self):

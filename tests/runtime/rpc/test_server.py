@@ -2,12 +2,10 @@ import contextlib
 import socket
 import threading
 
-import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry
 
-from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import (
     CancelledError,
     FailedPreconditionError,
@@ -16,64 +14,11 @@ from opmesh_runtime.base.errors import (
 )
 from opmesh_runtime.base.promise import CancelToken, current_token
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.rpc.calls import unary_call
-from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
 from opmesh_runtime.service.metrics import MetricsEndpoint
-from tests.coordinator.harness import CREDENTIALS, PATIENCE, TOKEN, scrape, until
-
-ANY = Address("127.0.0.1", 0)
-
-
-class Echo:
-    def __init__(self, cleanup, credentials=CREDENTIALS):
-        self.registry = CollectorRegistry()
-        self.read = []
-        self.on_hang = lambda: None
-        self.server = Server(ANY, credentials, self.registry, role="worker")
-        cleanup.callback(self.server.close)
-        methods = {
-            "One": grpc.unary_unary_rpc_method_handler(self._one, self._deserialize),
-            "Many": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
-        }
-        self.server.grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler("test.Echo", methods)]
-        )
-        self.server.start(["test.Echo"])
-        self.channel = cleanup.enter_context(open_channel(str(self.server.address), credentials))
-
-    def call(self, request, credentials=CREDENTIALS):
-        method = self.channel.unary_unary("/test.Echo/One")
-        return unary_call(method, request, credentials, "the echo", PATIENCE)
-
-    def count(self, name, method, **labels):
-        return self.registry.get_sample_value(name, {"method": f"test.Echo/{method}", **labels})
-
-    def _deserialize(self, data):
-        self.read.append(len(data))
-        return data
-
-    def _one(self, request, context):
-        if request == b"fail":
-            error_codec.abort(context, NotFoundError("No such thing."))
-        if request == b"hang":
-            ended = threading.Event()
-            context.add_callback(ended.set)
-            self.on_hang()
-            ended.wait()
-        return request
-
-
-@pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def echo(cleanup):
-    return Echo(cleanup)
+from tests.coordinator.harness import CREDENTIALS, TOKEN, scrape, until
+from tests.runtime.rpc.echo import ANY, Echo
 
 
 @pytest.mark.parametrize("token", [None, "wrong", TOKEN[:-1], TOKEN + "x"])

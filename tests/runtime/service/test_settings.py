@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from opmesh_coordinator import main as coordinator
@@ -5,7 +7,8 @@ from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.service import flags
 from opmesh_worker import main as worker
-from opmesh_worker.main import advertised_address
+from opmesh_worker.supervisor import advertising
+from opmesh_worker.supervisor.advertising import advertised_address
 
 
 def read(service, *argv, **variables):
@@ -90,6 +93,60 @@ def test_a_worker_needs_a_coordinator():
 def test_a_worker_advertises_an_address_that_can_be_dialled():
     everywhere, loopback = Address("0.0.0.0", 5), Address("127.0.0.1", 5)
     assert advertised_address(loopback, None, loopback) == loopback
-    assert advertised_address(everywhere, None, Address("localhost", 7470)) == loopback
     assert advertised_address(everywhere, Address("w0", 0), loopback) == Address("w0", 5)
     assert advertised_address(everywhere, Address("w0", 6), loopback) == Address("w0", 6)
+
+
+@pytest.fixture
+def debian(monkeypatch):
+    """A host "node" that takes its own name for loopback. Its coordinator may be on "head"."""
+
+    def local_ip(address, *, own, prefer_ipv6):
+        if own and address.host == "head":
+            raise OSError("It is not an address of this machine.")
+        return "192.0.2.9" if address.host == "head" else "127.0.0.1"
+
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda host, port: look_up(host.replace("node", "127.0.1.1"), port)
+    )
+    monkeypatch.setattr(advertising, "local_ip", local_ip)
+    monkeypatch.setattr(advertising, "outward_ip", lambda allow_ipv6: "192.0.2.9")
+
+    def advertised(listen, advertise, coordinator):
+        given = advertise and Address.parse(advertise)
+        return str(advertised_address(Address.parse(listen), given, Address(coordinator, 7470)))
+
+    return advertised
+
+
+def test_a_worker_on_every_interface_never_publishes_loopback(debian):
+    for host in ("head", "node", "localhost"):
+        assert debian("0.0.0.0:5", None, host) == "192.0.2.9:5"
+    assert debian("0.0.0.0:5", "node:5", "head") == "node:5"
+
+
+@pytest.mark.parametrize(
+    ("listen", "advertise"),
+    [
+        ("127.0.0.1:5", None),
+        ("node:5", None),
+        ("node:5", "node:5"),
+        ("0.0.0.0:5", "localhost:5"),
+        ("0.0.0.0:5", "[::1]:5"),
+    ],
+)
+def test_an_address_on_loopback_is_only_for_a_coordinator_on_this_host(debian, listen, advertise):
+    assert debian(listen, advertise, "node") == (advertise or listen)
+    with pytest.raises(InvalidArgumentError, match=r"loopback.*head.*--listen 0\.0\.0\.0"):
+        debian(listen, advertise, "head")
+
+
+@pytest.mark.parametrize("service", [coordinator, worker])
+def test_tls_is_on_unless_it_is_turned_off(service):
+    assert not read(service, "--tls=on", OPMESH_TLS="off").service.credentials.tls_off
+    assert read(service, OPMESH_TLS="off").service.credentials.certificates is None
+    with pytest.raises(InvalidArgumentError, match=r"Bad --tls.*on, off"):
+        read(service, "--tls=maybe")
+    with pytest.raises(InvalidArgumentError, match="OPMESH_TLS is off, but certificates"):
+        read(service, "--tls-server-name=opmesh", OPMESH_TLS="off")

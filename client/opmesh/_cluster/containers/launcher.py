@@ -22,7 +22,7 @@ from opmesh._cluster.containers import sweep
 from opmesh._cluster.containers.engine import DockerEngine, check_runnable, confinement, explained
 from opmesh._cluster.containers.outputs import copy_out
 from opmesh._cluster.launcher import LOOPBACK, ClusterLauncher, LaunchedService
-from opmesh._cluster.processes import START_SECONDS, service_variables, without_tls
+from opmesh._cluster.processes import START_SECONDS, service_variables, without_certificates
 from opmesh_runtime.base.device_spec import parse_devices
 from opmesh_runtime.base.errors import (
     DeadlineExceededError,
@@ -97,7 +97,7 @@ class ContainerLauncher(ClusterLauncher):
         # The rest of this machine's variables are about its own files, or are its secrets.
         inherited = {
             name: value
-            for name, value in without_tls(os.environ).items()
+            for name, value in without_certificates(os.environ).items()
             if name.startswith(("OPMESH_", "NCCL_", "TORCH_NCCL_")) or name == "OMP_NUM_THREADS"
         }
         self._environ = service_variables(inherited, self.token, tasks, self._image.cores)
