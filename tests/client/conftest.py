@@ -15,7 +15,7 @@ def pair(request, fresh):
 
 
 @pytest.fixture(
-    params=["logical", "workers", "mixed", "mixed over gloo"] if ON_CPUS else ["workers"]
+    params=["logical", "workers", "mixed", "mixed over sockets"] if ON_CPUS else ["workers"]
 )
 def devices(request, fresh, monkeypatch):
     """The full names of three devices, in rank order."""
@@ -23,7 +23,7 @@ def devices(request, fresh, monkeypatch):
     if request.param == "logical":
         return [HOST, CPU1, CPU2]
     services = request.getfixturevalue("services")
-    if "gloo" in request.param:
+    if "sockets" in request.param:
         monkeypatch.setenv("OPMESH_SHARED_MEMORY", "0")
     om.connect(services.address, token=services.token)
     if request.param == "workers":

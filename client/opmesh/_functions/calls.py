@@ -126,7 +126,8 @@ class Call:
             marks = [(lane, executor._wait_limit.clamp(lane, at)) for lane, at in marks]
         ready = [lane.reached(at) for lane, at in marks if at > lane.done]
         if all(clock.wait(request, deadline - clock.now()) for request in ready):
-            self._send(arguments, lambda item: self.device.peer.link.request(item, self._request))
+            link = self.device.peer.link
+            self._send(arguments, lambda item: link.request(item, self._request, flush=False))
         return self._wait(deadline - clock.now(), timeout)
 
     def read(self) -> Any:
@@ -256,7 +257,7 @@ class Call:
                 item.call.MergeFrom(conditions)
             here = uses and [(handle, use) for handle, use in uses if use is Use.WRITE]
             # While a replica has several runs queued, the next can wait to share a frame.
-            flush = not (self.concurrent and lane.position > lane.done + _QUEUED_RUNS)
+            flush = queued and not (self.concurrent and lane.position > lane.done + _QUEUED_RUNS)
             before = lane.position
             try:
                 lane.add(item, here, self._request, arguments.nbytes(), flush)
@@ -289,7 +290,12 @@ class Call:
             token.remove(self._cancel_from_outside)
 
     def _wait(self, left: float, timeout: float) -> Any:
+        link = self.device.peer.link
         try:
+            if self.on_unread is None and self._request.id:
+                link.hurry(self._request)
+            else:  # Its result must not be lost to Ctrl-C.
+                link.outbox.write_now()
             if not clock.wait(self.settled, left):
                 self.cancel(
                     DeadlineExceededError(

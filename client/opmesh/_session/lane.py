@@ -103,7 +103,8 @@ class Lane:
         """Queues an item and waits for its reply. An error is raised, and so reported."""
         self.order(uses)
         request = PendingReply()
-        position = self.add(item, uses, request)
+        position = self.add(item, uses, request, flush=False)
+        self.peer.link.hurry(request)
         return self.answer(request, position)
 
     def answer(self, request: PendingReply, position: int) -> DecodedReply:

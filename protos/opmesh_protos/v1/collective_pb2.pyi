@@ -84,7 +84,7 @@ class CollectiveSpec(google.protobuf.message.Message):
     op: builtins.str
     """"sum" (the default), "mean", "prod", "min" or "max". Only the kinds that reduce read it."""
     implementation: builtins.str
-    """A hint: "auto" (the default), "ring" or "nccl". If any member says "ring", all use Gloo."""
+    """A hint: "auto" (the default), "ring" or "nccl". If any member says "ring", all use sockets."""
     no_timeout: builtins.bool
     private_keys: builtins.bool
     """The keys were picked by opmesh, in a key space that is private to the context even in a shared
@@ -307,14 +307,14 @@ class Announcement(google.protobuf.message.Message):
     gpu: builtins.str
     """The UUID of the GPU on which its data is, if NCCL can take it from there."""
     ring: builtins.bool
-    """It has asked for Gloo."""
+    """It has asked for sockets."""
     precaution: builtins.bool
     """With `error`: perhaps no other member will ever come to this instance. The member vouches that
     all are past those with lower keys which it has announced so, and the leader forgets them.
     """
     @property
     def group(self) -> global___Group:
-        """In full, because the leader may not have heard yet that it has formed."""
+        """Only its id, once an instance has been agreed. Until then the leader may not know of it."""
 
     @property
     def proposal(self) -> global___Proposal: ...
@@ -433,7 +433,7 @@ class CollectiveAnswer(google.protobuf.message.Message):
     source: builtins.int
     """For a broadcast, the rank of its source."""
     ring: builtins.bool
-    """The data goes over Gloo, even if the processes share memory."""
+    """The data goes over sockets, even if the processes share memory."""
     @property
     def error(self) -> opmesh_protos.v1.common_pb2.Error: ...
     @property

@@ -39,17 +39,48 @@ class OpenLinkRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HELLO_FIELD_NUMBER: builtins.int
+    PEER_SOCKET_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
+    @property
+    def peer_socket(self) -> global___PeerSocket:
+        """If set, the socket is for this, and carries no link."""
+
     def __init__(
         self,
         *,
         hello: global___Hello | None = ...,
+        peer_socket: global___PeerSocket | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hello", b"hello"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["hello", b"hello", "peer_socket", b"peer_socket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hello", b"hello", "peer_socket", b"peer_socket"]) -> None: ...
 
 global___OpenLinkRequest = OpenLinkRequest
+
+@typing.final
+class PeerSocket(google.protobuf.message.Message):
+    """A socket between two processes of a communicator."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMUNICATOR_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    FAST_PATH_FIELD_NUMBER: builtins.int
+    communicator: builtins.int
+    rank: builtins.int
+    """The caller's place among its processes."""
+    fast_path: builtins.bool
+    """It is for the small instances that need no leader. Otherwise, for those that it has numbered."""
+    def __init__(
+        self,
+        *,
+        communicator: builtins.int = ...,
+        rank: builtins.int = ...,
+        fast_path: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["communicator", b"communicator", "fast_path", b"fast_path", "rank", b"rank"]) -> None: ...
+
+global___PeerSocket = PeerSocket
 
 @typing.final
 class OpenLinkResponse(google.protobuf.message.Message):
@@ -57,16 +88,20 @@ class OpenLinkResponse(google.protobuf.message.Message):
 
     TICKET_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
+    LOCAL_SOCKET_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """Each has 16 bytes, and works once."""
     secret: builtins.bytes
+    local_socket: builtins.str
+    """The name of an abstract Unix socket, which takes the ticket too."""
     def __init__(
         self,
         *,
         ticket: builtins.bytes = ...,
         secret: builtins.bytes = ...,
+        local_socket: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["secret", b"secret", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["local_socket", b"local_socket", "secret", b"secret", "ticket", b"ticket"]) -> None: ...
 
 global___OpenLinkResponse = OpenLinkResponse
 
@@ -366,12 +401,17 @@ class Frame(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: builtins.int
     ITEMS_FIELD_NUMBER: builtins.int
+    BULK_BYTES_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """On a link with an id, frames that hold items are numbered from 1 in each direction. The sender
     keeps each until it is acknowledged, and the receiver drops any that it has seen.
     """
     acknowledged: builtins.int
     """The highest sequence number that the sender of this frame has received."""
+    bulk_bytes: builtins.int
+    """Only on a socket from `OpenLink`, and at least 1 MiB. The frame's one item is a `Chunk`, whose
+    data follows the frame, bare, and has this size.
+    """
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -383,9 +423,10 @@ class Frame(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         acknowledged: builtins.int = ...,
         items: collections.abc.Iterable[global___Item] | None = ...,
+        bulk_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "hello", b"hello", "items", b"items", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "bulk_bytes", b"bulk_bytes", "hello", b"hello", "items", b"items", "sequence", b"sequence"]) -> None: ...
 
 global___Frame = Frame
 

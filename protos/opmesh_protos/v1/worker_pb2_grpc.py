@@ -91,11 +91,15 @@ class WorkerServicer(object):
     def OpenLink(self, request, context):
         """Like `Enqueue`, but the frames go over a socket that leads straight to the context's process.
 
-        After the one response, the caller connects to the worker's port, and sends the bytes
-        "\0opmesh1" and the ticket. The worker answers with the byte 1. If the worker uses TLS, a
-        handshake follows. Then each message is a 4-byte big-endian size and that many bytes. The
-        caller's first is the secret, and the rest are `Frame`s as in `Enqueue`. A size with its top bit
-        set marks the last message in its direction: an `Error` that ends the link, or nothing.
+        After the one response, the caller connects to the worker's port or its `local_socket`, and
+        sends the bytes "\0opmesh1" and the ticket. The worker answers with the byte 1. On TCP, unless
+        encryption is off, a TLS handshake follows. Then each message is a 4-byte big-endian size and
+        that many bytes. The caller's first is the secret, and the rest are `Frame`s as in `Enqueue`. A
+        size with its top bit set marks the last message in its direction: an `Error` that ends the
+        link, or nothing.
+
+        With `peer_socket`, the secret comes bare and a collective's data follows. The RPC then ends
+        as soon as the process has the socket, and leaves that open.
 
         Order: as in `Enqueue`.
         Blocking: the RPC stays open while the socket is in use, so that gRPC's keepalive guards it.

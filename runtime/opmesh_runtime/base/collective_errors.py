@@ -51,6 +51,15 @@ def who_said_what(statements: Iterable[tuple[str, str]]) -> str:
     return "; ".join(f"{listing(devices)} said {said}" for said, devices in speakers.items())
 
 
+def has_not_issued(absent: Sequence[str]) -> str:
+    """What a member has waited for, and what to do about it."""
+    state = "is alive but has" if len(absent) == 1 else "are alive but have"
+    return (
+        f"for {listing(absent)}, which {state} not issued it. "
+        f"Check that every member makes the same calls, or raise `timeout`. {ONE_THREAD_ADVICE}"
+    )
+
+
 def timed_out(name: str, seconds: float, awaited: str) -> DeadlineExceededError:
     return DeadlineExceededError(
         f"Collective has timed out during execution: {name} waited {seconds:g} s {awaited}"

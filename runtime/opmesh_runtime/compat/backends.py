@@ -1,4 +1,4 @@
-"""The private parts of CUDA's allocator, of torch_xla, and of Gloo's and NCCL's process groups."""
+"""The private parts of CUDA's allocator, of torch_xla, and of NCCL's process group."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 
 def use_expandable_segments() -> None:
@@ -40,17 +39,5 @@ def xla_bindings() -> XlaBindings:
 
 
 def set_timeout(options: Any, timeout: timedelta) -> None:
-    """Sets how long a Gloo or NCCL group that is made with these options waits for its peers."""
+    """Sets how long an NCCL group that is made with these options waits for its peers."""
     options._timeout = timeout
-
-
-def gloo_group(store: Any, rank: int, size: int, ip: str, timeout: timedelta) -> Any:
-    """Makes a Gloo group that listens on that address, and waits until its peers have connected."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=ip, lazy_init=False)]
-    set_timeout(options, timeout)
-    try:
-        return gloo(store, rank, size, options)
-    finally:
-        del options  # It holds the listening socket.

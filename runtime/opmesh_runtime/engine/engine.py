@@ -20,6 +20,7 @@ from opmesh_runtime.engine.metrics import EngineMetrics
 from opmesh_runtime.engine.report import engine_report
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import TaskInfo, ends_with, lost_error
+from opmesh_runtime.transport.peer_sockets import PeerSockets
 
 #: Unpickles a call, runs it and pickles its result. It is the client's, because a body may use
 #: the whole API.
@@ -98,8 +99,10 @@ class Engine:
 
     def _use(self, directory: Directory | None, metrics: CollectiveMetrics | None) -> None:
         self.directory = directory
+        self.peer_sockets = PeerSockets(self.context.links.hello, directory) if directory else None
+        factory = functools.partial(make_backend, self.peer_sockets)
         self.collectives = Collectives(
-            self.context, self.endpoint, directory, make_backend, metrics, lambda: self.devices
+            self.context, self.endpoint, directory, factory, metrics, lambda: self.devices
         )
         self._unsubscribe = directory.subscribe(self._on_lost) if directory else None
         if directory is not None:

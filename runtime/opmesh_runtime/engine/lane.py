@@ -31,8 +31,8 @@ class LaneRunner:
     That thread alone changes `position` and `failures`.
     """
 
-    def __init__(self, id: int, context: Context, device: Device) -> None:
-        self.id = id
+    def __init__(self, id: int, context: Context, device: Device, link: Link) -> None:
+        self.id, self._link = id, link
         self.context = context
         self.device = device
         self.stream = context.random_stream(device)
@@ -129,6 +129,8 @@ class LaneRunner:
                 pass
 
     def _run_next(self) -> bool:
+        if self._queue.empty() and self.device.plain and (reader := self._link.reader):
+            reader.read_until(self._queue.qsize)
         try:
             work = self._queue.get(self.position != math.inf, _IDLE_SECONDS)
         except queue.Empty:

@@ -119,11 +119,11 @@ class LinkHandler:
                 f"A link may have {MAX_LANES:,} open lanes at most: each executor or thread has "
                 "one on every device that it uses. Reuse executors, or close lanes."
             )
-        engine = self._context.engine
+        context, engine = self._context, self._context.engine
         try:
-            lane = LaneRunner(item.lane, self._context, engine.device(item.open_lane.device))
+            lane = LaneRunner(item.lane, context, engine.device(item.open_lane.device), self._link)
         except OpmeshError as unusable:
-            lane = LaneRunner(item.lane, self._context, engine.device(""))
+            lane = LaneRunner(item.lane, context, engine.device(""), self._link)
             lane.fault = random_id()
             lane.token.cancel(error_codec.fresh(unusable))
         with self._lock:
@@ -355,7 +355,7 @@ class LinkHandler:
             if done.error is not None:
                 self._link.confirm(item.request, done.error)
             else:
-                self._link.reply(item.request, worker_pb2.Reply(collective=done.value))
+                self._link.reply_at_once(item.request, worker_pb2.Reply(collective=done.value))
 
         self._context.engine.collectives.handle(item.collective_control).on_done(answer)
 

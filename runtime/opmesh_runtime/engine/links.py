@@ -21,8 +21,9 @@ from opmesh_runtime.membership.attachment import summon
 from opmesh_runtime.membership.directory import Directory, fenced
 from opmesh_runtime.membership.view import ends_with, lost_error
 from opmesh_runtime.transport.dialer import dial
+from opmesh_runtime.transport.frame_socket import FrameSocket
 from opmesh_runtime.transport.link import Link
-from opmesh_runtime.transport.outbox import Write
+from opmesh_runtime.transport.outbox import Outgoing
 from opmesh_runtime.transport.versions import mismatch_error, own_versions
 
 if TYPE_CHECKING:
@@ -98,13 +99,16 @@ class LinkRegistry:
         elif (mismatch := self._mismatch(directory, endpoint)) is not None:
             link.end(mismatch)
         else:
-            context = self._context
-            hello = worker_pb2.Hello(
-                context=context.description, sender=context.engine.endpoint, versions=own_versions()
-            )
-            timeout = self._reconnect_timeout(link)
+            hello, timeout = self.hello(), self._reconnect_timeout(link)
             threads.spawn(lambda: dial(link, hello, directory, timeout), "opmesh-link")
         return link
+
+    def hello(self) -> worker_pb2.Hello:
+        """Introduces this engine to one that it dials."""
+        context = self._context
+        return worker_pb2.Hello(
+            context=context.description, sender=context.engine.endpoint, versions=own_versions()
+        )
 
     def to_engines(self, foreign: bool = False) -> list[Link]:
         """The links to this context's other engines and, with `foreign`, to other contexts'."""
@@ -166,12 +170,12 @@ class LinkRegistry:
         return link
 
     def stream_began(
-        self, link: Link, hello: worker_pb2.Hello, write: Write
-    ) -> tuple[object, Iterator[bytes]]:
+        self, link: Link, hello: worker_pb2.Hello, connection: FrameSocket, bare: bool
+    ) -> tuple[object, Iterator[Outgoing]]:
         """Gives a stream its ticket and its frames, in the place of any earlier one."""
         with self._lock:
             self._idle_since.pop(link, None)
-            return link.outbox.attach(hello, write)
+            return link.outbox.attach(hello, connection, bare)
 
     def stream_ended(self, link: Link, ticket: object) -> None:
         """Starts the wait for another stream, unless one has already taken over."""

@@ -72,6 +72,7 @@ class Encoder:
         if self._ship is None or self._fits(size):
             return tensor_pb2.Tensor(meta=proto, data=ctypes.string_at(tensor.data_ptr(), size))
         memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+        vars(memory)["owner"] = tensor  # A stream may still be reading it if the caller gives up.
         return tensor_pb2.Tensor(meta=proto, transfer=self._ship(memoryview(memory).cast("B")))
 
     def blob(self, data: bytes | memoryview) -> tuple[bytes, int]:

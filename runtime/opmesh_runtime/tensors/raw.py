@@ -30,6 +30,20 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return packed.as_strided([packed.numel()], [1]).view(torch.uint8)
 
 
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a row-major CPU tensor, which the caller must keep alive.
+
+    It goes by address, because .numpy() lacks some dtypes and bars the storage from resizing.
+    """
+    return _memory_at(tensor.data_ptr() or 1, tensor.nbytes, _WRITABLE)
+
+
+_WRITABLE = 0x200
+_memory_at: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+
+
 def value_bytes(tensor: torch.Tensor) -> int:
     """The size of its elements. For a sparse tensor, of those that it stores."""
     return (sparse_values(tensor) if tensor.is_sparse else tensor).nbytes

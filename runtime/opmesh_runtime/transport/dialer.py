@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -25,9 +24,10 @@ from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import crash_reason
 from opmesh_runtime.rpc.address import Address
-from opmesh_runtime.transport import versions
-from opmesh_runtime.transport.frame_socket import ACCEPTED, MAGIC, Finished, FrameSocket
+from opmesh_runtime.transport import direct, versions
+from opmesh_runtime.transport.frame_socket import Finished, FrameSocket
 from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.reader import read_stream
 from opmesh_runtime.transport.route import Route, StreamTarget
 
 _log = logging.getLogger("opmesh")
@@ -35,8 +35,6 @@ _log = logging.getLogger("opmesh")
 _ENQUEUE = "/opmesh.v1.Worker/Enqueue"
 # How long to try a worker that has never answered, in seconds.
 _FIRST_CONTACT = 10.0
-# How long a worker whose gRPC has just answered gets to accept a socket.
-_SOCKET_SECONDS = 5.0
 _RETRY_PAUSE = 0.05
 # A worker that ends a stream shuts its socket down first. The reason follows within this time.
 _REASON_SECONDS = 0.2
@@ -56,7 +54,7 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
         hello.target.CopyFrom(peer)
     try:
         with contextlib.ExitStack() as cleanup:
-            route = Route(link, directory, not hello.sender.address, cleanup)
+            route = Route(link.peer, link.ended, directory, not hello.sender.address, cleanup)
             backoff = Backoff(_RETRY_PAUSE, stop=link.ended)
             deadline = time.monotonic() + _FIRST_CONTACT
             while link.error is None:
@@ -80,7 +78,9 @@ def kill_peer(link: Link, directory: Directory, timeout: float) -> None:
     """Has a worker kill the process at the other end. If it can, the link ends as in a crash."""
     request = worker_pb2.KillProcessRequest(process=link.peer)
     with contextlib.ExitStack() as cleanup, contextlib.suppress(grpc.RpcError):
-        target = cleanup.enter_context(Route(link, directory, True, cleanup).target())
+        target = cleanup.enter_context(
+            Route(link.peer, link.ended, directory, True, cleanup).target()
+        )
         stub = worker_pb2_grpc.WorkerStub(target.channel)
         stub.KillProcess(request, metadata=target.metadata, timeout=timeout)
         link.ended.wait(timeout)
@@ -140,22 +140,24 @@ class _Stream:
         with self._cancelling(call), contextlib.ExitStack() as cleanup:
             offer = next(call)
             try:
-                connection = cleanup.enter_context(self._connect(offer.ticket))
+                plain = direct.connect(address := Address.parse(link.peer.address), offer)
+                connection = cleanup.enter_context(FrameSocket(plain))
                 call.add_done_callback(connection.shutdown)
                 # From here on, a silence only means that the process holds the GIL.
                 link.down_since = None
-                host = Address.parse(link.peer.address).host
-                if (secure := self._directory.credentials.dialling(host)) is not None:
+                secure = self._directory.credentials.dialling(address.host)
+                if secure is not None and not direct.is_local(plain):
                     connection.start_tls(*secure)
             except OSError as problem:
                 _log.debug("No socket leads to %s (%s)", short_task(link.peer.task), problem)
                 return False
             connection.send(offer.secret)
-            ticket, frames = link.outbox.attach(self._hello, connection.send)
+            ticket, frames = link.outbox.attach(self._hello, connection)
             cleanup.callback(link.outbox.detach, ticket)
             threads.spawn(lambda: connection.send_each(frames), "opmesh-link")
             try:
-                self._receive(connection.receive)
+                self._greet(connection.receive())
+                read_stream(link, connection)
             except Finished as end:
                 if end.error is not None:
                     link.end(end.error)
@@ -166,21 +168,6 @@ class _Stream:
                     next(call, None)  # It raises the worker's reason.
             return True
 
-    def _connect(self, ticket: bytes) -> FrameSocket:
-        address = Address.parse(self._link.peer.address)
-        with contextlib.ExitStack() as undo:
-            plain = socket.create_connection((address.host, address.port), _SOCKET_SECONDS)
-            undo.enter_context(plain)
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # The RPC's pings find a cut. These keep a NAT from forgetting an idle socket.
-            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-            plain.sendall(MAGIC + ticket)
-            if plain.recv(1) != ACCEPTED:
-                raise ConnectionError("its ticket was not accepted")
-            undo.pop_all()
-        return FrameSocket(plain)
-
     def _over_enqueue(self) -> None:
         outbox = self._link.outbox
         ticket, frames = outbox.attach(self._hello)
@@ -188,21 +175,20 @@ class _Stream:
             enqueue: Any = self._target.channel.stream_stream(_ENQUEUE)
             call = enqueue(frames, metadata=self._target.metadata)
             with self._cancelling(call), contextlib.suppress(StopIteration):
-                self._receive(call.__next__)
+                self._greet(next(call))
+                while True:
+                    self._link.receive(next(call))
         finally:
             outbox.detach(ticket)
 
-    def _receive(self, next_frame: Callable[[], bytes]) -> None:
-        """Takes frames until `next_frame` raises."""
-        link, first = self._link, next_frame()
+    def _greet(self, first: bytes) -> None:
+        link = self._link
         self.reached, self._hello.resume, link.down_since = True, True, None
         link.peer_versions = worker_pb2.Frame.FromString(first).hello.versions
         own = self._hello.sender.task
         if error := versions.mismatch_error(own, link.peer.task, link.peer_versions):
             link.end(error)
         link.receive(first)
-        while True:
-            link.receive(next_frame())
 
     @contextlib.contextmanager
     def _cancelling(self, call: Any) -> Iterator[None]:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import mmap
 import socket
 import ssl
 import struct
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.limits import MAX_MESSAGE_BYTES
 
-#: What a link's socket begins with. Neither HTTP/2 nor TLS begins with its first byte.
+#: What a direct socket begins with. Neither HTTP/2 nor TLS begins with its first byte.
 MAGIC = b"\0opmesh1"
 #: The size of a ticket, and of its secret.
 TICKET_BYTES = 16
 #: The worker's answer to a good ticket.
 ACCEPTED = b"\1"
+#: The largest message that `send_now` takes, and that `peek` shows.
+SMALL_BYTES = 256 << 10
 
 _HEADER = struct.Struct("!I")
 _LAST = 1 << 31
-_BUFFER_BYTES = 64 << 10
+_HEADER_BYTES = _HEADER.size
+_BUFFER_BYTES = SMALL_BYTES + _HEADER_BYTES
 _TLS_PIECE_BYTES = 256 << 10
+_NOW = int(socket.MSG_DONTWAIT)
+_ALL = int(socket.MSG_WAITALL)
+
+Buffer = bytes | memoryview
 
 
 class Finished(Exception):
@@ -36,16 +43,28 @@ class Finished(Exception):
         self.error = error
 
 
+class Bulk(NamedTuple):
+    """A message, and bytes that follow it bare, so that neither end has to copy them."""
+
+    message: bytes
+    data: Buffer
+
+
 class FrameSocket:
-    """One end of a stream of messages. One thread receives and closes it, and any may send."""
+    """One end of a stream of messages. One thread at a time receives, and any may send."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         self._socket = connection
-        self._reader: Any = connection.makefile("rb", _BUFFER_BYTES)
-        self._send: Callable[[bytes], None] = connection.sendall
+        self.fileno = connection.fileno
+        self._tls: _Tls | None = None
+        self._receive_into: Callable[[memoryview, int, int], int] = connection.recv_into
+        # Unlike a bytearray's, its pages cost nothing until they are used.
+        self._buffer = memoryview(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE))
+        self._start = self._end = 0  # What has been read and not yet received is between them.
         # `close` takes both, so that no other thread uses the descriptor once it may be reused.
         self._sending, self._shutting = threading.Lock(), threading.Lock()
+        self._unsent = b""  # What `send_now` had no room for. `_sending` guards it.
 
     def __enter__(self) -> FrameSocket:
         return self
@@ -55,29 +74,39 @@ class FrameSocket:
 
     def start_tls(self, context: ssl.SSLContext, server_name: str | None) -> None:
         """Shakes hands before the first message, or raises OSError. A server gives no name."""
-        stream = _TlsStream(self._socket, context, server_name)
-        self._reader.close()
-        self._reader, self._send = io.BufferedReader(stream, _BUFFER_BYTES), stream.send
+        self._tls = _Tls(self._socket, context, server_name)
+        self._receive_into = self._tls.receive_into
 
-    def send(self, message: bytes, flags: int = 0) -> None:
+    def send(self, message: bytes | Bulk, flags: int = 0) -> None:
         """Returns once the system has taken it, or the socket has broken."""
+        message, data = message if isinstance(message, Bulk) else (message, b"")
         header = _HEADER.pack(len(message) | flags)
-        with self._sending:
-            try:
-                if len(message) <= _BUFFER_BYTES:
-                    self._send(header + message)
-                else:
-                    self._send(header)
-                    self._send(message)
-            except BaseException as error:
-                self.shutdown()  # Nothing can follow half a message.
-                if not isinstance(error, OSError):
-                    raise
+        if len(message) <= SMALL_BYTES:
+            self._send_all(header + message, data)
+        else:
+            self._send_all(header, message, data)
 
-    def send_each(self, messages: Iterable[bytes]) -> None:
+    def send_each(self, messages: Iterable[bytes | Bulk | None]) -> None:
+        """None stands for what `send_now` has left."""
         for message in messages:
-            self.send(message)
+            if message is None:
+                self._send_all()
+            else:
+                self.send(message)
             del message  # It may be large, and the next may be long in coming.
+
+    def send_now(self, message: bytes) -> bool:
+        """Never waits. If it says False, a send that may wait must come next, for the rest."""
+        data = _HEADER.pack(len(message)) + message
+        with self._sending:
+            if self._tls is not None:
+                data = self._tls.encrypt(data)
+            try:
+                sent = self._socket.send(data, _NOW)
+            except OSError:  # If it has broken, the next send finds that too.
+                sent = 0
+            self._unsent = data[sent:]
+            return not self._unsent
 
     def finish(self, error: OpmeshError | None) -> None:
         """Sends the last message."""
@@ -85,7 +114,7 @@ class FrameSocket:
 
     def receive(self, limit: int = MAX_MESSAGE_BYTES) -> bytes:
         """Raises `Finished` for the last message, and OSError if the socket breaks."""
-        (header,) = _HEADER.unpack(self._read(_HEADER.size))
+        (header,) = _HEADER.unpack(self._read(_HEADER_BYTES))
         if (size := header & ~_LAST) > limit:
             raise ConnectionError(f"a message of {size:,} bytes is too large")
         message = self._read(size)
@@ -93,6 +122,40 @@ class FrameSocket:
             error = error_codec.from_proto(common_pb2.Error.FromString(message)) if size else None
             raise Finished(error)
         return message
+
+    def receive_bulk(self, target: memoryview) -> None:
+        """Fills the target with the bare bytes that come next."""
+        filled = min(len(target), self._end - self._start)
+        target[:filled] = self._buffer[self._start : self._start + filled]
+        self._start += filled
+        while filled < len(target):
+            filled += self._must_receive(target[filled:], _ALL)
+
+    @property
+    def holds_more(self) -> bool:
+        """Whether it has read bytes that are yet to be received. A poll does not show those."""
+        return self._start < self._end or (self._tls is not None and self._tls.holds_more)
+
+    def has_begun(self) -> bool:
+        """Whether any of the next message has come. It never waits, but may raise OSError."""
+        if self._start == self._end:
+            try:
+                count = self._must_receive(self._buffer, _NOW)
+            except BlockingIOError:
+                return False
+            self._start, self._end = 0, count
+        return True
+
+    def peek(self) -> bytes | None:
+        """The next message, if it is small and not the last, and all of it has been read."""
+        start = self._start + _HEADER_BYTES
+        if start > self._end:
+            return None
+        end = start + _HEADER.unpack_from(self._buffer, self._start)[0]
+        return bytes(self._buffer[start:end]) if end <= self._end else None
+
+    def skip(self, peeked: bytes) -> None:
+        self._start += _HEADER_BYTES + len(peeked)
 
     def shutdown(self, _: object = None) -> None:
         """Ends every wait at both ends. What has arrived can still be received."""
@@ -102,23 +165,45 @@ class FrameSocket:
     def close(self) -> None:
         self.shutdown()
         with self._sending, self._shutting:
-            self._reader.close()
             self._socket.close()
 
+    def _send_all(self, *parts: Buffer) -> None:
+        with self._sending:
+            try:
+                if self._unsent:
+                    self._socket.sendall(self._unsent)
+                    self._unsent = b""
+                for part in filter(None, parts):
+                    (self._socket if self._tls is None else self._tls).sendall(part)
+            except BaseException as error:
+                self.shutdown()  # Nothing can follow half a message.
+                if not isinstance(error, OSError):
+                    raise
+
     def _read(self, size: int) -> bytes:
-        data: bytes = self._reader.read(size)
-        if len(data) < size:
+        pieces = []
+        while size > self._end - self._start:
+            pieces.append(bytes(self._buffer[self._start : self._end]))
+            size -= len(pieces[-1])
+            self._start = self._end = 0
+            self._end = self._must_receive(self._buffer, 0)
+        self._start += size
+        return b"".join((*pieces, self._buffer[self._start - size : self._start]))
+
+    def _must_receive(self, target: memoryview, flags: int) -> int:
+        if not (count := self._receive_into(target, 0, flags)):
             raise ConnectionError("the connection closed")
-        return data
+        return count
 
 
-class _TlsStream(io.RawIOBase):
+class _Tls:
     """TLS for one thread that reads while another writes, which an `SSLSocket` does not allow."""
 
     def __init__(
         self, connection: socket.socket, context: ssl.SSLContext, server_name: str | None
     ) -> None:
         self._socket = connection
+        self._encrypted = memoryview(bytearray(_TLS_PIECE_BYTES))  # The receiver's.
         self._lock = threading.Lock()  # Guards the three fields below. It is never held for I/O.
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
@@ -128,35 +213,42 @@ class _TlsStream(io.RawIOBase):
                 break
             except ssl.SSLWantReadError:
                 connection.sendall(self._outgoing.read())
-                self._fill()
+                if not self._fill(0):
+                    raise ConnectionError("the connection closed") from None
         connection.sendall(self._outgoing.read())
 
-    def readable(self) -> bool:
-        return True
+    @property
+    def holds_more(self) -> bool:
+        with self._lock:
+            return bool(self._incoming.pending or self._tls.pending())
 
-    def readinto(self, buffer: Any) -> int:
-        view, count = memoryview(buffer), 0
+    def receive_into(self, target: memoryview, _: int, flags: int) -> int:
+        """Like `socket.recv_into`."""
+        count, size = 0, len(target)
+        read: Any = self._tls.read
         while True:
-            with self._lock, contextlib.suppress(ssl.SSLWantReadError):
-                while count < len(view):
-                    more: Any = self._tls.read(len(view) - count, view[count:])
-                    if not more:
-                        return count
-                    count += more
-            if count:
+            with self._lock:
+                try:
+                    while count < size and (self._incoming.pending or self._tls.pending()):
+                        if not (more := read(size - count, target[count:])):
+                            return count
+                        count += more
+                except ssl.SSLWantReadError:
+                    pass
+            if count or not self._fill(flags & _NOW):
                 return count
-            self._fill()
 
-    def send(self, data: bytes) -> None:
+    def encrypt(self, data: Buffer) -> bytes:
+        with self._lock:
+            self._tls.write(data)
+            return self._outgoing.read()
+
+    def sendall(self, data: Buffer) -> None:
         view = memoryview(data)
         for start in range(0, len(view), _TLS_PIECE_BYTES):
-            with self._lock:
-                self._tls.write(view[start : start + _TLS_PIECE_BYTES])
-                encrypted = self._outgoing.read()
-            self._socket.sendall(encrypted)
+            self._socket.sendall(self.encrypt(view[start : start + _TLS_PIECE_BYTES]))
 
-    def _fill(self) -> None:
-        if not (data := self._socket.recv(_TLS_PIECE_BYTES)):
-            raise ConnectionError("the connection closed")
+    def _fill(self, flags: int) -> int:
+        count = self._socket.recv_into(self._encrypted, 0, flags)
         with self._lock:
-            self._incoming.write(data)
+            return self._incoming.write(self._encrypted[:count])

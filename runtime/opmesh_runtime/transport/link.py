@@ -11,15 +11,22 @@ import torch
 from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1 import common_pb2, worker_pb2
-from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.errors import InternalError, OpmeshError, ResourceExhaustedError
+from opmesh_runtime.base import error_codec, promise, threads
+from opmesh_runtime.base.errors import (
+    InternalError,
+    InvalidArgumentError,
+    OpmeshError,
+    ResourceExhaustedError,
+)
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.promise import Promise, after_all
+from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.codec import Payload
 from opmesh_runtime.transport.outbox import Outbox
-from opmesh_runtime.transport.transfers import Transfers
+from opmesh_runtime.transport.reader import SharedReader
+from opmesh_runtime.transport.transfers import Transfers, discard
 
 _log = logging.getLogger(__name__)
 
@@ -72,8 +79,8 @@ class TransferScope:
 class Link:
     """An ordered, exactly-once channel for items, in both directions, until it ends.
 
-    Nothing here blocks but `ship` and `reply_at_once`. What is sent after the end is dropped, and
-    its requests fail.
+    Nothing here blocks but `ship` and `hurry`. What is sent after the end is dropped, and its
+    requests fail.
     """
 
     def __init__(self, peer: common_pb2.Endpoint) -> None:
@@ -91,6 +98,8 @@ class Link:
         #: Fails, with the reason, when the link ends.
         self.ended: Promise[None] = Promise()
         self.drain = DrainState()
+        #: Lets other threads read for themselves, while the stream is a socket.
+        self.reader: SharedReader | None = None
         # `outbox.lock` guards these three. Request numbers also name failures, across links.
         self.error: OpmeshError | None = None
         self._requests: dict[int, PendingReply] = {}
@@ -115,6 +124,16 @@ class Link:
         request.fail(self.error)
         return request
 
+    def hurry(self, request: PendingReply) -> None:
+        """For a thread that is about to wait for a reply, and has not flushed its request.
+
+        It sends that itself, and takes the reply if it comes soon, which saves waking two threads.
+        Ctrl-C can then keep the request's callbacks from running.
+        """
+        reader = self.reader
+        if reader is None or promise.wait_tracer is not None or not reader.read_reply(request):
+            self.outbox.write_now()
+
     def unanswered(self) -> set[int]:
         """The numbers of the requests that have had no reply."""
         with self.outbox.lock:
@@ -130,7 +149,7 @@ class Link:
         self.reply(request, reply)
 
     def reply_at_once(self, request: int, reply: worker_pb2.Reply | None) -> None:
-        """For a lane's thread, which may wait a moment for the stream."""
+        """Writes on this thread, which is faster, unless more is about to follow."""
         if request:
             self.outbox.put_and_write(worker_pb2.Item(request=request, reply=reply or _DONE))
 
@@ -156,6 +175,41 @@ class Link:
         except Exception as error:
             _log.exception("An item from %s could not be taken", self.peer.task)
             self.end(InternalError(f"An item from {self.peer.task} could not be taken: {error!r}"))
+
+    def receive_own_reply(self, frame: worker_pb2.Frame, size: int, request: PendingReply) -> None:
+        """On the thread that made the request, whose modes are not for the reply's tensors."""
+        with self._reading:
+            if self.error or self.outbox.has_received(frame.sequence):
+                return
+            if self._requests.pop(request.id, None) is not None:
+                reply = frame.items[0].reply
+                if reply.HasField("value") or reply.parcel.slots or reply.parcel.pickle_transfer:
+                    with no_dispatch(), no_torch_function(), torch.inference_mode(False):
+                        self._settle(request, reply)
+                else:
+                    self._settle(request, reply)
+            self.outbox.accept(frame.sequence, frame.acknowledged, size)
+            self.count_bytes(size)
+
+    def receive_bulk(
+        self, frame: worker_pb2.Frame, read_into: Callable[[memoryview], None]
+    ) -> None:
+        """Takes a frame whose chunk's bytes follow it. Raises OSError if they do not all come."""
+        size = frame.bulk_bytes
+        with self._reading:
+            if self.error or self.outbox.has_received(frame.sequence):
+                discard(size, read_into)
+                return
+            try:
+                if [item.WhichOneof("kind") for item in frame.items] != ["chunk"]:
+                    raise InvalidArgumentError("A frame with `bulk_bytes` must hold just a chunk.")
+                self.transfers.receive_bulk(frame.items[0].chunk, size, read_into)
+            except OpmeshError as error:
+                self.end(error)
+                discard(size, read_into)
+                return
+            self.outbox.accept(frame.sequence, frame.acknowledged, size)
+            self.count_bytes(size)
 
     def end(self, error: OpmeshError) -> None:
         with self.outbox.lock:

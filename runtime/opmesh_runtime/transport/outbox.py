@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_runtime.base.promise import Promise
+from opmesh_runtime.base.promise import WAIT_SLICE, Promise
+from opmesh_runtime.transport.frame_socket import SMALL_BYTES, Buffer, Bulk, FrameSocket
 
 #: How long an item waits for others to share its frame, in seconds.
 _LINGER = 0.001
@@ -18,13 +21,14 @@ _LINGER = 0.001
 _LONGEST_LINGER = 0.004
 _FRAME_BYTES = 1 << 20
 #: Bytes that may be queued or unacknowledged before a large transfer has to wait.
-_WINDOW_BYTES = 16 << 20
+WINDOW_BYTES = 16 << 20
 # The receiver acknowledges unasked after this much, which must be well below the window.
 _ACKNOWLEDGE_BYTES = 1 << 20
-_WRITTEN_AT_ONCE = 64 << 10
+# Items of up to this size are written by the thread that has them, and so is their frame's header.
+_WRITTEN_AT_ONCE = SMALL_BYTES - 64
 
-#: Returns once the stream has taken the frame, or has ended.
-Write = Callable[[bytes], object]
+#: What a stream is to send. None stands for the rest of a frame that another thread has begun.
+Outgoing = bytes | Bulk | None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,21 +50,55 @@ def field_header(number: int, size: int) -> bytes:
 ITEMS_FIELD: int = worker_pb2.Frame.ITEMS_FIELD_NUMBER
 
 
+def framed_chunk(chunk: worker_pb2.Chunk, data: Buffer) -> bytes:
+    """The item that holds the chunk and its data, as a field of a frame."""
+    head = chunk.SerializeToString() + field_header(chunk.DATA_FIELD_NUMBER, len(data))
+    for number in (worker_pb2.Item.CHUNK_FIELD_NUMBER, ITEMS_FIELD):
+        head = field_header(number, len(head) + len(data)) + head
+    return b"".join((head, data))
+
+
+class BulkChunk:
+    """A large chunk. It has a frame to itself, and a socket takes its data from where that lies."""
+
+    def __init__(self, chunk: worker_pb2.Chunk, data: Buffer) -> None:
+        self.chunk, self.data = chunk, data
+        self.frame = worker_pb2.Frame()  # Its numbers, once it is sealed.
+        #: Resolves once its data is needed no more.
+        self.released: Promise[None] = Promise()
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def encode(self, bare: bool) -> bytes | Bulk:
+        numbers = self.frame.SerializeToString()
+        if not bare:
+            return numbers + framed_chunk(self.chunk, self.data)
+        rest = worker_pb2.Frame(items=[worker_pb2.Item(chunk=self.chunk)], bulk_bytes=len(self))
+        return Bulk(numbers + rest.SerializeToString(), self.data)
+
+
 class _Writer:
     """The state of one stream's writer, and the signal that wakes it now or at its next wait.
 
-    Only one thread at a time may wake it.
+    The outbox's lock guards it.
 
     It is a bare lock because `SimpleQueue.get` can overlook a timeout as short as the linger.
     """
 
-    def __init__(self, write: Write | None) -> None:
-        #: If other threads may write to the stream, how. They take turns with its writer.
-        self.write, self.writing = write, threading.Lock()
-        self.writing.acquire()  # The first frames are the writer's.
+    def __init__(self, connection: FrameSocket | None, bare: bool) -> None:
+        #: The stream, if it is a socket, and whether that takes bare bytes after a frame.
+        self.connection, self.bare = connection, bare
+        #: Whether the writer is in the middle of a frame. If not, other threads may write.
+        self.writing = True
+        #: Whether another thread has left it the rest of a frame, and whether any has written.
+        self.unfinished = self.overtaken = False
         self._asleep = threading.Lock()
         self._asleep.acquire()
         self.wait = self._asleep.acquire
+
+    def encode(self, frame: bytes | BulkChunk) -> bytes | Bulk:
+        return frame if isinstance(frame, bytes) else frame.encode(self.bare)
 
     def is_woken(self) -> bool:
         return not self._asleep.locked()
@@ -90,8 +128,8 @@ class Outbox:
         self.count_bytes: Callable[[int], object] = lambda size: None
         #: Since when it has had no stream, if it has none.
         self.detached_since: float | None = time.monotonic()
-        self._items: deque[bytes] = deque()
-        self._unacknowledged: deque[tuple[int, bytes]] = deque()
+        self._items: deque[bytes | BulkChunk] = deque()
+        self._unacknowledged: deque[tuple[int, bytes | BulkChunk]] = deque()
         self._held_bytes = 0
         self._room: Promise[None] | None = None
         self._written = 0  # Of `count`, how many a stream has taken.
@@ -121,32 +159,44 @@ class Outbox:
         self.put_framed(field_header(ITEMS_FIELD, len(data)) + data, flush)
 
     def put_and_write(self, item: worker_pb2.Item) -> None:
-        """Like `put`, but saves two hand-offs between threads where the stream is free.
-
-        It may wait for the stream, so it is not for a reader, nor for a holder of `lock`.
-        """
-        data, writer = item.SerializeToString(), self._writer
+        data = item.SerializeToString()
         framed = field_header(ITEMS_FIELD, len(data)) + data
-        small = len(data) <= _WRITTEN_AT_ONCE
-        if not (small and writer and writer.write and writer.writing.acquire(blocking=False)):
-            self.put_framed(framed, flush=True)
-            return
-        try:
-            with self.lock:
-                if self._writer is not writer or self._items or self.words:
-                    self.put_framed(framed, flush=True)
-                    return
+        with self.lock:
+            if self.run_lane:
+                self._close_run()
+            if not self._closed:
                 self._held_bytes += len(framed)
                 self.count += 1
-                self._items.append(framed)
-                frame, sealed = self._seal(), self.count
-            self.count_bytes(len(frame))
-            writer.write(frame)
-            self._note_written(sealed)
-        finally:
-            writer.writing.release()
+                self._items += (framed,)
+                self.write_now()
 
-    def put_framed(self, framed: bytes, flush: bool) -> None:
+    def write_now(self) -> None:
+        """Like `flush`, but writes on this thread if that takes no waiting, and wakes no other."""
+        with self.lock:
+            if self.run_lane:
+                self._close_run()
+            writer, items = self._writer, self._items
+            if writer is None or not items:
+                return
+            connection = writer.connection
+            small = len(items) < 64 and sum(map(len, items)) <= _WRITTEN_AT_ONCE
+            if connection is None or writer.writing or writer.unfinished or not small:
+                self._wake_writer(True)
+                return
+            try:
+                frame = self._seal()
+                assert isinstance(frame, bytes)
+                self.count_bytes(len(frame))
+                writer.overtaken, writer.unfinished = True, not connection.send_now(frame)
+            except BaseException:
+                connection.shutdown()  # The next stream sends the frame again.
+                raise
+            if writer.unfinished:
+                self._wake_writer(True)
+            else:
+                self._note_written(self.count)
+
+    def put_framed(self, framed: bytes | BulkChunk, flush: bool) -> None:
         with self.lock:
             if self.run_lane:
                 self._close_run()
@@ -155,6 +205,8 @@ class Outbox:
                 self.count += 1
                 self._items += (framed,)
                 self._wake_writer(flush)
+            elif isinstance(framed, BulkChunk):
+                framed.released.resolve(None)
 
     def flush(self) -> None:
         with self.lock:
@@ -164,10 +216,10 @@ class Outbox:
     def wait_for_room(self) -> None:
         while True:
             with self.lock:
-                if self._held_bytes < _WINDOW_BYTES or self._closed:
+                if self._held_bytes < WINDOW_BYTES or self._closed:
                     return
                 room = self._room = self._room or Promise()
-            room.wait()
+            room.wait(WAIT_SLICE)
 
     def wait_until_written(self, timeout: float) -> None:
         """Until what has been put so far has left this process, if there is a stream for it."""
@@ -181,11 +233,21 @@ class Outbox:
             if not writing.wait(timeout):
                 return
 
+    def has_received(self, sequence: int) -> bool:
+        return 0 < sequence <= self._received
+
     def accept(self, sequence: int, acknowledged: int, size: int) -> bool:
         """Takes note of an incoming frame, and says whether its items are new."""
         with self.lock:
             while self._unacknowledged and self._unacknowledged[0][0] <= acknowledged:
-                self._free(len(self._unacknowledged.popleft()[1]))
+                frame = self._unacknowledged[0][1]
+                size_sent = len(frame)
+                self._held_bytes -= size_sent  # With no call between the two, for Ctrl-C.
+                del self._unacknowledged[0]
+                if type(frame) is BulkChunk:
+                    frame.released.resolve(None)
+            if self._room is not None:
+                self._free(0)
             if not sequence:
                 return True
             if sequence <= self._received:
@@ -197,15 +259,23 @@ class Outbox:
             return True
 
     def attach(
-        self, hello: worker_pb2.Hello | None, write: Write | None = None
-    ) -> tuple[object, Iterator[bytes]]:
-        """Gives a new stream its frames, starting with those not acknowledged, and its ticket."""
+        self,
+        hello: worker_pb2.Hello | None,
+        connection: FrameSocket | None = None,
+        bare: bool = True,
+    ) -> tuple[object, Iterator[Any]]:
+        """Gives a new stream its frames, starting with those not acknowledged, and its ticket.
+
+        They are `Outgoing` for a socket, and else bytes.
+        """
         with self.lock:
+            if self._writer is not None and self._writer.connection is not None:
+                self._writer.connection.shutdown()  # Its reader may be in the middle of a frame.
             self.detach(self._writer)
-            writer = _Writer(write)
+            writer = _Writer(connection, bare and connection is not None)
             self._writer, self._woken, self.detached_since = writer, False, None
             self._wake_writer(True)
-            first = [frame for _, frame in self._unacknowledged]
+            first: list[bytes | BulkChunk] = [frame for _, frame in self._unacknowledged]
             if hello is not None:
                 greeting = worker_pb2.Frame(hello=hello, acknowledged=self._received)
                 first.insert(0, greeting.SerializeToString())
@@ -230,55 +300,79 @@ class Outbox:
         with self.lock:
             self._closed = True
             self._close_run()
+            for held in (*self._items, *(frame for _, frame in self._unacknowledged)):
+                if isinstance(held, BulkChunk):
+                    held.released.resolve(None)
             self._items.clear()
             self._unacknowledged.clear()
             self._free(self._held_bytes)
             self.detach(self._writer)
 
-    def _frames(self, writer: _Writer, first: list[bytes]) -> Iterator[bytes]:
+    def _frames(self, writer: _Writer, first: list[bytes | BulkChunk]) -> Iterator[Outgoing]:
         while first:
-            yield first.pop(0)
-        writer.writing.release()
-        linger = _LINGER
+            yield writer.encode(first.pop(0))
+        writer.writing = False
+        linger, dozing = _LINGER, False
         while not self._closed:
-            busy = writer.is_woken()
-            writer.wait()
-            linger = min(2 * linger, _LONGEST_LINGER) if busy and not self._urgent else _LINGER
-            if not self._urgent and self._writer is writer:
-                writer.wait(timeout=linger)
-            with writer.writing:
-                with self.lock:
-                    if self._writer is not writer:
-                        return
-                    frame = self._seal()
+            if dozing:
+                writer.wait(timeout=_LONGEST_LINGER)
+            else:
+                busy = writer.is_woken()
+                writer.wait()
+                linger = min(2 * linger, _LONGEST_LINGER) if busy and not self._urgent else _LINGER
+                if not self._urgent and self._writer is writer:
+                    writer.wait(timeout=linger)
+            with self.lock:
+                if self._writer is not writer:
+                    return
+                # While other threads write for themselves, it looks in now and then. To be woken
+                # for each item, only to find that it has left, would cost them more.
+                if dozing := writer.overtaken and not self._urgent:
+                    writer.overtaken = False
                     writer.wait(blocking=False)
-                    self._woken = self._urgent = False
-                    if self._items:
-                        self._wake_writer(True)
-                    last = self._finishing and not self._items
-                    sealed = self.count - len(self._items)
-                if frame:
-                    self.count_bytes(len(frame))
-                    yield frame
-                del frame
+                    continue
+                frame = self._seal()
+                writer.wait(blocking=False)
+                self._woken = self._urgent = False
+                if self._items:
+                    self._wake_writer(True)
+                last = self._finishing and not self._items
+                sealed = self.count - len(self._items)
+                writer.writing = bool(frame) or writer.unfinished
+            if frame:
+                self.count_bytes(len(frame))
+                yield writer.encode(frame)
+            elif writer.writing:
+                yield None
+            del frame
+            with self.lock:
+                if writer.writing:
+                    writer.writing = writer.unfinished = False
                 self._note_written(sealed)
             if last:
                 return
 
     def _note_written(self, count: int) -> None:
-        with self.lock:
-            self._written, writing, self._writing = count, self._writing, None
+        self._written, writing, self._writing = max(count, self._written), self._writing, None
         if writing is not None:
             writing.resolve(None)
 
-    def _seal(self) -> bytes:
+    def _seal(self) -> bytes | BulkChunk:
         self._close_run()
-        pieces: list[bytes] = []
-        size = 0
-        while self._items and size < _FRAME_BYTES:
-            pieces.append(self._items.popleft())
-            size += len(pieces[-1])
+        items, pieces, size = self._items, list[bytes](), 0
+        if items and isinstance(bulk := items[0], BulkChunk):
+            self._sequence, self._owed_bytes = self._sequence + 1, 0
+            bulk.frame.sequence, bulk.frame.acknowledged = self._sequence, self._received
+            self._unacknowledged.append((self._sequence, items.popleft()))
+            return bulk
+        for piece in items:
+            if size >= _FRAME_BYTES or not isinstance(piece, bytes):
+                break
+            pieces.append(piece)
+            size += len(piece)
+        rest = deque(itertools.islice(items, len(pieces), None))
         if not self.numbered:
+            self._items = rest
             self._free(size)
             return b"".join(pieces)
         if not pieces and self._owed_bytes < _ACKNOWLEDGE_BYTES:
@@ -286,11 +380,14 @@ class Outbox:
         self._owed_bytes = 0
         if not pieces:
             return worker_pb2.Frame(acknowledged=self._received).SerializeToString()
-        self._sequence += 1
-        numbers = worker_pb2.Frame(sequence=self._sequence, acknowledged=self._received)
+        sequence = self._sequence + 1
+        numbers = worker_pb2.Frame(sequence=sequence, acknowledged=self._received)
         frame = b"".join((numbers.SerializeToString(), *pieces))
-        self._held_bytes += len(frame) - size
-        self._unacknowledged.append((self._sequence, frame))
+        added = len(frame) - size
+        # No call stands between these, so Ctrl-C can neither lose the items nor repeat them.
+        self._sequence, self._items = sequence, rest
+        self._held_bytes += added
+        self._unacknowledged += ((sequence, frame),)
         return frame
 
     def _close_run(self) -> None:
@@ -312,6 +409,6 @@ class Outbox:
 
     def _free(self, size: int) -> None:
         self._held_bytes -= size
-        if self._room is not None and self._held_bytes < _WINDOW_BYTES:
+        if self._room is not None and self._held_bytes < WINDOW_BYTES:
             room, self._room = self._room, None
             room.resolve(None)

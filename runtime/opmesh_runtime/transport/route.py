@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, resolved
@@ -19,7 +20,6 @@ from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import ends_with
 from opmesh_runtime.rpc.channel import open_channel
 from opmesh_runtime.rpc.options import RELAY_HEADER, health_name
-from opmesh_runtime.transport.link import Link
 
 _log = logging.getLogger("opmesh")
 
@@ -46,11 +46,16 @@ class Route:
     """
 
     def __init__(
-        self, link: Link, directory: Directory, may_relay: bool, cleanup: contextlib.ExitStack
+        self,
+        peer: common_pb2.Endpoint,
+        ended: Promise[None],
+        directory: Directory,
+        may_relay: bool,
+        cleanup: contextlib.ExitStack,
     ) -> None:
-        self._link, self._directory, self._cleanup = link, directory, cleanup
+        self._peer, self._ended, self._directory, self._cleanup = peer, ended, directory, cleanup
         self._may_relay = may_relay
-        self._direct = self._open(link.peer.address)
+        self._direct = self._open(peer.address)
         self._relay: grpc.Channel | None = None
         self._probe: Promise[str] | None = None  # A probe that has not been acted on.
         self._direct_error = ""  # Why the latest stream was not direct.
@@ -67,7 +72,7 @@ class Route:
         if not self._direct_error:
             yield StreamTarget(self._direct, metadata, Promise())
             return
-        task = self._link.peer.task
+        task = self._peer.task
         _log.debug(
             "Relaying to %s, which is out of reach (%s)", short_task(task), self._direct_error
         )
@@ -100,7 +105,7 @@ class Route:
 
     def _wait(self, probe: Promise[str], over: Callable[[], bool]) -> bool:
         while not probe.wait(WAIT_SLICE):
-            if over() or self._link.error is not None:
+            if over() or self._ended.done:
                 return False
         return True
 
@@ -129,7 +134,7 @@ class Route:
         return probe
 
     def _process(self) -> int | None:
-        peer, directory = self._link.peer, self._directory
+        peer, directory = self._peer, self._directory
         for last in (False, True):  # A handle may name a worker of which no news has come yet.
             info = directory.tasks.get(peer.task)
             if info is not None and ends_with(peer, info.supervisor or info.incarnation):

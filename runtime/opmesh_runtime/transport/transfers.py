@@ -30,9 +30,9 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.compat.dispatch import no_dispatch
 from opmesh_runtime.tensors import raw
 from opmesh_runtime.tensors.shared_memory import Segment, sharing_is_on
-from opmesh_runtime.transport.outbox import ITEMS_FIELD, Outbox, field_header
+from opmesh_runtime.transport.outbox import WINDOW_BYTES, BulkChunk, Outbox, framed_chunk
 
-# gRPC moves chunks of this size several times faster than one large message.
+# Other items get their turn between chunks, and gRPC moves these faster than one large message.
 _CHUNK_BYTES = 2 << 20
 # Below this, the answer that frees a slot costs more than shared memory saves.
 _SHARED_FROM = 256 << 10
@@ -77,12 +77,18 @@ class Transfers:
         if due and sharing_is_on() and (own := own_ring()) is not None:
             self._offer = own, self._request(worker_pb2.Item(offer=own.segment.description))
         unread: deque[Promise[Any]] = deque()
+        lent: deque[BulkChunk] = deque()
         try:
             while start < len(data):
                 chunk = worker_pb2.Chunk(transfer=transfer, size=len(data))
                 rest = data[start:]
-                start += self._share(chunk, rest, unread) or self._send(chunk, rest[:_CHUNK_BYTES])
+                start += self._share(chunk, rest, unread) or self._send(chunk, rest, lent)
+            if lent:
+                lent[-1].released.wait()
         except BaseException:
+            for bulk in lent:
+                if not bulk.released.done:
+                    bulk.data = bytes(len(bulk))  # The caller may free its memory.
             self.abandon(transfer)
             raise
         return transfer
@@ -140,6 +146,26 @@ class Transfers:
             raise UnavailableError("The other end gave up this link in the middle of a transfer.")
         return None
 
+    def receive_bulk(
+        self, chunk: worker_pb2.Chunk, size: int, read_into: Callable[[memoryview], None]
+    ) -> None:
+        """Reads a chunk's bare bytes into their place. If that fails, it may come again."""
+        incoming = self._unfinished.get(chunk.transfer)
+        if incoming is None:
+            early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
+            incoming = _Incoming(chunk.size, early=early)
+        if size < _BUFFERED_FROM or incoming.filled + size > incoming.size:
+            raise InvalidArgumentError(f"A transfer of {incoming.size} bytes has no such part.")
+        if incoming.early is not None:
+            incoming.buffer, incoming.early = _buffer(incoming.size, incoming.early), None
+        if incoming.buffer is None:
+            discard(size, read_into)
+        else:
+            read_into(_window(incoming.buffer, incoming.filled, size).data)
+        incoming.filled += size
+        self._unfinished.pop(chunk.transfer, None)
+        self._store(chunk.transfer, incoming)
+
     def claim(self, transfer: int) -> torch.Tensor:
         incoming = self._complete.pop(transfer, None) or self._unfinished.pop(transfer, None)
         if incoming is not None and incoming.buffer is None and incoming.early is None:
@@ -179,14 +205,28 @@ class Transfers:
         read.on_done(lambda _: own.free(part))
         return part.size
 
-    def _send(self, chunk: worker_pb2.Chunk, part: memoryview) -> int:
-        head = chunk.SerializeToString() + field_header(chunk.DATA_FIELD_NUMBER, len(part))
-        for number in (worker_pb2.Item.CHUNK_FIELD_NUMBER, ITEMS_FIELD):
-            head = field_header(number, len(head) + len(part)) + head
+    def _send(self, chunk: worker_pb2.Chunk, rest: memoryview, lent: deque[BulkChunk]) -> int:
+        """Sends the next part in the stream, and returns its size.
+
+        A value's last parts are copied, so that its sender can be one window ahead of the receiver.
+        """
+        part = rest[:_CHUNK_BYTES]
         raw.keep_freed_memory()
         self._outbox.wait_for_room()
-        self._outbox.put_framed(b"".join((head, part)), flush=True)
+        if len(part) < _BUFFERED_FROM:
+            self._outbox.put_framed(framed_chunk(chunk, part), flush=len(part) < len(rest))
+        elif len(rest) <= WINDOW_BYTES:
+            self._outbox.put_framed(BulkChunk(chunk, bytes(part)), flush=True)
+        else:
+            lent.append(bulk := BulkChunk(chunk, part))
+            self._outbox.put_framed(bulk, flush=True)
         return len(part)
+
+
+def discard(size: int, read_into: Callable[[memoryview], None]) -> None:
+    scratch = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+    for start in range(0, size, _CHUNK_BYTES):
+        read_into(scratch[: size - start])
 
 
 def _no_room(incoming: _Incoming) -> ResourceExhaustedError:

@@ -7,8 +7,8 @@ import torch
 
 import opmesh as om
 from opmesh._training.replica import mirrored_state, replica
-from opmesh_runtime.collectives.backends.process_group import GlooBackend
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
 from opmesh_runtime.collectives.control.backend import InProcessBackend
 from tests.client.training.oracle import (
     assert_in_step,
@@ -49,7 +49,7 @@ class Fault:
             self._die()
         elif (where, self.where) == ("before the reduction", "during the reduction"):
             # The members have agreed by the time of any of these.
-            for backend in (GlooBackend, SharedMemoryBackend, InProcessBackend):
+            for backend in (SocketBackend, SharedMemoryBackend, InProcessBackend):
                 self._patch(backend, "all_reduce")
 
     def _patch(self, owner, name):

@@ -18,9 +18,9 @@ def nccl(monkeypatch):
     return Nccl(monkeypatch)
 
 
-@pytest.fixture(params=["gloo", "shared memory"])
+@pytest.fixture(params=["sockets", "shared memory"])
 def rig(request, monkeypatch):
-    monkeypatch.setenv("OPMESH_SHARED_MEMORY", str(int(request.param != "gloo")))
+    monkeypatch.setenv("OPMESH_SHARED_MEMORY", str(int(request.param != "sockets")))
     yield from _rig(cluster=True)
 
 
@@ -29,13 +29,13 @@ def rig(request, monkeypatch):
     + [
         (who, how)
         for who in ("three workers", "a client and a worker")
-        for how in ("gloo", "shared memory")
+        for how in ("sockets", "shared memory")
     ],
     ids=lambda param: param if isinstance(param, str) else " over ".join(param),
 )
 def devices(request, monkeypatch):
     """Three devices, in rank order."""
-    monkeypatch.setenv("OPMESH_SHARED_MEMORY", str(int("gloo" not in request.param)))
+    monkeypatch.setenv("OPMESH_SHARED_MEMORY", str(int("sockets" not in request.param)))
     for rig in _rig(cluster=request.param != "one process"):
         if request.param == "one process":
             client = rig.client()

@@ -1,6 +1,8 @@
-"""Several engines in one process: real Gloo and a real coordinator, with fake links."""
+"""Several engines in one process: real sockets and a real coordinator, with fake links."""
 
+import functools
 import queue
+import socket
 import threading
 import time
 import types
@@ -20,6 +22,7 @@ from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
+from opmesh_runtime.transport.peer_sockets import PeerSockets
 from tests.runtime.collectives.stand_ins import StandInGpu
 
 PATIENCE = 60
@@ -51,6 +54,26 @@ class Directory:
         return True
 
 
+class SocketPairs(PeerSockets):
+    """It dials without a supervisor."""
+
+    def __init__(self, rig):
+        super().__init__(None, rig.directory)
+        self._rig = rig
+
+    def dial(self, peer, uses, closed):
+        def hand_over(connection, use):
+            try:
+                self._rig.engines[peer.incarnation].sockets.hand_over(connection, use)
+            except OSError:
+                connection.close()
+
+        for use in uses:
+            ours, theirs = socket.socketpair()
+            threading.Thread(target=hand_over, args=(theirs, use), daemon=True).start()
+            yield ours
+
+
 class Engine:
     """A process, with one context. Its reader takes items and replies while `awake` is set."""
 
@@ -62,8 +85,10 @@ class Engine:
         self.registry = CollectorRegistry()
         self.gpus = {}
         metrics = CollectiveMetrics(self.registry)
+        self.sockets = SocketPairs(rig)
+        factory = functools.partial(make_backend, self.sockets)
         self.collectives = Collectives(
-            self, self.endpoint, rig.directory, make_backend, metrics, lambda: self.gpus
+            self, self.endpoint, rig.directory, factory, metrics, lambda: self.gpus
         )
         self.awake = threading.Event()
         self.awake.set()
@@ -104,6 +129,7 @@ class Engine:
 
 class Link:
     error = down_since = None
+    outbox = types.SimpleNamespace(write_now=lambda: None)
 
     def __init__(self, source, target):
         self.source, self.target = source, target
@@ -111,7 +137,7 @@ class Link:
     def send(self, item, flush=False):
         self.request(item)
 
-    def request(self, item):
+    def request(self, item, flush=True):
         reply = Promise()
 
         def answer(response):

@@ -15,7 +15,7 @@ def works(devices, **fields):
     return all(result.tolist() == [len(devices)] * 4 for result in results)
 
 
-over_gloo = pytest.mark.parametrize("rig", ["gloo"], indirect=True)
+over_sockets = pytest.mark.parametrize("rig", ["sockets"], indirect=True)
 
 
 def stall_moving(leader, follower, **fields):

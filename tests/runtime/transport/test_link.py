@@ -59,7 +59,7 @@ def test_a_large_tensor_goes_ahead_in_chunks_and_is_copied_at_once(ends):
     sender.outbox.finish()
     sizes = [receiver.receive(frame) or len(frame) for frame in frames]
     assert not message.data
-    assert len(sizes) == 3
+    assert sum(size > 1 << 20 for size in sizes) == 3
     assert torch.equal(codec.decode(message, receiver.transfers.claim), expected)
 
 

@@ -1,1 +1,1 @@
-"""What moves a collective's data: shared memory, Gloo and NCCL."""
+"""What moves a collective's data: shared memory, sockets and NCCL."""

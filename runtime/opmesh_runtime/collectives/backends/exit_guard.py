@@ -11,6 +11,7 @@ import atexit
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 
 from opmesh_runtime.collectives.control.backend import TransportError
 
@@ -27,6 +28,8 @@ class _ExitGuard:
         self.exiting = False
         #: Owners of native objects, which are leaked at exit rather than destroyed.
         self.owners: set[object] = set()
+        #: Called at exit, to end the waits of those inside.
+        self.interrupts: set[Callable[[], object]] = set()
 
     def __enter__(self) -> None:
         self._inside.add(threading.get_ident())
@@ -39,6 +42,8 @@ class _ExitGuard:
 
     def shut(self) -> None:
         self.exiting = True
+        for interrupt in list(self.interrupts):
+            interrupt()
         deadline = time.monotonic() + _MAX_WAIT
         while self._inside and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -12,34 +12,38 @@ from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
-from opmesh_runtime.collectives.backends.nccl import NcclBackend, SupervisedBackend
-from opmesh_runtime.collectives.backends.process_group import (
-    CommunicatorStore,
-    GlooBackend,
-    reachable_ip,
-)
+from opmesh_runtime.collectives.backends.mesh import Connector
+from opmesh_runtime.collectives.backends.nccl import NcclBackend
 from opmesh_runtime.collectives.backends.shared_memory import MAX_PROCESSES, SharedMemoryBackend
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
+from opmesh_runtime.collectives.backends.store import CommunicatorStore
+from opmesh_runtime.collectives.backends.supervised import SupervisedBackend
 from opmesh_runtime.collectives.control.backend import (
     Backend,
     BorrowedBuffer,
     CollectiveWork,
     ConnectRequest,
+    FastPath,
     TransportError,
 )
 from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.tensors.shared_memory import Segment
+from opmesh_runtime.transport.peer_sockets import PeerSockets
 
 
-def make_backend(request: ConnectRequest) -> Backend:
-    """The engine's `BackendFactory`: shared memory or Gloo between hosts, and NCCL between GPUs."""
-    coordinator, rank, size = request.coordinator, request.rank, len(request.processes)
-    peers = [process.address for process in request.processes]
+def make_backend(sockets: PeerSockets | None, request: ConnectRequest) -> Backend:
+    """The engine's `BackendFactory`: shared memory or sockets, and NCCL between GPUs."""
+    rank, size = request.rank, len(request.processes)
     store = functools.partial(
-        CommunicatorStore, coordinator, request.namespace, request.communicator
+        CommunicatorStore, request.coordinator, request.namespace, request.communicator
     )
-    find_ip = functools.partial(reachable_ip, peers[rank], coordinator.address, peers)
-    hosts = (GlooBackend if request.ring else AutoBackend)(store(), rank, size, find_ip)
+
+    def over_sockets() -> SocketBackend:
+        assert sockets is not None
+        return SocketBackend(Connector(sockets, request.communicator, request.processes, rank))
+
+    may_share = not request.ring and size <= MAX_PROCESSES
+    hosts = AutoBackend(store(), rank, size, over_sockets) if may_share else over_sockets()
     if request.hub is None:
         return hosts
     nccl = NcclBackend(store("nccl/"), rank, size)
@@ -47,23 +51,31 @@ def make_backend(request: ConnectRequest) -> Backend:
 
 
 class AutoBackend:
-    """A back end that connects as shared memory if all processes can use it, and else as Gloo."""
+    """A back end that is shared memory if all processes can use it, and else sockets."""
 
     chosen: Backend
 
     def __init__(
-        self, store: CommunicatorStore, rank: int, size: int, find_ip: Callable[[], str]
+        self, store: CommunicatorStore, rank: int, size: int, over_sockets: Callable[[], Backend]
     ) -> None:
         self.ready: Promise[None] = Promise()
-        self.fast_path: SharedMemoryFastPath | None = None
-        self._store, self._rank, self._size, self._find_ip = store, rank, size, find_ip
+        self._store, self._rank, self._size, self._over_sockets = store, rank, size, over_sockets
         self._closed: Promise[None] = Promise()
         threads.spawn(self._choose, "opmesh-connect")
+
+    @property
+    def fast_path(self) -> FastPath | None:
+        return self.chosen.fast_path
 
     def all_reduce(
         self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         return self.chosen.all_reduce(buffer, reduction, timeout, borrowed)
+
+    def reduce_scatter(
+        self, buffer: Tensor, reduction: Reduction, lengths: Sequence[int], timeout: float
+    ) -> CollectiveWork:
+        return self.chosen.reduce_scatter(buffer, reduction, lengths, timeout)
 
     def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         return self.chosen.broadcast(buffer, root, timeout)
@@ -85,12 +97,11 @@ class AutoBackend:
 
     def _choose(self) -> None:
         try:
-            shared = self._try_sharing() if self._size <= MAX_PROCESSES else None
+            shared = self._try_sharing()
         except (OpmeshError, TransportError) as error:
             self.ready.fail(UnavailableError(str(error)))
             return
-        chosen = shared or GlooBackend(self._store, self._rank, self._size, self._find_ip)
-        self.chosen, self.fast_path = chosen, chosen.fast_path
+        chosen = self.chosen = shared or self._over_sockets()
         self._closed.on_done(lambda _: chosen.close())
         chosen.ready.on_done(
             lambda ready: self.ready.fail(ready.error) if ready.error else self.ready.resolve(None)

@@ -6,23 +6,19 @@ slots, which it fills in turn, so one barrier for each piece keeps readers and w
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from opmesh_runtime.base import threads
-from opmesh_runtime.base.errors import UnavailableError
-from opmesh_runtime.base.promise import WAIT_SLICE, Promise, resolved
+from opmesh_runtime.base.promise import WAIT_SLICE, resolved
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
+from opmesh_runtime.collectives.backends.in_order import InstanceQueue
+from opmesh_runtime.collectives.backends.shared_fast_path import SharedMemoryFastPath
 from opmesh_runtime.collectives.control.backend import (
     BorrowedBuffer,
     CollectiveWork,
-    PromisedWork,
     TransportError,
     no_bytes,
 )
@@ -38,7 +34,7 @@ _SIGNALS_BYTES = MAX_PROCESSES**2 * shared_memory.SEMAPHORE_BYTES
 
 
 class SharedMemoryBackend:
-    """A back end whose own thread runs the instances in order, even if nobody waits for them."""
+    """One process's end of a segment that all have mapped."""
 
     def __init__(self, segment: Segment, rank: int, size: int) -> None:
         self.ready = resolved(None)
@@ -55,8 +51,7 @@ class SharedMemoryBackend:
         slots = segment.bytes(start + _SIGNALS_BYTES, 2 * size * _SLOT_BYTES).view(2, size, -1)
         self._slots: list[Tensor] = list(slots)  # The thread swaps them.
         self._cells: dict[object, list[list[Tensor]]] = {}  # The thread's views of them.
-        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._started = False
+        self._instances = InstanceQueue("opmesh-shared-memory", self.fast_path.leave)
 
     @staticmethod
     def bytes_for(size: int) -> int:
@@ -95,7 +90,29 @@ class SharedMemoryBackend:
                     result[parts[index]].copy_(cells[index][index])
             return buffer
 
-        return self._launch(reduce)
+        return self._instances.launch(reduce)
+
+    def reduce_scatter(
+        self, buffer: Tensor, reduction: Reduction, lengths: Sequence[int], timeout: float
+    ) -> CollectiveWork:
+        blocks, rank = buffer.view(-1).split(list(lengths)), self._rank
+        result = raw.huge_page_empty([lengths[rank]], buffer.dtype, "cpu")
+        step = _SLOT_BYTES // buffer.element_size() // self._size
+
+        def reduce() -> Tensor:
+            for start in range(0, max(lengths), step):
+                slots = self._next_slots().view(buffer.dtype)
+                for other in self._others:
+                    piece = blocks[other][start : start + step]
+                    slots[rank, other * step :][: len(piece)].copy_(piece)
+                self._barrier()
+                total = result[start : start + step]
+                terms = list(slots[:, rank * step :][:, : len(total)])
+                terms[rank] = blocks[rank][start : start + step]
+                reduction.fold(terms, out=total)
+            return result
+
+        return self._instances.launch(reduce)
 
     def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         def spread() -> Tensor:
@@ -108,7 +125,7 @@ class SharedMemoryBackend:
                     piece.copy_(slot)
             return buffer
 
-        return self._launch(spread)
+        return self._instances.launch(spread)
 
     def all_gather(self, buffer: Tensor, timeout: float) -> CollectiveWork:
         rows = raw.huge_page_empty((self._size, len(buffer)), torch.uint8, "cpu")
@@ -122,7 +139,7 @@ class SharedMemoryBackend:
                 gathered.copy_(slots)
             return rows
 
-        return self._launch(gather)
+        return self._instances.launch(gather)
 
     def all_to_all(
         self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], timeout: float
@@ -145,41 +162,18 @@ class SharedMemoryBackend:
                     piece.copy_(slots[by, self._rank * step :][: len(piece)])
             return result
 
-        return self._launch(exchange)
+        return self._instances.launch(exchange)
 
     def barrier(self, timeout: float) -> CollectiveWork:
         def meet() -> Tensor:
             self._barrier()
             return no_bytes()
 
-        return self._launch(meet)
+        return self._instances.launch(meet)
 
     def close(self) -> None:
         self.fast_path.leave()
-        self._work.put(None)
-
-    def _launch(self, move: Callable[[], Tensor]) -> CollectiveWork:
-        done: Promise[Tensor] = Promise()
-
-        def work() -> None:
-            try:
-                done.resolve(move())
-            except Exception as error:
-                self.fast_path.leave()
-                done.fail(UnavailableError(str(error)))
-
-        self._work.put(work)
-        if not self._started:
-            self._started = True
-            threads.spawn(self._serve, "opmesh-shared-memory")
-        return PromisedWork(done)
-
-    def _serve(self) -> None:
-        with contextlib.suppress(TransportError):
-            while (work := self._work.get()) is not None:
-                with exit_guard:
-                    work()
-                    del work  # Freeing a tensor is a native call too.
+        self._instances.close()
 
     def _next_slots(self) -> Tensor:
         """A row for each process."""

@@ -20,6 +20,8 @@ from opmesh_runtime.devices.device import Device
 
 #: The most that one member can bring to a fast path.
 FAST_PATH_BYTES = (1 << 20) + 4096
+#: How long a process waits on a fast path for the others, in seconds.
+PEER_TIMEOUT = 0.05
 
 
 class TransportError(Exception):
@@ -59,7 +61,7 @@ class Backend(Protocol):
 
     Every process launches the same instances in the same order, one at a time, and all members
     have agreed on each. Nothing here waits for another process, but `CollectiveWork.wait`. A buffer
-    is row-major and may be overwritten. All but `all_reduce` take a vector of bytes.
+    is row-major and may be overwritten. Those that do not reduce take a vector of bytes.
     """
 
     @property
@@ -68,12 +70,17 @@ class Backend(Protocol):
 
     @property
     def fast_path(self) -> FastPath | None:
-        """How its processes can do without their leader, if they share memory."""
+        """How its processes can do without their leader, if they can."""
 
     def all_reduce(
         self, buffer: Tensor, reduction: Reduction, timeout: float, borrowed: BorrowedBuffer | None
     ) -> CollectiveWork:
         """If `borrowed` is given, it holds the input, and `buffer` is only for the result."""
+
+    def reduce_scatter(
+        self, buffer: Tensor, reduction: Reduction, lengths: Sequence[int], timeout: float
+    ) -> CollectiveWork:
+        """`lengths` counts the elements that each process gets. The result is a vector."""
 
     def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork: ...
 
@@ -92,25 +99,35 @@ class Backend(Protocol):
         """May be called at any time, from any thread, and again."""
 
 
+class FastPathMember(Protocol):
+    """What a fast path needs of the member that uses it."""
+
+    def combine(self, buffers: list[Tensor], source: int) -> Tensor:
+        """Takes all buffers in rank order, which it must not keep, and the source's rank."""
+
+    def check(self, absent: Sequence[int]) -> None:
+        """Raises to end a long wait for processes that do not answer: these, if that is known."""
+
+    def withdrawing(self, settled: Promise[None]) -> None:
+        """It has given up, but others may yet use what it has sent, until this resolves."""
+
+
 class FastPath(Protocol):
     """A way for processes to agree on a small instance and swap its data, without the leader."""
 
     def exchange(
-        self,
-        signature: bytes,
-        buffer: Tensor,
-        is_source: bool | None,
-        combine: Callable[[list[Tensor], int], Tensor],
-        check: Callable[[], None],
+        self, signature: bytes, buffer: Tensor, is_source: bool | None, member: FastPathMember
     ) -> Tensor | None:
-        """Returns what `combine` makes, or None if nothing happened and the leader must decide.
+        """Returns what the member combines, or None if nothing happened and the leader must decide.
 
         Args:
             signature: Describes the instance. It must be the same in every process.
             buffer: This process's input.
             is_source: None, unless exactly one process must say True.
-            combine: Takes all buffers in rank order, which it must not keep, and the source's rank.
-            check: Raises to end the wait for a process that froze as it handed out the outcome.
+            member: Whose instance it is.
+
+        Raises:
+            TransportError: It has failed here, and may have worked in other processes.
         """
 
     def bypass(self, change: int) -> None:
@@ -226,6 +243,11 @@ class InProcessBackend:
         if borrowed is not None:
             borrowed.copy_to(buffer)
         return FinishedWork(buffer)
+
+    def reduce_scatter(
+        self, buffer: Tensor, reduction: Reduction, lengths: Sequence[int], timeout: float
+    ) -> CollectiveWork:
+        return FinishedWork(buffer.view(-1))
 
     def broadcast(self, buffer: Tensor, root: int, timeout: float) -> CollectiveWork:
         return FinishedWork(buffer)

@@ -34,7 +34,7 @@ class FormedGroup:
     """A group that has formed, as one process sees it."""
 
     def __init__(self, group: Group, incarnation: int) -> None:
-        self.group = group
+        self.group, self.id = group, group.id
         #: By incarnation, in rank order.
         self.processes = {member.endpoint.incarnation: member.endpoint for member in group.members}
         self.leader = group.members[0].endpoint

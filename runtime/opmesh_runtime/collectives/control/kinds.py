@@ -21,11 +21,14 @@ from opmesh_runtime.collectives.control.backend import (
     BorrowedBuffer,
     CollectiveWork,
     FinishedWork,
+    InProcessBackend,
 )
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.collectives.control.spec import op_of, result_shape
 from opmesh_runtime.tensors import raw
 from opmesh_runtime.tensors.raw import as_bytes
+
+_IN_PROCESS = InProcessBackend()
 
 
 class RankLayout(NamedTuple):
@@ -83,6 +86,13 @@ class CollectiveOp(abc.ABC):
         """Launches the buffers of all this process's members. Any one of their ops may do it."""
         return self._launch(launch) if self.buffer.numel() else FinishedWork(self.buffer)
 
+    def combine(self, buffers: list[Tensor], source: int, rank: int) -> Tensor:
+        """The member's result, from every member's buffer. It is as if all were in this process."""
+        layout = RankLayout((len(buffers),), 0, 0)
+        moved = self.launch(LaunchArgs(_IN_PROCESS, buffers, layout, source, 0)).wait(0)
+        assert moved is not None
+        return self.finish(moved, layout, rank)
+
     def finish(self, moved: Tensor, layout: RankLayout, rank: int) -> Tensor:
         """The member's result. The process's other members may be reading `moved` too."""
         if not self.buffer.numel():
@@ -109,6 +119,12 @@ class _Reducing(CollectiveOp):
 
 
 class _AllReduce(_Reducing):
+    def combine(self, buffers: list[Tensor], source: int, rank: int) -> Tensor:
+        # The first two terms' total overwrites its own buffer, which may be a later term.
+        apart = rank < 2 or buffers[rank] is not self.buffer
+        total = self._reduction.fold(buffers, self.buffer if apart else None)
+        return self._reduction.finish(total, self._members)
+
     def _launch(self, launch: LaunchArgs) -> CollectiveWork:
         total = self._reduction.fold(launch.buffers)
         return launch.backend.all_reduce(total, self._reduction, launch.timeout, self.borrowed)
@@ -120,17 +136,14 @@ class _AllReduce(_Reducing):
 
 
 class _ReduceScatter(_Reducing):
-    """Each process sends the others their rows, which moves as few bytes as a ring would."""
-
     def _launch(self, launch: LaunchArgs) -> CollectiveWork:
-        total, layout = as_bytes(self._reduction.fold(launch.buffers)), launch.layout
-        sent = [count * len(total) // self._members for count in layout.counts]
-        received = [sent[layout.process]] * len(sent)
-        return launch.backend.all_to_all(total, sent, received, launch.timeout)
+        total = self._reduction.fold(launch.buffers)
+        lengths = [count * total.numel() // self._members for count in launch.layout.counts]
+        return launch.backend.reduce_scatter(total, self._reduction, lengths, launch.timeout)
 
     def _finish(self, moved: Tensor, layout: RankLayout, index: int) -> Tensor:
-        terms = moved.view(self.buffer.dtype).view(-1, layout.local, *self._shape)[:, index]
-        total = self._reduction.fold(terms.unbind()) if len(terms) > 1 else terms[0].clone()
+        total = moved.view(layout.local, *self._shape)[index]
+        total = total.clone() if layout.local > 1 else total.detach()
         return self._reduction.finish(total, self._members)
 
 

@@ -2,7 +2,7 @@
 
 1. `run` copies the input to the host, unless a back end can use it where it is.
 2. The member waits for its turn, and joins its group.
-3. On one host, the fast path may finish a small instance in one step.
+3. Among a few processes, the fast path may finish a small instance in one step.
 4. Otherwise the member announces the instance, and the leader responds once all have.
 5. The communicator launches the instance on its back end, and the member waits for the data.
 """
@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -20,27 +21,29 @@ from torch import Tensor
 from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Proposal
 from opmesh_runtime.base import clock, error_codec, threads
-from opmesh_runtime.base.collective_errors import listing, with_prefix
+from opmesh_runtime.base.collective_errors import has_not_issued, listing, with_prefix
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, current_token, on_cancel
 from opmesh_runtime.collectives.control import member_call, negotiation
 from opmesh_runtime.collectives.control.backend import (
-    FastPath,
-    InProcessBackend,
+    CollectiveWork,
     TransportError,
     default_stream,
 )
 from opmesh_runtime.collectives.control.communicator import Communicator, Contribution, FormedGroup
-from opmesh_runtime.collectives.control.kinds import CollectiveOp, LaunchArgs, RankLayout, make_op
-from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingSlot, OrderingTurn
+from opmesh_runtime.collectives.control.kinds import CollectiveOp, make_op
+from opmesh_runtime.collectives.control.member_call import (
+    WITHDRAWAL_GRACE,
+    MemberCall,
+    OrderingSlot,
+    OrderingTurn,
+)
 from opmesh_runtime.collectives.control.negotiation import AgreementRequest, announce_failure
 from opmesh_runtime.collectives.control.spec import op_of, reduces, result_shape
 from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.tensors.faults import classify
 from opmesh_runtime.tensors.meta import dtype_name
 from opmesh_runtime.tensors.raw import to_host
-
-_IN_PROCESS = InProcessBackend()
 
 #: How long a broken connection waits for the coordinator to say who was lost, in seconds.
 BLAME_GRACE = 5.0
@@ -116,8 +119,8 @@ def _run_with_peers(
 ) -> Tensor:
     spec = call.spec
     formed = _enter(call, slot)
-    if slot is None and formed.communicator and (fast_path := formed.communicator.fast_path):
-        result = _try_fast_path(fast_path, formed, call, tensor, op)
+    if slot is None and formed.communicator is not None:
+        result = _OnFastPath(call, formed, op).run(formed.communicator, tensor)
         if result is not None:
             return result
         negotiation.check_before_announcing(call, formed)
@@ -195,38 +198,67 @@ def _await_turn(call: MemberCall, turn: OrderingTurn) -> None:
         )
 
 
-def _try_fast_path(
-    fast_path: FastPath, formed: FormedGroup, call: MemberCall, tensor: Tensor, op: CollectiveOp
-) -> Tensor | None:
-    """The member's result, or None if the leader must decide. Each member has its own process."""
-    spec = call.spec
-    if spec.instance_key in formed.failed_keys or call.gpu or spec.implementation == "ring":
-        return None
-    signature = (formed.group.id, spec.instance_key, spec.kind, spec.op, tensor.dtype, tensor.shape)
+class _OnFastPath:
+    """A member as its group's fast path sees it. Each member there has its own process."""
 
-    def combine(buffers: list[Tensor], source: int) -> Tensor:
-        # With every member's buffer at hand, it is as if all were in this process.
-        layout = RankLayout((len(buffers),), 0, 0)
-        moved = op.launch(LaunchArgs(_IN_PROCESS, buffers, layout, source, 0)).wait(0)
-        assert moved is not None
-        return op.finish(moved, layout, formed.layout.process)
+    def __init__(self, call: MemberCall, formed: FormedGroup, op: CollectiveOp) -> None:
+        self._call, self._formed, self._op = call, formed, op
 
-    def check() -> None:
+    def run(self, communicator: Communicator, tensor: Tensor) -> Tensor | None:
+        """The member's result, or None if the leader must decide."""
+        call, formed, spec, path = self._call, self._formed, self._call.spec, communicator.fast_path
+        key, kind = spec.instance_key, spec.kind
+        if path is None or key in formed.failed_keys or call.gpu or spec.implementation == "ring":
+            return None
+        signature = repr((formed.id, key, kind, spec.op, tensor.dtype, tuple(tensor.shape)))
+        is_source = spec.is_source if kind == CollectiveSpec.KIND_BROADCAST else None
+        try:
+            return path.exchange(signature.encode(), self._op.buffer, is_source, self)
+        except TransportError as error:
+            communicator.transport_error = communicator.transport_error or str(error)
+        call.communicator = communicator.id
+        return _await_data(call, formed, communicator, Promise())
+
+    def combine(self, buffers: list[Tensor], source: int) -> Tensor:
+        return self._op.combine(buffers, source, self._formed.layout.process)
+
+    def check(self, absent: Sequence[int]) -> None:
+        call, formed = self._call, self._formed
+        call.absent = [formed.group.members[rank].endpoint for rank in absent]
         negotiation.check_before_announcing(call, formed)
-        if clock.now() >= call.deadline:
-            raise call.timeout_error(
-                f"on {call.device} for a member that stopped just as all had issued it. "
-                "Check that their processes are running, or raise `timeout`.",
-                breaks=True,
-            )
+        # One that is running has answered by then, and the leader gives the verdict.
+        if clock.now() < call.deadline or time.monotonic() < call.started + WITHDRAWAL_GRACE:
+            return
+        awaited = has_not_issued([formed.group.members[rank].device for rank in absent])
+        stopped = (
+            f"on {call.device} for a member that stopped just as all had issued it. "
+            "Check that their processes are running, or raise `timeout`."
+        )
+        error = call.timeout_error(awaited if absent else stopped, breaks=True)
+        if call.spec.private_keys:
+            announce_failure(call, formed, error_codec.to_proto(error))
+        raise error
 
-    is_source = spec.is_source if spec.kind == CollectiveSpec.KIND_BROADCAST else None
-    return fast_path.exchange(repr(signature).encode(), op.buffer, is_source, combine, check)
+    def withdrawing(self, settled: Promise[None]) -> None:
+        self._call.process.withdrawing.add(settled)
+        settled.on_done(self._call.process.withdrawing.discard)
 
 
 def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> Tensor:
     communicator = call.connect(contribution.response, formed)
-    launched = communicator.contribute(contribution)
+    moved = _await_data(call, formed, communicator, communicator.contribute(contribution))
+    usual = communicator.hub is None and not contribution.response.ring
+    if usual and len(formed.processes) == len(formed.group.members):
+        formed.communicator = communicator
+    return moved
+
+
+def _await_data(
+    call: MemberCall,
+    formed: FormedGroup,
+    communicator: Communicator,
+    launched: Promise[CollectiveWork],
+) -> Tensor:
     deadline = max(call.deadline, clock.now() + member_call.ANSWER_GRACE)
     blame_deadline = math.inf
     while True:
@@ -238,9 +270,6 @@ def _move(call: MemberCall, formed: FormedGroup, contribution: Contribution) -> 
                 launched = Promise()  # From here on, only the checks below end the wait.
             else:
                 if moved is not None:
-                    usual = communicator.hub is None and not contribution.response.ring
-                    if usual and len(formed.processes) == len(formed.group.members):
-                        formed.communicator = communicator
                     return moved
         fault = communicator.error  # Read first, since `check` has the better words for a loss.
         _check_while_moving(call, communicator)
@@ -309,6 +338,6 @@ def _transport_failure(call: MemberCall, formed: FormedGroup, cause: str) -> Una
     return UnavailableError(
         f"{call.name} failed, because {call.process.endpoint.task} could not exchange data "
         f"with {listing(peers)} ({cause}). Check that they can reach "
-        "each other on any TCP port, and issue it again on every member.",
+        "each other, and issue it again on every member.",
         peers[0] if len(peers) == 1 else None,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from opmesh_protos.v1 import common_pb2
@@ -57,6 +57,8 @@ class MemberCall:
         self.gpu: Gpu | None = None
         #: Called once, if the wait has lasted for LINK_CHECK_DELAY.
         self.when_slow: Callable[[], None] | None = None
+        #: The processes that it is known to be waiting for.
+        self.absent: Sequence[common_pb2.Endpoint] = ()
         self._links: dict[int, Link] = {}
 
     @property
@@ -207,11 +209,11 @@ class MemberCall:
     def _check_links(self, formed: FormedGroup) -> None:
         """Two workers can be cut off from each other while the coordinator sees both alive.
 
-        Gloo would wait in silence, but a link has keepalive. A client's links have its lease.
+        A bare socket would wait in silence, but a link has keepalive. A client's has its lease.
         """
         own = self.process.endpoint
         all_matter = formed.leads or self.communicator
-        for peer in formed.processes.values() if all_matter else [formed.leader]:
+        for peer in formed.processes.values() if all_matter else [formed.leader, *self.absent]:
             if not own.address or not peer.address or peer.incarnation == own.incarnation:
                 continue
             if peer.incarnation not in self._links:

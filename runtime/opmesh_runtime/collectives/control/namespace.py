@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -57,6 +58,8 @@ class Namespace:
         # Guards changes of the fields below. The dicts are also read without it, one key at a time.
         self._lock = threading.Lock()
         self._groups: dict[_GroupKey, dict[int, FormedGroup]] = {}  # Then by era.
+        #: Also those that it has let go of, while a member still waits in one.
+        self.by_id: weakref.WeakValueDictionary[int, FormedGroup] = weakref.WeakValueDictionary()
         self._endpoints: dict[int, Endpoint] = {}  # Of the groups' live members, by incarnation.
         # Retired ones stay, so that a response that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
@@ -92,7 +95,7 @@ class Namespace:
             eras = self._groups.get(key, {})
             known = eras.get(spec.era)
             if known is None or known.group.id != group.id:
-                known = FormedGroup(group, self.process.incarnation)
+                known = self.by_id[group.id] = FormedGroup(group, self.process.incarnation)
                 kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
                 self._groups[key] = {**kept, spec.era: known}
                 self._endpoints.update(known.processes)
@@ -265,12 +268,12 @@ class Leader:
         self._responses: dict[int, Promise[CollectiveAnswer]] = {}
         self._closed: CollectiveAnswer | None = None
 
-    def announce(self, announcement: Announcement) -> Promise[CollectiveAnswer]:
+    def announce(self, announcement: Announcement, group: Group) -> Promise[CollectiveAnswer]:
         response: Promise[CollectiveAnswer] = Promise()
 
         def event() -> list[Action]:
             if self._responses.setdefault(announcement.ticket, response) is response:
-                return self._agreement.announce(announcement)
+                return self._agreement.announce(announcement, group)
             response.fail(InvalidArgumentError(f"Ticket {announcement.ticket} is already in use."))
             return []
 

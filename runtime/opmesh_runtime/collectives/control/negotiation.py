@@ -151,9 +151,10 @@ class AgreementRequest:
     ) -> None:
         self._call, self._formed = call, formed
         self._ticket = next(call.process.tickets)
+        known = formed.confirmed and not formed.leads and error is None
         announcement = Announcement(
             ticket=self._ticket,
-            group=formed.group,
+            group=Group(id=formed.id) if known else formed.group,
             rank=formed.ranks[call.device],
             instance_key=call.spec.instance_key,
             proposal=proposal,
@@ -211,13 +212,16 @@ class AgreementRequest:
 
     def _announce(self, announcement: Announcement) -> Promise[Any]:
         if self._formed.leads:
-            return self._call.namespace.leader.announce(announcement)
+            return self._call.namespace.leader.announce(announcement, self._formed.group)
         item = worker_pb2.Item()
         item.collective_control.announcement.CopyFrom(announcement)
         try:
-            return self._call.caller.link_to(self._formed.leader).request(item)
+            link = self._call.caller.link_to(self._formed.leader)
         except OpmeshError as error:
             return failed(error)
+        response = link.request(item, flush=False)
+        link.outbox.write_now()
+        return response
 
     def _withdraw(self, withdrawal: Withdrawal) -> None:
         call, formed = self._call, self._formed

@@ -10,11 +10,21 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from torch import Tensor
 
 from opmesh_protos.v1 import common_pb2
-from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveControl, CollectiveSpec
+from opmesh_protos.v1.collective_pb2 import (
+    CollectiveAnswer,
+    CollectiveControl,
+    CollectiveSpec,
+    Group,
+)
 from opmesh_protos.v1.report_pb2 import EngineReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import kind_name
-from opmesh_runtime.base.errors import CancelledError, InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.errors import (
+    AbortedError,
+    CancelledError,
+    InvalidArgumentError,
+    OpmeshError,
+)
 from opmesh_runtime.base.promise import Promise, after_all, failed, resolved, run_blocking
 from opmesh_runtime.collectives.control import member
 from opmesh_runtime.collectives.control.backend import BackendFactory
@@ -140,8 +150,8 @@ class Collectives:
             namespace = self._open_namespace()
             match control.WhichOneof("kind"):
                 case "announcement":
-                    self._check_leads(control)
-                    return namespace.leader.announce(control.announcement)
+                    group = self._led_group(control.announcement.group)
+                    return namespace.leader.announce(control.announcement, group)
                 case "withdrawal":
                     namespace.leader.withdraw(control.withdrawal)
                 case "retirement":
@@ -183,13 +193,18 @@ class Collectives:
             raise error_codec.fresh(error)
         return self._namespace
 
-    def _check_leads(self, control: CollectiveControl) -> None:
-        members = control.announcement.group.members
-        if not members or members[0].endpoint.incarnation != self._process.incarnation:
+    def _led_group(self, named: Group) -> Group:
+        formed = None if named.members else self._namespace.by_id.get(named.id)
+        if formed is None and not named.members:
+            task = self._process.endpoint.task
+            raise AbortedError(f"The collective's group has ended on {task}, which led it.")
+        group = named if formed is None else formed.group
+        if group.members[0].endpoint.incarnation != self._process.incarnation:
             raise InvalidArgumentError(
                 f"{self._process.endpoint.task} was sent an announcement for a group that it does "
                 "not lead. A group can hold the devices of workers and of one client."
             )
+        return group
 
     def _task_lost(self, task: TaskInfo, reason: str) -> None:
         self._namespace.task_lost(task.name, task.incarnation, reason)

@@ -18,7 +18,7 @@ from opmesh_protos.v1.collective_pb2 import (
 )
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import (
-    ONE_THREAD_ADVICE,
+    has_not_issued,
     instance_name,
     kind_name,
     listing,
@@ -88,8 +88,9 @@ class Agreement:
         self._broken: dict[int, common_pb2.Error] = {}
         self._communicators: dict[_CommunicatorKey, _CommunicatorRecord] = {}
 
-    def announce(self, announcement: Announcement) -> list[Action]:
-        group, rank, ticket = announcement.group, announcement.rank, announcement.ticket
+    def announce(self, announcement: Announcement, group: Group) -> list[Action]:
+        """`group` is the whole of the one that it names."""
+        rank, ticket = announcement.rank, announcement.ticket
         size = len(group.members)
         if rank >= size:
             problem = InvalidArgumentError(f"A group of {size} has no rank {rank}.")
@@ -255,13 +256,7 @@ def _name(instance: _Instance) -> str:
 def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
     members, came = instance.group.members, instance.announced
     absent = [member.device for rank, member in enumerate(members) if rank not in came]
-    state = "is alive but has" if len(absent) == 1 else "are alive but have"
-    return timed_out(
-        _name(instance),
-        seconds,
-        f"for {listing(absent)}, which {state} not issued it. "
-        f"Check that every member makes the same calls, or raise `timeout`. {ONE_THREAD_ADVICE}",
-    )
+    return timed_out(_name(instance), seconds, has_not_issued(absent))
 
 
 def _mismatch(instance: _Instance) -> OpmeshError:
@@ -289,9 +284,9 @@ def _describe(proposal: Proposal) -> str:
 
 
 class DataPath(NamedTuple):
-    """How an instance's data moves. By default, in shared memory if possible, else over Gloo."""
+    """How an instance's data moves. By default, in shared memory if possible, else over sockets."""
 
-    #: Over Gloo in any case.
+    #: Over sockets in any case.
     ring: bool = False
     #: The data stays on GPUs. Each process combines its members on the GPU of one of these ranks,
     #: and those GPUs meet over NCCL.

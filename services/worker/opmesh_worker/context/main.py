@@ -177,8 +177,7 @@ class _ContextServer:
         imports.install(engine.context)
         directory.reporter = None  # The supervisor reports for all its children.
         engine.running, engine.publications = self._activity, _Publications(self._control)
-        secure = setup.credentials.serving(start.mutual_tls)
-        self._serve_link = functools.partial(streams.serve, engine, worker, secure)
+        self._worker, self._tls = worker, setup.credentials.serving(start.mutual_tls)
         cuda.ruined.on_done(lambda _: threads.spawn(_leave_ruined_gpu, "opmesh-exit"))
         signal.signal(signal.SIGTERM, self._on_term)
 
@@ -207,9 +206,17 @@ class _ContextServer:
                 if isinstance(message, messages.Close):
                     os.write(self._close, b"\0")
             elif (connection := request.attached) is not None:
-                serve = functools.partial(self._serve_link, connection, message.secret)
+                serve = functools.partial(self._serve_socket, connection, message)
                 threads.spawn(serve, "opmesh-link", may_wait=True)
                 request.answer(lambda: None)
+
+    def _serve_socket(self, connection: socket.socket, message: messages.ServeLink) -> None:
+        engine, secret = self._engine, message.secret
+        if message.peer_socket is None:
+            streams.serve(engine, self._worker, self._tls, connection, secret)
+        else:
+            assert engine.peer_sockets is not None and secret is not None
+            engine.peer_sockets.serve(connection, message.peer_socket, secret, self._tls)
 
     def _call(self, message: messages.UnaryCall) -> object:
         ended: Promise[None] = Promise()

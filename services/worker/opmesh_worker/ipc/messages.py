@@ -86,6 +86,8 @@ class ServeLink:
 
     #: What a caller's own socket must show. None if the supervisor is at the other end.
     secret: bytes | None
+    #: If it is for a collective's data instead of a link, whose.
+    peer_socket: worker_pb2.PeerSocket | None = None
 
 
 @dataclass(frozen=True)

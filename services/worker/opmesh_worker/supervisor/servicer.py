@@ -70,11 +70,17 @@ class WorkerServicer:
         token, secret = _token_of(rpc), secrets.token_bytes(TICKET_BYTES)
         with self._reach(request.hello, token) as process, self._port.expect() as expected:
             ticket, arrived = expected
-            yield pb.OpenLinkResponse(ticket=ticket, secret=secret)
+            local_socket = self._port.local_socket
+            yield pb.OpenLinkResponse(ticket=ticket, secret=secret, local_socket=local_socket)
             if not _under(token, arrived.wait, GREETING_SECONDS):
                 # Without opmesh's own trailer, which would end the link.
                 rpc.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No socket has shown the ticket.")
-            _hand_over(process, token, arrived.result(), secret)
+            if request.HasField("peer_socket"):
+                with arrived.result() as connection:  # Closing it keeps it from being shut down.
+                    order = messages.ServeLink(secret, request.peer_socket)
+                    _hand_over(process, token, connection, order)
+                return
+            _hand_over(process, token, arrived.result(), messages.ServeLink(secret))
             _await_either(process.gone, token)
             if process.gone.done:
                 process.gone.result()
@@ -86,7 +92,7 @@ class WorkerServicer:
                 ours, theirs = socket.socketpair()
                 with FrameSocket(ours) as connection:
                     with theirs:
-                        _hand_over(process, token, theirs, None)
+                        _hand_over(process, token, theirs, messages.ServeLink(None))
                     token.add(connection.shutdown)
                     threads.spawn(lambda: _pass_on(first, requests, connection), "opmesh-link")
                     try:
@@ -216,11 +222,14 @@ def _await_either(gone: Promise[None], token: CancelToken) -> None:
 
 
 def _hand_over(
-    process: ContextProcess, token: CancelToken, connection: socket.socket, secret: bytes | None
+    process: ContextProcess,
+    token: CancelToken,
+    connection: socket.socket,
+    order: messages.ServeLink,
 ) -> None:
     """Waits for a receipt, since a process with too many open files never gets the socket."""
     try:
-        _under(token, process.child.control.ask, messages.ServeLink(secret), connection)
+        _under(token, process.child.control.ask, order, connection)
     except OSError:
         _under(token, _raise_why_gone, process)
 

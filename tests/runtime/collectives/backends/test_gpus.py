@@ -13,9 +13,9 @@ import torch.distributed as dist
 from opmesh_protos.v1.collective_pb2 import Eras
 from opmesh_runtime.base import error_codec, errors
 from opmesh_runtime.base.promise import CancelToken
-from opmesh_runtime.collectives.backends import nccl as nccl_backend
+from opmesh_runtime.collectives.backends import supervised
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
-from opmesh_runtime.collectives.backends.process_group import GlooBackend
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
 from opmesh_runtime.collectives.control import member
 from tests.runtime.collectives.rig import PATIENCE, reduce, start_all, until
 from tests.runtime.collectives.staging import ONES, STOP, works
@@ -81,12 +81,12 @@ def test_what_nccl_cannot_or_must_not_take_goes_without_it(rig, nccl, case):
     assert not nccl.groups
 
 
-def test_one_group_may_take_turns_between_nccl_and_gloo(nccl, pair):
+def test_one_group_may_take_turns_between_nccl_and_sockets(nccl, pair):
     for implementation in ["auto", "ring", "nccl", "ring"]:
         assert works(pair, implementation=implementation)
     assert [len(group.inputs) for group in nccl.groups] == [2, 2]
     _, ring = pair[0].engine.state._communicators.values()
-    assert (type(ring._backend), ring._next_sequence) == (GlooBackend, 2)
+    assert (type(ring._backend), ring._next_sequence) == (SocketBackend, 2)
 
 
 def test_groups_have_no_watchdog_and_the_users_settings_stay(nccl, pair, monkeypatch):
@@ -156,7 +156,7 @@ def test_an_operation_that_all_have_left_is_aborted_at_its_timeout(nccl, pair):
     token.cancel(STOP)
     assert all(isinstance(future.exception(), errors.CancelledError) for future in futures)
     assert not any(group.aborted for group in nccl.groups)
-    with past_the_timeout(nccl_backend):
+    with past_the_timeout(supervised):
         until(lambda: all(group.aborted for group in nccl.groups))
 
 

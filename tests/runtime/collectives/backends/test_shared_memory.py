@@ -9,9 +9,9 @@ import torch
 from opmesh_protos.v1.common_pb2 import SharedSegment
 from opmesh_runtime.base import errors
 from opmesh_runtime.base.promise import CancelToken
-from opmesh_runtime.collectives.backends import fast_path
-from opmesh_runtime.collectives.backends.process_group import GlooBackend
+from opmesh_runtime.collectives.backends import shared_fast_path
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
 from opmesh_runtime.collectives.control.backend import BorrowedBuffer
 from opmesh_runtime.collectives.control.reduction import reduction_for
 from opmesh_runtime.tensors.shared_memory import Segment
@@ -33,7 +33,7 @@ def pair_in(rig):
 def test_members_that_come_together_agree_without_their_leader(rig, monkeypatch):
     workers, devices, backends = pair_in(rig)
     assert backends == {SharedMemoryBackend}
-    monkeypatch.setattr(fast_path, "PEER_TIMEOUT", 60)
+    monkeypatch.setattr(shared_fast_path, "PEER_TIMEOUT", 60)
     for worker in workers:
         worker.awake.clear()
     for number in range(50):
@@ -66,7 +66,11 @@ def test_a_member_that_gives_up_may_change_its_input_at_once(rig):
 def test_a_cancelled_members_input_may_change_before_it_has_noticed(rig):
     workers, (quitter, other), _ = pair_in(rig)
     [communicator] = workers[0].state._communicators.values()
-    work, gate, token = communicator._backend.chosen._work, threading.Event(), CancelToken()
+    work, gate, token = (
+        communicator._backend.chosen._instances._work,
+        threading.Event(),
+        CancelToken(),
+    )
     work.put(gate.wait)
     until(work.empty)
     given = torch.ones(300_000)
@@ -82,7 +86,7 @@ def test_a_cancelled_members_input_may_change_before_it_has_noticed(rig):
 
 def test_a_failed_use_of_a_key_is_not_overtaken_by_the_next(rig, monkeypatch):
     _, (first, second), _ = pair_in(rig)
-    monkeypatch.setattr(fast_path, "PEER_TIMEOUT", 60)
+    monkeypatch.setattr(shared_fast_path, "PEER_TIMEOUT", 60)
     assert first.start(errors.InternalError("no input"), 2).exception()
     again = first.start(ONES, 2)
     assert "no input" in second.start(9 * ONES, 2).exception().message
@@ -90,9 +94,9 @@ def test_a_failed_use_of_a_key_is_not_overtaken_by_the_next(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["create", "open"])
-def test_gloo_serves_where_memory_cannot_be_shared(rig, monkeypatch, step):
+def test_sockets_serve_where_memory_cannot_be_shared(rig, monkeypatch, step):
     monkeypatch.setattr(Segment, step, lambda _: None)
-    assert pair_in(rig)[2] == {GlooBackend}
+    assert pair_in(rig)[2] == {SocketBackend}
 
 
 def test_a_segment_is_private_fixed_in_size_and_only_for_its_own_host(rig):

@@ -139,5 +139,4 @@ def test_the_interpreter_exits_quietly_with_work_pending_at_every_stage(monkeypa
         timeout=2 * PATIENCE,
     )
     assert (finished.returncode, finished.stderr) == (0, "")
-    # The Gloo of torch 2.9 prints a line for each rank that connects, and has no switch for it.
-    assert "done" in finished.stdout if torch.__version__ < "2.10" else finished.stdout == "done\n"
+    assert finished.stdout == "done\n"

@@ -5,13 +5,14 @@ import time
 from concurrent.futures import wait
 
 import pytest
+import torch
 
 from opmesh_runtime.base import errors
-from opmesh_runtime.collectives.backends import factory
-from opmesh_runtime.collectives.backends.process_group import GlooBackend, _ProcessGroupWork
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
 from opmesh_runtime.collectives.control import member, member_call
-from tests.runtime.collectives.rig import Link, start_all, until
-from tests.runtime.collectives.staging import ONES, over_gloo, stall_moving, works
+from opmesh_runtime.collectives.control.backend import PromisedWork
+from tests.runtime.collectives.rig import Link, SocketPairs, start_all, until
+from tests.runtime.collectives.staging import ONES, over_sockets, stall_moving, works
 
 
 @pytest.fixture
@@ -121,12 +122,12 @@ def test_a_broken_connection_fails_the_instance_and_is_rebuilt(rig, short_graces
 
 
 @pytest.mark.parametrize("stage", ["connecting", "launching"])
-@over_gloo
+@over_sockets
 def test_a_back_end_that_fails_in_one_process_fails_all_and_is_rebuilt(
     rig, short_graces, monkeypatch, stage
 ):
     devices = [rig.worker(index).device() for index in range(2)]
-    faults = [RuntimeError("out of luck")]
+    faults = [OSError("out of luck")]
 
     def failing_once(original):
         def replacement(*args):
@@ -139,9 +140,9 @@ def test_a_back_end_that_fails_in_one_process_fails_all_and_is_rebuilt(
         return replacement
 
     if stage == "launching":
-        monkeypatch.setattr(GlooBackend, "all_reduce", failing_once(GlooBackend.all_reduce))
+        monkeypatch.setattr(SocketBackend, "all_reduce", failing_once(SocketBackend.all_reduce))
     else:
-        monkeypatch.setattr(factory, "reachable_ip", failing_once(factory.reachable_ip))
+        monkeypatch.setattr(SocketPairs, "dial", failing_once(SocketPairs.dial))
     failures = [future.exception() for future in start_all(devices, [ONES] * 2)]
     assert all(isinstance(failure, errors.OpmeshError) for failure in failures)
     assert any("out of luck" in failure.message for failure in failures)
@@ -183,15 +184,15 @@ def test_a_member_that_missed_its_answer_gets_it_from_the_next_coordinator(rig, 
 
 
 @pytest.mark.parametrize("private_keys", [False, True])
-@over_gloo
+@over_sockets
 def test_each_end_of_a_cut_names_the_other(rig, short_graces, monkeypatch, private_keys):
     client, near, far = rig.client(), rig.worker(0), rig.worker(1)
     devices = [engine.device() for engine in (client, near, far)]
     fields = {"private_keys": private_keys}
     assert works(devices, **fields)
-    monkeypatch.setattr(_ProcessGroupWork, "wait", lambda _, seconds: time.sleep(seconds))
-    futures = start_all(devices, [ONES] * 3, instance=2, **fields)
-    until(lambda: all(c._backend.chosen._pending for c in far.state._communicators.values()))
+    monkeypatch.setattr(PromisedWork, "wait", lambda _, seconds: time.sleep(seconds))
+    futures = start_all(devices, [torch.ones(1 << 18)] * 3, instance=2, **fields)
+    until(lambda: all(c._next_sequence == 2 for c in far.state._communicators.values()))
     only_near_notices = property(lambda link: 1.0 if link.source is near else None)
     monkeypatch.setattr(Link, "down_since", only_near_notices)
     failures = [future.exception() for future in futures]

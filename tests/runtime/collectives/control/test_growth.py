@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from opmesh_runtime.collectives.backends import fast_path
+from opmesh_runtime.collectives.backends import shared_fast_path, socket_fast_path
 from tests.runtime.collectives.rig import reduce, until
 from tests.runtime.collectives.staging import stall_moving, works
 
@@ -36,7 +36,8 @@ def test_the_old_communicator_closes_once_its_instances_have_ended(rig, place):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_groups_that_take_turns_as_others_grow_have_the_right_sums(rig, seed, monkeypatch):
-    monkeypatch.setattr(fast_path, "PEER_TIMEOUT", 0.01)
+    for module in (shared_fast_path, socket_fast_path):
+        monkeypatch.setattr(module, "PEER_TIMEOUT", 0.01)
     chance, devices = random.Random(seed), [rig.worker(index).device() for index in range(4)]
     for turn in range(40):
         size = chance.randint(2, 2 + turn // 14)

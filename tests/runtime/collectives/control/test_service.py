@@ -38,16 +38,16 @@ def test_many_instances_issued_in_different_orders_each_get_their_own_sum(device
         assert future.result().tolist() == [3 * key] * (key + 1)
 
 
-@pytest.mark.parametrize("rig", ["gloo"], indirect=True)
+@pytest.mark.parametrize("rig", ["sockets"], indirect=True)
 def test_fresh_group_keys_share_one_communicator_which_ends_with_the_context(rig):
-    before = set(exit_guard.owners)
+    before = set(exit_guard.interrupts)
     workers = [rig.worker(0), rig.worker(1)]
     for key in range(100):
         reduce([worker.device() for worker in workers], [ONES] * 2, group=key)
-    assert len(exit_guard.owners - before) == 2
+    assert len(exit_guard.interrupts - before) == 2
     for worker in workers:
         worker.collectives.close()
-    until(lambda: exit_guard.owners <= before)
+    until(lambda: exit_guard.interrupts <= before)
 
 
 def test_a_formed_group_needs_no_coordinator_but_a_new_one_does(rig, monkeypatch):

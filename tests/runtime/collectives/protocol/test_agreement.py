@@ -47,7 +47,7 @@ class Scenario:
             error=error,
             precaution=precaution,
         )
-        self.apply(self.agreement.announce(announcement))
+        self.apply(self.agreement.announce(announcement, group))
         return ticket
 
     def everyone(self, group, key=0, **options):

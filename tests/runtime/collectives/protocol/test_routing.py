@@ -39,5 +39,5 @@ def test_data_elsewhere_or_too_few_gpus_send_all_through_the_hosts(processes):
 
 
 @pytest.mark.parametrize("processes", ["a b", "- -"])
-def test_one_members_ring_hint_has_all_use_gloo(processes):
+def test_one_members_ring_hint_has_all_use_sockets(processes):
     assert route(processes, ring=[1]) == DataPath(ring=True)

@@ -10,19 +10,17 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from opmesh_runtime.base.promise import current_token
-from opmesh_runtime.collectives.control.backend import FAST_PATH_BYTES
+from opmesh_runtime.collectives.control.backend import FAST_PATH_BYTES, PEER_TIMEOUT, FastPathMember
 from opmesh_runtime.tensors import shared_memory
 from opmesh_runtime.tensors.shared_memory import Segment, Semaphore
 
 # With many members each can bring less than FAST_PATH_BYTES, since each reads all the buffers.
 _READ_BYTES = 8 << 20
-#: How long a process waits here for the others, in seconds.
-PEER_TIMEOUT = 0.05
 
 # Each process has an entry: a semaphore, these three bytes, and then its signature.
 _STATE, _BYPASSING, _IS_SOURCE, _SIGNATURE = range(
@@ -73,12 +71,7 @@ class SharedMemoryFastPath:
         self._memory[_CLOSED] = self._memory[_PEER_LEFT] = 1
 
     def exchange(
-        self,
-        signature: bytes,
-        buffer: Tensor,
-        is_source: bool | None,
-        combine: Callable[[list[Tensor], int], Tensor],
-        check: Callable[[], None],
+        self, signature: bytes, buffer: Tensor, is_source: bool | None, member: FastPathMember
     ) -> Tensor | None:
         fits = buffer.nbytes <= self._limit and len(signature) < _ENTRY_BYTES - _SIGNATURE
         usable = fits and not self._bypassing and not self._memory[_CLOSED]
@@ -87,10 +80,10 @@ class SharedMemoryFastPath:
         try:
             buffers = self._slots(buffer)
             buffers[self._rank].copy_(buffer)
-            if not self._post_and_wait(signature + b"\n", is_source, check):
+            if not self._post_and_wait(signature + b"\n", is_source, member.check):
                 return None
             self._round ^= 1
-            return combine(buffers, self._memory[self._entry + _IS_SOURCE])
+            return member.combine(buffers, self._memory[self._entry + _IS_SOURCE])
         except BaseException:
             self._memory[_CLOSED] = 1  # Ctrl-C leaves no telling whether the others have its data.
             raise
@@ -105,7 +98,7 @@ class SharedMemoryFastPath:
             self._withdraw()
 
     def _post_and_wait(
-        self, signature: bytes, is_source: bool | None, check: Callable[[], None]
+        self, signature: bytes, is_source: bool | None, check: Callable[[Sequence[int]], None]
     ) -> bool:
         memory, entry, token = self._memory, self._entry, current_token.get()
         if not self._lock():
@@ -129,7 +122,7 @@ class SharedMemoryFastPath:
                     self._withdraw()
                     # Once closed, it cannot withdraw, and others may already have been matched.
                     while memory[_DECIDING] and memory[entry + _STATE] == _WAITING:
-                        check()
+                        check(())
                         time.sleep(PEER_TIMEOUT)
                     signal.take()
             finally:

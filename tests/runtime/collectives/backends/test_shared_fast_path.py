@@ -2,12 +2,13 @@
 
 import fcntl
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from opmesh_runtime.collectives.backends.fast_path import SharedMemoryFastPath
+from opmesh_runtime.collectives.backends.shared_fast_path import SharedMemoryFastPath
 from opmesh_runtime.tensors.shared_memory import Segment
 
 
@@ -23,9 +24,8 @@ def pair():
 
 
 def exchange(fast_path, value, check=lambda: None):
-    total = fast_path.exchange(
-        b"key", torch.tensor([value]), None, lambda buffers, _: sum(buffers), check
-    )
+    member = types.SimpleNamespace(combine=lambda buffers, _: sum(buffers), check=lambda _: check())
+    total = fast_path.exchange(b"key", torch.tensor([value]), None, member)
     return None if total is None else total.item()
 
 
