@@ -165,7 +165,7 @@ def _exchange(context, frame, count):
         if len(answered) >= count:
             done.resolve(None)
 
-    link.outbox.put = link.outbox.put_and_write = take
+    link.outbox.put = take
     link.ended.on_done(lambda _: done.resolve(None))
     link.receive(frame.SerializeToString())
     assert done.wait(_PATIENCE), f"only the requests {answered} were answered"

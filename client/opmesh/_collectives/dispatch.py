@@ -87,8 +87,9 @@ def run_here(tensor: torch.Tensor, spec: CollectiveSpec) -> torch.Tensor:
     client, device = current_client(), home_name()
     _prepare(client, [device], [spec])
     try:
-        with scope.entered(None), torch.no_grad():
-            return client.engine.collectives.run(device, spec, tensor.detach())
+        with scope.entered(None):
+            plain = tensor.detach() if tensor.requires_grad else tensor
+            return client.engine.collectives.run(device, spec, plain)
     except OpmeshError as error:
         raise _failed(error) from error.__cause__
 

@@ -14,7 +14,7 @@ from opmesh._execution.body import BodyContext, lock_objects, retain, wait_for_u
 from opmesh._execution.default_device import body_scope
 from opmesh._execution.inputs import Inputs
 from opmesh._serialization import hooks
-from opmesh._serialization.pickling import PayloadPickler
+from opmesh._serialization.pickling import PayloadPickler, pack_atoms
 from opmesh._session import process
 from opmesh._tensor import moves, remote
 from opmesh_protos.v1 import tensor_pb2, worker_pb2
@@ -76,12 +76,14 @@ def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> w
         with lock_objects(inputs.object_locks) if inputs.object_locks else NOTHING:
             result = _in_callers_modes(call, body, function, args, kwargs)
             differentiable = (inputs.leaves or inputs.object_locks) and call.call.grad_enabled
-            pickler = _ResultPickler(inputs) if differentiable else PayloadPickler()
             with tracing:
                 gradients, written = inputs.changes()
-                data = pickler.pack((result, gradients, written), f"The result of {call.call.name}")
+                answer, pickler = (result, gradients, written), None
+                if (data := pack_atoms(answer, (result, *gradients.values()))) is None:
+                    pickler = _ResultPickler(inputs) if differentiable else PayloadPickler()
+                    data = pickler.pack(answer, f"The result of {call.call.name}")
         body.finish()
-        kept = _at_home(call.device, pickler.items) if pickler.items else []
+        kept = _at_home(call.device, pickler.items) if pickler and pickler.items else []
         if not call.device.plain:
             body.launch()
     except BaseException as exception:
@@ -95,7 +97,7 @@ def _run(call: Invocation, body: BodyContext, retained: list[PendingReply]) -> w
         return worker_pb2.Reply(error=exceptions.describe(exception, call))
     body.commit()
     inputs.give_back()
-    slots = _keep(call, inputs, pickler, kept, retained) if pickler.items else []
+    slots = _keep(call, inputs, pickler, kept, retained) if pickler and pickler.items else []
     reply = worker_pb2.Reply()
     if gradients:
         reply.sets_gradients = True

@@ -34,7 +34,6 @@ from opmesh_runtime.transport.link import DecodedReply, PendingReply
 #: The tokens of the cancellation managers that cover the calls made from here.
 managers: ContextVar[tuple[CancelToken, ...]] = ContextVar("opmesh_managers", default=())
 
-_QUEUED_RUNS = 4
 _SHOW = functools.partial(output.show, None)
 
 
@@ -99,7 +98,13 @@ class Call:
     def submit(self) -> None:
         self._executor = current_executor()
         self._graph.queue()
-        self._in_lane(self._executor, queued=True)
+        try:
+            self._in_lane(self._executor, queued=True)
+            if self.concurrent:
+                self.device.peer.outbox.write_now()
+        except BaseException:
+            self.device.peer.outbox.flush()
+            raise
         if self._graph.leaves and not self.concurrent:
             self._claim_gradients()
         assert self._lane is not None
@@ -127,7 +132,7 @@ class Call:
         ready = [lane.reached(at) for lane, at in marks if at > lane.done]
         if all(clock.wait(request, deadline - clock.now()) for request in ready):
             link = self.device.peer.link
-            self._send(arguments, lambda item: link.request(item, self._request, flush=False))
+            self._send(arguments, lambda item: link.request(item, self._request, flush=None))
         return self._wait(deadline - clock.now(), timeout)
 
     def read(self) -> Any:
@@ -256,8 +261,8 @@ class Call:
             if conditions is not None:
                 item.call.MergeFrom(conditions)
             here = uses and [(handle, use) for handle, use in uses if use is Use.WRITE]
-            # While a replica has several runs queued, the next can wait to share a frame.
-            flush = queued and not (self.concurrent and lane.position > lane.done + _QUEUED_RUNS)
+            # Calls that are submitted in a row share frames. This thread writes any other itself.
+            flush = True if queued and not self.concurrent else None
             before = lane.position
             try:
                 lane.add(item, here, self._request, arguments.nbytes(), flush)

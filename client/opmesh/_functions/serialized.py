@@ -19,7 +19,7 @@ import torch
 from opmesh._execution import modes
 from opmesh._execution.body import current_body
 from opmesh._execution.captures import CaptureGuard
-from opmesh._serialization.pickling import CurrentUnpickler, Detach, PayloadPickler, ask
+from opmesh._serialization.pickling import CurrentUnpickler, Detach, PayloadPickler, ask, pack_atoms
 from opmesh._session import generators
 from opmesh._session.executor import Executor
 from opmesh._session.lane import WaitLimit
@@ -184,13 +184,16 @@ class CallArguments:
         kwargs: dict[str, Any],
         device: PeerDevice | None,
     ) -> None:
+        self._serialized, self._modes = serialized, modes.present(serialized.users_code)
+        captures = serialized.values or serialized.captures
+        if not captures and (atoms := pack_atoms((args, kwargs), (*args, *kwargs.values()))):
+            self._pickle, self.device = atoms, device or scope.scope_or_home()
+            return
         pickler = PayloadPickler(for_a_call=True)
         pickler.defers_hook_errors = serialized.users_code
         self._pickle = pickler.pack((args, kwargs), f"An argument of {serialized.name}")
-        self._serialized = serialized
         self.device = device or _choose_device(pickler)
-        self._modes = modes.present(serialized.users_code)
-        if not (pickler.items or serialized.values or serialized.captures):
+        if not (pickler.items or captures):
             return
         self._items = pickler.items
         self._opened = {id(h) for h in pickler.references if h.device is self.device}

@@ -10,7 +10,7 @@ import io
 import pickle
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
@@ -38,6 +38,9 @@ from opmesh_runtime.compat.tensor import get_attributes, get_grad, set_attribute
 from opmesh_runtime.tensors.raw import fingerprint
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, remote.RemoteTensor)
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+#: By id, opmesh's own functions and classes that have been met. Every step's messages name some.
+_by_name: dict[int, Any] = {}
 _NO_FILE = "<dynamic-code>"
 _by_value = cloudpickle.Pickler.reducer_override
 
@@ -163,6 +166,8 @@ class PayloadPickler(user_code.BasePickler):
         kind = type(obj)
         if kind in _PLAIN:
             return self.tensor(obj)
+        if id(obj) in _by_name or (id(kind) in _by_name and isinstance(obj, tuple)):
+            return NotImplemented
         if kind is Handle:
             return self.handle(obj)
         if kind is OrderedDict:
@@ -181,6 +186,9 @@ class PayloadPickler(user_code.BasePickler):
         if id(obj) in self.namespaces:
             return reduce_untracked_class(obj)
         if kind is FunctionType or isinstance(obj, type):
+            if _is_opmeshs_own(obj):
+                _by_name[id(obj)] = obj
+                return NotImplemented
             if user_code.from_client and user_code.travels_by_name(obj, self.for_a_call):
                 return NotImplemented
             # Asking also has cloudpickle send the module's code by value.
@@ -249,6 +257,23 @@ class PayloadPickler(user_code.BasePickler):
     def _compiled(self, obj: Any) -> Any:
         self.compiles = True
         return reducers.reduce_compiled(obj)
+
+
+def _is_opmeshs_own(code: Any) -> bool:
+    module = code.__module__
+    if not isinstance(module, str) or not module.startswith(("opmesh.", "opmesh_runtime.")):
+        return False
+    named = getattr(sys.modules.get(module), code.__qualname__, None) is code
+    return named and not hasattr(code, "_opmesh_reduce")
+
+
+def pack_atoms(value: Any, parts: Iterable[Any]) -> bytes | None:
+    """The pickle of a value whose `parts` are only numbers and text, which needs no pickler."""
+    return (
+        pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if _ATOMS.issuperset(map(type, parts))
+        else None
+    )
 
 
 class _DiagnosingPickler(PayloadPickler):

@@ -70,12 +70,12 @@ class Lane:
         uses: Sequence[tuple[Handle, Use]] = (),
         request: PendingReply | None = None,
         nbytes: int = 0,
-        flush: bool = True,
+        flush: bool | None = True,
     ) -> int:
         """Queues one item, which `order` has cleared, and returns its position.
 
-        `uses` are of handles on this device. With `request`, the item is answered, and with `flush`
-        too, it is sent at once.
+        `uses` are of handles on this device. With `request`, the item is answered, and `flush` is
+        as for the outbox.
         """
         item.lane = self.id
         peer = self.peer
@@ -103,7 +103,7 @@ class Lane:
         """Queues an item and waits for its reply. An error is raised, and so reported."""
         self.order(uses)
         request = PendingReply()
-        position = self.add(item, uses, request, flush=False)
+        position = self.add(item, uses, request, flush=None)
         self.peer.link.hurry(request)
         return self.answer(request, position)
 

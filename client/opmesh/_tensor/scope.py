@@ -33,10 +33,27 @@ class ScopeMode(DispatchMode):
         return dispatch.dispatch(func, args, kwargs or {})
 
 
+def entered(scope: Scope | None) -> contextlib.AbstractContextManager[None]:
+    return _NoScope() if scope is None else _entered(scope)
+
+
+class _NoScope:
+    """Every step enters a dozen of these, and a generator would take three times as long."""
+
+    __slots__ = ("_outer",)
+
+    def __enter__(self) -> None:
+        self._outer = ambient.scope, ambient.parallel
+        ambient.scope = ambient.parallel = None
+
+    def __exit__(self, *exception: object) -> None:
+        ambient.scope, ambient.parallel = self._outer
+
+
 @contextlib.contextmanager
-def entered(scope: Scope | None) -> Iterator[None]:
+def _entered(scope: Scope) -> Iterator[None]:
     outer = ambient.scope, ambient.parallel
-    needs_mode = scope is not None and ScopeMode not in map(type, dispatch_modes())
+    needs_mode = ScopeMode not in map(type, dispatch_modes())
     try:
         ambient.scope, ambient.parallel = scope, None
         with ScopeMode() if needs_mode else contextlib.nullcontext():

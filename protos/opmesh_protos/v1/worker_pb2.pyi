@@ -409,8 +409,8 @@ class Frame(google.protobuf.message.Message):
     acknowledged: builtins.int
     """The highest sequence number that the sender of this frame has received."""
     bulk_bytes: builtins.int
-    """Only on a socket from `OpenLink`, and at least 1 MiB. The frame's one item is a `Chunk`, whose
-    data follows the frame, bare, and has this size.
+    """Only on a socket from `OpenLink`. The frame's one item is a `Chunk`, whose data follows the
+    frame, bare, and has this size. That is at least 1 MiB, or all the rest of its transfer.
     """
     @property
     def hello(self) -> global___Hello: ...
@@ -1046,18 +1046,24 @@ class SharedPart(google.protobuf.message.Message):
     SLOT_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
     slot: builtins.int
     size: builtins.int
     stamp: builtins.int
     """If the slot has another by the end of the copy, the sender has given up the link."""
+    address: builtins.int
+    """If not 0, there is no slot, and the data is at this address in the sender's process. If that
+    cannot be read, the reply is UNAVAILABLE, and the sender sends the part another way.
+    """
     def __init__(
         self,
         *,
         slot: builtins.int = ...,
         size: builtins.int = ...,
         stamp: builtins.int = ...,
+        address: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["size", b"size", "slot", b"slot", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "size", b"size", "slot", b"slot", "stamp", b"stamp"]) -> None: ...
 
 global___SharedPart = SharedPart
 

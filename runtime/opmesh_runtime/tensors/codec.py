@@ -23,14 +23,15 @@ from opmesh_runtime.compat.dispatch import no_dispatch
 from opmesh_runtime.compat.tensor import is_zero_tensor, sparse_indices, sparse_values
 from opmesh_runtime.tensors import faults
 from opmesh_runtime.tensors.meta import Meta
-from opmesh_runtime.tensors.raw import to_host
+from opmesh_runtime.tensors.raw import is_frozen, to_host
 
 #: Larger values go ahead in chunks.
 INLINE_BYTES = 64 << 10
 # Keeps a message of many small tensors far below gRPC's limit.
 _INLINE_BYTES_PER_MESSAGE = 4 << 20
 
-#: Sends bytes ahead and returns the transfer's id. They have been copied when it returns.
+#: Sends bytes ahead and returns the transfer's id. Unless they are read-only, they may change
+#: once it has returned.
 Ship = Callable[[memoryview], int]
 #: Takes the bytes of a transfer that has arrived, as a uint8 tensor.
 Claim = Callable[[int], torch.Tensor]
@@ -73,7 +74,9 @@ class Encoder:
             return tensor_pb2.Tensor(meta=proto, data=ctypes.string_at(tensor.data_ptr(), size))
         memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
         vars(memory)["owner"] = tensor  # A stream may still be reading it if the caller gives up.
-        return tensor_pb2.Tensor(meta=proto, transfer=self._ship(memoryview(memory).cast("B")))
+        data = memoryview(memory).cast("B")
+        transfer = self._ship(data.toreadonly() if is_frozen(tensor) else data)
+        return tensor_pb2.Tensor(meta=proto, transfer=transfer)
 
     def blob(self, data: bytes | memoryview) -> tuple[bytes, int]:
         """The inline bytes and the transfer's id, one of which is empty."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -100,7 +101,7 @@ class Meta:
     #: The size of a dense copy, or 0 if sparse.
     nbytes: int
     proto: tensor_pb2.TensorMeta
-    _compact: Meta | None
+    _compact: Meta | Literal[True] | None  # True if it is its own, which would be a cycle.
 
     @staticmethod
     def get(
@@ -132,6 +133,7 @@ class Meta:
             )
             meta._compact = None
             _interned[key] = meta
+            _recent.append(meta)
         return meta
 
     @staticmethod
@@ -165,7 +167,7 @@ class Meta:
 
     def compact(self) -> Meta:
         """The layout of a copy: the same order of axes in memory, with no gaps or lazy bits."""
-        if self.sparse:
+        if self.sparse or self._compact is True:
             return self
         if self._compact is not None:
             return self._compact
@@ -175,9 +177,10 @@ class Meta:
             order = axes if 0 in strides else sorted(axes, key=strides.__getitem__)
             strides = _packed(self.shape, order)
         compact = Meta.get(self.dtype, self.shape, strides)
-        if compact is not self:
-            self._compact = compact
+        self._compact = True if compact is self else compact
         return compact
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Meta] = weakref.WeakValueDictionary()
+# Keeps those of tensors that only pass through, such as a loop's batches, from being made again.
+_recent: deque[Meta] = deque(maxlen=256)

@@ -16,6 +16,7 @@ from opmesh_runtime.compat.tensor import is_lazy_clone, sparse_indices, sparse_v
 
 #: How to copy a tensor to the host, by `torch.device.type`. Each kind of device adds its own.
 EXPORTERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
+_FROZEN = "_opmesh_frozen"
 
 
 def to_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -42,6 +43,17 @@ _WRITABLE = 0x200
 _memory_at: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
+
+
+def freeze(tensor: torch.Tensor) -> torch.Tensor:
+    """Promises that its memory will never be written again, so that sending it takes no copy."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_cpu:
+        vars(tensor.untyped_storage())[_FROZEN] = True
+    return tensor
+
+
+def is_frozen(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), _FROZEN)
 
 
 def value_bytes(tensor: torch.Tensor) -> int:

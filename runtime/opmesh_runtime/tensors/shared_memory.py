@@ -6,12 +6,14 @@ import ctypes
 import fcntl
 import mmap
 import os
+import queue
 import secrets
 import time
 
 import torch
 
 from opmesh_protos.v1.common_pb2 import SharedSegment
+from opmesh_runtime.base import threads
 from opmesh_runtime.compat.dispatch import no_dispatch
 
 _PREFIX = "opmesh-"
@@ -86,6 +88,27 @@ def _mapped(fd: int, description: SharedSegment) -> Segment | None:
         return Segment(fd, description)
     except (OSError, ValueError, OverflowError):  # No room, or a size that the file does not have.
         return None
+
+
+def read_process(pid: int, source: int, target: int, size: int) -> bool:
+    """Copies from an address in another process. False if the system refuses, as Yama may.
+
+    Two threads share the work, since filling new pages takes as long as copying to them.
+    """
+
+    def read(start: int, end: int) -> bool:
+        here, there = (_Span(base + start, end - start) for base in (target, source))
+        count, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+        return bool(
+            _blocking.process_vm_readv(pid, here, count, there, count, flags) == end - start
+        )
+
+    second: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    threads.spawn(lambda: second.put(read(size // 2, size)), "opmesh-copy")
+    return read(0, size // 2) & second.get()
+
+
+_Span = ctypes.c_size_t * 2
 
 
 #: The room that a semaphore takes, with a cache line to itself.

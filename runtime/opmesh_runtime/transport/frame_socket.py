@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import socket
 import ssl
 import struct
@@ -22,14 +21,13 @@ MAGIC = b"\0opmesh1"
 TICKET_BYTES = 16
 #: The worker's answer to a good ticket.
 ACCEPTED = b"\1"
-#: The largest message that `send_now` takes, and that `peek` shows.
-SMALL_BYTES = 256 << 10
 
 _HEADER = struct.Struct("!I")
 _LAST = 1 << 31
 _HEADER_BYTES = _HEADER.size
-_BUFFER_BYTES = SMALL_BYTES + _HEADER_BYTES
-_TLS_PIECE_BYTES = 256 << 10
+# Small, since the bare bytes that it happens to take in have to be copied out again.
+_BUFFER_BYTES = 32 << 10
+_PIECE_BYTES = 256 << 10
 _NOW = int(socket.MSG_DONTWAIT)
 _ALL = int(socket.MSG_WAITALL)
 
@@ -59,8 +57,7 @@ class FrameSocket:
         self.fileno = connection.fileno
         self._tls: _Tls | None = None
         self._receive_into: Callable[[memoryview, int, int], int] = connection.recv_into
-        # Unlike a bytearray's, its pages cost nothing until they are used.
-        self._buffer = memoryview(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE))
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._start = self._end = 0  # What has been read and not yet received is between them.
         # `close` takes both, so that no other thread uses the descriptor once it may be reused.
         self._sending, self._shutting = threading.Lock(), threading.Lock()
@@ -81,7 +78,7 @@ class FrameSocket:
         """Returns once the system has taken it, or the socket has broken."""
         message, data = message if isinstance(message, Bulk) else (message, b"")
         header = _HEADER.pack(len(message) | flags)
-        if len(message) <= SMALL_BYTES:
+        if len(message) <= _BUFFER_BYTES:
             self._send_all(header + message, data)
         else:
             self._send_all(header, message, data)
@@ -95,17 +92,23 @@ class FrameSocket:
                 self.send(message)
             del message  # It may be large, and the next may be long in coming.
 
-    def send_now(self, message: bytes) -> bool:
+    def send_now(self, messages: Iterable[bytes | Bulk]) -> bool:
         """Never waits. If it says False, a send that may wait must come next, for the rest."""
-        data = _HEADER.pack(len(message)) + message
+        parts: list[Buffer] = []
+        for each in messages:
+            if isinstance(each, Bulk):
+                parts += (_HEADER.pack(len(each.message)), *each)
+            else:
+                parts += (_HEADER.pack(len(each)), each)
         with self._sending:
             if self._tls is not None:
-                data = self._tls.encrypt(data)
+                parts = [self._tls.encrypt(b"".join(parts))]
             try:
-                sent = self._socket.send(data, _NOW)
+                sent = self._socket.sendmsg(parts, (), _NOW)
             except OSError:  # If it has broken, the next send finds that too.
                 sent = 0
-            self._unsent = data[sent:]
+            if sent < sum(map(len, parts)):
+                self._unsent = b"".join(parts)[sent:]
             return not self._unsent
 
     def finish(self, error: OpmeshError | None) -> None:
@@ -181,12 +184,17 @@ class FrameSocket:
                     raise
 
     def _read(self, size: int) -> bytes:
-        pieces = []
+        pieces: list[bytes | bytearray] = []
         while size > self._end - self._start:
             pieces.append(bytes(self._buffer[self._start : self._end]))
             size -= len(pieces[-1])
             self._start = self._end = 0
-            self._end = self._must_receive(self._buffer, 0)
+            while size > _BUFFER_BYTES:  # In pieces, since only what has come may take memory.
+                self.receive_bulk(memoryview(piece := bytearray(min(size, _PIECE_BYTES))))
+                pieces.append(piece)
+                size -= len(piece)
+            if size:
+                self._end = self._must_receive(self._buffer, 0)
         self._start += size
         return b"".join((*pieces, self._buffer[self._start - size : self._start]))
 
@@ -203,7 +211,7 @@ class _Tls:
         self, connection: socket.socket, context: ssl.SSLContext, server_name: str | None
     ) -> None:
         self._socket = connection
-        self._encrypted = memoryview(bytearray(_TLS_PIECE_BYTES))  # The receiver's.
+        self._encrypted = memoryview(bytearray(_PIECE_BYTES))  # The receiver's.
         self._lock = threading.Lock()  # Guards the three fields below. It is never held for I/O.
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
@@ -245,8 +253,8 @@ class _Tls:
 
     def sendall(self, data: Buffer) -> None:
         view = memoryview(data)
-        for start in range(0, len(view), _TLS_PIECE_BYTES):
-            self._socket.sendall(self.encrypt(view[start : start + _TLS_PIECE_BYTES]))
+        for start in range(0, len(view), _PIECE_BYTES):
+            self._socket.sendall(self.encrypt(view[start : start + _PIECE_BYTES]))
 
     def _fill(self, flags: int) -> int:
         count = self._socket.recv_into(self._encrypted, 0, flags)

@@ -111,7 +111,7 @@ class Link:
         self.outbox.put(item, flush)
 
     def request(
-        self, item: worker_pb2.Item, request: PendingReply | None = None, flush: bool = True
+        self, item: worker_pb2.Item, request: PendingReply | None = None, flush: bool | None = True
     ) -> PendingReply:
         request = request or PendingReply()
         with self.outbox.lock:
@@ -151,7 +151,8 @@ class Link:
     def reply_at_once(self, request: int, reply: worker_pb2.Reply | None) -> None:
         """Writes on this thread, which is faster, unless more is about to follow."""
         if request:
-            self.outbox.put_and_write(worker_pb2.Item(request=request, reply=reply or _DONE))
+            self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), None)
+            self.outbox.write_now()
 
     def receive(self, data: bytes) -> None:
         """Takes a frame from a stream. One that breaks the protocol ends the link."""

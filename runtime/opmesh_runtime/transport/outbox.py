@@ -12,7 +12,7 @@ from typing import Any
 
 from opmesh_protos.v1 import worker_pb2
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
-from opmesh_runtime.transport.frame_socket import SMALL_BYTES, Buffer, Bulk, FrameSocket
+from opmesh_runtime.transport.frame_socket import Buffer, Bulk, FrameSocket
 
 #: How long an item waits for others to share its frame, in seconds.
 _LINGER = 0.001
@@ -24,8 +24,8 @@ _FRAME_BYTES = 1 << 20
 WINDOW_BYTES = 16 << 20
 # The receiver acknowledges unasked after this much, which must be well below the window.
 _ACKNOWLEDGE_BYTES = 1 << 20
-# Items of up to this size are written by the thread that has them, and so is their frame's header.
-_WRITTEN_AT_ONCE = SMALL_BYTES - 64
+# So many items, of this size in all, may be written by the thread that has them.
+_ITEMS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 20
 
 #: What a stream is to send. None stands for the rest of a frame that another thread has begun.
 Outgoing = bytes | Bulk | None
@@ -154,21 +154,10 @@ class Outbox:
         self.run_lane = lane
         self._wake_writer(False)
 
-    def put(self, item: worker_pb2.Item, flush: bool) -> None:
+    def put(self, item: worker_pb2.Item, flush: bool | None) -> None:
+        """With `flush` it leaves at once, and else soon. With None, the caller must see to that."""
         data = item.SerializeToString()
         self.put_framed(field_header(ITEMS_FIELD, len(data)) + data, flush)
-
-    def put_and_write(self, item: worker_pb2.Item) -> None:
-        data = item.SerializeToString()
-        framed = field_header(ITEMS_FIELD, len(data)) + data
-        with self.lock:
-            if self.run_lane:
-                self._close_run()
-            if not self._closed:
-                self._held_bytes += len(framed)
-                self.count += 1
-                self._items += (framed,)
-                self.write_now()
 
     def write_now(self) -> None:
         """Like `flush`, but writes on this thread if that takes no waiting, and wakes no other."""
@@ -179,24 +168,26 @@ class Outbox:
             if writer is None or not items:
                 return
             connection = writer.connection
-            small = len(items) < 64 and sum(map(len, items)) <= _WRITTEN_AT_ONCE
+            small = len(items) <= _ITEMS_AT_ONCE and sum(map(len, items)) <= _BYTES_AT_ONCE
             if connection is None or writer.writing or writer.unfinished or not small:
                 self._wake_writer(True)
                 return
             try:
-                frame = self._seal()
-                assert isinstance(frame, bytes)
-                self.count_bytes(len(frame))
-                writer.overtaken, writer.unfinished = True, not connection.send_now(frame)
+                frames = []
+                while self._items:
+                    frames.append(self._seal())
+                self.count_bytes(sum(map(len, frames)))
+                writer.unfinished = not connection.send_now(map(writer.encode, frames))
+                writer.overtaken = self._woken
             except BaseException:
-                connection.shutdown()  # The next stream sends the frame again.
+                connection.shutdown()  # The next stream sends the frames again.
                 raise
             if writer.unfinished:
                 self._wake_writer(True)
             else:
                 self._note_written(self.count)
 
-    def put_framed(self, framed: bytes | BulkChunk, flush: bool) -> None:
+    def put_framed(self, framed: bytes | BulkChunk, flush: bool | None) -> None:
         with self.lock:
             if self.run_lane:
                 self._close_run()
@@ -204,7 +195,8 @@ class Outbox:
                 self._held_bytes += len(framed)
                 self.count += 1
                 self._items += (framed,)
-                self._wake_writer(flush)
+                if flush is not None:
+                    self._wake_writer(flush)
             elif isinstance(framed, BulkChunk):
                 framed.released.resolve(None)
 
@@ -219,6 +211,7 @@ class Outbox:
                 if self._held_bytes < WINDOW_BYTES or self._closed:
                     return
                 room = self._room = self._room or Promise()
+                self._wake_writer(True)
             room.wait(WAIT_SLICE)
 
     def wait_until_written(self, timeout: float) -> None:

@@ -1,6 +1,7 @@
 """Moves large values over a link in chunks, straight into the memory that will hold them.
 
-Between processes on one host, the chunks pass through a ring of shared memory.
+Between processes on one host, the chunks pass through a ring of shared memory. The largest values
+are read from the sender's own memory, where the system allows that.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_protos.v1.worker_pb2 import SharedPart
 from opmesh_runtime.base.errors import (
     InvalidArgumentError,
+    OpmeshError,
     ResourceExhaustedError,
     UnavailableError,
 )
@@ -29,7 +31,8 @@ from opmesh_runtime.base.limits import MAX_TRANSFER_BYTES, MAX_UNFINISHED_TRANSF
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.compat.dispatch import no_dispatch
 from opmesh_runtime.tensors import raw
-from opmesh_runtime.tensors.shared_memory import Segment, sharing_is_on
+from opmesh_runtime.tensors.codec import INLINE_BYTES
+from opmesh_runtime.tensors.shared_memory import Segment, read_process, sharing_is_on
 from opmesh_runtime.transport.outbox import WINDOW_BYTES, BulkChunk, Outbox, framed_chunk
 
 # Other items get their turn between chunks, and gRPC moves these faster than one large message.
@@ -43,6 +46,8 @@ _BUFFERED_FROM = 1 << 20
 #: Each slot costs a message and its answer, and the receiver waits for the first to be filled.
 SLOT_BYTES = 8 << 20
 _SLOTS = 4
+# About this much is read straight from the sender's memory at a time, while other items wait.
+_LENT_BYTES = 64 << 20
 # The segment begins with each slot's stamp, which changes whenever the slot is taken.
 _STAMP = struct.Struct("Q")
 _HEADER_BYTES = 4096
@@ -69,9 +74,10 @@ class Transfers:
         # This process's ring and the answer to its offer. Threads that race only offer it twice.
         self._offer: tuple[Ring, Promise[Any]] | None = None
         self._peer_ring: Segment | None = None
+        self._peer_reads = True  # Until the system has not let it read this process's memory.
 
     def ship(self, data: memoryview) -> int:
-        """Queues a copy of the bytes, waiting for room as it goes."""
+        """Queues the bytes, waiting for room as it goes. An item that names them must follow."""
         transfer, start = next(self._ids), 0
         due = self._offer is None and len(data) >= _SHARED_FROM
         if due and sharing_is_on() and (own := own_ring()) is not None:
@@ -82,7 +88,11 @@ class Transfers:
             while start < len(data):
                 chunk = worker_pb2.Chunk(transfer=transfer, size=len(data))
                 rest = data[start:]
-                start += self._share(chunk, rest, unread) or self._send(chunk, rest, lent)
+                start += (
+                    self._lend(chunk, rest)
+                    or self._share(chunk, rest, unread)
+                    or self._send(chunk, rest, lent)
+                )
             if lent:
                 lent[-1].released.wait()
         except BaseException:
@@ -112,8 +122,8 @@ class Transfers:
         self._peer_ring = Segment.open(offer) or self._peer_ring
         return None if self._peer_ring else UnavailableError("The two ends share no memory.")
 
-    def receive(self, chunk: worker_pb2.Chunk) -> ResourceExhaustedError | None:
-        """Takes a chunk. Says so if its value finds no room, and is being dropped."""
+    def receive(self, chunk: worker_pb2.Chunk) -> OpmeshError | None:
+        """Takes a chunk. Says so if its value is being dropped, or if it must come another way."""
         if chunk.abandon:
             self._unfinished.pop(chunk.transfer, None)
             self._complete.pop(chunk.transfer, None)
@@ -140,6 +150,13 @@ class Transfers:
         if not shared:
             raw.keep_freed_memory()
             ctypes.memmove(incoming.buffer.data_ptr() + start, data, size)
+        elif peer_ring and chunk.shared.address:
+            target = incoming.buffer.data_ptr() + start
+            if not read_process(peer_ring.description.pid, chunk.shared.address, target, size):
+                incoming.filled = start
+                self._complete.pop(chunk.transfer, None)
+                self._store(chunk.transfer, incoming)
+                return UnavailableError("The sender's memory cannot be read.")
         elif peer_ring and not _read_slot(
             peer_ring, chunk.shared, _window(incoming.buffer, start, size)
         ):
@@ -154,14 +171,14 @@ class Transfers:
         if incoming is None:
             early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
             incoming = _Incoming(chunk.size, early=early)
-        if size < _BUFFERED_FROM or incoming.filled + size > incoming.size:
+        if not min(_BUFFERED_FROM, left := incoming.size - incoming.filled) <= size <= left:
             raise InvalidArgumentError(f"A transfer of {incoming.size} bytes has no such part.")
         if incoming.early is not None:
             incoming.buffer, incoming.early = _buffer(incoming.size, incoming.early), None
         if incoming.buffer is None:
             discard(size, read_into)
         else:
-            read_into(_window(incoming.buffer, incoming.filled, size).data)
+            read_into(raw.memory_of(incoming.buffer)[incoming.filled :][:size])
         incoming.filled += size
         self._unfinished.pop(chunk.transfer, None)
         self._store(chunk.transfer, incoming)
@@ -190,6 +207,28 @@ class Transfers:
                 "Finish or abandon each one."
             )
 
+    def _lend(self, chunk: worker_pb2.Chunk, rest: memoryview) -> int:
+        """Has the other end read the next part where it lies, and returns its size, or else 0.
+
+        That saves a copy. It is only for more than the ring holds, whose sender must wait anyway.
+        """
+        if len(rest) <= _SLOTS * SLOT_BYTES or not self._peer_reads or self._offer is None:
+            return 0
+        self._offer[1].wait()
+        if self._offer[1].error is not None:
+            return 0
+        part = rest[: _LENT_BYTES if len(rest) > 2 * _LENT_BYTES else None]
+        address = np.frombuffer(part, np.uint8).ctypes.data
+        lent = worker_pb2.Chunk(transfer=chunk.transfer, size=chunk.size)
+        lent.shared.size, lent.shared.address = len(part), address
+        read = self._request(worker_pb2.Item(chunk=lent))
+        read.wait()
+        if isinstance(read.error, UnavailableError):
+            self._peer_reads = False
+            return 0
+        self._outbox.count_bytes(len(part))
+        return len(part)
+
     def _share(self, chunk: worker_pb2.Chunk, rest: memoryview, unread: deque[Promise[Any]]) -> int:
         """Sends the next part through a slot, and returns its size. 0 if that is not possible."""
         if self._offer is None or self._offer[1].value is None or len(rest) < _SHARED_FROM:
@@ -213,13 +252,14 @@ class Transfers:
         part = rest[:_CHUNK_BYTES]
         raw.keep_freed_memory()
         self._outbox.wait_for_room()
-        if len(part) < _BUFFERED_FROM:
-            self._outbox.put_framed(framed_chunk(chunk, part), flush=len(part) < len(rest))
-        elif len(rest) <= WINDOW_BYTES:
-            self._outbox.put_framed(BulkChunk(chunk, bytes(part)), flush=True)
+        more = True if len(rest) >= _CHUNK_BYTES else None  # Else it leaves with the item.
+        if len(part) <= INLINE_BYTES:
+            self._outbox.put_framed(framed_chunk(chunk, part), more)
+        elif part.readonly or len(rest) <= WINDOW_BYTES:
+            self._outbox.put_framed(BulkChunk(chunk, part if part.readonly else bytes(part)), more)
         else:
             lent.append(bulk := BulkChunk(chunk, part))
-            self._outbox.put_framed(bulk, flush=True)
+            self._outbox.put_framed(bulk, more)
         return len(part)
 
 

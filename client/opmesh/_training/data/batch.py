@@ -40,7 +40,7 @@ class RowSplitter:
     """A copy of a batch, which it cuts evenly on axis 0. It is immutable."""
 
     def __init__(self, batch: Any, hints: LoaderHints) -> None:
-        self.batch = structure.snapshot(batch)
+        self.batch = structure.snapshot(batch, frozen=True)
         self.nbytes = structure.size_in_bytes(self.batch)
         self.rows, self.columns, self.error, self.weight = infer_rows(self.batch, hints)
 

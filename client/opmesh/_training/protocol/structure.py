@@ -18,6 +18,7 @@ import torch
 from torch.nn.utils import rnn
 
 from opmesh_runtime.compat.pytree import GetAttrKey, KeyEntry, keystr
+from opmesh_runtime.tensors.raw import freeze
 from opmesh_runtime.tensors.trees import TreeWalker
 
 #: The path of a whole batch. The path of a part goes on from it, as in `batch['x'][0]`.
@@ -100,9 +101,9 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim > 0
 
 
-def snapshot(batch: Any) -> Any:
-    """A copy, so that a loader may reuse its buffers."""
-    return map_leaves(_copy, batch)
+def snapshot(batch: Any, frozen: bool = False) -> Any:
+    """A copy, so that a loader may reuse its buffers. A `frozen` one must never be written."""
+    return map_leaves(_frozen_copy if frozen else _copy, batch)
 
 
 def size_in_bytes(batch: Any) -> int:
@@ -120,6 +121,10 @@ def _copy(leaf: Any) -> Any:
     if isinstance(leaf, SCALARS):
         return leaf
     return copy.copy(leaf) if type(leaf) in (list, tuple) else copy.deepcopy(leaf)
+
+
+def _frozen_copy(leaf: Any) -> Any:
+    return freeze(_copy(leaf)) if isinstance(leaf, torch.Tensor) else _copy(leaf)
 
 
 def _encoded(mapping: Any) -> bool:

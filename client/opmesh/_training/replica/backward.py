@@ -141,7 +141,13 @@ class BackwardPasses:
         own = LossReport(code, found, tuple(numbers[: len(counts)]), zero, run.user_weight)
         with run.collective_scope(WHAT):
             rows = run.group.gather_numbers(own.row())
-        return loss if scalar else None, ReportTable(list(map(LossReport.from_row, rows)), run.rows)
+        return loss if scalar else None, _table(tuple(map(tuple, rows)), run.rows)
+
+
+@functools.lru_cache(maxsize=8)
+def _table(reports: tuple[tuple[float, ...], ...], rows: tuple[int, ...]) -> ReportTable:
+    """Most steps report the same as the last, and so need not work out their situation again."""
+    return ReportTable(list(map(LossReport.from_row, reports)), rows)
 
 
 def _may_reach(parameters: Sequence[torch.Tensor], inputs: Sequence[Any]) -> bool:

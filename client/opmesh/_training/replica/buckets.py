@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from opmesh._training.replica.replica_group import ALL_REDUCE, ReplicaGroup
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control.reduction import donate
+from opmesh_runtime.compat.tensor import get_grad, set_grad
 
 # Large enough that agreeing on a bucket costs little beside moving it.
 BUCKET_BYTES = 16 << 20
@@ -37,6 +42,10 @@ class BucketPlan:
             self.buckets[index].append(parameter)
             self.bucket_of[id(parameter)] = index
             filling[kind] = (index, size + parameter.nbytes)
+        self.sizes = [[parameter.numel() for parameter in bucket] for bucket in self.buckets]
+        self.shapes = [[parameter.shape for parameter in bucket] for bucket in self.buckets]
+        #: The flags of a pass that has given every parameter a gradient, in time for its bucket.
+        self.usual_flags = [True, True, False, False] * len(self.parameters)
 
 
 class BucketReducer:
@@ -81,8 +90,12 @@ class BucketReducer:
         waiting = list(flats) if lazy else []
         for flat in flats:
             self._launch(flat)
-        pieces = list(map(self._take, tail))
-        own_flags = [flag for parameter in plan.parameters for flag in self._flags(parameter)]
+        pieces = self._take_all(tail)
+        taken = len(self._bucketed) == len(plan.parameters) and self._bucketed <= self._touched
+        if taken and not any(map(is_not, map(get_grad, plan.parameters), repeat(None))):
+            own_flags = plan.usual_flags
+        else:
+            own_flags = [flag for parameter in plan.parameters for flag in self._flags(parameter)]
         last = torch.cat([*pieces, (tail or plan.parameters)[0].new_tensor(own_flags)])
         del pieces
         totals = [
@@ -92,10 +105,22 @@ class BucketReducer:
         totals.append(self._group.run(ALL_REDUCE, donate(last)))
         totals[:0] = [bucket.result() for bucket in self._launched]
         total = totals[-1].cpu() if lazy else totals[-1]  # Or reading the flags would take a graph.
-        flags = (total[len(total) - len(own_flags) :] != 0).view(-1, 4).tolist()
+        found = list(map(bool, total[total.numel() - len(own_flags) :].tolist()))
+        if (
+            found == plan.usual_flags
+            and not lazy
+            and all(map(Tensor.is_contiguous, plan.parameters))
+        ):
+            for bucket, sizes, shapes, flat in zip(
+                plan.buckets, plan.sizes, plan.shapes, totals, strict=True
+            ):
+                pieces = list(flat.split_with_sizes([*sizes, flat.numel() - sum(sizes)]))
+                views = map(Tensor.detach, map(Tensor.view, pieces, shapes))
+                list(map(set_grad, bucket, views))
+            return plan.parameters
+        flags = [found[start : start + 4] for start in range(0, len(found), 4)]
         summed: dict[int, torch.Tensor] = {}
-        for bucket, flat in zip(plan.buckets, totals, strict=False):
-            sizes = [parameter.numel() for parameter in bucket]
+        for bucket, sizes, flat in zip(plan.buckets, plan.sizes, totals, strict=False):
             summed.update(zip(map(id, bucket), flat[: sum(sizes)].split(sizes), strict=True))
         used = []
         for parameter, (new, bucketed, dense, sparse) in zip(plan.parameters, flags, strict=True):
@@ -146,7 +171,19 @@ class BucketReducer:
         return gradient.reshape(-1)
 
     def _fill(self, bucket: Sequence[Parameter]) -> torch.Tensor:
-        return torch.cat(list(map(self._take, bucket)))
+        return torch.cat(self._take_all(bucket))
+
+    def _take_all(self, bucket: Sequence[Parameter]) -> list[torch.Tensor]:
+        """Like `_take` for each, but with no loop in Python where all have new, dense gradients."""
+        keys = list(map(id, bucket))
+        gradients: list[Any] = list(map(get_grad, bucket))
+        usual = self._touched.issuperset(keys) and {*map(type, gradients)} == {Tensor}
+        if not usual or any(map(attrgetter("is_sparse"), gradients)):
+            del gradients
+            return list(map(self._take, bucket))
+        self._bucketed.update(keys)
+        list(map(set_grad, bucket, repeat(None)))
+        return list(map(Tensor.flatten, gradients))
 
     def _launch(self, flat: torch.Tensor) -> None:
         place = self._first_place + len(self._launched)

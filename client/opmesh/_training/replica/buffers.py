@@ -23,7 +23,7 @@ class Buffers:
     """The persistent buffers of some modules, from the start of one run."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = [module for module in modules if own_buffers(module)]
+        self._modules = list(filter(own_buffers, modules))
         self._places = [(module, name) for module in self._modules for name in persistent(module)]
         self._seen = {id(tensor): (tensor, version(tensor)) for tensor in self._find()[1]}
 

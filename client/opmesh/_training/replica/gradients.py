@@ -11,6 +11,8 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not, or_
 from typing import Any
 
 import torch
@@ -24,7 +26,16 @@ from opmesh_runtime.base.errors import FailedPreconditionError, UnimplementedErr
 from opmesh_runtime.compat.dispatch import no_autocast, no_torch_function
 from opmesh_runtime.compat.dynamo import untraced
 from opmesh_runtime.compat.modules import own_modules, own_parameters
-from opmesh_runtime.compat.tensor import backward_hooks, hook_tables, post_accumulate_hooks
+from opmesh_runtime.compat.tensor import (
+    backward_hooks,
+    get_grad,
+    hook_tables,
+    post_accumulate_hooks,
+)
+
+# What runs for every step looks at all the parameters in bulk, with no loop in Python.
+_form = attrgetter("dtype", "device", "requires_grad", "is_leaf")
+_layout = attrgetter("dtype", "device", "shape")
 
 
 class AllReduceSync:
@@ -35,7 +46,12 @@ class AllReduceSync:
         self._in_run = False
         self._hooked: dict[int, _ParameterHooks] = {}
         self._sparse: set[int] = set()
-        self._watched: list[nn.Module] = []
+        self._watched: StateIndex | None = None
+        # The index by which it last hooked, and the forms that its tensors had.
+        self._indexed: Callable[[], StateIndex | None] = lambda: None
+        self._forms: list[object] = []
+        # For each parameter, at the start of the run. Converting a module converts its gradients.
+        self._had_gradient: list[bool] = []
         self._plan: tuple[object, BucketPlan] | None = None
         #: The parameters whose gradients have grown since they were last summed.
         self._touched: set[int] = set()
@@ -51,6 +67,15 @@ class AllReduceSync:
         return [parameter for parameter in touched if parameter.grad is not None]
 
     def begin_run(self, state_index: StateIndex) -> None:
+        forms = list(map(_form, state_index.tensors))
+        if self._indexed() is not state_index or forms != self._forms:
+            self._hook(state_index)
+            self._indexed, self._forms = weakref.ref(state_index), forms
+        self._had_gradient = list(map(is_not, map(get_grad, self.parameters), repeat(None)))
+        self._sparse = {id(module.weight) for module in state_index.embeddings if module.sparse}
+        self._watched, self._in_run = state_index, True
+
+    def _hook(self, state_index: StateIndex) -> None:
         """Frozen parameters are hooked too, since the run may thaw them."""
         old, self._hooked = self._hooked, {}
         for tensor in state_index.tensors:
@@ -66,19 +91,19 @@ class AllReduceSync:
         for hooked in old.values():
             hooked.unhook()
             self._plan = None
-        for hooked in self._hooked.values():
-            hooked.had_gradient = hooked.parameter.grad is not None
-        self._sparse = {
-            id(module.weight)
-            for module in state_index.modules
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
         self.parameters = [hooked.parameter for hooked in self._hooked.values()]
-        self._watched, self._in_run = state_index.modules, True
 
     def end_run(self, failed: bool) -> None:
         """A parameter that the run itself made or converted had no hook."""
-        modules, self._watched, self._in_run = [] if failed else self._watched, [], False
+        index, self._watched, self._in_run = self._watched, None, False
+        if failed or index is None:
+            return
+        if index.current and list(map(_form, index.tensors)) == self._forms:
+            return
+        modules, had_gradient = (
+            index.modules,
+            dict(zip(self._hooked, self._had_gradient, strict=True)),
+        )
         known = set(map(id, modules))
         for module in modules:
             new = [m for m in own_modules(module).values() if m is not None and id(m) not in known]
@@ -88,7 +113,7 @@ class AllReduceSync:
                     continue
                 hooked = self._hooked.get(id(parameter))
                 converted = hooked and hooked.form != (parameter.dtype, parameter.device)
-                if hooked is None or (converted and not hooked.had_gradient):
+                if hooked is None or (converted and not had_gradient[id(parameter)]):
                     raise FailedPreconditionError(
                         "This run added a parameter, or changed its dtype or device, and then "
                         "computed its gradient, which was not averaged. Change the model in a run "
@@ -125,9 +150,7 @@ class AllReduceSync:
     @contextlib.contextmanager
     def diverted(self, intake: Intake) -> Iterator[None]:
         """A scope in which gradients go to `intake`, past the user's hooks on parameters."""
-        tables = [
-            table for parameter in self.parameters for table in hook_tables(parameter) if table
-        ]
+        tables = list(filter(None, chain.from_iterable(map(hook_tables, self.parameters))))
         held = [(table, dict(table)) for table in tables]
         for table in tables:
             table.clear()
@@ -151,7 +174,8 @@ class AllReduceSync:
         """Lets go of the parameters, until the next run."""
         for hooked in self._hooked.values():
             hooked.unhook()
-        self._hooked, self.parameters, self._watched, self._plan = {}, [], [], None
+        self._hooked, self.parameters, self._watched, self._plan = {}, [], None, None
+        self._forms = []
 
     def abandon(self, thread: int) -> None:
         """From any thread. It is not used again, but drops all that this one may yet compute."""
@@ -226,12 +250,10 @@ class AllReduceSync:
                 self._reducer.reached(parameter)
 
     def _current_plan(self) -> BucketPlan:
-        chosen = [
-            hooked.parameter
-            for key, hooked in self._hooked.items()
-            if hooked.parameter.requires_grad or key in self._touched
-        ]
-        key = ([(id(p), p.dtype, p.shape, p.device) for p in chosen], self._sparse)
+        learning = map(attrgetter("requires_grad"), self.parameters)
+        wanted = map(or_, learning, map(self._touched.__contains__, self._hooked))
+        chosen = list(compress(self.parameters, wanted))
+        key = (list(map(id, chosen)), list(map(_layout, chosen)), self._sparse)
         if self._plan is None or self._plan[0] != key:
             self._plan = (key, BucketPlan(chosen, self._sparse))
         return self._plan[1]
@@ -242,14 +264,16 @@ class _ParameterHooks:
 
     def __init__(self, parameter: torch.Tensor, owner: AllReduceSync) -> None:
         self.parameter, self.form = parameter, (parameter.dtype, parameter.device)
-        #: At the start of the run. Converting a module converts such a gradient too.
-        self.had_gradient = False
         # Weak, because Python's collector cannot see a cycle through a node.
         gradients, own = weakref.ref(owner), weakref.ref(self)
 
         def call(method: Callable[..., Any], *args: Any) -> Any:
             them, hooked = gradients(), own()
             return method(them, hooked.parameter, *args) if them and hooked else None
+
+        def arrived(*_: Any) -> None:
+            if (them := gradients()) is not None and them._reducer is not None:
+                call(AllReduceSync._arrived)
 
         frozen = not parameter.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
@@ -258,7 +282,7 @@ class _ParameterHooks:
             parameter.requires_grad_(not frozen)
         hooks = [
             self._node.register_prehook(lambda given: call(AllReduceSync._arriving, given)),
-            self._node.register_hook(lambda *_: call(AllReduceSync._arrived)),
+            self._node.register_hook(arrived),
         ]
         # Not `__del__`: in a cycle, the collector would first clear the handles' weak references.
         self.unhook = weakref.finalize(self, _remove, hooks)

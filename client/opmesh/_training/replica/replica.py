@@ -64,6 +64,8 @@ class Replica:
         #: For each group key, the first run to interrupt. It may come ahead of the reconfiguration.
         self.interrupts: dict[int, int] = {}
         self.running: ActiveRun | None = None
+        #: Kept from run to run while it holds. Whatever else may change the state must drop it.
+        self.index: StateIndex | None = None
         self._history = StepHistory[RollbackPoint](step)
         #: A call has failed after its runs had finished, as when its lazy graph was launched.
         self._call_failed = False
@@ -138,7 +140,12 @@ class Replica:
         _use_cores(body, group.assignment)
         for key in request.frees:
             state.objects.pop(key, None)
-        state_index, step = StateIndex(state.objects), Step(function, request, state, self.cache)
+        state_index, self.index = self.index, None
+        if state_index is None or not state_index.recheck():
+            del state_index  # It may hold what has been dropped.
+            state_index = StateIndex(state.objects)
+            state_index.recheck()
+        step = Step(function, request, state, self.cache)
         start = None
         if history.open is None:
             identity = step.identity if group.size > 1 else None
@@ -152,13 +159,13 @@ class Replica:
                 step.prepare(run, state_index, start)
                 if group.size > 1 and not place:
                     self.cache.drift.check_if_due(run)
-            del state_index
             result = step.perform(run)
             means = results.means_in(result, run)
             data, contents = results.pack(result, request.name, defer=place is not None)
             del result
             body.finish()
             run.check_going_on()
+            unchanged = state_index.recheck()
             gradients.end_run(failed=False)
             overdue = request.number - run.rollback.step >= _LONGEST_REPLAY
             if (overdue or run.final) and run.passes is not None and gradients.unsynchronized:
@@ -169,6 +176,7 @@ class Replica:
             raise
         finally:
             current_replica.reset(outer)
+        self.index = state_index if unchanged and not run.abandoned else None
         synchronized = not gradients.unsynchronized
         return StepDone(synchronized, run.weight, data, contents, means, running.seconds)
 
@@ -182,7 +190,7 @@ class Replica:
 
     def reconfigure(self, assignment: RankAssignment, committed: int) -> int | None:
         """Brings the replicas to one step, and returns that. None if none has a whole state."""
-        history, group = self._history, self._join(assignment)
+        history, group, self.index = self._history, self._join(assignment), None
         own = history.progress(committed)
         row = [self.cache.trials.count, own.committed, own.stuck_in, *own.steps]
         rows = group.gather_numbers(row + [-1] * (HISTORY + 1 - len(own.steps)))

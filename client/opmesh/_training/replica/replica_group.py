@@ -59,6 +59,9 @@ class ReplicaGroup:
         self.device = body.device
         self._context, self._era = body.client.context, body.era
         self._token = CancelToken()
+        keys = (self.size, assignment.key, 0)
+        self._shared_fields = make_spec(ALL_REDUCE, keys, timeout=assignment.timeout)
+        self._shared_fields.private_keys = not assignment.shared
         #: Whether the run's own thread is in a collective. Any thread may read it.
         self.waits = False
         self._lock = threading.Lock()  # Guards changes of the three fields below.
@@ -201,9 +204,10 @@ class ReplicaGroup:
             self._token.cancel(UnavailableError(INTERRUPTED))
 
     def _spec(self, kind: Any, op: str, number: int, place: int) -> CollectiveSpec:
-        keys = (self.size, self.assignment.key, number << _PLACE_BITS | place)
-        spec = make_spec(kind, keys, op, timeout=self.assignment.timeout)
-        spec.private_keys, spec.era = not self.assignment.shared, self._era
+        spec = CollectiveSpec()
+        spec.CopyFrom(self._shared_fields)
+        spec.kind, spec.op, spec.group_size, spec.era = kind, op, self.size, self._era
+        spec.instance_key = number << _PLACE_BITS | place
         if not number:  # The group forms in the reconfiguration, which counts as run 0.
             spec.devices.extend(self.assignment.devices)
         return spec

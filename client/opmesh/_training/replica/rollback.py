@@ -13,6 +13,7 @@ import dataclasses
 import random
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -198,12 +199,15 @@ class StateSnapshot:
     ) -> None:
         """Unless its tensors are `computed`, a lazy device has only recorded them."""
         self._stream, self._random = stream, stream.mark()
-        self._containers = [(each, _contents(each)) for each in state_index.containers]
+        self._containers = [
+            (each, dict(each) if isinstance(each, dict) else list(each))
+            for each in state_index.containers
+        ]
         self._others = [(each, state_of(each)) for each in state_index.others]
         self._modules = state_index.modules
         self._leaves = [tensor for tensor in state_index.tensors if tensor.is_leaf]
         self._learning = [tensor.requires_grad for tensor in self._leaves]
-        self._hooks = [(table, dict(table)) for table in self._hook_tables() if table]
+        self._hooks = [(table, dict(table)) for table in filter(None, self._hook_tables())]
         #: False if there is state that no copy can be put back into, such as an iterator's.
         self.complete = not state_index.iterators
         light, self.heavy = _by_weight(state_index)
@@ -235,7 +239,8 @@ class StateSnapshot:
         return any(repr(now) != repr(old) for now, old in drawn)
 
     def _hook_tables(self) -> list[Any]:
-        tables = [vars(module).get(name) for module in self._modules for name in _TABLE_NAMES]
+        attributes = map(vars, self._modules)
+        tables = list(chain.from_iterable(map(each.get, _TABLE_NAMES) for each in attributes))
         tables += map(backward_hooks, self._leaves)
         return [*tables, *map(post_accumulate_hooks, self._leaves)]
 
@@ -260,25 +265,13 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def _by_weight(state_index: StateIndex) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    stepped = {
-        id(value)
-        for optimizer in state_index.optimizers
-        for state in optimizer.state.values()
-        if isinstance(state, dict)
-        for value in state.values()
-    }
     light: list[torch.Tensor] = []
     heavy: list[torch.Tensor] = []
-    for tensor in state_index.tensors:
+    for tensor, trained in zip(state_index.tensors, state_index.trained, strict=True):
         if hasattr(tensor, "_opmesh_hollow"):  # Its values are elsewhere.
             continue
-        trained = isinstance(tensor, torch.nn.Parameter) or id(tensor) in stepped
         (heavy if trained or value_bytes(tensor) > LIGHT_BYTES else light).append(tensor)
     return light, heavy
-
-
-def _contents(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def state_of(value: Any) -> Any:

@@ -100,7 +100,8 @@ def install(controller: int, keys: list[int], data: bytes, items: list[Any]) -> 
 
 def look_up(controller: int, key: int) -> Any:
     """What a handle unpickles as."""
-    objects = replica_of(controller).state.objects
+    replica = replica_of(controller)
+    objects, replica.index = replica.state.objects, None
     if key not in objects:
         raise FailedPreconditionError(
             "This handle's object was never replicated. Replicate it again."

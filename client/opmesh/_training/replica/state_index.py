@@ -8,6 +8,8 @@ import functools
 import logging
 import random
 import types
+from itertools import chain, compress
+from operator import is_not, methodcaller
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.En
 HOOKS = frozenset(vars(nn.Module())) - set(MEMBER_TABLES)
 #: Their state is not in attributes, but each has a way to get and set it.
 STATEFUL = (np.ndarray, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_values = methodcaller("values")
 
 
 class _ValueKind(enum.Enum):
@@ -47,9 +50,16 @@ class StateIndex:
         self.containers: list[Any] = []
         #: Instances of `STATEFUL`, and objects with `__slots__`.
         self.others: list[Any] = []
+        #: What `recheck` last found.
+        self.current = True
+        # What it has looked into: for `values()`, by iterating, for `vars`, and for slots.
+        self._mappings: list[Any] = []
+        self._sequences: list[Any] = []
+        self._objects: list[Any] = []
+        self._slotted: list[tuple[Any, str]] = []
+        self._seen: tuple[list[int], list[Any]] | None = None
         seen: set[int] = set()
         pending = collections.deque([root])
-        # This runs before every step, so it avoids calls where it can.
         while pending:
             value = pending.popleft()
             cls: type = type(value)
@@ -62,30 +72,67 @@ class StateIndex:
             elif kind is _ValueKind.MODULE:
                 self.modules.append(value)
                 self.containers.append(attributes := vars(value))
+                self._objects.append(value)
+                self._mappings.append(attributes)
                 pending += [item for name, item in attributes.items() if name not in HOOKS]
             elif kind is _ValueKind.STATEFUL:
                 self.others.append(value)
             elif kind is not _ValueKind.ATOM:
                 pending += self._parts(value, kind)
 
+    def recheck(self) -> bool:
+        """Whether a new index would be the same. The first call must come before any change.
+
+        It runs for every step, so it compares identities in bulk, and has no loop in Python.
+        """
+        sizes = [*map(len, self._mappings), *map(len, self._sequences)]
+        entries = [
+            *chain.from_iterable(map(_values, self._mappings)),
+            *chain.from_iterable(self._sequences),
+            *map(vars, self._objects),
+            *(getattr(owner, name, None) for owner, name in self._slotted),
+        ]
+        old_sizes, old = self._seen or (sizes, entries)
+        changed = list(map(is_not, entries, old))
+        replaced = chain(compress(entries, changed), compress(old, changed))
+        self.current &= sizes == old_sizes and _ATOMS.issuperset(map(type, replaced))
+        self._seen = sizes, entries
+        return self.current
+
+    @functools.cached_property
+    def embeddings(self) -> list[nn.Embedding | nn.EmbeddingBag]:
+        return [m for m in self.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+
+    @functools.cached_property
+    def trained(self) -> list[bool]:
+        """For each tensor, whether it is a parameter or an optimizer's state."""
+        states = (state for each in self.optimizers for state in each.state.values())
+        stepped = {id(v) for state in states if isinstance(state, dict) for v in state.values()}
+        return [isinstance(t, nn.Parameter) or id(t) in stepped for t in self.tensors]
+
     def _parts(self, value: Any, kind: _ValueKind) -> list[Any]:
         parts: list[Any] = []
         if kind is _ValueKind.MAPPING:
             self.containers.append(value)
+            self._mappings.append(value)
             parts += value.values()
         elif kind is not _ValueKind.OBJECT:
             if kind is _ValueKind.COLLECTION:
                 self.containers.append(value)
             if not isinstance(value, set | frozenset):  # Their order differs among processes.
                 parts += value
+                if kind is _ValueKind.COLLECTION:
+                    self._sequences.append(value)
         elif slots := slots_of(value):
             self.others.append(value)
+            self._slotted += [(value, name) for name in slots]
             parts += [getattr(value, name, None) for name in slots]
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers.append(value)
         elif isinstance(value, LRScheduler | GradScaler):
             self.schedulers.append(value)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            self._objects.append(value)
             parts.append(attributes)
         elif kind is _ValueKind.OBJECT and hasattr(value, "__next__"):
             self.iterators.append(value)

@@ -219,7 +219,7 @@ class AgreementRequest:
             link = self._call.caller.link_to(self._formed.leader)
         except OpmeshError as error:
             return failed(error)
-        response = link.request(item, flush=False)
+        response = link.request(item, flush=None)
         link.outbox.write_now()
         return response
 

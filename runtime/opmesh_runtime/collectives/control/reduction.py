@@ -32,6 +32,7 @@ _INTEGERS = {
 }
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _SIGN_BIT = -(1 << 63)
+_SMALL_BYTES = 1 << 20
 _DONATED = "_opmesh_donated"
 
 
@@ -79,6 +80,8 @@ class Reduction:
             tensor = tensor.detach()
         if hasattr(tensor, _DONATED) and tensor.dtype is self._working:
             buffer = tensor.detach()
+        elif tensor.nbytes < _SMALL_BYTES and self.needs_no_conversion(tensor):
+            return tensor.clone(memory_format=torch.contiguous_format)
         else:
             buffer = raw.huge_page_empty(tensor.shape, self._working, tensor.device).copy_(tensor)
         if self._compares_floats:

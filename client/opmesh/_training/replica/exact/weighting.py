@@ -98,6 +98,7 @@ class ReportTable:
         self.kinds = kinds.pop() if len(kinds) == 1 and len(self.live[0].terms) <= MAX_TERMS else ()
         #: How many losses are not zero. With fewer than two, a sum can look like a mean.
         self.nonzero = sum(not report.zero for report in self.live)
+        self._situation: Hashable = None
         self.given = any(report.given is not None for report in self.live)
 
     def weights(self, weight: Weight) -> list[float]:
@@ -120,6 +121,10 @@ class ReportTable:
 
     def situation(self) -> Hashable:
         """A key that is equal for passes that one rule suits. It says which weights agree."""
+        self._situation = self._situation or self._find_situation()
+        return self._situation
+
+    def _find_situation(self) -> Hashable:
         columns = [Weight(WeightBy.TERM, at) for at in range(max(1, len(self.kinds)))]
         columns += [
             Weight(WeightBy.COUNT, at) for at in range(max(len(r.counts) for r in self.live))
