@@ -136,7 +136,7 @@ class Site(contextlib.ExitStack):
         except pytest.skip.Exception as lack:
             self.lack = lack.msg
         self.coordinator = Coordinator(self, "coordinator")
-        # Collectives go through Gloo while the last is a member, and else through shared memory.
+        # Collectives go over sockets while the last is a member, and else through shared memory.
         self.workers = [Worker(self, f"worker-{x}", shared_memory=x != "d") for x in "abcd"]
         # Only the small model is cheap enough to be copied before each run.
         self.clients = [

@@ -24,6 +24,13 @@ def of_text(words):
     return mutate
 
 
+def of_bytes(data, chance):
+    """For a framing, whose sizes and flags are single bytes."""
+    start = chance.randint(0, len(data))
+    new = chance.choice([b"", bytes([chance.choice([0, 1, 2, 5, 127, 128, 255])]), data[-start:]])
+    return data[:start] + new + data[start + chance.choice([0, 1, 1, 1, 4]) :]
+
+
 def of_message(kind, words):
     def mutate(data, chance):
         try:

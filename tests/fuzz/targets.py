@@ -2,7 +2,15 @@
 
 import importlib
 
-NAMES = ("device_names", "cluster_files", "tensors", "op_batches", "checkpoint_index")
+NAMES = (
+    "device_names",
+    "cluster_files",
+    "tensors",
+    "op_batches",
+    "checkpoint_index",
+    "streams",
+    "votes",
+)
 
 
 def load(name):

@@ -1,4 +1,4 @@
-"""A normal run prints nothing of its own, and nothing from gRPC, absl or Gloo."""
+"""A normal run prints nothing of its own, and nothing from gRPC or absl."""
 
 import pytest
 

@@ -34,7 +34,7 @@ def test_the_example_learns_under_torchrun_and_mutual_tls(tmp_path):
     assert output.count("The weights match a single-process run") == 1
 
 
-def test_a_script_under_torchrun_prints_nothing_from_grpc_or_gloo(tmp_path):
+def test_a_script_under_torchrun_prints_nothing_from_grpc(tmp_path):
     variables = {"OPMESH_SHARED_MEMORY": "0", "OMP_NUM_THREADS": "1"}  # torchrun warns if unset.
     with Launcher(tmp_path) as launcher:
         assert torchrun(launcher, "-m", "tests.project.quiet", **variables) == "trained\n" * 2

@@ -42,7 +42,7 @@ def objects():
 
 
 @pytest.mark.parametrize(
-    ("sharing", "hosted"), [("1", True), ("0", False)], ids=["hosted input", "Gloo"]
+    ("sharing", "hosted"), [("1", True), ("0", False)], ids=["hosted input", "sockets"]
 )
 def test_a_rolling_restart_costs_nothing(fresh, caplog, monkeypatch, sharing, hosted):
     monkeypatch.setenv("OPMESH_SHARED_MEMORY", sharing)

@@ -126,3 +126,20 @@ def test_messages_of_any_size_arrive_whole_while_both_ends_send(tmp_path, secure
     with ThreadPoolExecutor() as pool:
         ends = pool.map(talk, socket.socketpair(), contexts, ("localhost", None))
         assert list(ends) == [NotFoundError] * 2
+
+
+def test_a_socket_for_a_collective_is_closed_without_its_secret(cluster, secure):
+    address = Address.parse(om.get_server_def().cluster.as_dict()["worker"][0])
+    credentials, hello = Credentials(cluster.token), pb.Hello(context=new_context())
+    request = pb.OpenLinkRequest(hello=hello, peer_socket=pb.PeerSocket(communicator=1))
+    with open_channel(str(address), credentials) as channel:
+        stub = worker_pb2_grpc.WorkerStub(channel)
+        call = stub.OpenLink(request, metadata=credentials.metadata)
+        with greet((address.host, address.port), MAGIC + next(call).ticket) as connection:
+            assert next(call, None) is None
+            connection.start_tls(*secure)
+            connection.send(bytes(12))
+            with pytest.raises(ConnectionError):
+                connection.receive()
+        closing = pb.CloseContextRequest(context=hello.context.id)
+        stub.CloseContext(closing, metadata=credentials.metadata)

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import OpmeshError
@@ -121,10 +123,13 @@ class FrameSocket:
         if (size := header & ~_LAST) > limit:
             raise ConnectionError(f"a message of {size:,} bytes is too large")
         message = self._read(size)
-        if header & _LAST:
+        if not header & _LAST:
+            return message
+        try:
             error = error_codec.from_proto(common_pb2.Error.FromString(message)) if size else None
-            raise Finished(error)
-        return message
+        except DecodeError:
+            raise ConnectionError("its last message is malformed") from None
+        raise Finished(error)
 
     def receive_bulk(self, target: memoryview) -> None:
         """Fills the target with the bare bytes that come next."""

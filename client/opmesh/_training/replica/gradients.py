@@ -49,7 +49,7 @@ class AllReduceSync:
         self._watched: StateIndex | None = None
         # The index by which it last hooked, and the forms that its tensors had.
         self._indexed: Callable[[], StateIndex | None] = lambda: None
-        self._forms: list[object] = []
+        self._forms: list[Any] = []
         # For each parameter, at the start of the run. Converting a module converts its gradients.
         self._had_gradient: list[bool] = []
         self._plan: tuple[object, BucketPlan] | None = None
