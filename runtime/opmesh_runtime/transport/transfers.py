@@ -256,7 +256,9 @@ class Transfers:
         if len(part) <= INLINE_BYTES:
             self._outbox.put_framed(framed_chunk(chunk, part), more)
         elif part.readonly or len(rest) <= WINDOW_BYTES:
-            self._outbox.put_framed(BulkChunk(chunk, part if part.readonly else bytes(part)), more)
+            # A short end may go unacknowledged for long, and would keep all the rest alive.
+            in_place = part.readonly and len(part) in (_CHUNK_BYTES, chunk.size)
+            self._outbox.put_framed(BulkChunk(chunk, part if in_place else bytes(part)), more)
         else:
             lent.append(bulk := BulkChunk(chunk, part))
             self._outbox.put_framed(bulk, more)
