@@ -173,7 +173,7 @@ def _after_fork() -> None:
             "A forked process cannot use its parent's remote values. Fetch them before forking."
         )
         for peer in _current.peers():
-            peer.link.error = error
+            peer.link.disown(error)
     # Kept alive, so that no finalizer here acts on what is the parent's.
     _inherited.append((_current, attachment))
     _current, attachment, lock = None, None, threading.RLock()

@@ -225,6 +225,11 @@ class Link:
         self.ended.fail(error)
         self.handler = lambda item: None  # It refers back to this link.
 
+    def disown(self, error: OpmeshError) -> None:
+        """Ends a forked child's copy. It takes no lock, and leaves the parent's socket alone."""
+        self.error, self.reader = error, None
+        self.outbox.disown()
+
     def loop_back(self) -> None:
         """Makes this the link from an engine to itself."""
         self.outbox.numbered = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import threading
 import time
 from collections import deque
@@ -128,7 +127,7 @@ class Outbox:
         self.count_bytes: Callable[[int], object] = lambda size: None
         #: Since when it has had no stream, if it has none.
         self.detached_since: float | None = time.monotonic()
-        self._items: deque[bytes | BulkChunk] = deque()
+        self._items: list[bytes | BulkChunk] = []
         self._unacknowledged: deque[tuple[int, bytes | BulkChunk]] = deque()
         self._held_bytes = 0
         self._room: Promise[None] | None = None
@@ -289,6 +288,10 @@ class Outbox:
             self._finishing = True
             self._wake_writer(True)
 
+    def disown(self) -> None:
+        """For a forked child, which shares the stream with its parent, and must not write to it."""
+        self._writer, self._closed = None, True
+
     def close(self) -> None:
         with self.lock:
             self._closed = True
@@ -356,16 +359,17 @@ class Outbox:
         if items and isinstance(bulk := items[0], BulkChunk):
             self._sequence, self._owed_bytes = self._sequence + 1, 0
             bulk.frame.sequence, bulk.frame.acknowledged = self._sequence, self._received
-            self._unacknowledged.append((self._sequence, items.popleft()))
+            del items[0]  # With no call between the two, for Ctrl-C.
+            self._unacknowledged += ((self._sequence, bulk),)
             return bulk
         for piece in items:
             if size >= _FRAME_BYTES or not isinstance(piece, bytes):
                 break
             pieces.append(piece)
             size += len(piece)
-        rest = deque(itertools.islice(items, len(pieces), None))
+        taken = len(pieces)  # A signal's handler or a finalizer may put more meanwhile.
         if not self.numbered:
-            self._items = rest
+            del items[:taken]
             self._free(size)
             return b"".join(pieces)
         if not pieces and self._owed_bytes < _ACKNOWLEDGE_BYTES:
@@ -378,7 +382,8 @@ class Outbox:
         frame = b"".join((numbers.SerializeToString(), *pieces))
         added = len(frame) - size
         # No call stands between these, so Ctrl-C can neither lose the items nor repeat them.
-        self._sequence, self._items = sequence, rest
+        self._sequence = sequence
+        del items[:taken]
         self._held_bytes += added
         self._unacknowledged += ((sequence, frame),)
         return frame

@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 
 from opmesh_protos.v1.worker_pb2 import Frame
 from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.base.promise import thread_state
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.transport.frame_socket import FrameSocket
 
@@ -67,6 +68,8 @@ class SharedReader:
         # It is reentrant only so that a thread can try to release it without knowing if it has it.
         self._turn = threading.RLock()
         self._closed = False
+        # Whether a thread is in `_wait`, and what else it gives up if it blocks there.
+        self._waiting, self._outer = False, thread_state.scope
         self._events = select.epoll()  # What the link's reader waits for.
         self._events.register(self._fd, select.EPOLLIN)
         self._leftover = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -123,10 +126,31 @@ class SharedReader:
 
         return self._in_turn(read)
 
+    def pause(self) -> None:
+        """A signal's handler has come in `_wait`, and blocks. It may need what this link brings."""
+        if not self._closed:
+            self._events.modify(self._fd, select.EPOLLIN)
+        self._turn.release()
+        if self._outer is not None:
+            self._outer.pause()
+
+    def resume(self) -> None:
+        self._turn.acquire()
+        if self._outer is not None:
+            self._outer.resume()
+
+    def _wait(self) -> object:
+        self._outer = thread_state.scope
+        try:
+            self._waiting, thread_state.scope = True, self
+            return self._readable.poll(_MILLISECONDS)
+        finally:
+            self._waiting, thread_state.scope, self._outer = False, self._outer, None
+
     def _next(self) -> bytes | None:
         """Waits a moment for the next frame, and shows it if it is small and whole."""
         connection = self._connection
-        if not connection.holds_more and not self._readable.poll(_MILLISECONDS):
+        if not connection.holds_more and not self._wait():
             return None
         try:
             return connection.peek() if connection.has_begun() else None
@@ -137,7 +161,7 @@ class SharedReader:
     def _in_turn(self, read: Callable[[], None]) -> bool:
         # Each `finally` begins with a call into C, before which Python raises no signal's error.
         try:
-            if not self._turn.acquire(blocking=False) or self._closed:
+            if not self._turn.acquire(blocking=False) or self._closed or self._waiting:
                 return False
             leftover = True
             try:
@@ -148,9 +172,10 @@ class SharedReader:
                 pass
             finally:
                 try:
-                    self._events.modify(self._fd, select.EPOLLIN)
+                    if not self._closed:  # It can be, after a pause.
+                        self._events.modify(self._fd, select.EPOLLIN)
                 finally:
-                    if leftover:
+                    if leftover and not self._closed:
                         os.eventfd_write(self._leftover, 1)
             return True
         finally:

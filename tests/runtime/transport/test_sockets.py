@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import signal
 import socket
 import sys
 import threading
@@ -13,7 +14,7 @@ import torch
 from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.tensors import codec, raw
-from opmesh_runtime.transport import transfers
+from opmesh_runtime.transport import reader, transfers
 from opmesh_runtime.transport.frame_socket import Finished, FrameSocket
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.reader import read_stream
@@ -61,10 +62,10 @@ class Pair:
             sides = zip((self.caller, self.server), self._ends, tls, strict=True)
             readers = [threading.Thread(target=self._carry, args=side) for side in sides]
             self.streams += 1
-            for reader in readers:
-                reader.start()
-            for reader in readers:
-                reader.join()
+            for thread in readers:
+                thread.start()
+            for thread in readers:
+                thread.join()
 
     def _carry(self, link, end, tls):
         with end, contextlib.suppress(OSError, Finished), contextlib.ExitStack() as cleanup:
@@ -120,6 +121,71 @@ def test_ctrl_c_at_any_point_of_a_request_neither_loses_nor_repeats_an_item():
             pair.ask(2 * point + 1).result()
         assert strikes > 30
         assert [number for number, _ in pair.taken] == list(range(240))
+
+
+def test_an_item_is_kept_wherever_in_a_write_a_signals_handler_puts_it():
+    def put_at(point):
+        points = itertools.count()
+
+        def profile(frame, event, _):
+            if event in ("call", "c_return") and next(points) == point:
+                pair.caller.send(worker_pb2.Item(lane=2 * point + 1, put={}), flush=True)
+                sent.append(2 * point + 1)
+
+        return profile
+
+    with contextlib.closing(Pair()) as pair:
+        sent = []
+        for point in range(40):
+            request = pair.caller.request(worker_pb2.Item(lane=2 * point, put={}), flush=None)
+            sent.append(2 * point)
+            sys.setprofile(put_at(point))
+            pair.caller.outbox.write_now()
+            sys.setprofile(None)
+            request.result()
+        pair.ask(0).result()
+        assert [number for number, _ in pair.taken] == [*sent, 0]
+
+
+def test_a_signals_handler_can_use_the_link_that_its_thread_is_reading(monkeypatch):
+    def handle(*_):
+        answered.append(pair.ask(2).wait(10))
+        pair.server.reply(request.id)
+
+    def take(item):
+        if item.lane == 1:
+            eventually(lambda: pair.caller.reader._waiting)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        else:
+            pair.server.reply(item.request)
+
+    monkeypatch.setattr(reader, "_MILLISECONDS", 500)
+    answered, before = [], signal.signal(signal.SIGUSR1, handle)
+    with contextlib.ExitStack() as cleanup, contextlib.closing(Pair()) as pair:
+        cleanup.callback(signal.signal, signal.SIGUSR1, before)
+        pair.ask(0).result()
+        eventually(lambda: is_free(pair.caller.reader._turn))
+        pair.server.handler = take
+        request = pair.caller.request(worker_pb2.Item(lane=1, put={}), flush=None)
+        pair.caller.hurry(request)
+        request.result()
+    assert answered == [True]
+
+
+def is_free(lock):
+    return lock.acquire(blocking=False) and not lock.release()
+
+
+def test_a_forked_childs_copy_of_a_link_writes_nothing():
+    link, (ours, theirs) = Link(common_pb2.Endpoint()), socket.socketpair()
+    with FrameSocket(ours) as end, theirs:
+        writer, _ = link.outbox.attach(None, end)
+        writer.writing = False
+        link.request(worker_pb2.Item(put={}), flush=None)
+        link.disown(ConnectionError())
+        link.hurry(link.request(worker_pb2.Item(put={}), flush=None))
+        with pytest.raises(BlockingIOError):
+            theirs.recv(1, socket.MSG_DONTWAIT)
 
 
 @pytest.mark.parametrize("allowed", [True, False])
