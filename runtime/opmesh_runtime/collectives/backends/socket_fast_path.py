@@ -97,6 +97,11 @@ class VoteStream:
                 self.votes.append(Vote(signature, bool(is_source), unparsed[middle:end]))
             del unparsed[:end]
 
+    def has_given_up(self) -> bool:
+        """Whether it has refused the present round, retracted its offer, or gone on to the next."""
+        votes = self.votes
+        return bool(votes) and (len(votes) > 1 or votes[0].retracted or not votes[0].signature)
+
     def next_round(self) -> Vote | None:
         if self.votes:
             return self.votes.popleft()
@@ -120,6 +125,7 @@ class _Peer(VoteStream):
         self.unsent: deque[memoryview] = deque()
         #: Whether its socket has ended.
         self.gone = False
+        self._writing = False
 
     def read(self) -> None:
         try:
@@ -135,8 +141,11 @@ class _Peer(VoteStream):
         self.unsent.clear()
 
     def write(self) -> None:
+        if self._writing:  # This is a signal's handler, and a send may not have been counted yet.
+            return
         unsent = self.unsent
         try:
+            self._writing = True
             while unsent:
                 rest = unsent[0] = unsent[0][self.connection.send(unsent[0]) :]
                 if not rest:
@@ -145,6 +154,8 @@ class _Peer(VoteStream):
             pass
         except OSError:  # Reading finds that too, after what has come.
             unsent.clear()
+        finally:
+            self._writing = False
 
 
 class _Round:
@@ -301,7 +312,7 @@ class SocketFastPath:
             self._round = None
             if this.settled is not None:
                 this.settled.resolve(None)
-        while any(p.votes and (p.votes[0].retracted or not p.votes[0].signature) for p in peers):
+        while any(peer.has_given_up() for peer in peers):
             self._send(_HEADER.pack(_REFUSAL, 0, 0, 0))
             for peer in peers:
                 peer.next_round()

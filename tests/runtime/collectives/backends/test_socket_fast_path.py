@@ -95,6 +95,18 @@ def test_an_offer_that_is_given_up_is_not_used_by_a_process_that_was_frozen():
         quitter.withdrawals[0].result()
 
 
+def test_a_busy_process_refuses_a_round_that_follows_one_settled_without_it():
+    def give_up_late(absent):
+        assert time.monotonic() < deadline, f"It waited for {absent}."
+
+    deadline = time.monotonic() + 10
+    with paths(3) as ((first, second, _), pool):
+        for signature in (b"other", b"key"):
+            waiting = pool.submit(exchange, first, 1, member=Member(give_up_late))
+            assert exchange(second, 2, signature, Member(give_up_late)) is None
+            assert waiting.result() is None
+
+
 def test_a_socket_that_ends_before_a_vote_is_a_failure_but_leaving_is_not():
     with paths(2) as ((first, second), pool), second._lock:
         waiting = pool.submit(exchange, first, 1)
