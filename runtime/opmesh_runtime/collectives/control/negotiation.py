@@ -22,7 +22,7 @@ from opmesh_protos.v1.collective_pb2 import (
 from opmesh_protos.v1.groups_pb2 import JoinRequest
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.collective_errors import with_prefix
-from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
+from opmesh_runtime.base.errors import AbortedError, CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise, failed
 from opmesh_runtime.collectives.control.communicator import FormedGroup
 from opmesh_runtime.collectives.control.member_call import MemberCall
@@ -196,6 +196,8 @@ class AgreementRequest:
         if answer is not None and not answer.HasField("error"):
             formed.confirmed = True
             return answer
+        if isinstance(response.error, AbortedError):
+            call.process.catch_up()  # The leader has dropped the group, and may know of a loss.
         call.check()
         if answer is not None:
             raise error_codec.from_proto(answer.error)

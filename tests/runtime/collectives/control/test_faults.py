@@ -34,6 +34,18 @@ def test_a_poisoned_input_fails_every_member_and_the_group_goes_on(devices):
     assert works(devices)
 
 
+def test_a_loss_that_the_leader_hears_of_first_is_still_a_loss(rig, monkeypatch):
+    leader, follower, lost = workers = [rig.worker(index) for index in range(3)]
+    fields = {"private_keys": True, "implementation": "ring"}
+    assert works([worker.device() for worker in workers], **fields)
+    loss = rig.directory.tasks[lost.task], "it stopped answering"
+    leader.collectives._task_lost(*loss)
+    until(lambda: not leader.state.by_id)
+    monkeypatch.setattr(rig.directory, "refresh", lambda: follower.collectives._task_lost(*loss))
+    error = follower.device().start(ONES, 3, instance=2, **fields).exception()
+    assert isinstance(error, errors.UnavailableError) and "task:2" in error.message
+
+
 def test_a_timeout_names_the_absent_member_and_breaks_only_that_group(devices):
     assert works(devices[:2])
     started = time.monotonic()
