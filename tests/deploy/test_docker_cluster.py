@@ -156,4 +156,4 @@ def test_a_newcomer_does_not_pass_for_a_terminated_worker(cluster, monkeypatch, 
 
 def test_training_is_exact_through_kills_around_the_reduction_and_a_join(cluster, folder):
     assert cluster.add_worker() == "/job:worker/task:3"
-    check_training_through_kills(cluster, folder, shared_memory=False)
+    check_training_through_kills(cluster, folder)

@@ -138,7 +138,8 @@ def test_a_link_that_a_child_cannot_take_is_refused(table, children, monkeypatch
     monkeypatch.setattr(servicer, "_VERDICT_SECONDS", 0.0)
     process = start(table)
     with ThreadPoolExecutor() as pool, socket.socket() as connection:
-        handing = pool.submit(servicer._hand_over, process, CancelToken(), connection, None)
+        order = messages.ServeLink(None)
+        handing = pool.submit(servicer._hand_over, process, CancelToken(), connection, order)
         assert [type(children[0].hear()) for _ in range(2)] == [messages.Start, messages.ServeLink]
         with pytest.raises(InternalError, match="open files"):
             handing.result()

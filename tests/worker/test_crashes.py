@@ -202,8 +202,7 @@ def test_closing_does_not_wait_for_a_cancelled_call_that_holds_the_gil(
     cluster, tmp_path, monkeypatch, caplog
 ):
     def hold():
-        (tmp_path / "holding").touch()
-        ctypes.PyDLL(None).sleep(1000)
+        ctypes.PyDLL(None).system(f"touch {tmp_path}/holding && sleep 1000".encode())
 
     monkeypatch.setattr("opmesh._session.process._WARN_AFTER_SECONDS", 0.1)
     process, manager = (

@@ -12,7 +12,7 @@ import torch
 
 import opmesh as om
 from opmesh_runtime.membership.directory import Directory
-from opmesh_runtime.transport import dialer
+from opmesh_runtime.transport import dialer, direct
 from tests.stopping import worker_pid
 from tests.support import W0, W1, eventually, metric
 
@@ -110,11 +110,11 @@ def test_a_submitted_call_that_was_lost_unread_is_raised_at_the_close():
 
 
 def test_a_link_outlives_its_streams_and_runs_no_op_twice(services, monkeypatch):
-    sockets, connect = [], dialer._Stream._connect
+    sockets, connect = [], direct.connect
 
-    def every_other_time(stream, ticket):
+    def every_other_time(address, offer):
         """The link then changes between a socket and gRPC."""
-        sockets.append(connect(stream, ticket) if len(sockets) % 2 == 0 else None)
+        sockets.append(connect(address, offer) if len(sockets) % 2 == 0 else None)
         if sockets[-1] is None:
             raise ConnectionRefusedError
         return sockets[-1]
@@ -124,8 +124,9 @@ def test_a_link_outlives_its_streams_and_runs_no_op_twice(services, monkeypatch)
         return cancelling(stream, call)
 
     calls, cancelling = [], dialer._Stream._cancelling
-    monkeypatch.setattr(dialer._Stream, "_connect", every_other_time)
+    monkeypatch.setattr(direct, "connect", every_other_time)
     monkeypatch.setattr(dialer._Stream, "_cancelling", noting)
+    monkeypatch.setenv("OPMESH_SHARED_MEMORY", "0")
     om.connect(services.address, token=services.token)
     x = om.to(torch.zeros(1 << 19), W0)
     om.async_wait()

@@ -9,7 +9,7 @@ import opmesh as om
 from opmesh._training.replica import mirrored_state, replica
 from opmesh_runtime.collectives.backends.shared_memory import SharedMemoryBackend
 from opmesh_runtime.collectives.backends.sockets import SocketBackend
-from opmesh_runtime.collectives.control.backend import InProcessBackend
+from opmesh_runtime.collectives.control import member
 from tests.client.training.oracle import (
     assert_in_step,
     assert_same_model,
@@ -49,8 +49,9 @@ class Fault:
             self._die()
         elif (where, self.where) == ("before the reduction", "during the reduction"):
             # The members have agreed by the time of any of these.
-            for backend in (SocketBackend, SharedMemoryBackend, InProcessBackend):
+            for backend in (SocketBackend, SharedMemoryBackend):
                 self._patch(backend, "all_reduce")
+            self._patch(member._OnFastPath, "combine")
 
     def _patch(self, owner, name):
         setattr(owner, name, lambda *_: self._die())
@@ -85,7 +86,7 @@ def faulty_step(model, opt, applied, batch, number, faults=(), accumulate=1):
     return loss.detach()
 
 
-def check_training_through_kills(cluster, folder, shared_memory):
+def check_training_through_kills(cluster, folder):
     """Three of the cluster's four workers die around a reduction, and one more joins."""
     data = batches(*[7, 5, 2, 6] * 4)
     model = network()
@@ -112,7 +113,7 @@ def check_training_through_kills(cluster, folder, shared_memory):
     losses = [faulty_step(*objects, batch, number) for number, batch in enumerate(data)]
     assert_same_model(trained[0], model)
     assert trained[2] == list(range(len(data)))
-    # A replica that dies after giving its gradients takes its result with it. In shared memory,
+    # A replica that dies after giving its gradients takes its result with it. On a fast path,
     # the members give theirs as they agree.
-    whole = [n for n in range(len(data)) if n != 12 and not (n == 5 and shared_memory)]
+    whole = [n for n in range(len(data)) if n not in (5, 12)]
     torch.testing.assert_close([ours[n] for n in whole], [losses[n] for n in whole])

@@ -17,7 +17,7 @@ def test_training_is_exact_through_kills_around_the_reduction_and_a_join(
 ):
     monkeypatch.setenv("OPMESH_SHARED_MEMORY", sharing)
     with om.local_cluster(workers=4) as cluster:
-        check_training_through_kills(cluster, tmp_path, shared_memory=sharing == "1")
+        check_training_through_kills(cluster, tmp_path)
 
 
 def test_the_client_keeps_nothing_of_a_replica_that_was_lost_and_replaced(fresh):
