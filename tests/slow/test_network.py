@@ -205,6 +205,27 @@ def test_a_cut_between_two_members_ends_their_collectives_and_only_delays_a_copy
     on_the_client(site, scenario)
 
 
+def test_a_leader_on_loopback_hears_that_a_member_cannot_dial_it():
+    with Network() as network:
+        head, node = network.host("head"), network.host("node")
+        address, client = head.address(7470), network.client(head)
+        services = [network.service(head, "coordinator", f"--listen={address}")]
+        for task, (host, ip) in enumerate([(head, "127.0.0.1"), (node, node.ip)]):
+            flags = (f"--coordinator={address}", f"--listen={ip}:{7471 + task}", f"--task={task}")
+            services.append(network.service(host, "worker", *flags))
+        for service in services:
+            service.wait_ready()
+
+        def scenario(kept):
+            with om.connect(address):
+                om.wait_for_workers(2)
+                for result in issue_reduction([W0, W1], 2, 1):
+                    with pytest.raises(om.errors.UnavailableError, match="listens on loopback"):
+                        result.tolist()
+
+        client.run(scenario)
+
+
 def test_training_goes_on_without_one_end_of_a_cut_link_and_takes_it_back_afterwards(site):
     first, second = site.hosts[W0], site.hosts[W1]
 

@@ -75,10 +75,15 @@ def member_lost(name: str, task: str, reason: str = "") -> UnavailableError:
     )
 
 
-def cut_off(name: str, own: str, task: str) -> UnavailableError:
+def cut_off(name: str, own: str, task: str, on_loopback: bool) -> UnavailableError:
+    advice = (
+        "That listens on loopback, where no other host can reach it. Give it --listen 0.0.0.0:7471."
+        if on_loopback
+        else "Check that it is running, and the network between the two."
+    )
     return UnavailableError(
         f"{name} cannot go on, because {own} cannot reach its member {task}. "
-        f"Check that it is running, and the network between the two. {_RESET_ADVICE}",
+        f"{advice} {_RESET_ADVICE}",
         task,
     )
 

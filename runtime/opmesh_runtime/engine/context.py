@@ -63,6 +63,9 @@ class Context:
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         return self.links.to(endpoint)
 
+    def link_from(self, endpoint: common_pb2.Endpoint) -> Link | None:
+        return self.links.dialled_by(endpoint)
+
     def lanes(self) -> list[LaneRunner]:
         return [lane for handler in self.links.handlers() for lane in handler.lanes()]
 

@@ -103,6 +103,11 @@ class LinkRegistry:
             threads.spawn(lambda: dial(link, hello, directory, timeout), "opmesh-link")
         return link
 
+    def dialled_by(self, endpoint: common_pb2.Endpoint) -> Link | None:
+        with self._lock:
+            links = reversed(self._served.values())
+            return next((k for k in links if k.peer.incarnation == endpoint.incarnation), None)
+
     def hello(self) -> worker_pb2.Hello:
         """Introduces this engine to one that it dials."""
         context = self._context

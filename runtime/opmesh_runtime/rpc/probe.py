@@ -53,7 +53,8 @@ def tls_mismatch(
             return None
         return UnavailableError(
             f"Cannot reach {peer}: it does not use TLS. Start it with a token and without "
-            "`--tls off`, or on a trusted network connect with OPMESH_TLS=off and no certificates."
+            "`--tls off`, or on a trusted network connect with OPMESH_TLS=off and no certificates. "
+            "If it was started with --insecure, connect with no token."
         )
     if credentials.tls_off:
         return tls_is_off(peer)

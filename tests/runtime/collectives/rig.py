@@ -99,6 +99,9 @@ class Engine:
     def link_to(self, endpoint):
         return Link(self, self.rig.engines[endpoint.incarnation])
 
+    def link_from(self, endpoint):
+        return None
+
     def device(self, index=0):
         return Device(self, f"{self.task}/device:CPU:{index}")
 

@@ -19,6 +19,7 @@ from opmesh_runtime.collectives.control.backend import Gpu
 from opmesh_runtime.collectives.control.communicator import Communicator, FormedGroup
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.spec import timeout_of
+from opmesh_runtime.rpc.address import Address, is_loopback
 from opmesh_runtime.transport.link import Link
 
 #: How long the leader or the coordinator has to answer a timeout, in seconds. Data that has begun
@@ -221,9 +222,14 @@ class MemberCall:
             link = self._links[peer.incarnation]
             down_since = link.down_since
             if link.error or (down_since and time.monotonic() > down_since + CUT_GRACE):
-                error = cut_off(self.name, own.task, peer.task)
+                error = cut_off(self.name, own.task, peer.task, _on_loopback(peer, own))
                 self.report_fault(error, breaks=True)
                 raise error
+
+
+def _on_loopback(peer: common_pb2.Endpoint, own: common_pb2.Endpoint) -> bool:
+    """Whether the peer alone has such an address."""
+    return [is_loopback(Address.parse(each.address).host) for each in (peer, own)] == [True, False]
 
 
 class OrderingTurn:

@@ -115,11 +115,18 @@ class Caller(Protocol):
     def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
         """Does not block."""
 
+    def link_from(self, endpoint: common_pb2.Endpoint) -> Link | None:
+        """One that the other has dialled."""
+
 
 def tell(caller: Caller, endpoint: common_pb2.Endpoint, control: CollectiveControl) -> None:
-    """Sends what needs no answer. A process that cannot be reached has no use for it."""
+    """Sends what needs no answer. A process that cannot be dialled may have dialled this one."""
     with contextlib.suppress(OpmeshError):
-        caller.link_to(endpoint).send(worker_pb2.Item(collective_control=control), flush=True)
+        link = caller.link_to(endpoint)
+        # A withdrawal must stay behind its announcement, on the same link.
+        if control.HasField("retirement") and (link.error or link.down_since):
+            link = caller.link_from(endpoint) or link
+        link.send(worker_pb2.Item(collective_control=control), flush=True)
 
 
 class EraTracker:
