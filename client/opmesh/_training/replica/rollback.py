@@ -3,6 +3,8 @@
 Its heavy tensors need no copy for that: a usual step changes them only after its last collective,
 when no loss can stop it any more. A function that does otherwise has just those copied that it
 changes early.
+
+What runs for every step looks at all the tensors in bulk, with no loop in Python.
 """
 
 from __future__ import annotations
@@ -12,8 +14,9 @@ import copy
 import dataclasses
 import random
 from collections import deque
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, compress, filterfalse, repeat
+from operator import attrgetter, is_not, ne, neg, not_, or_
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,7 @@ from torch.optim import Optimizer
 
 from opmesh._training.replica.state_index import HOOKS, StateIndex, slots_of
 from opmesh._training.replica.tensor_bytes import SpillFile, checksum
+from opmesh_runtime.compat.dispatch import no_torch_function
 from opmesh_runtime.compat.tensor import backward_hooks, post_accumulate_hooks, version
 from opmesh_runtime.devices.device import is_lazy
 from opmesh_runtime.engine.randomness import RandomStream
@@ -35,6 +39,8 @@ _TABLE_NAMES = [name for name in HOOKS if isinstance(vars(nn.Module())[name], di
 _FIRST_RUNS, _FIRST_BYTES = 2, 16 << 20
 # Before its first update, a larger one is written to a file.
 _SPILL_BYTES = 1 << 30
+_is_gradient = (0).__gt__  # Of a key.
+_grad, _is_leaf, _is_sparse = attrgetter("grad"), attrgetter("is_leaf"), attrgetter("is_sparse")
 
 
 @dataclasses.dataclass
@@ -74,17 +80,22 @@ class RollbackPoint:
         self.earlier: deque[RollbackPoint] = deque()
         self._before_first_pass = True
         self._policy, self._computed = policy, computed
-        self._gradients = {t: t.grad for t in state_index.tensors if t.is_leaf and _is_real(t)}
-        self._heavy = {id(tensor): tensor for tensor in self.snapshot.heavy}
-        self._heavy |= {-id(t): grad for t, grad in self._gradients.items() if grad is not None}
+        heavy, self._leaves = self.snapshot.heavy, self.snapshot.leaves
+        self._gradient_keys = list(map(neg, map(id, self._leaves)))
+        gradients = list(map(_grad, self._leaves))
+        keyed = zip(self._gradient_keys, gradients, strict=True)
+        self._heavy = dict(zip(map(id, heavy), heavy, strict=True))
+        self._heavy.update(compress(keyed, map(is_not, gradients, repeat(None))))
         self._copies: dict[int, torch.Tensor] = {}
         self._spills: list[tuple[list[int], SpillFile]] = []
         self._stepped: dict[int, list[int]] = {}  # The keys of what each optimizer has updated.
         self._checksums: dict[int, int | None] = {}
         #: That of the heavy tensors.
-        self.nbytes = size = sum(map(value_bytes, self._heavy.values()))
+        self.nbytes = size = sum(_sizes(self._heavy.values()))
         self._cheap = size <= LIGHT_BYTES
-        self._versions = {} if self._cheap else {k: version_of(t) for k, t in self._heavy.items()}
+        # In the order of `_heavy`.
+        versions = [] if self._cheap else _versions(self._heavy.values())
+        self._versions = dict(zip(self._heavy, versions, strict=False))
         if self._cheap or (policy and policy.runs < _FIRST_RUNS and size <= _FIRST_BYTES):
             self._copy(self._heavy)
         elif policy:
@@ -94,7 +105,7 @@ class RollbackPoint:
 
     @property
     def possible(self) -> bool:
-        saved = self._copies.keys() | (key for keys, _ in self._spills for key in keys)
+        saved = set(self._copies).union(*(keys for keys, _ in self._spills))
         return self._written() | self._updated() <= saved
 
     def expose(self, tensor: torch.Tensor) -> None:
@@ -107,13 +118,12 @@ class RollbackPoint:
         first, self._before_first_pass = self._before_first_pass, False
         if self._cheap or self.gradients_read or not first:
             return
-        for tensor, old in self._gradients.items():
-            key = -id(tensor)
-            if old is not None and (tensor.grad is not old or version(old) != self._versions[key]):
-                self._gradients[tensor] = None
-                del self._heavy[key], self._versions[key]
-                self._copies.pop(key, None)
-                self.earlier.clear()
+        cleared = self._replaced_gradients().union(filter(_is_gradient, self._with_new_versions()))
+        if cleared:
+            list(map(self._heavy.pop, cleared))
+            list(map(self._versions.pop, cleared))
+            list(map(self._copies.pop, cleared & self._copies.keys()))
+            self.earlier.clear()
 
     def holds(self, parameter: torch.Tensor) -> bool:
         """Whether it needs the parameter's present gradient to stay as it is."""
@@ -127,17 +137,17 @@ class RollbackPoint:
         self.gradients_read = True
         if self._cheap or id(optimizer) in self._stepped:
             return
-        moving = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-        states = (optimizer.state.get(parameter) for parameter in moving)
-        moving += [value for state in states if isinstance(state, dict) for value in state.values()]
-        keys = self._stepped[id(optimizer)] = [id(t) for t in moving if id(t) in self._heavy]
+        keys = list(filter(self._heavy.__contains__, _moved_by(optimizer)))
+        self._stepped[id(optimizer)] = keys
         if (policy := self._policy) is None:
             return
+        if id(optimizer) in policy.optimizers and id(optimizer) not in policy.early:
+            return
         changed = self._written() | self._updated(but=id(optimizer))
-        keys = [key for key in keys if key not in self._copies and key not in changed]
+        keys = list(filterfalse(changed.union(self._copies).__contains__, keys))
         if id(optimizer) in policy.early:
             self._copy(keys)
-        elif id(optimizer) not in policy.optimizers:
+        else:
             policy.optimizers.add(id(optimizer))
             tensors = [self._heavy[key] for key in keys]
             if 0 < sum(map(value_bytes, tensors)) <= _SPILL_BYTES and not is_lazy(tensors[0]):
@@ -154,7 +164,7 @@ class RollbackPoint:
         self.earlier = deque()
         if not self._cheap:
             self._copies, self._spills = {}, []
-            if any(old is not None and old is not t.grad for t, old in self._gradients.items()):
+            if self._replaced_gradients():
                 return False
         return self.repeatable and self.possible
 
@@ -164,18 +174,29 @@ class RollbackPoint:
             write_back(self._heavy[key], old)
         for keys, spill in self._spills:
             spill.read_into([self._heavy[key] for key in keys])
-        for tensor, gradient in self._gradients.items():
-            tensor.grad = gradient
+        for tensor, key in zip(self._leaves, self._gradient_keys, strict=True):
+            tensor.grad = self._heavy.get(key)
 
     def _copy(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            self._copies[key] = copy_of(self._heavy[key], self._computed and self._cheap)
+        keys = list(keys)
+        copies = _copies(list(map(self._heavy.__getitem__, keys)), self._computed and self._cheap)
+        self._copies.update(zip(keys, copies, strict=True))
+
+    def _replaced_gradients(self) -> set[int]:
+        keys = self._gradient_keys
+        with no_torch_function():
+            replaced = map(is_not, map(_grad, self._leaves), map(self._heavy.get, keys))
+            return self._heavy.keys() & compress(keys, replaced)
+
+    def _with_new_versions(self) -> Iterable[int]:
+        now = _versions(self._heavy.values()) if self._versions else []
+        return compress(self._versions, map(ne, now, self._versions.values()))
 
     def _written(self) -> set[int]:
         heavy = self._heavy
-        keys = {key for key, old in self._versions.items() if version_of(heavy[key]) != old}
+        keys = set(self._with_new_versions())
         if not self.gradients_read:  # Then it can only have cleared them, as it would again.
-            keys = {key for key in keys if key > 0}
+            keys = set(filterfalse(_is_gradient, keys))
         for key, old in self._checksums.items():
             if old is not None and checksum(heavy[key]) != old:
                 self._checksums[key] = old = None
@@ -184,11 +205,19 @@ class RollbackPoint:
         return keys
 
     def _updated(self, but: int = 0) -> set[int]:
-        return {key for owner, keys in self._stepped.items() if owner != but for key in keys}
+        return set().union(*(keys for owner, keys in self._stepped.items() if owner != but))
 
 
-def _is_real(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _moved_by(optimizer: Optimizer) -> list[int]:
+    """The ids of the parameters that have gradients, and of all that it keeps for those."""
+    parameters = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    with no_torch_function():
+        keys = list(
+            compress(map(id, parameters), map(is_not, map(_grad, parameters), repeat(None)))
+        )
+    by_id = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
+    states: Iterable[Any] = filter(dict.__instancecheck__, map(by_id.get, keys))
+    return [*keys, *map(id, chain.from_iterable(map(dict.values, states)))]
 
 
 class StateSnapshot:
@@ -199,32 +228,35 @@ class StateSnapshot:
     ) -> None:
         """Unless its tensors are `computed`, a lazy device has only recorded them."""
         self._stream, self._random = stream, stream.mark()
-        self._containers = [
-            (each, dict(each) if isinstance(each, dict) else list(each))
-            for each in state_index.containers
-        ]
+        dicts = list(filter(dict.__instancecheck__, state_index.containers))
+        rest = list(filterfalse(dict.__instancecheck__, state_index.containers))
+        self._containers = [*dicts, *rest]
+        self._contents: list[Any] = [*map(dict, dicts), *map(list, rest)]
         self._others = [(each, state_of(each)) for each in state_index.others]
         self._modules = state_index.modules
-        self._leaves = [tensor for tensor in state_index.tensors if tensor.is_leaf]
-        self._learning = [tensor.requires_grad for tensor in self._leaves]
+        self.leaves = list(filter(_is_leaf, state_index.tensors))
+        self._learning = list(map(attrgetter("requires_grad"), self.leaves))
         self._hooks = [(table, dict(table)) for table in filter(None, self._hook_tables())]
         #: False if there is state that no copy can be put back into, such as an iterator's.
         self.complete = not state_index.iterators
         light, self.heavy = _by_weight(state_index)
-        self._copies = [(tensor, copy_of(tensor, computed)) for tensor in light]
+        self._copies = list(zip(light, _copies(light, computed), strict=True))
 
     def restore(self) -> None:
         for table in self._hook_tables():
             if table:
                 table.clear()
-        for container, contents in (*self._containers, *self._hooks):
+        for container, contents in (
+            *zip(self._containers, self._contents, strict=True),
+            *self._hooks,
+        ):
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
         for value, state in self._others:
             set_state(value, state)
         for tensor, old in self._copies:
             write_back(tensor, old)
-        for tensor, learning in zip(self._leaves, self._learning, strict=True):
+        for tensor, learning in zip(self.leaves, self._learning, strict=True):
             if tensor.requires_grad != learning and tensor.is_leaf:
                 tensor.requires_grad_(learning)
         self.rewind_randomness()
@@ -239,15 +271,21 @@ class StateSnapshot:
         return any(repr(now) != repr(old) for now, old in drawn)
 
     def _hook_tables(self) -> list[Any]:
-        attributes = map(vars, self._modules)
-        tables = list(chain.from_iterable(map(each.get, _TABLE_NAMES) for each in attributes))
-        tables += map(backward_hooks, self._leaves)
-        return [*tables, *map(post_accumulate_hooks, self._leaves)]
+        attributes = list(map(vars, self._modules))
+        tables = (map(dict.get, attributes, repeat(name)) for name in _TABLE_NAMES)
+        own = (map(backward_hooks, self.leaves), map(post_accumulate_hooks, self.leaves))
+        return list(chain(*tables, *own))
 
 
-def copy_of(tensor: torch.Tensor, computed: bool = True) -> torch.Tensor:
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on a lazy device would be part of the run's graph, which then changes with it."""
-    return tensor.cpu().detach() if is_lazy(tensor) and computed else tensor.detach().clone()
+    return tensor.cpu().detach() if is_lazy(tensor) else tensor.detach().clone()
+
+
+def _copies(tensors: Sequence[torch.Tensor], computed: bool) -> list[torch.Tensor]:
+    if computed and not all(map(attrgetter("is_cpu"), tensors)):
+        return list(map(copy_of, tensors))
+    return list(map(torch.Tensor.clone, map(torch.Tensor.detach, tensors)))
 
 
 def write_back(tensor: torch.Tensor, old: torch.Tensor) -> None:
@@ -264,14 +302,25 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else version(tensor)
 
 
+def _versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    with no_torch_function():
+        usual = not any(map(torch.Tensor.is_inference, tensors))
+        return list(map(version if usual else version_of, tensors))
+
+
+def _sizes(tensors: Collection[torch.Tensor]) -> list[int]:
+    return list(
+        map(value_bytes if any(map(_is_sparse, tensors)) else attrgetter("nbytes"), tensors)
+    )
+
+
 def _by_weight(state_index: StateIndex) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    light: list[torch.Tensor] = []
-    heavy: list[torch.Tensor] = []
-    for tensor, trained in zip(state_index.tensors, state_index.trained, strict=True):
-        if hasattr(tensor, "_opmesh_hollow"):  # Its values are elsewhere.
-            continue
-        (heavy if trained or value_bytes(tensor) > LIGHT_BYTES else light).append(tensor)
-    return light, heavy
+    """The light and the heavy. A hollow tensor is neither, since its values are elsewhere."""
+    solid = list(map(not_, map(hasattr, state_index.tensors, repeat("_opmesh_hollow"))))
+    tensors = list(compress(state_index.tensors, solid))
+    large = map(LIGHT_BYTES.__lt__, _sizes(tensors))
+    heavy = list(map(or_, compress(state_index.trained, solid), large))
+    return list(compress(tensors, map(not_, heavy))), list(compress(tensors, heavy))
 
 
 def state_of(value: Any) -> Any:
