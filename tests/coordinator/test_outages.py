@@ -18,7 +18,7 @@ def after(seconds, callers):
 
 
 def test_the_silence_of_all_is_an_outage_until_somebody_speaks():
-    assert (after(5, callers=2).cause, after(1, callers=2).wants_roll_call) == ("", True)
+    assert (after(5, callers=2).cause, after(2, callers=2).wants_roll_call) == ("", True)
     outages = after(6, callers=2)
     outages.advance(7, callers=0)
     assert "heard from nobody" in outages.cause

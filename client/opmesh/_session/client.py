@@ -29,8 +29,9 @@ from opmesh_runtime.membership.view import ClusterView, FilteredView, TaskInfo, 
 from opmesh_runtime.tensors.meta import Meta
 from opmesh_runtime.transport.link import Link
 
-# How soon a handle that is dropped while nothing else happens is released, in seconds.
-_SWEEP_SECONDS = 0.05
+# How soon a handle that is dropped while nothing else happens is released, in seconds. The pause
+# grows to the second figure while none is dropped.
+_SWEEP_SECONDS, _IDLE_SWEEP_SECONDS = 0.05, 0.25
 # How long later work waits for an engine that is slow to confirm a notice.
 _NOTICE_SECONDS = 2.0
 _NO_VIEW = ClusterView()
@@ -242,10 +243,13 @@ class Client:
         return InvalidArgumentError(f"{spec} is an unknown device. There are {listed}{more}.{hint}")
 
     def _sweep(self) -> None:
-        while not self._closing.wait(_SWEEP_SECONDS):
+        pause = _SWEEP_SECONDS
+        while not self._closing.wait(pause):
+            pause = min(2 * pause, _IDLE_SWEEP_SECONDS)
             for peer in self.peers():
                 if peer.dropped or peer.dropped_lanes:
                     peer.sweep()
+                    pause = _SWEEP_SECONDS
 
 
 #: The attribute under which an exception in a function keeps the failure that it stands for.

@@ -21,6 +21,9 @@ _log = logging.getLogger(__name__)
 
 #: How often a blocked thread looks at its cancel token and at pending signals, in seconds.
 WAIT_SLICE = 0.05
+# So that an idle process stays idle, a wait looks less often once it has lasted, or if it has no
+# token and is not on the main thread, which alone handles signals.
+_LONG_WAIT, _LONG_SLICE = 2.0, 0.25
 
 #: While this process is tracing, it gives the scope that times a wait.
 wait_tracer: Callable[[], AbstractContextManager[object]] | None = None
@@ -104,7 +107,7 @@ class Promise(Generic[T]):
 
     def _block(self, timeout: float) -> bool:
         token = current_token.get()
-        deadline = time.monotonic() + timeout
+        start = time.monotonic()
         with self._lock:
             if self.done:
                 return True
@@ -115,10 +118,11 @@ class Promise(Generic[T]):
         while not self.done:
             if token is not None:
                 token.check()
-            left = deadline - time.monotonic()
-            if left <= 0:
+            if (waited := time.monotonic() - start) >= timeout:
                 return False
-            if unsettled.acquire(True, min(left, WAIT_SLICE)):
+            alert = token is not None or threading.get_ident() == threading.main_thread().ident
+            seconds = WAIT_SLICE if alert and waited < _LONG_WAIT else _LONG_SLICE
+            if unsettled.acquire(True, min(timeout - waited, seconds)):
                 unsettled.release()
         return True
 

@@ -49,7 +49,7 @@ class OutageDetector:
     @property
     def wants_roll_call(self) -> bool:
         """Whether it is time to ask some callers for a sign of life."""
-        return self.now - self._heard > self._stall / 10
+        return self.now - self._heard > self._stall / 4
 
     def advance(self, now: float, callers: int) -> None:
         """Precedes every event. `callers` counts the workers and clients that are connected."""
