@@ -192,9 +192,16 @@ def test_a_cut_between_two_members_ends_their_collectives_and_only_delays_a_copy
             waiting = []
             for group, tasks in groups.items():
                 with om.executor_scope(om.Executor()):
-                    waiting += issue_reduction(tasks, 3, group)
-            for result in waiting:
-                assert loss_of(result.tolist) in (W0, W1)
+                    waiting += zip(tasks, issue_reduction(tasks, 3, group), strict=True)
+            for task, result in waiting:
+                if task in (W0, W1):
+                    assert loss_of(result.tolist) in (W0, W1)
+                else:  # It has all the parts, if they came before either end gave up.
+                    with contextlib.suppress(om.errors.UnavailableError):
+                        assert result.tolist() == [3, 3]
+            for group, third in zip(groups, (W2, "/job:localhost"), strict=True):
+                with om.executor_scope(om.Executor()):
+                    assert loss_of(issue_reduction([third], 3, group)[0].tolist) in (W0, W1)
             reduce_once([W0, W2])
             reduce_once([W1, W2])
         assert copy.item() == 1
