@@ -17,7 +17,7 @@ CORE_TESTS := $(addprefix tests/runtime/,devices collectives/control/test_servic
 	$(addprefix tests/client/,session/test_errors.py session/test_missing_devices.py \
 		tensor/test_autograd.py tensor/test_kernels.py tensor/test_placement.py \
 		tensor/test_tensors.py functions/test_functions.py state \
-		collectives/test_collective_inputs.py collectives/test_reducer.py \
+		collectives/test_collective_inputs.py collectives/test_reducer.py distributed \
 		training/replica/exact/test_models.py training/replica/test_rollback.py \
 		training/data training/strategies/test_mirrored.py checkpoint)
 PROTOS := $(wildcard protos/opmesh_protos/v1/*.proto)

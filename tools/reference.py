@@ -46,6 +46,7 @@ _TOPICS = (
     ),
     ("Executors", "executors.md", "Executor executor_scope async_wait CancellationManager"),
     ("Collectives", "collectives.md", "all_reduce collective"),
+    ("torch.distributed", "spmd.md", "spmd"),
     (
         "Strategies",
         "training.md",

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from opmesh._cluster.server_def import set_server_def as set_server_def
     from opmesh._cluster.server_def import update_server_def as update_server_def
     from opmesh._collectives.reducer import all_reduce as all_reduce
+    from opmesh._distributed.spmd import spmd as spmd
     from opmesh._functions.callback import py_function as py_function
     from opmesh._functions.function import CancellationManager as CancellationManager
     from opmesh._functions.function import function as function
@@ -101,6 +102,7 @@ _NAMES = {
     "opmesh._cluster.resolver": ("ClusterResolver",),
     "opmesh._cluster.server_def": ("get_server_def", "set_server_def", "update_server_def"),
     "opmesh._collectives.reducer": ("all_reduce",),
+    "opmesh._distributed.spmd": ("spmd",),
     "opmesh._session.executor": ("Executor",),
     "opmesh._session.ambient": ("async_wait", "executor_scope"),
     "opmesh._training.data.datasets": ("MultiDeviceIterator", "replicate_dataset"),

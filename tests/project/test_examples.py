@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -36,6 +38,13 @@ def test_the_split_model_learns(services):
     output = run_on(services, "examples/split_model.py")
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+),", output).groups())
     assert last < first / 10
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_pytorchs_own_parallelism_matches_one_process(services, kind):
+    output = run_on(services, f"examples/{kind}_parallel.py")
+    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+),", output).groups())
+    assert last < first / 2
 
 
 def test_the_actors_keep_their_state_and_find_the_best_arm(services):

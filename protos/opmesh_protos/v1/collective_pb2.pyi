@@ -72,6 +72,7 @@ class CollectiveSpec(google.protobuf.message.Message):
     ERA_FIELD_NUMBER: builtins.int
     ORDERING_TOKEN_FIELD_NUMBER: builtins.int
     INCARNATIONS_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     kind: global___CollectiveSpec.Kind.ValueType
     group_size: builtins.int
     """From 1 to 1,048,576."""
@@ -97,6 +98,10 @@ class CollectiveSpec(google.protobuf.message.Message):
     """The era in which it was issued."""
     ordering_token: builtins.int
     """If not zero, collectives with this number start on their device in the order of their arrival."""
+    label: builtins.str
+    """What errors call it, if it is part of something else, such as "barrier". Members must agree.
+    It has at most 200 characters.
+    """
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
         """The default is 300 seconds."""
@@ -130,9 +135,10 @@ class CollectiveSpec(google.protobuf.message.Message):
         era: builtins.int = ...,
         ordering_token: builtins.int = ...,
         incarnations: collections.abc.Iterable[builtins.int] | None = ...,
+        label: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "era", b"era", "group_key", b"group_key", "group_size", b"group_size", "implementation", b"implementation", "incarnations", b"incarnations", "instance_key", b"instance_key", "is_source", b"is_source", "kind", b"kind", "no_timeout", b"no_timeout", "op", b"op", "ordering_token", b"ordering_token", "private_keys", b"private_keys", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "era", b"era", "group_key", b"group_key", "group_size", b"group_size", "implementation", b"implementation", "incarnations", b"incarnations", "instance_key", b"instance_key", "is_source", b"is_source", "kind", b"kind", "label", b"label", "no_timeout", b"no_timeout", "op", b"op", "ordering_token", b"ordering_token", "private_keys", b"private_keys", "timeout", b"timeout"]) -> None: ...
 
 global___CollectiveSpec = CollectiveSpec
 
@@ -352,9 +358,11 @@ class Proposal(google.protobuf.message.Message):
     OP_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     kind: global___CollectiveSpec.Kind.ValueType
     op: builtins.str
     dtype: builtins.str
+    label: builtins.str
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -364,8 +372,9 @@ class Proposal(google.protobuf.message.Message):
         op: builtins.str = ...,
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
+        label: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "kind", b"kind", "op", b"op", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "kind", b"kind", "label", b"label", "op", b"op", "shape", b"shape"]) -> None: ...
 
 global___Proposal = Proposal
 

@@ -13,6 +13,7 @@ _KINDS: dict[int, str] = {
     number: name.removeprefix("KIND_").lower() for name, number in CollectiveSpec.Kind.items()
 }
 _MAX_LISTED = 8
+MAX_LABEL = 200
 ONE_THREAD_ADVICE = (
     "A thread that makes several members' calls must have streaming on, and should place all their "
     "inputs before the first call."
@@ -33,7 +34,9 @@ def instance_name(kind: int, group_key: int, instance_key: int, private_keys: bo
 
 
 def spec_name(spec: CollectiveSpec) -> str:
-    return instance_name(spec.kind, spec.group_key, spec.instance_key, spec.private_keys)
+    return spec.label[:MAX_LABEL] or instance_name(
+        spec.kind, spec.group_key, spec.instance_key, spec.private_keys
+    )
 
 
 def listing(names: Sequence[str]) -> str:

@@ -132,6 +132,7 @@ def _run_with_peers(
         op=op_of(spec) if reduces(spec) else "",
         dtype=dtype_name(tensor.dtype),
         shape=tensor.shape,
+        label=spec.label,
     )
 
     def contribution(response: CollectiveAnswer) -> Contribution:
@@ -210,7 +211,7 @@ class _OnFastPath:
         key, kind = spec.instance_key, spec.kind
         if path is None or key in formed.failed_keys or call.gpu or spec.implementation == "ring":
             return None
-        signature = repr((formed.id, key, kind, spec.op, tensor.dtype, tuple(tensor.shape)))
+        signature = repr((formed.id, key, kind, spec.op, spec.label, tensor.dtype, *tensor.shape))
         is_source = spec.is_source if kind == CollectiveSpec.KIND_BROADCAST else None
         try:
             return path.exchange(signature.encode(), self._op.buffer, is_source, self)

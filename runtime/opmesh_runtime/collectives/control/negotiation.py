@@ -237,4 +237,6 @@ def announce_failure(
     call: MemberCall, formed: FormedGroup, error: common_pb2.Error, precaution: bool = False
 ) -> None:
     """Has the instance fail for the other members, whenever they come."""
-    AgreementRequest(call, formed, Proposal(kind=call.spec.kind), error, precaution)
+    AgreementRequest(
+        call, formed, Proposal(kind=call.spec.kind, label=call.spec.label), error, precaution
+    )

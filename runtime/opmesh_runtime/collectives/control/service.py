@@ -57,6 +57,8 @@ class Collectives:
     ) -> None:
         self._process = LocalProcess(endpoint, directory, make_backend, devices)
         self._caller, self._namespace = caller, Namespace(caller, self._process)
+        #: Where its groups form.
+        self.rendezvous = self._process.rendezvous
         self._metrics = metrics
         self._queues = OrderingQueues()
         self._calls: set[MemberCall] = set()  # It has no lock, since each access is atomic.

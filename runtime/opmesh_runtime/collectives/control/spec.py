@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
-from opmesh_runtime.base.collective_errors import spec_name
+from opmesh_runtime.base.collective_errors import MAX_LABEL, spec_name
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.base.limits import MAX_GROUP_SIZE
 
@@ -64,6 +64,8 @@ def validate(spec: CollectiveSpec, device: str) -> None:
             f"the unknown implementation {spec.implementation[:40]!r}. "
             f"Use one of {', '.join(IMPLEMENTATIONS)}."
         )
+    elif len(spec.label) > MAX_LABEL:
+        problem = f"a label of {len(spec.label):,} characters. The most is {MAX_LABEL}."
     elif timeout_of(spec) < 0:
         problem = f"a negative timeout, {timeout_of(spec):g} s. For no limit, give math.inf."
     elif spec.kind == CollectiveSpec.KIND_BROADCAST and spec.group_size == 1 and not spec.is_source:

@@ -249,8 +249,8 @@ def _failure(tickets: list[int], error: common_pb2.Error) -> AgreementResponse:
 
 
 def _name(instance: _Instance) -> str:
-    kind = instance.announced[min(instance.announced)].proposal.kind
-    return instance_name(kind, instance.group.key, instance.key, instance.group.private_keys)
+    first, group = instance.announced[min(instance.announced)].proposal, instance.group
+    return first.label or instance_name(first.kind, group.key, instance.key, group.private_keys)
 
 
 def _timed_out(instance: _Instance, seconds: float) -> OpmeshError:
@@ -279,7 +279,8 @@ def _wrong_sources(instance: _Instance, ranks: list[int]) -> OpmeshError:
 
 
 def _describe(proposal: Proposal) -> str:
-    kind, op = kind_name(proposal.kind), proposal.op and f"op={proposal.op}, "
+    kind = f"{proposal.label} " if proposal.label else kind_name(proposal.kind)
+    op = proposal.op and f"op={proposal.op}, "
     return f"{kind}({op}dtype={proposal.dtype}, shape={list(proposal.shape)})"
 
 

@@ -90,7 +90,7 @@ class _GroupRecord:
 
     @property
     def devices(self) -> list[str]:
-        return sorted((device for device, _ in self.joined), key=_numerically)
+        return sorted((device for device, _ in self.joined), key=numerically)
 
 
 class Formation:
@@ -304,9 +304,9 @@ def _member_id(request: JoinRequest) -> _MemberId:
 def _device_order(member: GroupMember) -> tuple[list[str], int, list[str]]:
     # Each process's members are adjacent, so one set of processes always has the same leader.
     endpoint = member.endpoint
-    return _numerically(endpoint.task), endpoint.incarnation, _numerically(member.device)
+    return numerically(endpoint.task), endpoint.incarnation, numerically(member.device)
 
 
-def _numerically(name: str) -> list[str]:
+def numerically(name: str) -> list[str]:
     """A sort key that puts "task:2" before "task:10"."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+|/)", name)]

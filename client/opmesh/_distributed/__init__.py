@@ -1,0 +1,1 @@
+"""`torch.distributed` over opmesh's collectives, and `om.spmd`."""

@@ -1,0 +1,59 @@
+"""The private parts of `torch.distributed`, and the names that differ between its releases."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+C = TypeVar("C", bound=type)
+
+# What PyTorch 2.9 calls these methods of a process group.
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+def with_older_names(group: C) -> C:
+    """Lets every supported release find the methods of a subclass of `ProcessGroup`."""
+    for name, older in _OLDER_NAMES.items():
+        setattr(group, older, vars(group)[name])
+    return group
+
+
+def factor_of(op: Any) -> float | Tensor:
+    """What a `PREMUL_SUM` multiplies by."""
+    factor: float | Tensor = op.__getstate__()[1]
+    return factor
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The result of a functional collective as a plain tensor, and any other tensor as it is."""
+    functional = sys.modules.get("torch.distributed._functional_collectives")
+    if functional is not None and isinstance(tensor, functional.AsyncCollectiveTensor):
+        tensor = tensor.wait()
+    return tensor
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether its class has a `__torch_dispatch__`, and so may hold no values of its own."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def clear_dtensor_caches() -> None:
+    """They hold device meshes, and take a later one of the same shape for the same.
+
+    Some belong to the calling thread.
+    """
+    if (package := sys.modules.get("torch.distributed.tensor")) is None:
+        return
+    package.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    package._redistribute._gen_transform_infos.cache_clear()
+    # PyTorch 2.9 has no native cache.
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
