@@ -29,6 +29,7 @@ from opmesh_runtime.collectives.backends.store import CommunicatorStore
 from opmesh_runtime.collectives.control.rendezvous import GroupsClient
 from opmesh_runtime.compat import distributed
 from opmesh_runtime.engine.invocation import users_code
+from opmesh_runtime.tensors.trees import tree_leaves, tree_map
 
 #: As with Gloo. Ranks often wait that long for one that evaluates or downloads.
 TIMEOUT = timedelta(minutes=30)
@@ -53,7 +54,7 @@ def run_rank(
     with one_thread, _as_present(rank), _initialized(rank, body.client.context.namespace):
         try:
             with on_cancel(current_token.get(), rank.token.cancel), torch.set_grad_enabled(grad):
-                result = users_code(function, args, {})
+                result = _awaited(users_code(function, args, {}))
                 return result, rank.drain()
         except RuntimeError as exception:
             # DDP's native code raises an operation's failure as text.
@@ -71,6 +72,13 @@ def note_returned(world: int, returned: Mapping[int, Counts]) -> bool:
         return False
     rank.on_returned(returned)
     return True
+
+
+def _awaited(result: Any) -> Any:
+    """A functional collective's result cannot be sent, and tensor parallel modules return them."""
+    if all(distributed.awaited(leaf) is leaf for leaf in tree_leaves(result)):
+        return result
+    return tree_map(distributed.awaited, result)
 
 
 @contextlib.contextmanager

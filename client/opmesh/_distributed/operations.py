@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opmesh_runtime.base.errors import InvalidArgumentError
 
-_BITWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+BITWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "band": torch.bitwise_and,
     "bor": torch.bitwise_or,
     "bxor": torch.bitwise_xor,
@@ -63,8 +63,8 @@ def all_reduce(ranks: Exchange, tensors: Sequence[Tensor], op: Op, root: int | N
         totals: Sequence[Tensor] = [_sum_sparse(ranks, tensors[0], op)]
     else:
         flat = op.prepare(tensors[0] if len(tensors) == 1 else _joined(tensors))
-        if op.name in _BITWISE:
-            total = functools.reduce(_BITWISE[op.name], ranks.all_gather(flat))
+        if op.name in BITWISE:
+            total = functools.reduce(BITWISE[op.name], ranks.all_gather(flat))
         else:
             total = ranks.all_reduce(flat, op.name)
         totals = total.view(-1).split([tensor.numel() for tensor in tensors])
@@ -135,8 +135,8 @@ def all_to_all(ranks: Exchange, outputs: Sequence[Tensor], inputs: Sequence[Tens
 
 
 def _reduce_scatter(ranks: Exchange, stack: Tensor, op: Op) -> Tensor:
-    if op.name in _BITWISE:
-        return functools.reduce(_BITWISE[op.name], ranks.all_to_all(stack))
+    if op.name in BITWISE:
+        return functools.reduce(BITWISE[op.name], ranks.all_to_all(stack).unbind())
     return ranks.reduce_scatter(op.prepare(stack), op.name)
 
 

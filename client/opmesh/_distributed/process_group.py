@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -33,6 +35,8 @@ _OPS = {
     dist.ReduceOp.BOR: "bor",
     dist.ReduceOp.BXOR: "bxor",
 }
+# A label lists at most this many sizes.
+_MAX_SIZES = 8
 Tensors = Sequence[Tensor]
 
 
@@ -75,14 +79,15 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = _alike(tensors, sparse=True)
         perform = functools.partial(operations.all_reduce, tensors=tensors, op=_op(opts))
-        return self._issue("all_reduce", perform, tensors, opts)
+        return self._issue(f"all_reduce{_op_words(opts, tensors)}", perform, tensors, opts)
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
         tensors, root = _alike(tensors), self._root(opts)
         perform = functools.partial(operations.all_reduce, tensors=tensors, op=_op(opts), root=root)
-        return self._issue(f"reduce to rank {self._members[root]}", perform, tensors, opts)
+        label = f"reduce{_op_words(opts, tensors)} to rank {self._members[root]}"
+        return self._issue(label, perform, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         (tensor,), root = _alike(tensors), self._root(opts)
@@ -97,7 +102,7 @@ class ProcessGroup(dist.ProcessGroup):
         tensor, *outputs = _alike([*inputs, *self._one_each(outputs[0])])
         _check_sizes("all_gather", [outputs[self.rank()]], [tensor])
         perform = functools.partial(operations.all_gather, outputs=outputs, tensor=tensor)
-        return self._issue("all_gather", perform, outputs, opts)
+        return self._issue(f"all_gather{_size_words(outputs)}", perform, outputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -120,6 +125,7 @@ class ProcessGroup(dist.ProcessGroup):
         root = self._root(opts)
         given = self._one_each(inputs[0]) if root == self.rank() else []
         output, *inputs = _alike([*outputs, *given])
+        _check_sizes("scatter", inputs, [output] * len(inputs))
         perform = functools.partial(operations.scatter, output=output, inputs=inputs, root=root)
         return self._issue(f"scatter from rank {self._members[root]}", perform, [output], opts)
 
@@ -129,7 +135,8 @@ class ProcessGroup(dist.ProcessGroup):
         perform = functools.partial(
             operations.reduce_scatter, output=output, inputs=inputs, op=_op(opts)
         )
-        return self._issue("reduce_scatter", perform, [output], opts)
+        label = f"reduce_scatter{_size_words(inputs)}{_op_words(opts, inputs)}"
+        return self._issue(label, perform, [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -140,7 +147,7 @@ class ProcessGroup(dist.ProcessGroup):
         perform = functools.partial(
             operations.reduce_scatter_single, outputs=outputs, inputs=inputs, op=_op(opts)
         )
-        return self._issue("reduce_scatter", perform, outputs, opts)
+        return self._issue(f"reduce_scatter{_op_words(opts, inputs)}", perform, outputs, opts)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         outputs, inputs = _alike_pairs(self._one_each(outputs), self._one_each(inputs))
@@ -161,7 +168,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._issue("all_to_all", perform, [output], opts)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
-        return self._transfer(tensors, self.rank(), dst, tag)
+        return self._transfer(list(map(distributed.as_sent, tensors)), self.rank(), dst, tag)
 
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
         return self._transfer(tensors, src, self.rank(), tag)
@@ -173,6 +180,7 @@ class ProcessGroup(dist.ProcessGroup):
         if src == dst or not (0 <= src < self.size() and 0 <= dst < self.size()):
             raise ValueError(f"In a group of {self.size()}, rank {src} cannot send to rank {dst}.")
         (tensor,), pair = _alike(tensors), (self._members[src], self._members[dst])
+        tag = operator.index(tag)  # Its `repr` makes the keys, and NumPy's integers have their own.
         label = f"a send from rank {pair[0]} to rank {pair[1]}" + f" with tag {tag}" * bool(tag)
         perform = functools.partial(operations.send, tensor=tensor, sender=0)
         channel = self._own.channel((self._channel.name, tag), pair)
@@ -199,7 +207,7 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def _root(self, opts: Any) -> int:
-        root: int = 0 if opts is None else opts.rootRank
+        root = 0 if opts is None else operator.index(getattr(opts, "rootRank", opts))
         if not 0 <= root < self.size():
             raise ValueError(f"A group of {self.size()} has no rank {root}.")
         return root
@@ -227,6 +235,22 @@ def _op(opts: Any) -> Op:
     op = getattr(opts, "reduceOp", opts)
     kind = getattr(op, "op", op)
     return Op(_OPS[kind], distributed.factor_of(op) if kind == dist.ReduceOp.PREMUL_SUM else None)
+
+
+def _op_words(opts: Any, tensors: Tensors) -> str:
+    """For a label: an op that each rank applies itself, so that no collective compares it."""
+    name = _op(opts).name
+    return f" with op {name}" if name in operations.BITWISE or tensors[0].is_sparse else ""
+
+
+def _size_words(pieces: Tensors) -> str:
+    """For a label: uneven sizes, which their padding hides from the collective."""
+    sizes = [piece.numel() for piece in pieces]
+    if len(set(sizes)) == 1:
+        return ""
+    if len(sizes) <= _MAX_SIZES:
+        return f" of sizes {sizes}"
+    return f" of uneven sizes with the checksum {zlib.crc32(repr(sizes).encode()):08x}"
 
 
 def _alike(given: Tensor | Tensors, sparse: bool = False) -> list[Tensor]:

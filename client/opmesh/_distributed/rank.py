@@ -19,8 +19,9 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.collective_errors import ONE_THREAD_ADVICE, without_advice
 from opmesh_runtime.base.device_spec import short_task
-from opmesh_runtime.base.errors import InvalidArgumentError, OpmeshError
+from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.promise import CancelToken, Promise, current_token, on_cancel, resolved
+from opmesh_runtime.collectives.control.backend import default_stream
 from opmesh_runtime.collectives.control.service import Collectives
 from opmesh_runtime.collectives.protocol.formation import numerically
 from opmesh_runtime.compat.dispatch import no_autocast, no_dispatch, no_torch_function
@@ -53,6 +54,10 @@ class Operation(NamedTuple):
     #: Fails it.
     token: CancelToken
 
+    @property
+    def aborted(self) -> bool:
+        return isinstance(self.token.error, AbortedError)
+
 
 class Rank:
     """This process's part in a world. Any thread may use it."""
@@ -65,7 +70,7 @@ class Rank:
         #: Fails all its operations.
         self.token = CancelToken()
         # These have no lock, since each access is atomic.
-        #: The failures of its operations, and whether each has been shown to the program.
+        #: The failures of its operations, and whether the program knows of each.
         self.failures: dict[OpmeshError, bool] = {}
         #: What the ranks that have returned had issued.
         self.returned: dict[int, Counts] = {}
@@ -142,7 +147,7 @@ class Channel:
         if waited_for and earlier.done:
             run()
         else:
-            earlier.on_done(lambda _: threads.spawn(run, "opmesh-distributed"))
+            earlier.on_done(lambda _: threads.spawn(run, "opmesh-distributed", may_wait=True))
         return done
 
     def check_running(self) -> None:
@@ -172,6 +177,7 @@ class Channel:
                 no_torch_function(),
                 no_autocast(),
                 torch.no_grad(),
+                default_stream(rank.device.torch_device),
                 on_cancel(rank.token, operation.token.cancel),
             ):
                 exchange.perform()
@@ -183,7 +189,7 @@ class Channel:
             current_token.reset(outer)
             self._running = None
             if error is not None:
-                rank.failures[error] = False
+                rank.failures[error] = operation.aborted
             # First, since a future's callback may wait for the next operation.
             ended.resolve(None)
         if error is None:
@@ -249,7 +255,10 @@ class _ChannelExchange:
         if not channel.formed:  # So that the loss of one ends the wait for the group.
             spec.devices.extend(rank.world.devices[member] for member in channel.members)
             spec.incarnations.extend(rank.world.incarnations[member] for member in channel.members)
-        operation.token.check()
+        rank.token.check()
+        # An aborted one goes on to fail in the collective, which tells the other ranks.
+        if self.size == 1 or not operation.aborted:
+            operation.token.check()
         result = rank.collectives.run(rank.device.name, spec, input)
         channel.formed = True
         return result

@@ -61,8 +61,12 @@ class Work(dist.Work):
             self._raise_any_failure()
             return self._results
 
+        def finish(_: object) -> None:
+            with default_stream(device):  # The future records its event on the current stream.
+                ended.set_result(self._results)
+
         future = ended.then(outcome)
-        self.done.on_done(lambda _: ended.set_result(self._results))
+        self.done.on_done(finish)
         return future
 
     def _raise_any_failure(self) -> None:

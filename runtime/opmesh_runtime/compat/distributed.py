@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 C = TypeVar("C", bound=type)
 
+_SCHEDULES = "torch.distributed.pipelining.schedules"
 # What PyTorch 2.9 calls these methods of a process group.
 _OLDER_NAMES = {
     "all_gather_single": "_allgather_base",
@@ -33,11 +35,21 @@ def factor_of(op: Any) -> float | Tensor:
     return factor
 
 
-def awaited(tensor: Tensor) -> Tensor:
-    """The result of a functional collective as a plain tensor, and any other tensor as it is."""
+def awaited(value: Any) -> Any:
+    """The result of a functional collective as a plain tensor, and anything else as it is."""
     functional = sys.modules.get("torch.distributed._functional_collectives")
-    if functional is not None and isinstance(tensor, functional.AsyncCollectiveTensor):
-        tensor = tensor.wait()
+    if functional is not None and isinstance(value, functional.AsyncCollectiveTensor):
+        return value.wait()
+    return value
+
+
+def as_sent(tensor: Tensor) -> Tensor:
+    """PyTorch 2.9's pipeline stages greet each other with an int64, and receive it as a float32."""
+    if tensor.dim() == 0 and tensor.dtype is torch.int64 and torch.__version__ < "2.13":
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if module == _SCHEDULES and function.startswith("_initialize_stage"):
+                return tensor.float()
     return tensor
 
 
@@ -51,9 +63,15 @@ def clear_dtensor_caches() -> None:
 
     Some belong to the calling thread.
     """
+    if (meshes := sys.modules.get("torch.distributed.device_mesh")) is not None:
+        meshes._mesh_resources.__init__()  # PyTorch 2.9 keeps sliced and flattened meshes there.
     if (package := sys.modules.get("torch.distributed.tensor")) is None:
         return
     package.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     package._redistribute._gen_transform_infos.cache_clear()
-    # PyTorch 2.9 has no native cache.
+    package._collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+    # Making one takes a broadcast, so a rank that kept its own would leave a new rank waiting.
+    package._random._rng_tracker = None
+    # PyTorch 2.9 has neither of these.
+    getattr(package._redistribute, "clear_redistribute_planner_cache", lambda: None)()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()

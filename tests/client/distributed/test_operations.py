@@ -5,6 +5,7 @@ import functools
 import random
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,6 +71,8 @@ def test_copies(spmd):
 
         dist.broadcast(got := own.clone(), 2)
         assert_close(got, each[2])
+        dist.group.WORLD.broadcast(got := own.clone(), 1).wait()
+        assert_close(got, each[1])
         dist.all_gather(got := empty(), own)
         assert_close(got, each)
         dist.all_gather(got := [of(9, r) for r in range(3)], of(rank, rank))
@@ -128,13 +131,20 @@ def test_unusual_tensors(spmd):
     assert spmd(check) == [([6], 3, [9, 9])] * 3
 
 
+def test_the_result_of_a_functional_collective_can_be_returned(spmd):
+    def run():
+        return {"total": functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)}
+
+    assert_close(spmd(run), [{"total": torch.full((2,), 3.0)}] * 3)
+
+
 def test_sends_meet_by_their_tags_and_in_order(spmd):
     def ring():
         rank = dist.get_rank()
         after, before = (rank + 1) % 3, (rank - 1) % 3
         got = [torch.zeros(2) for _ in range(4)]
         sends = [dist.isend(torch.full((2,), 10.0 * rank + i), after, tag=i % 2) for i in range(3)]
-        for place, tag in enumerate([1, 0, 0]):
+        for place, tag in enumerate(np.array([1, 0, 0])):
             dist.recv(got[place], before, tag=tag)
         both = [
             dist.P2POp(dist.irecv, got[3], after),

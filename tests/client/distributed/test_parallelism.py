@@ -1,6 +1,8 @@
 """PyTorch's own ways to spread a model, unchanged, against one process."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -11,12 +13,16 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, _random, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import opmesh as om
+from opmesh_runtime.compat.distributed import clear_dtensor_caches
 from tests.support import W0, W1, W2
+
+# PyTorch 2.9 clips sharded gradients a little differently from whole ones, with Gloo too.
+CLIP = torch.__version__ >= "2.13"
 
 
 def problem():
@@ -25,7 +31,7 @@ def problem():
     return nn.Sequential(*layers).double(), torch.randn(24, 5).double(), torch.randn(24, 2).double()
 
 
-def train(model, x, y, clip=True):
+def train(model, x, y, clip=CLIP):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     for _ in range(3):
         optimizer.zero_grad()
@@ -97,6 +103,23 @@ def test_tensor_parallelism_again_with_the_ranks_on_other_workers(cluster):
     expected = train(copy.deepcopy(model), x, y, clip=False)
     for devices in ([W0, W1], [W1, W0], [W2, W1]):
         assert_alike(om.spmd(run, model, x, y, devices=devices), expected)
+
+
+def test_nothing_holds_the_meshes_of_an_earlier_call(fresh):
+    def use():
+        mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("a", "b"))
+        tensor = distribute_tensor(torch.ones(2, 2), mesh, [Shard(0), Shard(0)])
+        (tensor + tensor.redistribute(mesh, [Replicate(), Shard(1)])).full_tensor()
+        return weakref.ref(mesh), weakref.ref(mesh._flatten())
+
+    def run():
+        meshes = use()
+        _random._rng_tracker = object()  # Only a GPU gets a real one.
+        clear_dtensor_caches()
+        gc.collect()
+        return [mesh() is None for mesh in meshes], _random._rng_tracker is None
+
+    assert om.spmd(run) == [([True, True], True)]
 
 
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])

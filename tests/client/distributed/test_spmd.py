@@ -67,6 +67,8 @@ def test_bad_arguments_are_refused(fresh):
         om.spmd(total, devices=[CPU1, CPU2])
     with pytest.raises(ValueError, match="needs a tensor of 2 values"):
         om.spmd(lambda: dist.all_gather([torch.ones(3)], torch.ones(2)))
+    with pytest.raises(ValueError, match="needs a tensor of 2 values"):
+        om.spmd(lambda: dist.scatter(torch.ones(2), [torch.ones(3)], 0))
 
 
 @pytest.mark.parametrize("wait", [total, dist.barrier, lambda: dist.recv(torch.ones(1), 2)])
@@ -94,8 +96,20 @@ def test_the_exception_of_one_rank_ends_the_others_and_is_raised(cluster, wait):
             lambda r: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1] * 3, [3, 0, 0]),
             "rank 0 of the group sends 3 values to its rank 0, which expects 1",
         ),
+        (
+            lambda r: dist.all_reduce(
+                torch.tensor(1), dist.ReduceOp.BOR if r else dist.ReduceOp.BAND
+            ),
+            "with op band .* with op bor",
+        ),
+        (
+            lambda r: dist.all_gather(
+                [torch.ones(n) for n in (1 + r // 2, 3, 3)], torch.ones(3 if r else 1)
+            ),
+            r"sizes \[1, 3, 3\] .* sizes \[2, 3, 3\]",
+        ),
     ],
-    ids=["shape", "kind", "source", "splits"],
+    ids=["shape", "kind", "source", "splits", "bitwise op", "uneven sizes"],
 )
 def test_a_mismatch_is_named_on_every_rank_and_the_group_goes_on(cluster, call, words):
     def run():
@@ -155,6 +169,23 @@ def test_a_wait_can_be_aborted(cluster):
             threading.Timer(0.1, group.abort).start()
             with pytest.raises(errors.AbortedError):
                 dist.recv(torch.ones(1), 0, group)
+        return total()
+
+    assert om.spmd(run, devices=[W0, W1]) == [2, 2]
+
+
+@pytest.mark.parametrize("formed", [False, True])
+def test_no_rank_waits_for_one_that_has_aborted_the_group(cluster, formed):
+    def run():
+        group = dist.new_group(timeout=datetime.timedelta(seconds=20))
+        if formed:
+            dist.barrier(group)
+        if dist.get_rank():
+            group.abort()
+            dist.all_reduce(torch.ones(1), group=group, async_op=True)  # Nobody need wait for it.
+        else:
+            with pytest.raises(errors.CancelledError, match=r"cancelled on rank 1 \("):
+                dist.all_reduce(torch.ones(1), group=group)
         return total()
 
     assert om.spmd(run, devices=[W0, W1]) == [2, 2]
