@@ -17,7 +17,7 @@ from opmesh._collectives.members import make_spec
 from opmesh._distributed.operations import Exchange
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base import error_codec, threads
-from opmesh_runtime.base.collective_errors import ONE_THREAD_ADVICE, without_advice
+from opmesh_runtime.base.collective_errors import ONE_THREAD_ADVICE, REISSUE_ADVICE, without_advice
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import AbortedError, InvalidArgumentError, OpmeshError
 from opmesh_runtime.base.promise import CancelToken, Promise, current_token, on_cancel, resolved
@@ -113,7 +113,7 @@ class Rank:
 
         message = error_codec.to_proto(error)
         text = without_advice(message.message).replace(f" {ONE_THREAD_ADVICE}", "")
-        message.message = _TASK.sub(rank_of, text)
+        message.message = _TASK.sub(rank_of, text.replace(f" {REISSUE_ADVICE}", ""))
         return error_codec.from_proto(message)
 
 

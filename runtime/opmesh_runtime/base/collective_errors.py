@@ -18,6 +18,7 @@ ONE_THREAD_ADVICE = (
     "A thread that makes several members' calls must have streaming on, and should place all their "
     "inputs before the first call."
 )
+REISSUE_ADVICE = "The group still works: issue it again on every member."
 _CONTINUE_ADVICE = "Go on with the devices that are up."
 _RESET_ADVICE = "To use a broken group's key again, call om.collective.reset()."
 

@@ -12,7 +12,13 @@ from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, CollectiveSpec, Withdrawal
 from opmesh_protos.v1.report_pb2 import WaitReport
 from opmesh_runtime.base import clock, error_codec
-from opmesh_runtime.base.collective_errors import cut_off, member_lost, spec_name, timed_out
+from opmesh_runtime.base.collective_errors import (
+    REISSUE_ADVICE,
+    cut_off,
+    member_lost,
+    spec_name,
+    timed_out,
+)
 from opmesh_runtime.base.errors import CancelledError, OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, check_cancelled, current_token
 from opmesh_runtime.collectives.control.backend import Gpu
@@ -174,8 +180,7 @@ class MemberCall:
         if isinstance(reason, UnavailableError):
             return error_codec.to_proto(reason)
         cancelled = CancelledError(
-            f"{self.name} was cancelled on {self.device} before any data moved. "
-            "The group still works: issue it again on every member."
+            f"{self.name} was cancelled on {self.device} before any data moved. {REISSUE_ADVICE}"
         )
         return error_codec.to_proto(cancelled)
 
