@@ -40,6 +40,7 @@ def test_the_split_model_learns(services):
     assert last < first / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_pytorchs_own_parallelism_matches_one_process(services, kind):
     output = run_on(services, f"examples/{kind}_parallel.py")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from traceback import walk_stack
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +16,7 @@ from opmesh_protos.v1 import common_pb2, worker_pb2
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.errors import CancelledError, InternalError, OpmeshError
 from opmesh_runtime.base.promise import WAIT_SLICE, CancelToken, Promise, after_all, current_token
+from opmesh_runtime.compat.imports import is_being_imported
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.engine import tracing
 from opmesh_runtime.engine.failures import Skipped
@@ -189,6 +192,12 @@ class Invocation:
         thread = self._thread_in_body
         return thread is not None and _in_users_code(threads.frame_of(thread))
 
+    def is_importing(self) -> bool:
+        """Whether its body is importing a package, which nothing interrupts."""
+        thread = self._thread_in_body
+        frame = None if thread is None else threads.frame_of(thread)
+        return frame is not None and any(_imports_a_package(f) for f, _ in walk_stack(frame))
+
     def raise_in_body(self, exception: type[BaseException]) -> bool:
         """Raises it in the user's code, if that is running. C code sees it only when it returns."""
         thread = self._thread_in_body
@@ -235,7 +244,15 @@ def _in_users_code(frame: FrameType | None) -> bool:
             frame = frame.f_back and frame.f_back.f_back
             continue
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in ("opmesh", "opmesh_runtime"):
+        if package in ("opmesh", "opmesh_runtime") or _imports_a_package(frame):
             return False
         frame = frame.f_back
     return False
+
+
+def _imports_a_package(frame: FrameType) -> bool:
+    """If that were cut short, the package would stay half loaded for every later call."""
+    if frame.f_code.co_name != "<module>" or not frame.f_globals.get("__package__"):
+        return False
+    module = sys.modules.get(frame.f_globals["__name__"])
+    return module is not None and is_being_imported(module)

@@ -1,7 +1,9 @@
 """Cancelling, timeouts and Ctrl-C."""
 
+import importlib
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import opmesh as om
-from tests.support import HOST, eventually
+from tests.support import HOST, W0, eventually
 
 Cancelled = om.errors.CancelledError
 
@@ -220,3 +222,33 @@ def test_an_unread_cancellation_ends_with_its_context(fresh):
     om.reset()
     om.async_wait()
     assert om.function(lambda: 1)() == 1
+
+
+def test_a_cancellation_lets_the_import_of_a_package_finish(cluster, tmp_path):
+    package = tmp_path / "slow_package"
+    package.mkdir()
+    (package / "part.py").write_text("value = 7\n")
+    (package / "__init__.py").write_text(
+        "import pathlib, time\n"
+        "import slow_package.part\n"
+        "here = pathlib.Path(__file__).parent\n"
+        "(here / 'begun').touch()\n"
+        "while not (here / 'go').exists():\n"
+        "    time.sleep(0.01)\n"
+        "value = part.value\n"
+    )
+
+    @om.function
+    def load():
+        sys.path.insert(0, str(tmp_path))
+        return importlib.import_module("slow_package").value
+
+    with om.device(W0):
+        future = load.submit()
+        eventually((package / "begun").exists)
+        assert future.cancel()
+        with pytest.raises(Cancelled):
+            future.result()
+        om.function(lambda: time.sleep(0.1))()
+        (package / "go").touch()
+        assert load() == 7

@@ -44,7 +44,7 @@ _WRITE_SECONDS = 1.0
 #: By controller and device. Each is kept alive by its client's `Ref`.
 _replicas: weakref.WeakValueDictionary[tuple[int, str], Replica] = weakref.WeakValueDictionary()
 
-# How long a step gets to unwind, and how long an optimizer gets to finish first, in seconds.
+# How long a step gets to unwind, and an optimizer or an import to finish first, in seconds.
 _GRACE_SECONDS, _UPDATE_SECONDS = 1.0, 10.0
 _LOOK_SECONDS = 0.05
 
@@ -309,7 +309,9 @@ class ActiveRun:
         """Waits for its thread to end it. False if that does not, and it is now over."""
         assert self._call is not None
         self.aborted, started = error, time.monotonic()
-        while self._is_updating() and time.monotonic() < started + _UPDATE_SECONDS:
+        while self._is_updating() or self._call.is_importing():
+            if time.monotonic() > started + _UPDATE_SECONDS:
+                break
             time.sleep(_LOOK_SECONDS)
         deadline, told = time.monotonic() + _GRACE_SECONDS, False
         while not self._over and time.monotonic() < deadline:
