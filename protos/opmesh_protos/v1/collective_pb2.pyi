@@ -8,9 +8,9 @@ collective in a group. The engine of rank 0 is the group's *leader*: each member
 instance to it, and it answers them all with one verdict. Data then moves through a
 *communicator*, which joins the members' processes and runs instances in the leader's order.
 
-A group with private keys and more than nine processes has a *tree*, with the leader at its root.
-Each process then announces to its parent, which passes on all of its branch's announcements as
-one. The list of members also comes down the tree.
+A group of more than nine processes has a *tree*, with the leader at its root, down which comes
+the list of members. If its keys are private, each process also announces to its parent, which
+passes on all of its branch's announcements as one.
 
 A context's collectives fall into *eras*, numbered from 0. A reset begins the next, in which
 every group forms anew. So what was issued before a reset never meets a fault's aftermath in
@@ -351,7 +351,7 @@ class Announcement(google.protobuf.message.Message):
     """
     @property
     def group(self) -> global___Group:
-        """Only its id, once an instance has been agreed. Until then the leader may not know of it."""
+        """Only its id, if the receiver is sure to know it, as once an instance has been agreed."""
 
     @property
     def proposal(self) -> global___Proposal: ...
@@ -489,8 +489,8 @@ class CollectiveAnswer(google.protobuf.message.Message):
     def error(self) -> opmesh_protos.v1.common_pb2.Error: ...
     @property
     def hubs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """If not empty, the data stays on GPUs. Each process, in rank order, combines its members on the
-        GPU of the rank that is named here, and those GPUs, which all differ, meet over NCCL.
+        """If not empty, the data stays on GPUs. Each process combines its members on the GPU of its rank
+        that is named here, or else of its first. Those GPUs, which all differ, meet over NCCL.
         """
 
     @property

@@ -82,10 +82,10 @@ class GroupsServicer(groups_pb2_grpc.GroupsServicer):
         _check_join(request)
         joined = self._groups.join(request)
         group = _await(joined, rpc, lambda: joined.fail(CancelledError("The RPC has ended.")))
-        place = self._tree_of(group).place(request.member.endpoint.incarnation)
-        if place is not None and place.ancestors:
+        source = self._tree_of(group).source(request.member.endpoint.incarnation)
+        if source is not None:
             group = head_of(group)
-            group.source.CopyFrom(place.ancestors[0])
+            group.source.CopyFrom(source)
         return pb.JoinResponse(group=group)
 
     def Leave(self, request: pb.LeaveRequest, rpc: ServicerContext) -> pb.LeaveResponse:

@@ -34,8 +34,6 @@ from opmesh_runtime.collectives.control.reduction import Reduction
 from opmesh_runtime.collectives.protocol import topology
 from opmesh_runtime.tensors.raw import huge_page_empty, memory_of
 
-#: Up to this many processes each have a socket to all the others.
-FEW = 8
 # Up to this size in all, each process gets every input, and combines them itself.
 _GATHERED_BYTES = 128 << 10
 # What is received before it is combined, while it is still in the processor's cache.
@@ -147,7 +145,7 @@ class SocketCollectives(abc.ABC):
     def _gather(self, data: memoryview, ends: Sequence[int]) -> None:
         """Each process has its own block of the data, and gets the others' in their places."""
         mesh, rank, size = self._mesh, self._rank, self._size
-        if size <= FEW:
+        if size <= topology.FEW:
             for other in self._others:
                 mesh.send(other, data[ends[rank] : ends[rank + 1]])
             mesh.receive({other: data[ends[other] : ends[other + 1]] for other in self._others})
@@ -163,7 +161,7 @@ class SocketCollectives(abc.ABC):
         self, total: Tensor, ends: list[int], reduction: Reduction, borrowed: BorrowedBuffer | None
     ) -> None:
         """Leaves this process's block of the result in its place. The rest is then undefined."""
-        if self._size <= FEW:
+        if self._size <= topology.FEW:
             self._reduce_directly(total, ends, reduction, borrowed or BorrowedBuffer(total))
             return
         if borrowed is not None:
@@ -219,7 +217,7 @@ class SocketBackend(SocketCollectives):
     def _connect(self) -> None:
         connector, rank, size = self._connector, self._rank, self._size
         try:
-            if size <= FEW:
+            if size <= topology.FEW:
                 bulk, small = connector.connect(self._others, [False, True])
                 self._mesh.add(bulk)
                 fast_path = self.fast_path = SocketFastPath(small, rank)

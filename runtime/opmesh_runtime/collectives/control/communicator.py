@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import threading
-from collections import Counter
 from typing import NamedTuple
 
 from opmesh_protos.v1.collective_pb2 import CollectiveAnswer, Group
@@ -36,23 +34,21 @@ class FormedGroup:
     """A group that has formed, as one process sees it."""
 
     def __init__(self, group: Group, incarnation: int) -> None:
-        self.group, self.id = group, group.id
+        self.group, self.id, tree = group, group.id, Tree(group)
         #: By incarnation, in rank order.
-        self.processes = {member.endpoint.incarnation: member.endpoint for member in group.members}
+        self.processes = dict(zip(tree.index, tree.processes, strict=True))
         self.leader = group.members[0].endpoint
         self.leads = self.leader.incarnation == incarnation
+        index, place = tree.index[incarnation], tree.place(incarnation)
+        own = range(tree.starts[index], tree.starts[index + 1])
         #: Of this process's devices.
-        self.ranks = {
-            member.device: rank
-            for rank, member in enumerate(group.members)
-            if member.endpoint.incarnation == incarnation
-        }
-        counts = Counter(member.endpoint.incarnation for member in group.members)
-        index = list(counts).index(incarnation)
-        first = sum(itertools.islice(counts.values(), index))
-        self.layout = RankLayout(tuple(counts.values()), index, first)
-        #: None if the group has no tree.
-        self.place = Tree(group).place(incarnation)
+        self.ranks = {group.members[rank].device: rank for rank in own}
+        self.layout = RankLayout(tree.counts, index, own.start)
+        #: Whether its members have come down a tree, so that all above this process know it.
+        self.has_tree = place is not None
+        #: None unless announcements go up that tree. They do only if keys are used once, since
+        #: others are paired by their order.
+        self.place = place if group.private_keys else None
         # Any thread may set these three, and nothing clears them. Waiting members poll them.
         #: A task that was lost, and why.
         self.lost: tuple[str, str] | None = None

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import OrderedDict
+from typing import Any
 
 from opmesh_protos.v1 import worker_pb2
-from opmesh_protos.v1.collective_pb2 import (
-    CollectiveControl,
-    Group,
-)
+from opmesh_protos.v1.collective_pb2 import CollectiveControl, Group
 from opmesh_protos.v1.groups_pb2 import JoinRequest
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.collective_errors import cut_off, spec_name
 from opmesh_runtime.base.errors import AbortedError, OpmeshError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control.process import Caller, LocalProcess, is_cut
-from opmesh_runtime.collectives.protocol import topology
 from opmesh_runtime.transport.link import Link
 
 #: How long a member waits for its parent's list of members, before it asks the coordinator again.
 REJOIN_SECONDS = 3.0
-_LISTS_KEPT = 16
+# Of the lists that have come, and of those that are awaited.
+_LISTS_KEPT, _MOST_AWAITED = 16, 1024
 
 
 class MemberLists:
@@ -34,7 +31,7 @@ class MemberLists:
     def __init__(self, caller: Caller, process: LocalProcess) -> None:
         self._caller, self._rendezvous = caller, process.rendezvous
         self._lock = threading.Lock()  # Guards the field below.
-        self._groups: OrderedDict[int, Promise[Group]] = OrderedDict()  # The latest, by id.
+        self._groups: dict[int, Promise[Group]] = {}  # The latest, by id.
 
     def join(self, request: JoinRequest) -> Promise[Group]:
         """To give up, fail the promise."""
@@ -50,8 +47,6 @@ class MemberLists:
             if answer.error is not None:
                 joined.fail(answer.error)
             elif not (group := answer.result()).HasField("source"):
-                if len(group.members) > topology.FAN_OUT + 1:  # Or nobody will ask for it.
-                    self.get(group.id).resolve(group)
                 joined.resolve(group)
             else:
                 if group.id not in asked:
@@ -72,10 +67,13 @@ class MemberLists:
         return joined
 
     def get(self, id: int) -> Promise[Group]:
-        """That group, once this process has it."""
+        """That group, once the `Namespace` has taken it in."""
         with self._lock:
-            group = self._groups.setdefault(id, Promise())
-            old = self._groups.popitem(last=False)[1] if len(self._groups) > _LISTS_KEPT else None
+            groups = self._groups
+            for settled in [each for each in groups if groups[each].done][:-_LISTS_KEPT]:
+                del groups[settled]
+            group = groups.setdefault(id, Promise())
+            old = groups.pop(next(iter(groups))) if len(groups) > _MOST_AWAITED else None
         if old is not None:
             old.fail(AbortedError("The group has ended before its members were known."))
         return group
@@ -94,6 +92,13 @@ class MemberLists:
         except OpmeshError as error:
             group.fail(error)
             return None
+
+        def fetched(reply: Promise[Any]) -> None:
+            if reply.error is not None:
+                group.fail(reply.error)
+            elif not joined.resolve(whole := reply.result().message.collective.group):
+                group.resolve(whole)  # Its own member has given up.
+
         item = worker_pb2.Item(collective_control=CollectiveControl(members_of=head.id))
-        group.follow(link.request(item), lambda reply: reply.message.collective.group)
+        link.request(item).on_done(fetched)
         return link

@@ -239,7 +239,7 @@ class MemberCall:
                 return [*formed.place.ancestors[:1], *formed.place.children]
             return [*formed.processes.values()] if formed.leads else [formed.leader, *self.absent]
         processes, layout = list(formed.processes.values()), formed.layout
-        if len(processes) <= topology.FAN_OUT or self.spec.kind == CollectiveSpec.KIND_ALL_TO_ALL:
+        if len(processes) <= topology.FEW or self.spec.kind == CollectiveSpec.KIND_ALL_TO_ALL:
             return processes
         rank, shift, size = formed.ranks[self.device], self.spec.shift, self.spec.group_size
         shifted = (layout.process_of((rank + by) % size) for by in (shift, -shift))

@@ -103,6 +103,8 @@ class Namespace:
                 kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
                 self._groups[key] = {**kept, spec.era: known}
                 self._endpoints.update(known.processes)
+        if known.has_tree:  # Only now, so that announcements from below need only its id.
+            self.member_lists.get(group.id).resolve(group)
         self.process.meet(known.processes.values())
         for endpoint in known.processes.values():
             if known.lost is None and self.process.is_lost(endpoint):
@@ -114,7 +116,7 @@ class Namespace:
         if (communicator := self._communicators.get(identity)) is not None:
             return communicator
         if response.hubs:
-            rank = response.hubs[formed.layout.process]
+            rank = min(set(response.hubs) & set(formed.ranks.values()), default=formed.layout.first)
             hub = self.process.gpu(formed.group.members[rank].device)
         with self._lock:
             if identity not in self._communicators:
@@ -138,10 +140,11 @@ class Namespace:
     def report_fault(
         self, formed: FormedGroup, error: OpmeshError, communicator: int, breaks: bool
     ) -> None:
+        unknown = breaks and not (formed.confirmed or formed.has_tree)  # To the leader, perhaps.
         retirement = Retirement(
             communicator=communicator,
             error=error_codec.to_proto(error),
-            group=formed.group if breaks and not formed.confirmed else head_of(formed.group, 1),
+            group=formed.group if unknown else head_of(formed.group, 1),
             breaks=breaks,
             reporter=self.process.endpoint.task,
         )
@@ -164,11 +167,8 @@ class Namespace:
             return
         # First, so that whoever sees the failure here and tries again gets a new communicator.
         if not group.members or group.members[0].endpoint.incarnation == self.process.incarnation:
-            whole = Retirement()
-            whole.CopyFrom(retirement)
-            if retirement.breaks and (formed := self.by_id.get(group.id)) is not None:
-                whole.group.CopyFrom(formed.group)
-            self.leader.retire(whole)
+            formed = self.by_id.get(group.id)
+            self.leader.retire(retirement, group if formed is None else formed.group)
         error = self._as_seen_here(retirement)
         if retirement.breaks:
             self._break(group, error)
@@ -306,8 +306,8 @@ class Leader:
     def withdraw(self, withdrawal: Withdrawal) -> None:
         self._apply(lambda: self._agreement.withdraw(withdrawal))
 
-    def retire(self, retirement: Retirement) -> None:
-        self._apply(lambda: self._agreement.retire(retirement))
+    def retire(self, retirement: Retirement, group: Group) -> None:
+        self._apply(lambda: self._agreement.retire(retirement, group))
 
     def release(self, communicator: int) -> None:
         self._apply(lambda: self._agreement.release(communicator))

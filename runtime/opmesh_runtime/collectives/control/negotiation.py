@@ -1,7 +1,8 @@
 """The steps before any data moves: a member joins its group, and agrees on the instance.
 
 The coordinator forms a group once. After that, each member announces every instance to the leader,
-which is the process of rank 0, and gets one response. In a large group, both go through a tree.
+which is the process of rank 0, and gets one response. A large group's members come down a tree,
+and announcements go up it if its keys are private.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def join(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
     formed = namespace.find_group(spec)
     if formed is None:
         namespace.supersede(spec)
-        formed = namespace.joined(spec, _form(call, on_asked))
+        formed = _form(call, on_asked)
     else:
         check_fit(call, formed)
     call.formed = formed
@@ -64,7 +65,7 @@ def check_fit(call: MemberCall, formed: FormedGroup) -> None:
 
 def remind_coordinator(call: MemberCall, formed: FormedGroup) -> None:
     """Repeats a group to the coordinator, which may have died before it answered everyone."""
-    if formed.leads or formed.place is None:  # In a tree, the others have had it from the leader.
+    if formed.leads or not formed.has_tree:  # In a tree, the others have had it from the leader.
         call.process.rendezvous.join(join_request(call, formed.group))
 
 
@@ -83,7 +84,7 @@ def join_request(call: MemberCall, formed: Group | None = None) -> JoinRequest:
     return request
 
 
-def _form(call: MemberCall, on_asked: Callable[[], None]) -> Group:
+def _form(call: MemberCall, on_asked: Callable[[], None]) -> FormedGroup:
     private = call.spec.private_keys
     if not private:
         call.check()
@@ -109,15 +110,17 @@ def _form(call: MemberCall, on_asked: Callable[[], None]) -> Group:
                 f"on {call.device}, waiting for other workers to join the group, and the "
                 "coordinator does not answer. Check that it is running."
             )
-    finally:
-        if not kept.done:
-            joined.fail(CancelledError("The join was given up."))
+    except BaseException:
+        ended = kept.done or joined.fail(CancelledError("The join was given up."))
+        if not ended and joined.value is not None:  # Others may ask it for the members.
+            call.namespace.joined(call.spec, joined.value)
+        raise
     if call.spec.incarnations and not kept.done and _met_an_outage(joined):
         assert joined.error is not None
         _stay_joined(call, joined, joined.error)
     if kept.done or joined.error is not None:
         call.check()
-    return joined.result()
+    return call.namespace.joined(call.spec, joined.result())
 
 
 def _stay_joined(call: MemberCall, joined: Promise[Group], error: OpmeshError) -> None:
@@ -155,7 +158,7 @@ class AgreementRequest:
     ) -> None:
         self._call, self._formed = call, formed
         self._ticket = next(call.process.tickets)
-        known = formed.leads or (formed.confirmed and (error is None or formed.place is not None))
+        known = formed.leads or formed.has_tree or (formed.confirmed and error is None)
         announcement = Announcement(
             ticket=self._ticket,
             group=Group(id=formed.id) if known else formed.group,

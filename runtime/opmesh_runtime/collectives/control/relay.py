@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from opmesh_protos.v1 import worker_pb2
@@ -27,6 +28,17 @@ from opmesh_runtime.transport.link import Link
 HOLD_SECONDS = 0.05
 
 
+@dataclass
+class _Upward:
+    """An announcement that goes, or has gone, to the parent."""
+
+    parent: Endpoint
+    #: Resolves once it is no longer held.
+    sent: Promise[None] = field(default_factory=Promise)
+    #: What has carried it, until a withdrawal has followed. Only the first counts.
+    link: Link | None = None
+
+
 class Relay:
     """The shell around `Aggregation`. Any thread may use it, and no method blocks."""
 
@@ -36,9 +48,7 @@ class Relay:
         self._lock = threading.Lock()
         self._aggregation = Aggregation(functools.partial(next, process.tickets))
         self._responses: dict[int, Promise[CollectiveAnswer]] = {}
-        self._parents: dict[int, Endpoint] = {}  # By the ticket that goes, or has gone, there.
-        self._links: dict[int, Link] = {}
-        self._holds: dict[int, Promise[None]] = {}
+        self._upward: dict[int, _Upward] = {}  # By their own tickets.
 
     def announce(self, announcement: Announcement, place: Place) -> Promise[CollectiveAnswer]:
         response: Promise[CollectiveAnswer] = Promise()
@@ -48,7 +58,8 @@ class Relay:
             actions = self._aggregation.announce(announcement, place.members)
             ticket = self._aggregation.sent_as(announcement.ticket)
             assert ticket is not None
-            self._parents[ticket] = place.ancestors[0]
+            if ticket not in self._upward:
+                self._upward[ticket] = _Upward(place.ancestors[0])
             sent = self._perform(actions)
         self._await(sent)
         return response
@@ -59,7 +70,8 @@ class Relay:
             if (ticket := self._aggregation.sent_as(withdrawal.ticket)) is None:
                 return False
             sent = self._perform(self._aggregation.release(ticket))
-            if (link := self._links.pop(ticket, None)) is not None:  # Only the first counts.
+            link, self._upward[ticket].link = self._upward[ticket].link, None
+            if link is not None:
                 item = worker_pb2.Item(collective_control=CollectiveControl(withdrawal=withdrawal))
                 item.collective_control.withdrawal.ticket = ticket
                 link.send(item, flush=True)
@@ -70,16 +82,15 @@ class Relay:
         sent: list[tuple[int, Promise[Any]]] = []
         for action in actions:
             if isinstance(action, Hold):
-                self._holds[action.ticket] = over = Promise[None]()
-                hold = functools.partial(self._hold, action.ticket, over)
+                hold = functools.partial(self._hold, action.ticket, self._upward[action.ticket])
                 threads.spawn(hold, "opmesh-relay", may_wait=True)
                 continue
             ticket, item = action.announcement.ticket, worker_pb2.Item()
-            if ticket in self._holds:
-                self._holds.pop(ticket).resolve(None)
+            upward = self._upward[ticket]
+            upward.sent.resolve(None)
             item.collective_control.announcement.CopyFrom(action.announcement)
             try:
-                link = self._links[ticket] = self._caller.link_to(self._parents[ticket])
+                link = upward.link = self._caller.link_to(upward.parent)
                 sent.append((ticket, link.request(item, flush=None)))
             except OpmeshError as error:
                 sent.append((ticket, failed(error)))
@@ -87,20 +98,19 @@ class Relay:
 
     def _await(self, sent: list[tuple[int, Promise[Any]]]) -> None:
         for ticket, reply in sent:
-            if (link := self._links.get(ticket)) is not None:
+            if (link := self._upward[ticket].link) is not None:
                 link.outbox.write_now()
             reply.on_done(functools.partial(self._answered, ticket))
 
-    def _hold(self, ticket: int, over: Promise[None]) -> None:
-        if not over.wait(HOLD_SECONDS):
+    def _hold(self, ticket: int, upward: _Upward) -> None:
+        if not upward.sent.wait(HOLD_SECONDS):
             with self._lock:
                 sent = self._perform(self._aggregation.release(ticket))
             self._await(sent)
 
     def _answered(self, ticket: int, reply: Promise[Any]) -> None:
         with self._lock:
-            del self._parents[ticket]
-            self._links.pop(ticket, None)
+            del self._upward[ticket]
             responses = [self._responses.pop(each) for each in self._aggregation.answered(ticket)]
         for response in responses:
             response.follow(reply, lambda answer: answer.message.collective)

@@ -32,7 +32,6 @@ from opmesh_runtime.collectives.control.member_call import MemberCall, OrderingQ
 from opmesh_runtime.collectives.control.namespace import Namespace
 from opmesh_runtime.collectives.control.process import Caller, LocalProcess
 from opmesh_runtime.collectives.control.spec import validate
-from opmesh_runtime.collectives.protocol.topology import Tree
 from opmesh_runtime.devices.device import Device
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.view import TaskInfo
@@ -209,8 +208,8 @@ class Collectives:
         group = named if formed is None else formed.group
         if group.members[0].endpoint.incarnation == own.incarnation:
             return self._namespace.leader.announce(announcement, group)
-        if place := Tree(group).place(own.incarnation) if formed is None else formed.place:
-            return self._namespace.relay.announce(announcement, place)
+        if formed is not None and formed.place is not None:
+            return self._namespace.relay.announce(announcement, formed.place)
         raise InvalidArgumentError(
             f"{own.task} was sent an announcement for a group that it does not lead. "
             "A group can hold the devices of workers and of one client."

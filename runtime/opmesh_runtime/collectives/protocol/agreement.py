@@ -133,7 +133,8 @@ class Agreement:
             seconds = withdrawal.waited.ToNanoseconds() / 1e9
             error = error_codec.to_proto(_timed_out(instance, seconds))
             if not instance.group.private_keys:
-                return self.retire(Retirement(error=error, group=instance.group, breaks=True))
+                fault = Retirement(error=error, group=instance.group, breaks=True)
+                return self.retire(fault, instance.group)
         else:
             error = withdrawal.error
         # Nobody can tell a latecomer to this use of the key from the first to come to its next use,
@@ -142,8 +143,9 @@ class Agreement:
             self._remove(instance)
         return [self._fail(instance, error)]
 
-    def retire(self, retirement: Retirement) -> list[Action]:
-        group, told = retirement.group, []
+    def retire(self, retirement: Retirement, group: Group) -> list[Action]:
+        """`group` is the whole of the one that it names, if it breaks that."""
+        told: list[common_pb2.Endpoint] = []
         responses: list[Action] = []
         if retirement.breaks and group.id not in self._broken:
             responses = self._break(group.id, retirement.error)
@@ -315,10 +317,9 @@ class DataPath(NamedTuple):
 
     #: Over sockets in any case.
     ring: bool = False
-    #: The data stays on GPUs. Each process combines its members on the GPU of one of these ranks,
-    #: and those GPUs meet over NCCL.
+    #: As in `CollectiveAnswer`. If there are any, the data stays on GPUs.
     hubs: tuple[int, ...] = ()
-    #: Their UUIDs.
+    #: The UUID of each process's hub.
     gpus: tuple[str, ...] = ()
 
 
@@ -345,5 +346,8 @@ def choose_path(announcements: Sequence[Announcement], group: Group) -> DataPath
         if hub is None:
             return _THROUGH_HOSTS
         hubs[gpus[hub]] = hub
-    chosen = tuple(sorted(hubs.values()))
-    return DataPath(hubs=chosen, gpus=tuple(gpus[hub] for hub in chosen))
+    chosen = sorted(hubs.values())
+    # Every member is sent them, so those that go without saying are left out.
+    usual = {ranks[0] for ranks in processes.values()} - {0}
+    named = tuple(hub for hub in chosen if hub not in usual)
+    return DataPath(hubs=named, gpus=tuple(gpus[hub] for hub in chosen))

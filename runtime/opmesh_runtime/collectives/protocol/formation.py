@@ -49,8 +49,8 @@ class _GroupRecord:
     namespace: str
     key: _Key
     size: int
-    #: The contexts that have asked for it, each with an era in which it did.
-    users: set[tuple[int, int]] = field(default_factory=set)
+    #: The contexts that have asked for it, each with the eras in which it did.
+    users: dict[int, set[int]] = field(default_factory=dict)
     waiting: dict[int, JoinRequest] = field(default_factory=dict)
     #: How many joins hold each place. One device may wait in several lanes.
     joined: dict[_MemberId, int] = field(default_factory=dict)
@@ -63,8 +63,7 @@ class _GroupRecord:
 
     def admits(self, request: JoinRequest) -> bool:
         """Whether it is also the group of a context, or of an era, that has not asked before."""
-        own = [era for context, era in self.users if context == request.context]
-        if not own:
+        if (own := self.users.get(request.context)) is None:
             return self.error is None or not request.spec.era
         # Members that each reset and try again must meet, however their resets interleave.
         forming = bool(self.waiting) and request.spec.group_size == self.size
@@ -205,10 +204,10 @@ class Formation:
         return [record for records in keys.values() for record in records]
 
     def _record_for(self, request: JoinRequest) -> _GroupRecord:
-        spec, user = request.spec, (request.context, request.spec.era)
-        key = (request.context if spec.private_keys else None, spec.group_key)
+        spec, context = request.spec, request.context
+        key = (context if spec.private_keys else None, spec.group_key)
         records = self._namespaces.setdefault(request.namespace, {}).setdefault(key, [])
-        record = next((record for record in reversed(records) if user in record.users), None)
+        record = next((r for r in reversed(records) if spec.era in r.users.get(context, ())), None)
         if record is None and records and records[-1].admits(request):
             record = records[-1]
         if record and record.is_outdated_by(request.member):
@@ -218,7 +217,7 @@ class Formation:
             old = records[: 1 - ERAS_KEPT]
             records[: len(old)] = [record for record in old if record.waiting]
             records.append(record := _GroupRecord(request.namespace, key, spec.group_size))
-        record.users.add(user)
+        record.users.setdefault(context, set()).add(spec.era)
         return record
 
     def _restore(self, record: _GroupRecord, group: Group) -> list[JoinResult]:

@@ -12,6 +12,8 @@ from opmesh_protos.v1.common_pb2 import Endpoint
 
 #: How many children a process has at most.
 FAN_OUT = 8
+#: Up to this many processes each exchange data with all the others.
+FEW = 8
 # How many members of a group list the others in their reports.
 _LISTERS = 16
 
@@ -32,22 +34,34 @@ class Tree:
     def __init__(self, group: Group) -> None:
         endpoints = [member.endpoint for member in group.members]
         counts = Counter(endpoint.incarnation for endpoint in endpoints)
-        self._ends = [0, *itertools.accumulate(counts.values())]
-        self._processes = [endpoints[rank] for rank in self._ends[:-1]]
-        self._index = {incarnation: index for index, incarnation in enumerate(counts)}
-        # Only private keys are used once. Other announcements are paired by their order.
-        self._flat = not group.private_keys or len(counts) <= FAN_OUT + 1
+        #: How many members each process has.
+        self.counts = tuple(counts.values())
+        #: The rank of each one's first member, and then the size of the group.
+        self.starts = [0, *itertools.accumulate(self.counts)]
+        self.processes = [endpoints[rank] for rank in self.starts[:-1]]
+        #: By incarnation.
+        self.index = {incarnation: index for index, incarnation in enumerate(counts)}
+        self._one_context = group.private_keys
 
     def place(self, incarnation: int) -> Place | None:
-        """None if all talk to the leader, or if that process is no member."""
-        if self._flat or (index := self._index.get(incarnation)) is None:
+        """None if the group is too small for a tree, or if that process is no member."""
+        if len(self.processes) <= FAN_OUT + 1 or (index := self.index.get(incarnation)) is None:
             return None
-        branch, ancestors = range(len(self._processes)), []
+        branch, ancestors = range(len(self.processes)), []
         while branch.start != index:
-            ancestors.append(self._processes[branch.start])
+            ancestors.append(self.processes[branch.start])
             branch = next(each for each in branches(branch) if index in each)
-        children = [self._processes[each.start] for each in branches(branch)]
-        return Place(ancestors[::-1], children, self._ends[branch.stop] - self._ends[branch.start])
+        children = [self.processes[each.start] for each in branches(branch)]
+        members = self.starts[branch.stop] - self.starts[branch.start]
+        return Place(ancestors[::-1], children, members)
+
+    def source(self, incarnation: int) -> Endpoint | None:
+        """The process that gives that one the members. None if the coordinator does."""
+        if (place := self.place(incarnation)) is None or not place.ancestors:
+            return None
+        # A client has no address, so only its own context can reach it.
+        reachable = (each for each in place.ancestors if each.address or self._one_context)
+        return next(reachable, self.processes[0])
 
 
 def branches(tree: range) -> list[range]:

@@ -8,9 +8,10 @@ import torch
 
 from opmesh_protos.v1.common_pb2 import Endpoint
 from opmesh_runtime.collectives.backends.mesh import Connector
-from opmesh_runtime.collectives.backends.sockets import FEW, SocketBackend
+from opmesh_runtime.collectives.backends.sockets import SocketBackend
 from opmesh_runtime.collectives.control.backend import BorrowedBuffer, TransportError
 from opmesh_runtime.collectives.control.reduction import reduction_for
+from opmesh_runtime.collectives.protocol.topology import FEW
 from tests.runtime.collectives.rig import PATIENCE, SocketPairs, until
 
 SUM = reduction_for("sum", torch.int64)

@@ -9,7 +9,6 @@ from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_protos.v1.coordinator_pb2 import GetStatusResponse
 from opmesh_runtime.base import errors
 from opmesh_runtime.base.promise import CancelToken, Promise
-from opmesh_runtime.collectives.backends import sockets
 from opmesh_runtime.collectives.control import joining, member_call
 from opmesh_runtime.collectives.protocol import topology
 from opmesh_runtime.status.summary import merge_groups, merge_waits
@@ -25,7 +24,7 @@ ONES = [torch.ones(1)] * SIZE
 @pytest.fixture
 def devices(rig, monkeypatch):
     monkeypatch.setattr(topology, "FAN_OUT", 2)
-    monkeypatch.setattr(sockets, "FEW", 2)
+    monkeypatch.setattr(topology, "FEW", 2)
     yield [rig.worker(index).device() for index in range(SIZE)]
     for engine in rig.engines.values():
         until(lambda relay=engine.state.relay: not (len(relay._aggregation) or relay._responses))
@@ -33,6 +32,9 @@ def devices(rig, monkeypatch):
 
 def formed(devices):
     assert reduce(devices, ONES, private_keys=True) == [SIZE] * SIZE
+
+
+either_keys = pytest.mark.parametrize("private_keys", [True, False])
 
 
 def start_without(devices, absent, **fields):
@@ -77,8 +79,45 @@ def test_no_process_sends_anything_but_to_its_parent(rig, devices, monkeypatch):
     assert used == {(1, 0), (2, 1), (3, 1), (4, 0), (5, 4), (6, 4), (7, 6)}
 
 
-def test_a_mismatch_at_a_leaf_is_named_to_all(devices):
-    for future in start_all(devices, [*ONES[:LEAF], torch.ones(2)], private_keys=True):
+def test_a_users_keys_can_be_used_again_and_a_timeout_breaks_their_group(devices):
+    for value in (1, 2):
+        assert reduce(devices, [ONES[0] * value] * SIZE) == [SIZE * value] * SIZE
+    futures = [device.start(ONES[0], SIZE) for device in devices[2:]]
+    await_at_the_leader(devices, SIZE - 2)
+    futures.append(devices[1].start(ONES[0], SIZE, timeout=0.01))
+    for future in futures:
+        with pytest.raises(errors.DeadlineExceededError, match=r"for \S*task:0\S*, which is alive"):
+            future.result()
+    assert reduce(devices, ONES, era=1) == [SIZE] * SIZE
+
+
+def test_many_groups_can_await_their_members_at_once(devices, monkeypatch):
+    monkeypatch.setattr(joining, "_LISTS_KEPT", 1)
+    leader = devices[0].engine
+    leader.awake.clear()
+    futures = [future for key in range(3) for future in start_all(devices, ONES, group=key)]
+    until(lambda: len(devices[RELAY].engine.state.member_lists._groups) == 3)
+    leader.awake.set()
+    assert [future.result() for future in futures] == [SIZE] * 3 * SIZE
+
+
+def test_a_parent_that_gives_up_still_passes_the_members_on(devices, monkeypatch):
+    monkeypatch.setattr(member_call, "WITHDRAWAL_GRACE", 0)
+    leader, relay, token = devices[0].engine, devices[RELAY], CancelToken()
+    leader.awake.clear()
+    futures = [d.start(ONES[0], SIZE, token=token if d is relay else None) for d in devices]
+    until(lambda: leader.inbox.qsize())  # With the one in hand, both its children have asked.
+    token.cancel(errors.CancelledError("Enough."))
+    assert isinstance(futures[RELAY].exception(), errors.CancelledError)
+    leader.awake.set()
+    await_at_the_leader(devices, SIZE - 1)
+    futures[RELAY] = relay.start(ONES[0], SIZE)
+    assert [future.result() for future in futures] == [SIZE] * SIZE
+
+
+@either_keys
+def test_a_mismatch_at_a_leaf_is_named_to_all(devices, private_keys):
+    for future in start_all(devices, [*ONES[:LEAF], torch.ones(2)], private_keys=private_keys):
         with pytest.raises(errors.InvalidArgumentError, match=r"task:7.*shape=\[2\]"):
             future.result()
 
@@ -122,8 +161,9 @@ def test_a_loss_is_named_to_all(rig, devices, victim):
             future.result()
 
 
+@either_keys
 def test_a_group_forms_although_the_coordinator_died_before_it_answered_the_leader(
-    rig, devices, monkeypatch
+    rig, devices, monkeypatch, private_keys
 ):
     monkeypatch.setattr(joining, "REJOIN_SECONDS", 0.05)
     lists, restarted = devices[0].engine.state.member_lists, []
@@ -137,7 +177,7 @@ def test_a_group_forms_although_the_coordinator_died_before_it_answered_the_lead
         return retried
 
     monkeypatch.setattr(lists._rendezvous, "_call", deaf_at_first)
-    futures = start_all(devices, ONES, private_keys=True)
+    futures = start_all(devices, ONES, private_keys=private_keys)
     until(lambda: restarted and restarted[0][0].done)
     rig.stop_coordinator()
     rig.start_coordinator()
@@ -146,12 +186,15 @@ def test_a_group_forms_although_the_coordinator_died_before_it_answered_the_lead
     assert [future.result() for future in futures] == [SIZE] * SIZE
 
 
-def test_a_cut_above_a_parent_fails_the_joins_of_its_whole_branch(devices, monkeypatch):
+@either_keys
+def test_a_cut_above_a_parent_fails_the_joins_of_its_whole_branch(
+    devices, monkeypatch, private_keys
+):
     monkeypatch.setattr(joining, "REJOIN_SECONDS", 0.05)
     silent = types.SimpleNamespace(error=None, down_since=1e-9, request=lambda item: Promise())
     monkeypatch.setattr(devices[RELAY].engine, "link_to", lambda endpoint: silent)
     token = CancelToken()
-    futures = start_all(devices, ONES, private_keys=True, token=token)
+    futures = start_all(devices, ONES, private_keys=private_keys, token=token)
     for future in futures[RELAY:]:
         with pytest.raises(
             errors.UnavailableError, match=r"task:4 cannot reach its member .*task:0"

@@ -172,7 +172,9 @@ def test_a_timeout_names_the_absent_and_breaks_only_that_group(scenario):
 def test_a_retired_communicator_is_replaced(scenario):
     old = scenario.everyone(PAIR).communicator
     for _ in range(2):
-        scenario.apply(scenario.agreement.retire(Retirement(communicator=old, error=CANCELLED)))
+        scenario.apply(
+            scenario.agreement.retire(Retirement(communicator=old, error=CANCELLED), PAIR)
+        )
     [notice] = scenario.notices
     assert [process.task for process in notice.processes] == ["t0", "t1"]
     new = scenario.everyone(PAIR)
@@ -203,7 +205,9 @@ def test_random_events_number_only_whole_instances_without_gaps(scenario, seed):
             (scenario.cancel if roll < 0.97 else scenario.time_out)(ticket)
             assert ticket in scenario.answers
         else:
-            scenario.apply(scenario.agreement.retire(Retirement(communicator=rng.randrange(1, 6))))
+            scenario.apply(
+                scenario.agreement.retire(Retirement(communicator=rng.randrange(1, 6)), PAIR)
+            )
 
     instances = collections.defaultdict(list)
     for ticket, answer in scenario.answers.items():

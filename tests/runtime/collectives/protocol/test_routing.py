@@ -22,15 +22,16 @@ def route(processes, ring=()):
 @pytest.mark.parametrize(
     ("processes", "hubs"),
     [
-        ("a b c", (0, 1, 2)),
+        ("a b c", (0,)),
         ("ab", (0,)),
-        ("aa bb", (0, 2)),
-        ("ab cd", (0, 2)),
+        ("aa bb", (0,)),
+        ("ab cd", (0,)),
         ("ab ab", (0, 3)),
-        ("ab a", (1, 2)),
+        ("ab a", (1,)),
     ],
 )
 def test_each_process_brings_a_gpu_of_its_own_to_nccl(processes, hubs):
+    """Past the leader's, a hub that is its process's first member is not named."""
     assert route(processes) == DataPath(hubs=hubs)
 
 

@@ -12,14 +12,14 @@ from opmesh_runtime.collectives.protocol.agreement import Agreement
 from opmesh_runtime.collectives.protocol.topology import FAN_OUT, Tree
 
 
-def group_of(counts, private_keys=True):
+def group_of(counts):
     """Process n has the incarnation n, and `counts[n]` members."""
     members = [
         {"device": f"t{n}/d{index}", "endpoint": {"task": f"t{n}", "incarnation": n}}
         for n, count in enumerate(counts)
         for index in range(count)
     ]
-    return Group(id=1, members=members, private_keys=private_keys)
+    return Group(id=1, members=members, private_keys=True)
 
 
 @pytest.mark.parametrize("size", [10, 11, 17, 73, 74, 1000])
@@ -40,9 +40,19 @@ def test_every_process_has_one_parent_few_children_and_a_short_way_to_the_leader
             ]
 
 
-def test_a_few_processes_and_keys_that_can_be_used_again_have_no_tree():
+def test_a_few_processes_have_no_tree():
     assert Tree(group_of([8] * (FAN_OUT + 1))).place(1) is None
-    assert Tree(group_of([1] * 100, private_keys=False)).place(1) is None
+
+
+@pytest.mark.parametrize(("private_keys", "source"), [(True, 1), (False, 0)])
+def test_only_its_own_context_asks_a_client_for_the_members(private_keys, source):
+    group = group_of([1] * 100)
+    group.private_keys = private_keys
+    for member in group.members[2:]:
+        member.endpoint.address = "127.0.0.1:1"
+    tree = Tree(group)
+    assert tree.source(0) is None
+    assert [tree.source(n).incarnation for n in (1, 2, 14)] == [0, source, 13]
 
 
 @pytest.mark.parametrize("count", [1, 16, 17, 1000])
