@@ -9,6 +9,7 @@ from benchmarks.rows import (
     DELAYED,
     ENCRYPTED,
     GPU,
+    GROWING,
     LOCAL,
     OURS,
     REMOTE,
@@ -72,7 +73,9 @@ _BULK, _REMOTE_BULK = ("put", "get"), ("remote put", "remote get")
 _ENCRYPTED_BULK = ("encrypted put", "encrypted get")
 _ALL_REDUCES, _STEPS, _FINE_TUNING = _rows("all-reduce"), _rows("step"), _rows("fine-tuning")
 _LOGGED, _MEMBERS = _rows("logged"), _rows("growth of members")
-_GROWTH = tuple(row for row in _rows("growth") if row not in _MEMBERS)
+# Each has processes of its own. What one kind leaves in the heap would be free for the next, whose
+# smaller size would then seem to need next to nothing.
+_GROWTHS = [_rows(f"growth of {kind}") for kind in GROWING if kind != "members"]
 _NO_SHARED_MEMORY = {"OPMESH_SHARED_MEMORY": "0"}
 
 
@@ -125,7 +128,8 @@ ENTRIES = (
     ),
     Entry(OURS, "opmesh_distilgpt2", ("distilgpt2",)),
     Entry(OURS, "opmesh_counts", _rows("hand-offs", "bytecodes")),
-    Entry(OURS, "opmesh_growth", ("idle worker", "idle coordinator", *_GROWTH), allocator={}),
+    Entry(OURS, "opmesh_growth", ("idle worker", "idle coordinator"), allocator={}),
+    *(Entry(OURS, "opmesh_growth", rows, allocator={}) for rows in _GROWTHS),
     Entry(OURS, "opmesh_members", _MEMBERS, allocator={}),
     Entry(OURS, "opmesh_idle", ("idle CPU",), allocator={}),
 )

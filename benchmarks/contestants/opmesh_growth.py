@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -48,7 +49,16 @@ def give_back_memory() -> None:
 
 
 def measure_growth(kind: str, work: Callable[[int], None], tenth: int, pids: list[int]) -> None:
-    """The memory is the peak of the client and the worker, above what they had before any run."""
+    """The memory is the peak of the client and the worker, above what they had before any run.
+
+    A tenth's time is the mean of ten runs in a row. One alone would end before Python's next full
+    collection of garbage, and so pay nothing towards it.
+    """
+
+    def milliseconds(size: int) -> float:
+        start = time.perf_counter()
+        work(size)
+        return (time.perf_counter() - start) * 1e3
 
     def settle() -> None:
         om.remote_call(give_back_memory, target=WORKERS[0])
@@ -59,16 +69,15 @@ def measure_growth(kind: str, work: Callable[[int], None], tenth: int, pids: lis
     work(8)
     settle()
     before = sum(map(memory.resident, pids))
-    for system, size in ((TENTH, tenth), (OURS, 10 * tenth)):
+    for system, size, runs in ((TENTH, tenth, 10), (OURS, 10 * tenth, 1)):
         times, peaks = [], []
         for _ in range(FEWEST_SAMPLES):
             settle()
             for pid in pids:
                 memory.forget_peak(pid)
-            start = time.perf_counter()
-            work(size)
-            times.append((time.perf_counter() - start) * 1e3)
+            first = milliseconds(size)
             peaks.append(max(RESOLUTION, sum(map(memory.peak, pids)) - before))
+            times.append(statistics.mean([first, *map(milliseconds, [size] * (runs - 1))]))
         publish(f"growth of {kind} in time", times, system)
         publish(f"growth of {kind} in memory", peaks, system)
 

@@ -10,7 +10,7 @@ from benchmarks import launching, run
 from benchmarks.chart import chart
 from benchmarks.entries import ENTRIES, FRUGAL, REUSING
 from benchmarks.results import Results
-from benchmarks.rows import BARE, COPY, OURS, SSL, STREAM, TARGETS, UNITS
+from benchmarks.rows import BARE, COPY, GROWING, OURS, SSL, STREAM, TARGETS, UNITS
 from benchmarks.tables import report
 from opmesh_runtime.tensors import allocator
 
@@ -114,6 +114,13 @@ def test_every_row_is_measured_for_opmesh_and_beside_whatever_its_targets_name()
     assert {pair for pair in named if pair[1] in {e.system for e in ENTRIES}} - measured == {
         ("distilgpt2", "floor: local")  # opmesh's own program measures it, in turns.
     }
+
+
+def test_each_kind_of_growth_is_measured_in_processes_that_have_done_nothing_else():
+    growing = [entry.rows for entry in ENTRIES if any("growth" in row for row in entry.rows)]
+    assert sorted(growing) == sorted(
+        (f"growth of {kind} in time", f"growth of {kind} in memory") for kind in GROWING
+    )
 
 
 def test_peers_get_the_allocator_settings_of_a_worker():
