@@ -270,12 +270,23 @@ def gather(parts: Sequence[ReplicaValue]) -> Any:
 def _with_rows_as_tensors(value: Any, rows: int | None) -> Any:
     """A list with numbers for each row, as `tolist` gives, is a column and not a structure."""
     fits = rows and type(value) is list and len(value) == rows
-    if fits and all(isinstance(leaf, numbers.Number) for leaf in tree_leaves(value)):
-        with contextlib.suppress(ValueError):  # Its rows differ in length.
-            return torch.from_numpy(np.array(value))
+    # A loss and an accuracy are known to be different kinds of mean, and so are not two rows.
+    if fits and len({tuple(map(_kind, tree_leaves(row))) for row in value}) == 1:
+        plain = tree_map(_plain, value)
+        if all(isinstance(leaf, numbers.Number) for leaf in tree_leaves(plain)):
+            with contextlib.suppress(ValueError):  # Its rows differ in shape.
+                return torch.from_numpy(np.array(plain))
     old = [child for _, child in structure.children(value) or ()]
     new = [_with_rows_as_tensors(child, rows) for child in old]
     return value if all(map(operator.is_, old, new)) else structure.rebuilt(value, new)
+
+
+def _kind(leaf: Any) -> tuple[bool, ...]:
+    return tuple(addend.sure for addend in leaf.addends) if isinstance(leaf, _Mean) else ()
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, _Mean) else leaf
 
 
 def _counted(parts: Sequence[ReplicaValue]) -> Sequence[ReplicaValue]:
@@ -322,8 +333,7 @@ def _gather(leaves: list[Any]) -> Any:
 
 def _tensors(leaves: list[Any], verb: str) -> list[torch.Tensor]:
     def tensor(leaf: Any) -> torch.Tensor:
-        leaf = leaf.value if isinstance(leaf, _Mean) else leaf
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf := _plain(leaf), torch.Tensor):
             return fetch(leaf).to_dense()  # type: ignore[no-any-return]
         try:
             return to_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
