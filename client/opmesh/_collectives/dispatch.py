@@ -51,10 +51,10 @@ def issue(value: Any, spec: CollectiveSpec, is_source: Any = False) -> torch.Ten
     end_any_trial()
     tensor = as_tensor(value)
     if ambient.parallel is not None:
-        return queue_packed(ambient.parallel.unpack(tensor), spec, is_source)
+        return _queue_packed(ambient.parallel.unpack(tensor), spec, is_source)
     active, body = scope.current_scope(), current_body.get()
     if isinstance(tensor, packed.PackedTensor) and not (active or body):
-        return queue_packed(tensor.components, spec, is_source)
+        return _queue_packed(tensor.components, spec, is_source)
     _check_dense(tensor)
     device = active.device() if active else None if body else moves.location(tensor)
     name = home_name() if device is None else device.name
@@ -94,8 +94,8 @@ def run_here(tensor: torch.Tensor, spec: CollectiveSpec) -> torch.Tensor:
         raise _failed(error) from error.__cause__
 
 
-def queue_packed(
-    tensors: Sequence[torch.Tensor], spec: CollectiveSpec, is_source: Any = False
+def _queue_packed(
+    tensors: Sequence[torch.Tensor], spec: CollectiveSpec, is_source: Any
 ) -> torch.Tensor:
     with scope.entered(None):
         names = [device_of(tensor) for tensor in tensors]

@@ -12,13 +12,14 @@ from opmesh._collectives import dispatch
 from opmesh._collectives.members import Options, OrderingToken, integer, make_spec
 from opmesh._execution.body import current_body
 from opmesh._session.ambient import current_client, home_name
-from opmesh._state.packed import PackedTensor
+from opmesh._state.packed import PackedTensor, merge
 from opmesh._tensor import moves, remote, scope
 from opmesh._tensor.transfer import device_of
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec
 from opmesh_runtime.base.device_spec import DeviceSpec
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.base.ids import random_id
+from opmesh_runtime.collectives.protocol.topology import named_by
 
 # A pack costs two copies of its tensors, which from about this size outweigh the calls it saves.
 _BYTES_PER_PACK = 4 << 20
@@ -117,13 +118,14 @@ class Reducer:
 
     def _reduce(self, tensors: list[torch.Tensor], op: str, options: Options) -> list[torch.Tensor]:
         if self._size == len(self._devices):
-            spec = _private_spec(self._devices, tensors, op, options)
+            specs = _private_specs(self._devices, tensors, op, options)
         else:
             kind, keys = CollectiveSpec.KIND_ALL_REDUCE, (self._size, self._key, _SHARED_KEYS)
             spec = make_spec(kind, keys, op, options.implementation, options.timeout, self._order)
+            specs = [spec] * len(tensors)
         if self._devices == [home_name()] and current_body.get() is not None:
-            return [dispatch.run_here(tensors[0], spec)]
-        return dispatch.queue_all(tensors, [spec] * len(tensors))
+            return [dispatch.run_here(tensors[0], specs[0])]
+        return dispatch.queue_all(tensors, specs)
 
 
 def _packs(tensors: Sequence[torch.Tensor], size: int) -> Iterator[list[int]]:
@@ -162,26 +164,30 @@ def all_reduce(
     parts = tensors.components if isinstance(tensors, PackedTensor) else list(tensors)
     with scope.entered(None):
         names = _check_members(parts, "om.all_reduce")
-    spec = _private_spec(names, parts, op, Options(timeout=timeout))
-    if pack:
-        return dispatch.queue_packed(parts, spec)
-    return dispatch.queue_all(parts, [spec] * len(parts))
+        specs = _private_specs(names, parts, op, Options(timeout=timeout))
+        results = dispatch.queue_all(parts, specs)
+        return merge(names, results) if pack else results
 
 
-def _private_spec(
-    devices: Iterable[str], tensors: Iterable[torch.Tensor], op: str, options: Options
-) -> CollectiveSpec:
-    """One all-reduce of the tensors, which are on those devices, with keys that meet no others."""
+def _private_specs(
+    devices: Sequence[str], tensors: Iterable[torch.Tensor], op: str, options: Options
+) -> list[CollectiveSpec]:
+    """Each device's part in one all-reduce of its tensor, with keys that meet no others."""
     members = sorted(zip(devices, map(_incarnation, tensors), strict=True))
-    names, incarnations = zip(*members, strict=True)
     # A restart changes the key, so members agree on the group even if some have yet to hear of it.
     key = int.from_bytes(hashlib.blake2b(repr(members).encode(), digest_size=7).digest())
-    kind, keys = CollectiveSpec.KIND_ALL_REDUCE, (len(names), key, random_id())
-    spec = make_spec(kind, keys, op, options.implementation, options.timeout)
-    spec.private_keys = True
-    spec.devices.extend(names)
-    spec.incarnations.extend(incarnations)
-    return spec
+    kind, keys = CollectiveSpec.KIND_ALL_REDUCE, (len(members), key, random_id())
+    common = make_spec(kind, keys, op, options.implementation, options.timeout)
+    common.private_keys = True
+    naming: dict[Sequence[int], CollectiveSpec] = {}
+    specs = {}
+    for index, (device, _) in enumerate(members):
+        if (named := named_by(index, len(members))) not in naming:
+            names, incarnations = zip(*map(members.__getitem__, named), strict=True)
+            naming[named] = CollectiveSpec(devices=names, incarnations=incarnations)
+            naming[named].MergeFrom(common)
+        specs[device] = naming[named]
+    return [specs[device] for device in devices]
 
 
 def _incarnation(tensor: torch.Tensor) -> int:

@@ -120,7 +120,8 @@ class CollectiveSpec(google.protobuf.message.Message):
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The full names of all the members, if the caller knows them. A member that is lost before the
-        group has formed then fails the others at once, rather than at the timeout.
+        group has formed then fails the others at once, rather than at the timeout. If a private key
+        stands for one set of over 16 members' processes, each may name only itself and the next.
         """
 
     @property

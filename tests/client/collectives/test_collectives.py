@@ -195,6 +195,29 @@ def test_a_killed_member_is_named_and_the_rest_go_on(fresh):
         assert works(devices)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "each"), [(3, 6), pytest.param(10, 2, marks=pytest.mark.long)])
+def test_a_large_group_reduces_and_names_a_killed_member(fresh, workers, each):
+    """Of so many members, most are not told who the others are. Ten processes have a tree."""
+    with om.local_cluster(workers=workers, devices=f"cpu:{each}") as cluster:
+        tasks = [f"/job:worker/task:{index}" for index in range(workers)]
+        devices = [f"{task}/device:CPU:{index}" for task in tasks for index in range(each)]
+        assert works(devices) and works(devices)
+        parts = [om.to(ONES * rank, device) for rank, device in enumerate(devices)]
+        totals = om.fetch(om.all_reduce(parts))
+        assert [total.tolist() for total in totals] == [[sum(range(len(parts)))] * 4] * len(parts)
+
+        issue(devices[-1], ONES, 2, group=2, timeout=math.inf)  # This keeps it from the rest.
+        pending = [om.all_reduce(some, timeout=math.inf) for some in (parts, parts[1:])]
+        cluster.kill(tasks[-1])
+        for results in pending:
+            for result in results[:-each]:
+                assert failure_of(result, om.errors.UnavailableError).task == tasks[-1]
+        with contextlib.suppress(om.errors.UnavailableError):
+            om.async_wait()
+        assert om.all_reduce(parts[:-each], "max")[0].tolist() == [len(parts) - each - 1] * 4
+
+
 def test_every_kind_follows_device_order_and_not_arrival(devices):
     values = [torch.arange(6.0).view(3, 2) + 10 * rank for rank in range(3)]
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import opmesh as om
+from opmesh._collectives import reducer as reducer_module
 from opmesh.collective import Options, Reducer
 from tests.client.collectives.collecting import ONES, failure_of
+from tests.counting import lines_run
 from tests.support import W0, W1, metric
 
 pytestmark = pytest.mark.any_device
@@ -70,6 +72,23 @@ def test_a_calls_timeout_overrides_the_reducers(devices):
     reducer = Reducer(devices[2:], group_size=2, options=Options(timeout=600))
     (result,) = reducer.reduce([ONES], options=Options(timeout=0.1))
     assert "waited 0.1 s" in failure_of(result, om.errors.DeadlineExceededError).message
+
+
+def test_a_reduction_costs_its_caller_in_proportion_to_the_devices(monkeypatch):
+    monkeypatch.setattr(reducer_module, "_incarnation", lambda tensor: 1 << 60)
+
+    def cost(count):
+        def make():
+            specs.extend(reducer_module._private_specs(names, [ONES] * count, "sum", Options()))
+
+        names, specs = [f"/job:worker/task:{n:04}/device:CPU:0" for n in range(count)][::-1], []
+        lines = lines_run(make)
+        assert all(name in spec.devices for name, spec in zip(names, specs, strict=True))
+        assert count > 16 or all(len(spec.devices) == count for spec in specs)
+        return lines, sum(spec.ByteSize() for spec in specs)
+
+    for _, small, large in zip(cost(16), cost(160), cost(1600), strict=True):
+        assert large < 11 * small
 
 
 def test_options_merge_field_by_field():

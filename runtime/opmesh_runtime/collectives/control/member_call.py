@@ -99,7 +99,7 @@ class MemberCall:
                     when_slow()
                 self._check_links(formed)
         elif self.spec.devices and waited > DIRECTORY_LAG:
-            task = self.process.lost_member(self.spec)
+            task = self.namespace.lost_member(self.spec)
             if task is not None:
                 raise member_lost(self.name, task)
 

@@ -44,6 +44,8 @@ from opmesh_runtime.collectives.protocol.formation import ERAS_KEPT
 from opmesh_runtime.collectives.protocol.topology import branches, head_of
 from opmesh_runtime.membership.view import ends_with
 
+_LOSSES_KEPT = 1024
+
 
 class _GroupKey(NamedTuple):
     private: bool
@@ -65,6 +67,7 @@ class Namespace:
         #: Also those that it has let go of, while a member still waits in one.
         self.by_id: weakref.WeakValueDictionary[int, FormedGroup] = weakref.WeakValueDictionary()
         self._endpoints: dict[int, Endpoint] = {}  # Of the groups' live members, by incarnation.
+        self._losses: dict[_GroupKey, str] = {}  # The task that each of the latest has lost.
         # Retired ones stay, so that a response that names one fails instead of connecting anew.
         self._communicators: dict[int, Communicator] = {}
         # How many instances those have that were released before any response named them here.
@@ -76,6 +79,14 @@ class Namespace:
         """The group that the spec names, or None if it has yet to be joined."""
         known = self._groups.get(_key(spec), {}).get(spec.era)
         return None if known is None or known.forms_anew else known
+
+    def lost_member(self, spec: CollectiveSpec) -> str | None:
+        """For a group that is forming: the task of a member that will never come, if it knows one.
+
+        A spec that names only some has a key that stands for all, so an earlier loss still holds.
+        """
+        earlier = self._losses.get(_key(spec)) if len(spec.devices) < spec.group_size else None
+        return earlier or self.process.lost_member(spec)
 
     def forget(self, group_key: int) -> None:
         self._forgotten.append(_GroupKey(True, group_key))
@@ -108,7 +119,8 @@ class Namespace:
         self.process.meet(known.processes.values())
         for endpoint in known.processes.values():
             if known.lost is None and self.process.is_lost(endpoint):
-                known.lost = (endpoint.task, "")
+                with self._lock:
+                    self._note_loss(key, known, endpoint.task, "")
         return known
 
     def communicator(self, response: CollectiveAnswer, formed: FormedGroup) -> Communicator:
@@ -190,7 +202,7 @@ class Namespace:
             for key, eras in list(self._groups.items()):
                 for formed in eras.values():
                     if formed.lost is None and not lost.isdisjoint(formed.processes):
-                        formed.lost = (task, reason)
+                        self._note_loss(key, formed, task, reason)
                 if key.private and all(formed.lost for formed in eras.values()):
                     del self._groups[key]
             communicators = list(self._communicators.values())
@@ -224,6 +236,13 @@ class Namespace:
         self.leader.close(error)
         for communicator in communicators.values():
             communicator.retire(error)
+
+    def _note_loss(self, key: _GroupKey, formed: FormedGroup, task: str, reason: str) -> None:
+        formed.lost = (task, reason)
+        if key.private:
+            self._losses[key] = task
+            if len(self._losses) > _LOSSES_KEPT:
+                del self._losses[next(iter(self._losses))]
 
     def _drop_forgotten(self) -> None:
         while self._forgotten:

@@ -23,16 +23,20 @@ from opmesh_runtime.base.errors import (
     InternalError,
     InvalidArgumentError,
     OpmeshError,
+    UnavailableError,
 )
+from opmesh_runtime.collectives.protocol.topology import lists_members
 
 #: For how many eras a key's groups are remembered, for work that was issued before a reset.
 ERAS_KEPT = 4
-_MAX_EARLY_WITHDRAWALS = 1024
+_MAX_EARLY_WITHDRAWALS = _LOSSES_KEPT = 1024
 
 #: A device in one process. A restarted task's device is another member.
 _MemberId = tuple[str, int]
 #: The context that owns the group, or None if the namespace does, and the group key.
 _Key = tuple[int | None, int]
+#: A context, a group key and an instance key.
+_InstanceId = tuple[int, int, int]
 
 
 class JoinResult(NamedTuple):
@@ -105,6 +109,9 @@ class Formation:
         self._namespaces: dict[str, dict[_Key, list[_GroupRecord]]] = {}  # Oldest first.
         self._waiting: dict[int, _GroupRecord] = {}
         self._early: OrderedDict[int, Withdrawal] = OrderedDict()
+        # The latest instances of large private groups that a loss has failed. Most members of
+        # those cannot tell who is lost, so one that comes late is told.
+        self._losses: OrderedDict[_InstanceId, OpmeshError] = OrderedDict()
 
     @property
     def group_count(self) -> int:
@@ -122,11 +129,14 @@ class Formation:
 
         if ticket in self._waiting:
             return []
-        record = self._record_for(request)
         if request.HasField("formed"):
-            return [*self._restore(record, request.formed), JoinResult(ticket, request.formed)]
+            restored = self._restore(self._record_for(request), request.formed)
+            return [*restored, JoinResult(ticket, request.formed)]
         early = self._early.pop(ticket, None)
+        if spec.private_keys and (loss := self._losses.get(_instance_id(request))) is not None:
+            return [JoinResult(ticket, loss)]
 
+        record = self._record_for(request)
         if record.error is not None:
             return [JoinResult(ticket, record.error)]
         if record.group is not None:
@@ -257,9 +267,15 @@ class Formation:
         self, record: _GroupRecord, error: OpmeshError, chosen: Callable[[JoinRequest], bool]
     ) -> list[JoinResult]:
         tickets = [ticket for ticket, request in record.waiting.items() if chosen(request)]
+        loss = isinstance(error, UnavailableError) and error.task
+        keep = loss and record.private and not lists_members(1, record.size)
         for ticket in tickets:
             del self._waiting[ticket]
-            member_id = _member_id(record.waiting.pop(ticket))
+            member_id = _member_id(request := record.waiting.pop(ticket))
+            if keep:
+                self._losses[_instance_id(request)] = error
+                if len(self._losses) > _LOSSES_KEPT:
+                    self._losses.popitem(last=False)
             record.joined[member_id] -= 1
             if not record.joined[member_id]:
                 del record.joined[member_id]
@@ -302,6 +318,10 @@ def _size_mismatch(request: JoinRequest, size: int, devices: list[str]) -> Inter
 
 def _member_id(request: JoinRequest) -> _MemberId:
     return request.member.device, request.member.endpoint.incarnation
+
+
+def _instance_id(request: JoinRequest) -> _InstanceId:
+    return request.context, request.spec.group_key, request.spec.instance_key
 
 
 def _device_order(member: GroupMember) -> tuple[list[str], int, list[str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opmesh_protos.v1.collective_pb2 import Group
@@ -87,6 +87,14 @@ def neighbours(rank: int, size: int) -> set[int]:
 def lists_members(index: int, count: int) -> bool:
     """Whether that one of so many reports who the others are. All do, in a small group."""
     return index % -(-count // _LISTERS) == 0
+
+
+def named_by(index: int, count: int) -> Sequence[int]:
+    """The members whose loss that one looks out for, while their group forms.
+
+    Whichever are lost, one that is left is next to one of them.
+    """
+    return range(count) if lists_members(index, count) else (index, (index + 1) % count)
 
 
 def head_of(group: Group, members: int = 0) -> Group:

@@ -161,6 +161,33 @@ def test_a_loss_is_named_to_all(rig, devices, victim):
             future.result()
 
 
+@pytest.mark.parametrize("has_formed", [False, True])
+def test_a_latecomer_that_names_only_the_next_member_hears_of_a_loss(
+    rig, devices, monkeypatch, has_formed
+):
+    monkeypatch.setattr(topology, "_LISTERS", 1)
+    monkeypatch.setattr(member_call, "DIRECTORY_LAG", 0)
+
+    def start(rank, instance):
+        named = [devices[each] for each in topology.named_by(rank, SIZE)]
+        names = {
+            "devices": [each.name for each in named],
+            "incarnations": [each.engine.endpoint.incarnation for each in named],
+        }
+        return devices[rank].start(ONES[0], SIZE, instance=instance, private_keys=True, **names)
+
+    if has_formed:
+        assert [each.result() for each in [start(n, 1) for n in range(SIZE)]] == [SIZE] * SIZE
+    early = start(LEAF - 1, 2)
+    if has_formed:
+        await_at_the_leader(devices, 1)
+    else:
+        rig.await_joins(1)
+    rig.declare_lost(devices[LEAF].engine)
+    assert early.exception().task == f"/job:worker/task:{LEAF}"
+    assert start(2, 2).exception().task == f"/job:worker/task:{LEAF}"
+
+
 @either_keys
 def test_a_group_forms_although_the_coordinator_died_before_it_answered_the_leader(
     rig, devices, monkeypatch, private_keys

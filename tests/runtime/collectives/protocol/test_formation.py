@@ -126,6 +126,17 @@ def test_after_a_loss_only_a_private_group_forms_again(formation, private):
         assert outcome.task == "/job:worker/task:1"
 
 
+@pytest.mark.parametrize(("size", "told"), [(16, False), (17, True)])
+def test_a_loss_waits_for_latecomers_to_a_large_private_groups_instance(formation, size, told):
+    formation.join(join(1, 0, size, private_keys=True))
+    error = only(formation.task_lost(task_name(0), 100))
+    assert formation.group_count == 0
+    assert formation.join(join(2, 1, size, private_keys=True)) == [(2, error)] * told
+    for ticket, other in enumerate([{"instance_key": 1}, {"group_key": 1}, {"context": 2}], 3):
+        assert formation.join(join(ticket, 1, size, private_keys=True, **other)) == []
+    assert formation.join(join(6, 1, size)) == []
+
+
 def test_a_later_era_forms_anew_and_an_earlier_one_stays_broken(formation):
     formation.join(join(1, 0))
     error = only(formation.withdraw(time_out(1)))

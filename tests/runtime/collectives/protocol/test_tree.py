@@ -61,6 +61,14 @@ def test_a_few_members_list_the_others(count):
     assert min(count, 9) <= listers <= 16
 
 
+def test_whichever_members_are_lost_one_that_is_left_names_one(monkeypatch):
+    monkeypatch.setattr(topology, "_LISTERS", 2)
+    for flags in itertools.product([False, True], repeat=7):
+        lost = set(itertools.compress(range(7), flags))
+        named = {each for n in range(7) if n not in lost for each in topology.named_by(n, 7)}
+        assert lost & named or len(lost) in (0, 7)
+
+
 class Play:
     """Delivers announcements, answers and the ends of holds in a random order."""
 
