@@ -10,7 +10,7 @@ from opmesh_coordinator.state_file import StateFile
 from opmesh_protos.v1.common_pb2 import Context
 from opmesh_protos.v1.coordinator_pb2 import WatchRequest, WatchResponse
 from opmesh_runtime.base.errors import FailedPreconditionError, UnavailableError
-from opmesh_runtime.membership.view import ClusterView
+from opmesh_runtime.membership.view import ClusterView, TaskInfo
 from tests.coordinator.harness import task
 
 
@@ -64,6 +64,20 @@ def test_a_watcher_that_falls_behind_catches_up_in_one_message(cluster):
     assert update.revision == cluster.revision()
     caught_up, _ = view.apply(update)
     assert [info.to_proto() for info in caught_up.tasks.values()] == list(cluster.status().tasks)
+
+
+def test_a_join_is_serialized_once_however_many_watch_every_task(cluster):
+    def serializations(index, count):
+        watchers = [watch(cluster) for _ in range(count)]
+        for each in watchers:
+            next(each)
+        with mock.patch.object(TaskInfo, "to_proto", autospec=True, side_effect=real) as spy:
+            cluster.register(RegisteringWorker("worker", index, index, f"w:{index}"))
+            assert {len(next(each).tasks) for each in watchers} == {1}
+        return spy.call_count
+
+    real = TaskInfo.to_proto
+    assert serializations(1, 1) == serializations(2, 20)
 
 
 def test_a_slow_watcher_hears_of_a_removal_that_the_others_heard_of_long_ago(cluster):

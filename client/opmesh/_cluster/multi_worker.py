@@ -151,6 +151,11 @@ class MultiWorkerProcess:
         directory, names = process.client().engine.directory, self.role.tasks
         assert directory is not None
         started, told = time.monotonic(), False
+
+        def decided(tasks: Mapping[str, TaskInfo]) -> bool:
+            lost = any(name in tasks and not tasks[name].alive for name in names)
+            return lost or all(name in tasks for name in names)
+
         while True:
             if not directory.refresh_with_retry(_SILENCE_SECONDS):
                 raise _lost(names[0], "its coordinator does not answer")
@@ -172,7 +177,7 @@ class MultiWorkerProcess:
             if waited > _NOTICE_SECONDS and not told:
                 _log.warning("Waiting up to %g s for %s to start.", JOIN_SECONDS, listing(absent))
                 told = True
-            directory.wait_for(lambda now, seen=tasks: now is not seen, 1.0)  # type: ignore[misc]
+            directory.wait_for(decided, 1.0)  # Or each join would bring a call from every process.
 
     def _kill_if_crashed(self) -> None:
         """Runs before the context closes, which the others would take for a cancellation."""
