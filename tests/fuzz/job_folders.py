@@ -38,7 +38,7 @@ def _use_history(root):
             lambda: history.read(_JOB, 0),
             lambda: history.read(_JOB, -9),
             lambda: history.progress(_JOB),
-            history.latest,
+            lambda: history.latest(_JOB),
             lambda: history.add(_JOB, _MORE),
             lambda: history.say(_JOB, "Hello."),
             lambda: history.append(_JOB, 1, 0, b"more"),

@@ -81,7 +81,7 @@ def exit_code_of(job: JobRecord) -> int:
 
 def _jobs(client: JobsClient, arguments: argparse.Namespace) -> int:
     if arguments.job is None:
-        summaries = client.summaries()
+        summaries = client.summaries(brief=not arguments.json)
         rows = table("ID NAME STATE WORKERS PRIORITY TIME STATUS", list(map(_row, summaries)))
         lines = rows or ["No jobs. `opmesh submit SCRIPT` starts one."]
     else:

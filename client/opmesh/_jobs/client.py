@@ -42,14 +42,14 @@ class JobsClient:
             list(transfer.upload(start, first, read, coordinator.peer))
         return id
 
-    def summaries(self) -> list[dict[str, Any]]:
-        """The oldest first."""
-        listed = self._list()
-        return [summarise(job, listed.latest[job.id]) for job in listed.jobs]
+    def summaries(self, brief: bool = True) -> list[dict[str, Any]]:
+        """The oldest first. A brief one has no command, and three reported values at most."""
+        pages = self._pages(brief)
+        return [summarise(job, page.latest[job.id]) for page in pages for job in page.jobs]
 
     def find(self, text: str, strict: bool = False) -> pb.JobRecord:
-        """As `records.choose` does."""
-        return records.choose(text, self._list().jobs, strict)
+        """As `records.choose` does. It has no command."""
+        return records.choose(text, [job for page in self._pages() for job in page.jobs], strict)
 
     def get(self, id: str) -> pb.GetJobResponse:
         response: pb.GetJobResponse = self._coordinator.call(
@@ -71,11 +71,13 @@ class JobsClient:
     def delete(self, id: str) -> None:
         self._coordinator.call(self._stub.DeleteJob, pb.JobRequest(job=id))
 
-    def _list(self) -> pb.ListJobsResponse:
-        listed: pb.ListJobsResponse = self._coordinator.call(
-            self._stub.ListJobs, pb.ListJobsRequest()
-        )
-        return listed
+    def _pages(self, brief: bool = True) -> Iterator[pb.ListJobsResponse]:
+        request = pb.ListJobsRequest(brief=brief)
+        while True:
+            yield (page := self._coordinator.call(self._stub.ListJobs, request))
+            if not page.next:
+                return
+            request.after = page.next
 
     def _stream(self, method: Any, request: Any) -> Iterator[Any]:
         coordinator = self._coordinator

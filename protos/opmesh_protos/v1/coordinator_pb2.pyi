@@ -349,6 +349,7 @@ class ProcessExits(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    NAMESPACE_FIELD_NUMBER: builtins.int
     context: builtins.int
     count: builtins.int
     """How many. Each one's incarnation follows from the worker's, the context, and its number."""
@@ -356,14 +357,17 @@ class ProcessExits(google.protobuf.message.Message):
     """How the last one ended: a clause, and then its last lines of output. A process that ends with
     its context is listed only if that has a namespace, as "its client has closed".
     """
+    namespace: builtins.str
+    """As in `Context`."""
     def __init__(
         self,
         *,
         context: builtins.int = ...,
         count: builtins.int = ...,
         reason: builtins.str = ...,
+        namespace: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "count", b"count", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "count", b"count", "namespace", b"namespace", "reason", b"reason"]) -> None: ...
 
 global___ProcessExits = ProcessExits
 
@@ -629,6 +633,7 @@ class WatchRequest(google.protobuf.message.Message):
     NARROW_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
+    EXITS_SINCE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Random, for `GetRevision`."""
     @property
@@ -637,7 +642,13 @@ class WatchRequest(google.protobuf.message.Message):
 
     @property
     def since(self) -> global___Revision:
-        """The latest that the watcher has heard of. The first response has the losses after it."""
+        """The latest that the watcher has heard of. The first response has the workers that were lost
+        after it or, without it, the last 256.
+        """
+
+    @property
+    def exits_since(self) -> global___Revision:
+        """Likewise, for exits."""
 
     def __init__(
         self,
@@ -645,9 +656,10 @@ class WatchRequest(google.protobuf.message.Message):
         narrow: global___Interest | None = ...,
         id: builtins.int = ...,
         since: global___Revision | None = ...,
+        exits_since: global___Revision | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["narrow", b"narrow", "since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "narrow", b"narrow", "since", b"since"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["exits_since", b"exits_since", "narrow", b"narrow", "since", b"since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exits_since", b"exits_since", "id", b"id", "narrow", b"narrow", "since", b"since"]) -> None: ...
 
 global___WatchRequest = WatchRequest
 
@@ -659,8 +671,15 @@ class Interest(google.protobuf.message.Message):
 
     TASKS_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    NAMESPACE_FIELD_NUMBER: builtins.int
     process: builtins.int
     """Besides, whichever task this process holds. It is as in `RegisterRequest`."""
+    context: builtins.int
+    """The watcher's context, if it has one, and that context's namespace. Until the context ends, it
+    hears of the exits of all that share the namespace, on any task.
+    """
+    namespace: builtins.str
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Full names."""
@@ -670,8 +689,10 @@ class Interest(google.protobuf.message.Message):
         *,
         tasks: collections.abc.Iterable[builtins.str] | None = ...,
         process: builtins.int = ...,
+        context: builtins.int = ...,
+        namespace: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["process", b"process", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "namespace", b"namespace", "process", b"process", "tasks", b"tasks"]) -> None: ...
 
 global___Interest = Interest
 
@@ -742,7 +763,7 @@ class WatchResponse(google.protobuf.message.Message):
     @property
     def losses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Task]:
         """In a narrow watch: the latest losses in the whole cluster. Each has an endpoint, and either the
-        reason why that is not alive, or its new exits.
+        reason why that is not alive, or its new exits in the watcher's namespace.
         """
 
     def __init__(

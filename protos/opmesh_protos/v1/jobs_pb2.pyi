@@ -403,9 +403,19 @@ global___JobResponse = JobResponse
 class ListJobsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    AFTER_FIELD_NUMBER: builtins.int
+    BRIEF_FIELD_NUMBER: builtins.int
+    after: builtins.int
+    """The last page's `next`."""
+    brief: builtins.bool
+    """Leave out the commands, and all but each job's first three series."""
     def __init__(
         self,
+        *,
+        after: builtins.int = ...,
+        brief: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "brief", b"brief"]) -> None: ...
 
 global___ListJobsRequest = ListJobsRequest
 
@@ -433,6 +443,9 @@ class ListJobsResponse(google.protobuf.message.Message):
 
     JOBS_FIELD_NUMBER: builtins.int
     LATEST_FIELD_NUMBER: builtins.int
+    NEXT_FIELD_NUMBER: builtins.int
+    next: builtins.int
+    """0 on the last page."""
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobRecord]: ...
     @property
@@ -444,8 +457,9 @@ class ListJobsResponse(google.protobuf.message.Message):
         *,
         jobs: collections.abc.Iterable[global___JobRecord] | None = ...,
         latest: collections.abc.Mapping[builtins.str, global___Progress] | None = ...,
+        next: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "latest", b"latest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "latest", b"latest", "next", b"next"]) -> None: ...
 
 global___ListJobsResponse = ListJobsResponse
 

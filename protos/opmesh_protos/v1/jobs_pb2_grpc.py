@@ -93,7 +93,7 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """Lists the jobs, oldest first.
+        """Lists the jobs, oldest first, 250 to a page.
 
         Order: follows every change that was acknowledged before the call. Blocking: no. Retry: safe.
         Status: none of its own.
@@ -162,7 +162,8 @@ class JobsServicer(object):
     def ReportClaim(self, request, context):
         """From a worker: all that it has to say of its claim. It also renews the lease of its script.
 
-        Order: one at a time for each claim. Blocking: no. Retry: safe.
+        Order: one at a time for each claim, and on disk before the response.
+        Blocking: until the scheduler's next round, for half a second at most. Retry: safe.
         Status: FAILED_PRECONDITION if the claim has ended, unless the report only releases it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -58,7 +58,7 @@ class Directory:
     While the coordinator is away it keeps its last view, and never stops trying to reconnect.
 
     A client follows every task. A worker's processes follow only those that they `look_up`, and
-    hear of the others only when they are lost.
+    hear of the others only when they are lost, or a process of their own namespace ends there.
 
     Once it has a `focus`, each task in the view stands for that context's process on the worker.
     A crash of that process then looks like a task that was lost and has come back at once.
@@ -130,16 +130,12 @@ class Directory:
 
     def follow(self, tasks: Collection[str] | None) -> None:
         """Has those tasks, or with None all, come into the view. It does not wait."""
-        with self._updating:
-            if self._knowledge.wanted.covers(tasks):
-                return
-            self._knowledge.wanted = self._knowledge.wanted.adding(tasks)
-        self._watch.reopen()
+        if not self._knowledge.wanted.covers(tasks):
+            self._learn(self._knowledge.follow, tasks)
 
     def meet(self, peer: common_pb2.Endpoint) -> None:
-        """Notes that it deals with that process, of whose loss a new coordinator may not know."""
-        with self._updating:
-            self._knowledge.meet(peer)
+        """Notes that it deals with that process, so that it is sure to hear of its loss."""
+        self._learn(self._knowledge.meet, peer)
 
     def look_up(self, tasks: Collection[str] | None) -> None:
         """Like `follow`, but it waits. It raises if nobody can tell."""
@@ -322,13 +318,15 @@ class Directory:
         request = coordinator_pb2.WatchRequest(
             narrow=self._asked.to_proto(), id=self._id, since=since
         )
+        # Otherwise its view may be its supervisor's, which hears of no exits and may be of any age.
+        if self._knowledge.watched.context == self._asked.context:
+            request.exits_since.CopyFrom(since)
         return self.stub.Watch(request, metadata=self.credentials.metadata)
 
     def _receive(self, update: coordinator_pb2.WatchResponse) -> None:
         self.mutual_tls, self._failure = update.mutual_tls, None
         self.liveness_timeout = update.liveness_timeout or LIVENESS_TIMEOUT
-        if not self._learn(self._knowledge.receive, update, self._asked):
-            self._watch.reopen()
+        self._learn(self._knowledge.receive, update, self._asked)
         if update.polls:
             threads.spawn(functools.partial(self._answer, list(update.polls)), "opmesh-report")
         if update.roll_call:
@@ -338,20 +336,22 @@ class Directory:
         """Starts from another process's `snapshot`, before the watch has."""
         self._learn(self._knowledge.merge, snapshot)
 
-    def _learn(self, event: Callable[..., list[Loss] | None], *args: Any) -> bool:
-        """False if the event was of no use."""
+    def _learn(self, event: Callable[..., list[Loss]], *args: Any) -> None:
         with self._updating:
+            wanted = self._knowledge.wanted
             losses = event(*args)
+            outdated = self._knowledge.wanted != wanted
+        if outdated:
+            self._watch.reopen()
         with self._lock:
             subscribers = list(self._subscribers.values())
-        for info, reason in losses or ():
+        for info, reason in losses:
             for on_lost in subscribers:
                 try:
                     on_lost(info, reason)
                 except Exception:
                     _log.exception("A subscriber failed on the loss of %s", info.name)
         self._wake()
-        return losses is not None
 
     def _answer(self, polls: list[int]) -> None:
         if (reporter := self.reporter) is not None:

@@ -50,21 +50,30 @@ class Knowledge:
     def focus(self, context: common_pb2.Context, crashes: Mapping[int, int]) -> list[Loss]:
         self._context, self._crashes, self.latest_crash = context.id, dict(crashes), 0
         self._job = context.job if context.HasField("job") else None
+        if self.wanted.tasks is not None:
+            self.wanted = self.wanted._replace(context=context.id, namespace=context.namespace)
         self._refocus()
         return []
 
-    def meet(self, peer: common_pb2.Endpoint) -> None:
+    def meet(self, peer: common_pb2.Endpoint) -> list[Loss]:
         if peer.supervisor and self.wanted.tasks is not None:
             worker = common_pb2.Endpoint(task=peer.task, incarnation=peer.supervisor)
             self._met[peer.task] = worker
+            if peer.context != self._context:  # Only its task's record is sure to have its exit.
+                self.wanted = self.wanted.adding([peer.task])
+        return []
 
-    def receive(self, update: coordinator_pb2.WatchResponse, asked: Interest) -> list[Loss] | None:
-        """Takes a message of a watch. None if that lacks what is wanted, and must be reopened."""
+    def follow(self, tasks: Iterable[str] | None) -> list[Loss]:
+        self.wanted = self.wanted.adding(tasks)
+        return []
+
+    def receive(self, update: coordinator_pb2.WatchResponse, asked: Interest) -> list[Loss]:
+        """Takes a message of a watch, unless that lacks what is wanted and is being reopened."""
         if self.view.epoch not in (0, update.revision.epoch) and self._met:
             self._doubted, self._met = self._doubted | self._met, {}
             self.wanted = self.wanted.adding(self._doubted)
         if asked != self.wanted:
-            return None
+            return []
         losses = self.merge(update) + ([] if update.recovering else self._settle_doubts())
         self.known = self.watched = asked
         return losses
@@ -143,7 +152,7 @@ class Knowledge:
 
     def _new_exits(self, worker: TaskInfo, exits: Iterable[Exits]) -> list[Loss]:
         losses = []
-        for context, ended, reason in exits:
+        for context, ended, reason, _ in exits:
             for number in range(ended)[-EXITS_ANNOUNCED:]:
                 info = worker.of_context(context, number)
                 if info.incarnation not in self.lost:

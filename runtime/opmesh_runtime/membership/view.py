@@ -54,6 +54,11 @@ def process_endpoint(worker: common_pb2.Endpoint, context: int, number: int) -> 
     )
 
 
+def namespace_of(context: int, given: str) -> str:
+    """A context that was given none has one of its own."""
+    return given or f"{context:x}"
+
+
 def ends_with(endpoint: common_pb2.Endpoint, incarnation: int) -> bool:
     """Whether losing that incarnation, of a process or of a whole worker, loses the endpoint."""
     return incarnation in (endpoint.incarnation, endpoint.supervisor)
@@ -66,15 +71,17 @@ class Exits(NamedTuple):
     ended: int
     #: How the last one did.
     reason: str
+    #: The context's, or "" if it shares none.
+    namespace: str = ""
 
     def to_proto(self) -> coordinator_pb2.ProcessExits:
         return coordinator_pb2.ProcessExits(
-            context=self.context, count=self.ended, reason=self.reason
+            context=self.context, count=self.ended, reason=self.reason, namespace=self.namespace
         )
 
     @staticmethod
     def from_proto(exits: coordinator_pb2.ProcessExits) -> Exits:
-        return Exits(exits.context, exits.count, exits.reason)
+        return Exits(exits.context, exits.count, exits.reason, exits.namespace)
 
 
 @dataclass(frozen=True)
@@ -187,6 +194,9 @@ class Interest(NamedTuple):
     tasks: frozenset[str] | None = frozenset()
     #: Besides, whichever task this worker's process holds.
     process: int = 0
+    #: Its context's. It hears of the exits of the processes that share the namespace.
+    context: int = 0
+    namespace: str = ""
 
     def covers(self, tasks: Iterable[str] | None) -> bool:
         return self.tasks is None or (tasks is not None and self.tasks.issuperset(tasks))
@@ -200,13 +210,14 @@ class Interest(NamedTuple):
     def to_proto(self) -> coordinator_pb2.Interest | None:
         if self.tasks is None:
             return None
-        return coordinator_pb2.Interest(tasks=self.tasks, process=self.process)
+        return coordinator_pb2.Interest(**self._asdict())
 
     @staticmethod
     def of(request: coordinator_pb2.WatchRequest) -> Interest:
         if not request.HasField("narrow"):
             return EVERYTHING
-        return Interest(frozenset(request.narrow.tasks), request.narrow.process)
+        given = request.narrow
+        return Interest(frozenset(given.tasks), given.process, given.context, given.namespace)
 
 
 EVERYTHING = Interest(None)

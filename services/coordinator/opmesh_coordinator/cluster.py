@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -30,8 +31,9 @@ from opmesh_coordinator.message_queue import MessageQueue
 from opmesh_coordinator.outages import OutageDetector, Timing
 from opmesh_coordinator.state_file import StateFile
 from opmesh_coordinator.subscribers import Subscribers
+from opmesh_coordinator.wakeups import Wakeup
 from opmesh_coordinator.watchers import Watcher
-from opmesh_protos.v1 import common_pb2
+from opmesh_protos.v1 import common_pb2, jobs_pb2
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.errors import InternalError, OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
@@ -87,8 +89,11 @@ class Cluster:
         self._subscribers = Subscribers(self._members, self._contexts)
         self._losses: Counter[str] = Counter()  # By reason.
         self._stopped = False
+        self._jobs_rested = -math.inf  # When the scheduler may next take its news.
+        self._timer_is_set = False  # For then.
+        self._next_round: Promise[None] = Promise()
         with self._lock:
-            self._perform(self._jobs.tasks_changed(time.time()))
+            self._perform([])
         self._timer = threading.Thread(target=self._run_timer, name="opmesh-timer", daemon=True)
         self._timer.start()
 
@@ -111,14 +116,33 @@ class Cluster:
             self._perform(self._contexts.attach(queue.stream, id, lease, namespace, client, job.id))
         return queue
 
-    def read_jobs(self, read: Callable[[jobs.Scheduler], T]) -> T:
+    def read_jobs(self, read: Callable[[jobs.Scheduler], T], caught_up: bool = False) -> T:
         """What it returns must not be a part of a record, which may change."""
         with self._event(heard=False):
+            if caught_up:
+                self._jobs_rested = -math.inf
+                self._perform([])
             return read(self._jobs)
 
     def change_jobs(self, event: Callable[[jobs.Scheduler], list[jobs.JobAction]]) -> None:
         with self._event():
             self._perform(event(self._jobs))
+
+    def report_claim(self, report: jobs_pb2.ClaimReport) -> None:
+        """Returns once the scheduler has taken it, and renews the lease of its script."""
+        taken = Wakeup()
+        with self._event():
+            self._jobs.report(report)
+            if self._jobs.has_news:
+                self._next_round.on_done(lambda _: taken.set())
+            else:
+                taken.set()
+            self._perform([])
+        taken.wait()
+        # Under the lock, so that no lease is renewed once its worker is lost.
+        with self._event(heard=False):
+            if not report.released and self._jobs.holding(report.of).claim.script:
+                self._fencing.renew(report.of.job)
 
     def watch(self, request: pb.WatchRequest) -> Watcher:
         with self._event():
@@ -276,6 +300,8 @@ class Cluster:
                 if self._clock.wants_roll_call:
                     self._subscribers.watchers.roll_call()
                 deadline = min(self._members.deadline, self._contexts.deadline)
+                if self._jobs.has_news:
+                    deadline = min(deadline, self._jobs_rested)
                 # It wakes even with nothing to do, so that a long gap can only be a stall.
                 self._lock.wait(min(deadline - now, self._timing.stall / 5))
 
@@ -283,9 +309,7 @@ class Cluster:
         try:
             for action in steps:
                 self._perform_one(action)
-            if any(isinstance(action, Commit) for action in steps):
-                for action in self._jobs.tasks_changed(time.time()):
-                    self._perform_one(action)
+            self._schedule_jobs()
         except Exception as error:
             if not isinstance(error, OpmeshError):
                 _log.exception("An action failed")
@@ -293,6 +317,21 @@ class Cluster:
             self._stop()
             self.failed.fail(error)
             raise _stopping() from None
+
+    def _schedule_jobs(self) -> None:
+        """The scheduler takes its news at once or, just after a round, when it has rested."""
+        if self._jobs.has_news:
+            if self._clock.now < self._jobs_rested:
+                if not self._timer_is_set:
+                    self._timer_is_set = True
+                    self._lock.notify()
+                return
+            for action in self._jobs.catch_up(time.time()):
+                self._perform_for_job(action)
+            self._jobs_rested = time.monotonic() + self._jobs.rest
+        self._timer_is_set = False
+        ended, self._next_round = self._next_round, Promise()
+        ended.resolve(None)
 
     def _perform_one(self, action: _Action) -> None:
         if isinstance(action, jobs.JobAction):
@@ -302,6 +341,7 @@ class Cluster:
             case Commit(head, tasks, removed):
                 if tasks or removed or head != self._state.head:
                     self._state.commit(action)
+                self._jobs.tasks_changed(tasks)
             case AssignTask(task=TaskInfo() as task):
                 _log.info("%s has registered from %s", task.name, task.address)
             case MarkLost(task):
@@ -324,9 +364,11 @@ class Cluster:
             case jobs.StoreJobs(records, removed):
                 self._state.commit_jobs(records, removed)
             case jobs.AnnounceClaim(task, claim):
-                self._perform(self._members.set_claim(task, claim))
+                for news in self._members.set_claim(task, claim):
+                    self._perform_one(news)
             case jobs.EndContexts(job):
-                self._perform(self._contexts.end_job(job))
+                for step in self._contexts.end_job(job):
+                    self._perform_one(step)
             case jobs.Note():
                 self._storage.note(action)
             case jobs.Fence(id, worker):
@@ -334,13 +376,15 @@ class Cluster:
 
                 def fenced() -> None:
                     with contextlib.suppress(UnavailableError), self._event(heard=False):
-                        self._perform(self._jobs.fenced(id, incarnation, time.time()))
+                        self._jobs.fenced(id, incarnation)
+                        self._perform([])
 
                 self._fencing.fence(id, worker, fenced)
 
     def _stop(self) -> None:
         self._stopped = True
         self._lock.notify()
+        self._next_round.resolve(None)
         self._subscribers.end_all(_stopping())
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opmesh_runtime.base.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from opmesh_runtime.base.ids import RecentIds
+from opmesh_runtime.membership.view import namespace_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Contexts:
 
     def __init__(self) -> None:
         self.records: dict[int, ContextRecord] = {}
-        self._ended = RecentIds()
+        self.ended = RecentIds()
         self._grace_ends = -math.inf
 
     @property
@@ -83,7 +84,9 @@ class Contexts:
         actions: list[Action] = []
         context = self.records.get(id)
         if context is None:
-            context = self.records[id] = ContextRecord(namespace or f"{id:x}", lease, client, job)
+            context = self.records[id] = ContextRecord(
+                namespace_of(id, namespace), lease, client, job
+            )
             actions.append(AnnounceContexts(self.live))
         elif context.stream is not None:
             actions.append(EndStream(context.stream, superseded=True))
@@ -98,7 +101,7 @@ class Contexts:
 
     def detach(self, id: int) -> list[Action]:
         # Workers are told even of an unknown one, which an earlier coordinator may have listed.
-        return [] if id in self._ended else self._end([id])
+        return [] if id in self.ended else self._end([id])
 
     def end_job(self, job: str) -> list[Action]:
         ids = [id for id, context in self.records.items() if context.job == job]
@@ -133,7 +136,7 @@ class Contexts:
     def _end(self, ids: list[int]) -> list[Action]:
         ended = [self.records.pop(id) for id in ids if id in self.records]
         for id in ids:
-            self._ended.add(id)
+            self.ended.add(id)
         emptied = {c.namespace for c in ended} - {c.namespace for c in self.records.values()}
         return [
             AnnounceContexts(self.live, tuple(ids)),
@@ -142,7 +145,7 @@ class Contexts:
         ]
 
     def _check_not_ended(self, id: int) -> None:
-        if id in self._ended:
+        if id in self.ended:
             raise FailedPreconditionError(
                 f"Context {id:x} has ended: it was closed, or its client was away for longer than "
                 f"its lease. Its tensors are gone. Call `om.reset()`, and connect again."

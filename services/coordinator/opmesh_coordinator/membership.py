@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from opmesh_coordinator.task_table import TaskTable
 from opmesh_protos.v1 import common_pb2, coordinator_pb2
-from opmesh_runtime.base.device_spec import DeviceSpec, short_task
+from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -27,6 +27,7 @@ from opmesh_runtime.membership.view import (
     Filters,
     Loss,
     TaskInfo,
+    job_and_index,
 )
 
 DISCONNECTED = "its connection to the coordinator closed or went silent"
@@ -288,7 +289,7 @@ class Membership:
         known = {each.context: each.ended for each in task.exits}
         ended = tuple(
             (task.of_context(context, number), reason)
-            for context, count, reason in exits
+            for context, count, reason, _ in exits
             for number in range(known.get(context, 0), count)[-EXITS_ANNOUNCED:]
         )
         self._table.put(dataclasses.replace(task, exits=exits))
@@ -363,7 +364,7 @@ class Membership:
         if worker.last_index is not None:
             yield worker.name(worker.last_index)
         for task in replaced:
-            if task.alive and DeviceSpec.from_string(task.name).job == worker.job:
+            if task.alive and job_and_index(task.name)[0] == worker.job:
                 yield task.name
         for index in itertools.count(self._held_below.get(worker.job, 0)):
             self._held_below[worker.job] = index
@@ -386,7 +387,9 @@ class Membership:
         self._addresses[caller.address] -= 1
         if not self._addresses[caller.address]:
             del self._addresses[caller.address]
-        self._held_below.clear()
+        if (task := self.task_of(caller.process)) is not None:
+            job, index = job_and_index(task.name)
+            self._held_below[job] = min(self._held_below.get(job, 0), index)
         return caller
 
     def _lose(self, tasks: list[TaskInfo], reason: str) -> list[MembershipAction]:

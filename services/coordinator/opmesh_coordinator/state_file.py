@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -66,6 +66,8 @@ class StateFile:
             raise self._explain(cause) from None
         except UnicodeDecodeError:  # SQLite's own message has quoted the damage.
             raise self._damaged("the list of its tables is not text") from None
+        # What each table has, since SQLite counts rows by going through them.
+        self._names = {"tasks": {t.name for t in self.tasks}, "jobs": {j.id for j in self.jobs}}
 
     def commit(self, change: Commit) -> None:
         """Returns once the whole change is on disk."""
@@ -73,12 +75,14 @@ class StateFile:
         records = [(task.name, task.to_proto().SerializeToString()) for task in kept]
         self._write("tasks", records, change.removed, change.head)
 
-    def commit_jobs(self, jobs: Iterable[jobs_pb2.JobRecord], removed: Iterable[str]) -> None:
+    def commit_jobs(self, jobs: Iterable[jobs_pb2.JobRecord], removed: Sequence[str]) -> None:
         self._write("jobs", [(job.id, job.SerializeToString()) for job in jobs], removed, self.head)
 
     def _write(
-        self, table: str, records: list[tuple[str, bytes]], removed: Iterable[str], head: Head
+        self, table: str, records: list[tuple[str, bytes]], removed: Sequence[str], head: Head
     ) -> None:
+        self._names[table].difference_update(removed)
+        self._names[table].update(name for name, _ in records)
         try:
             with self._db:
                 self._db.execute("BEGIN")
@@ -93,8 +97,8 @@ class StateFile:
                     version=head.version,
                     device_filters=filters_to_proto(head.filters),
                     spares=head.spares,
-                    tasks=self._db.execute("SELECT count(*) FROM tasks").fetchone()[0],
-                    jobs=self._db.execute("SELECT count(*) FROM jobs").fetchone()[0],
+                    tasks=len(self._names["tasks"]),
+                    jobs=len(self._names["jobs"]),
                 ).SerializeToString()
                 self._db.execute(
                     "UPDATE head SET record = ?, checksum = ?", (record, zlib.crc32(record))

@@ -35,7 +35,7 @@ class Subscribers:
         self._contexts = attached
         self._stream_ids = itertools.count(1)
         self.workers: dict[int, MessageQueue[pb.RegisterResponse]] = {}
-        self.watchers = Watchers(members)
+        self.watchers = Watchers(members, attached)
         self.clients: dict[int, MessageQueue[pb.AttachResponse]] = {}
 
     @contextlib.contextmanager

@@ -1,29 +1,43 @@
 """Who watches which tasks, and what each has yet to be told.
 
-A join wakes only the watchers of that task and of all tasks. A loss wakes every one.
+A join wakes only the watchers of that task and of all tasks. An exit also wakes those of its
+namespace, and the loss of a worker wakes every one. A change costs nothing for a watcher that is
+awake already, so a burst costs little more than the few messages that carry it.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from opmesh_coordinator.contexts import Contexts
 from opmesh_coordinator.membership import AnnounceTask, Commit, Membership
 from opmesh_coordinator.message_queue import MessageQueue
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.ids import random_id
-from opmesh_runtime.membership.view import Interest, TaskInfo, filters_to_proto
+from opmesh_runtime.membership.view import Interest, TaskInfo, filters_to_proto, namespace_of
 
 # How many watchers, picked at random, are asked for a sign of life at a time.
 _ROLL_CALL = 16
 # How many losses a watcher can fall behind by, and how many a new one is told of.
 _LOSSES_KEPT, _LOSSES_AT_FIRST = 16384, 256
 
-#: What watchers are filed under: a task's name, a worker's process, or None for all tasks.
-_Topic = str | int | None
+
+class _Audience(NamedTuple):
+    """The narrow watchers of one namespace or, with none, all of them."""
+
+    namespace: str = ""
+
+
+_EVERYONE = _Audience()
+
+#: What wakes watchers: a task's name, a worker's process, a loss, or None for any task.
+_Topic = str | int | _Audience | None
 
 
 @dataclass(eq=False)
@@ -32,33 +46,26 @@ class Watcher:
     queue: MessageQueue[pb.WatchResponse]
     id: int
     interest: Interest
-    #: The revision after which it lacks losses, or None if it has heard nothing in this epoch.
-    since: int | None
+    #: The revisions after which it lacks losses and exits. None if it has heard none in this epoch.
+    since: tuple[int | None, int | None]
     #: The revision that this stream has been sent.
     told: int | None = None
-    awake: bool = False
-
-    @property
-    def topics(self) -> list[_Topic]:
-        tasks, process = self.interest
-        return [None] if tasks is None else [*tasks, process]
-
-    def wake(self) -> None:
-        if not self.awake:
-            self.awake = True
-            self.queue.put(pb.WatchResponse())
+    #: What it sleeps on. It has none while a response is due.
+    topics: Sequence[_Topic] = ()
 
 
 class Watchers:
-    """The open watches. The cluster's lock guards it, and it only reads the membership."""
+    """The open watches. The cluster's lock guards it, and it only reads the state machines."""
 
-    def __init__(self, members: Membership) -> None:
-        self._members, self._filters = members, members.head.filters
+    def __init__(self, members: Membership, contexts: Contexts) -> None:
+        self._members, self._contexts, self._filters = members, contexts, members.head.filters
         self._epoch, self._changes = random_id(), TaskChangeLog(members.tasks.values())
-        self._losses: deque[tuple[int, bytes]] = deque(maxlen=_LOSSES_KEPT)  # With their revisions.
+        # Apart, so that no number of exits pushes a worker's loss out.
+        self._losses, self._exits = _LossLog(), _LossLog()
         self._by_stream: dict[int, Watcher] = {}
         self._by_id: dict[int, Watcher] = {}
-        self._by_topic: dict[_Topic, set[Watcher]] = {}
+        self._asleep: dict[_Topic, set[Watcher]] = {}
+        self._removals = 0  # Since the log last forgot some.
         for task in members.tasks.values():
             if not task.alive:
                 self.lost(task)
@@ -70,12 +77,10 @@ class Watchers:
         return (watcher.queue for watcher in self._by_stream.values())
 
     def add(self, stream: int, request: pb.WatchRequest) -> Watcher:
-        since = request.since.number if request.since.epoch == self._epoch else None
+        since = self._number_of(request.since), self._number_of(request.exits_since)
         watcher = Watcher(MessageQueue(stream), request.id, Interest.of(request), since)
         self._by_stream[stream] = self._by_id[watcher.id] = watcher
-        for topic in watcher.topics:
-            self._by_topic.setdefault(topic, set()).add(watcher)
-        watcher.wake()
+        watcher.queue.put(pb.WatchResponse())
         return watcher
 
     def drop(self, stream: int) -> None:
@@ -83,16 +88,13 @@ class Watchers:
             return
         if self._by_id.get(watcher.id) is watcher:
             del self._by_id[watcher.id]
-        for topic in watcher.topics:
-            self._by_topic[topic].remove(watcher)
-            if not self._by_topic[topic]:
-                del self._by_topic[topic]
+        self._file(watcher, ())
 
     def revision(self, watch: int = 0) -> pb.Revision:
         """The present one, which the watch with that id is then sure to be sent."""
         watcher = self._by_id.get(watch) if watch else None
         if watcher is not None and watcher.told != self._changes.revision:
-            watcher.wake()
+            self._wake([watcher])
         return pb.Revision(epoch=self._epoch, number=self._changes.revision)
 
     def response(self, watcher: Watcher, extras: Iterable[pb.WatchResponse]) -> bytes:
@@ -106,14 +108,22 @@ class Watchers:
         )
         for extra in extras:
             head.MergeFrom(extra)
-        if (names := watcher.interest.tasks) is None:
+        names, process, _, _ = watcher.interest
+        topics: list[_Topic] = [None]
+        if names is None:
             pieces = self._changes.since(watcher.told)
         else:
-            own = self._members.task_of(watcher.interest.process)
+            own, topics = self._members.task_of(process), [*names, process, _EVERYONE]
             pieces = self._changes.of(names | {own.name} if own else names, watcher.told)
-            pieces += self._losses_since(watcher.since)
-        watcher.told = watcher.since = self._changes.revision
-        watcher.awake = False
+            # Exits first, since a worker has none after its loss.
+            if (audience := self._audience_of(watcher)) is not None:
+                pieces += self._exits.since(audience, watcher.since[1])
+                topics.append(audience)
+            pieces += self._losses.since(_EVERYONE, watcher.since[0])
+        watcher.told = now = self._changes.revision
+        watcher.since = now, now
+        if watcher.queue.stream in self._by_stream:
+            self._file(watcher, topics)
         return b"".join([*pieces, head.SerializeToString()])
 
     def poll(self, id: int) -> None:
@@ -126,49 +136,90 @@ class Watchers:
 
     def committed(self, commit: Commit) -> None:
         self._record(commit.tasks, commit.removed)
-        if commit.removed:
+        self._removals += len(commit.removed)
+        if self._removals > len(self):  # It takes a look at every watcher.
             told = (each.told for each in self._by_stream.values() if each.told is not None)
             self._changes.forget_removals(min(told, default=self._changes.revision))
+            self._removals = 0
         # One with no task ends the coordinator's recovery.
         if commit.head.filters != self._filters or not (commit.tasks or commit.removed):
             self._filters = commit.head.filters
-            self._wake_all()
+            self._wake(self._by_stream.values())
 
     def announced(self, news: AnnounceTask) -> None:
         self._record([news.task], ())
-        if contexts := {process.context for process, _ in news.ended}:
-            exits = [each.to_proto() for each in news.task.exits if each.context in contexts]
-            self._record_loss(pb.Task(endpoint=news.task.endpoint, alive=True, exits=exits))
+        contexts = {process.context for process, _ in news.ended}
+        for exits in news.task.exits:
+            if exits.context in contexts:
+                audience = _Audience(namespace_of(exits.context, exits.namespace))
+                loss = pb.Task(endpoint=news.task.endpoint, alive=True, exits=[exits.to_proto()])
+                self._exits.add(audience, self._changes.revision, loss)
+                for watcher in list(self._asleep.get(audience, ())):
+                    if self._audience_of(watcher) is None:
+                        self._file(watcher, [each for each in watcher.topics if each != audience])
+                self._wake(self._asleep.get(audience, ()))
 
     def lost(self, task: TaskInfo) -> None:
         """It follows the commit that has lost the task."""
-        self._record_loss(pb.Task(endpoint=task.endpoint, reason=task.reason))
+        loss = pb.Task(endpoint=task.endpoint, reason=task.reason)
+        self._losses.add(_EVERYONE, self._changes.revision, loss)
+        self._wake(self._asleep.get(_EVERYONE, ()))
+
+    def _number_of(self, revision: pb.Revision) -> int | None:
+        return revision.number if revision.epoch == self._epoch else None
+
+    def _audience_of(self, watcher: Watcher) -> _Audience | None:
+        """The processes of a context that has ended need not hear of each other's going."""
+        _, _, context, namespace = watcher.interest
+        if not context or context in self._contexts.ended:
+            return None
+        return _Audience(namespace_of(context, namespace))
 
     def _record(self, tasks: Sequence[TaskInfo], removed: Iterable[str]) -> None:
         self._changes.record(tasks, removed)
-        for topic in (
-            None,
-            *removed,
-            *(key for task in tasks for key in (task.name, task.process)),
-        ):
-            for watcher in self._by_topic.get(topic, ()):
-                watcher.wake()
+        for topic in (None, *removed, *(key for t in tasks for key in (t.name, t.process))):
+            self._wake(self._asleep.get(topic, ()))
 
-    def _record_loss(self, loss: pb.Task) -> None:
-        revision = self._changes.revision
-        if not self._losses or self._losses[-1][0] != revision:  # Once for a whole commit.
-            self._wake_all()
-        self._losses.append((revision, pb.WatchResponse(losses=[loss]).SerializeToString()))
+    def _wake(self, watchers: Iterable[Watcher]) -> None:
+        for watcher in list(watchers):
+            if watcher.topics:
+                self._file(watcher, ())
+                watcher.queue.put(pb.WatchResponse())
 
-    def _losses_since(self, revision: int | None) -> list[bytes]:
-        newest = reversed(self._losses)
-        if revision is None:
-            return [piece for _, piece in itertools.islice(newest, _LOSSES_AT_FIRST)][::-1]
-        return [piece for _, piece in itertools.takewhile(lambda e: e[0] > revision, newest)][::-1]
+    def _file(self, watcher: Watcher, topics: Sequence[_Topic]) -> None:
+        for topic in watcher.topics:
+            self._asleep[topic].remove(watcher)
+            if not self._asleep[topic]:
+                del self._asleep[topic]
+        watcher.topics = topics
+        for topic in topics:
+            self._asleep.setdefault(topic, set()).add(watcher)
 
-    def _wake_all(self) -> None:
-        for watcher in self._by_stream.values():
-            watcher.wake()
+
+class _LossLog:
+    """The latest losses, by who is to hear of them. Each is serialized once however many do."""
+
+    def __init__(self) -> None:
+        # The revisions and the pieces of each audience, and that of each loss. All oldest first.
+        self._by_audience: dict[_Audience, tuple[list[int], list[bytes]]] = {}
+        self._order: deque[_Audience] = deque()
+
+    def add(self, audience: _Audience, revision: int, loss: pb.Task) -> None:
+        revisions, pieces = self._by_audience.setdefault(audience, ([], []))
+        revisions.append(revision)
+        pieces.append(pb.WatchResponse(losses=[loss]).SerializeToString())
+        self._order.append(audience)
+        if len(self._order) > _LOSSES_KEPT:
+            revisions, pieces = self._by_audience[oldest := self._order.popleft()]
+            del revisions[0], pieces[0]
+            if not pieces:
+                del self._by_audience[oldest]
+
+    def since(self, audience: _Audience, revision: int | None) -> list[bytes]:
+        revisions, pieces = self._by_audience.get(audience, ([], []))
+        return pieces[
+            -_LOSSES_AT_FIRST if revision is None else bisect.bisect(revisions, revision) :
+        ]
 
 
 class TaskChangeLog:

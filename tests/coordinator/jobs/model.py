@@ -26,6 +26,8 @@ class Model:
         #: The jobs that cannot shrink, and the scripts that run, by their worker's incarnation.
         self.rigid, self.scripts, self.fences = set(), {}, []
         self._begun, self._machines = set(), {}
+        #: While it is set, the scheduler's news piles up.
+        self.resting, self._unanswered = False, []
         self.restart()
         for index in range(workers):
             self.join(index)
@@ -34,9 +36,17 @@ class Model:
         stored = [JobRecord.FromString(data) for data in self.disk.values()]
         self.fences = []
         self.scheduler = Scheduler(stored, self.tasks, 30.0, lambda: next(self._ids))
-        self.perform(self.scheduler.tasks_changed(1.0))
+        unanswered = self._unanswered
+        self.perform(self.scheduler.catch_up(1.0))
+        for report in unanswered:
+            self._send(report)
+
+    def catch_up(self):
+        if not self.resting:
+            self.perform(self.scheduler.catch_up(2.0))
 
     def perform(self, actions):
+        self._unanswered = []
         for place, action in enumerate(actions):
             if isinstance(action, StoreJobs):
                 assert place == 0
@@ -48,14 +58,18 @@ class Model:
             elif isinstance(action, Fence):
                 self.fences.append((action.job, action.worker.endpoint.incarnation))
         jobs = self.scheduler.records
-        assert self.disk == {id: job.SerializeToString() for id, job in jobs.items()}
+        stored = {id: JobRecord.FromString(data) for id, data in self.disk.items()}
+        for job in stored.values():
+            if job.phase == JobRecord.PHASE_WAITING:
+                job.reason = jobs[job.id].reason
+        assert stored == jobs
         held = [(h.worker.task, h.claim) for job in jobs.values() for h in job.holdings]
         assert len(held) == len(dict(held)), "a worker belongs to two jobs"
         assert dict(held) == {name: claim for name, claim in self.claims.items() if claim}
         for job in jobs.values():
             staying = [h for h in job.holdings if h.claim.stage <= Claim.STAGE_ACTIVE]
             assert job.reason or records.state_of(job) != "queued"
-            assert job.id in self.rigid or len(staying) <= (job.spec.max_workers or 99)
+            assert job.id in self.rigid or len(staying) <= (job.spec.max_workers or 999)
             assert job.restarts <= job.spec.restarts
 
     def submit(self, id, least=1, most=0, priority=0, restarts=1):
@@ -92,7 +106,8 @@ class Model:
     def fence(self):
         id, incarnation = self.fences.pop(0)
         self.scripts.pop(incarnation, None)
-        self.perform(self.scheduler.fenced(id, incarnation, 1.0))
+        self.scheduler.fenced(id, incarnation)
+        self.catch_up()
 
     def answer(self, name):
         """False if it had nothing to say."""
@@ -121,8 +136,7 @@ class Model:
 
     def report(self, name, **fields):
         claim = self.claims[name]
-        report = ClaimReport(of=ClaimRequest(job=claim.job.id, claim=claim.id), **fields)
-        self.perform(self.scheduler.report([report], 2.0))
+        self._send(ClaimReport(of=ClaimRequest(job=claim.job.id, claim=claim.id), **fields))
 
     def exit(self, name, code=0, loss=""):
         self.scripts.pop(self.tasks[name].incarnation, None)
@@ -153,7 +167,14 @@ class Model:
     def __getitem__(self, id):
         return self.scheduler.records[id]
 
+    def _send(self, report):
+        self._unanswered.append(report)
+        self.scheduler.report(report)
+        self.catch_up()
+
     def _set(self, index, devices, **fields):
         name = task(index)
         self.tasks[name] = TaskInfo(name, "w:1", devices=devices, reason="it died", **fields)
-        self.perform(self.scheduler.tasks_changed(1.0))
+        self.claims.pop(name, None)
+        self.scheduler.tasks_changed([self.tasks[name]])
+        self.catch_up()

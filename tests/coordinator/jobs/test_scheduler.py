@@ -12,6 +12,7 @@ from opmesh_runtime.jobs.records import state_of
 from opmesh_runtime.membership.view import TaskInfo
 from tests.coordinator.harness import task
 from tests.coordinator.jobs.model import Model
+from tests.counting import lines_run
 
 
 def counts(model):
@@ -282,7 +283,10 @@ def happen(model, rng, gpus):
 def test_in_any_order_of_events_it_keeps_its_rules_and_every_job_ends(seed):
     model, rng = Model(3), random.Random(seed)
     for _ in range(250):
+        model.resting = seed % 4 > 1 and rng.random() < 0.7
         happen(model, rng, gpus=seed % 2 * 2)
+    model.resting = False
+    model.catch_up()
     for index in range(6):
         if seed % 2 or not getattr(model.tasks.get(task(index)), "alive", False):
             model.join(index, gpus=seed % 2 * (index > 1))
@@ -306,10 +310,66 @@ def test_reports_that_come_together_are_stored_together():
     model.submit("a")
     claims = [*(claim.id for claim in model.claims.values()), 999]
     reports = [ClaimReport(of=ClaimRequest(job="a", claim=id), ready=True) for id in claims]
-    actions = model.scheduler.report(reports, 2.0)
+    for report in reports:
+        model.scheduler.report(report)
+    actions = model.scheduler.catch_up(2.0)
     model.perform(actions)
     assert sum(isinstance(action, StoreJobs) for action in actions) == 1
     assert state_of(model["a"]) == "running"
+
+
+def test_a_worker_that_is_lost_has_no_claim_even_before_the_next_round():
+    model = Model(2)
+    model.submit("a")
+    model.settle()
+    model.resting, of = True, ClaimRequest(job="a", claim=model.claims[task(0)].id)
+    model.lose(0)
+    model.scheduler.report(ClaimReport(of=of, exit={"code": 0}))
+    model.join(0)
+    with pytest.raises(FailedPreconditionError):
+        model.scheduler.holding(of)
+    model.perform(model.scheduler.catch_up(2.0))
+    assert model["a"].reason.startswith("Its script was lost with /job:worker/task:0 (it died).")
+    assert len(model.fences) == 1
+
+
+def test_a_job_that_loses_a_worker_before_it_begins_takes_another_or_waits_again():
+    model = Model(3)
+    model.submit("a", 2, 2)
+    model.lose(1)
+    assert (model["a"].attempt, model.claims[task(2)].job.id) == (1, "a")
+    model.lose(2)
+    assert not model.settle()
+    assert model["a"].reason == "It needs 2 workers, and the cluster has 1."
+
+
+def test_a_queued_job_is_not_stored_again_for_each_join():
+    model = Model()
+    model.submit("a", 3)
+    stored = dict(model.disk)
+    model.join(0)
+    assert (model.disk, model["a"].reason) == (stored, "It needs 3 workers, and the cluster has 1.")
+
+
+@pytest.mark.parametrize("end", ["exit", "fail", "lose"])
+def test_the_end_of_all_nodes_at_once_takes_work_in_proportion(end):
+    def lines(count):
+        model = Model()
+        model.resting = True
+        for index in range(count):
+            model.join(index)
+        model.submit_ranks("a", count, count)
+        for name in list(model.claims):
+            model.answer(name)
+        model.perform(model.scheduler.catch_up(2.0))
+        for index in range(count):
+            given = {"exit": [task(index)], "fail": [task(index), "It failed."], "lose": [index]}
+            getattr(model, end)(*given[end])
+        spent = lines_run(lambda: model.scheduler.catch_up(2.0))
+        assert model["a"].phase != JobRecord.PHASE_RUNNING
+        return spent
+
+    assert lines(200) < 4.5 * lines(50)
 
 
 def test_a_round_grows_with_the_sum_of_jobs_and_workers():

@@ -104,6 +104,24 @@ def test_the_crash_of_a_process_on_a_task_that_is_not_followed_is_a_loss(stage):
     assert directory.tasks[task(0)].incarnation == successor
 
 
+def test_an_exit_is_told_only_to_its_namespace_and_to_those_that_have_met_the_process(stage):
+    coordinator = stage.coordinator()
+    endpoint = stage.worker(coordinator).endpoints[0]
+    process = process_endpoint(endpoint, 7, 0)
+    supervisor, sharer, stranger, caller = (
+        stage.directory(coordinator, Interest()) for _ in "abcd"
+    )
+    sharer.focus(common_pb2.Context(id=8, namespace="shared"))
+    stranger.focus(common_pb2.Context(id=9))
+    caller.focus(common_pb2.Context(id=10))
+    coordinator.cluster.report_exits(endpoint, (Exits(7, 1, "it crashed", "shared"),))
+    caller.meet(process)
+    everyone = supervisor, sharer, stranger, caller
+    assert all(each.refresh_with_retry(PATIENCE) for each in everyone)
+    until(lambda: sharer.has_lost(process))
+    assert [each.has_lost(process) for each in everyone] == [False, True, False, True]
+
+
 def test_with_the_coordinator_away_it_borrows_a_view_or_says_that_nobody_can_tell(stage):
     coordinator = stage.coordinator()
     endpoints = [stage.worker(coordinator).endpoints[0] for _ in range(3)]
@@ -131,6 +149,7 @@ def test_a_peer_that_died_while_a_coordinator_without_a_state_file_was_away_is_l
     coordinator = stage.coordinator(durable=False)
     workers = [stage.worker(coordinator) for _ in range(2)]
     directory = stage.directory(coordinator, Interest())
+    directory.focus(CONTEXT)
     losses = losses_of(directory)
     for worker in workers:
         directory.meet(process_endpoint(worker.endpoints[0], CONTEXT.id, 0))

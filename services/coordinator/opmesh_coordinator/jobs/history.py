@@ -129,14 +129,12 @@ class History:
                 progress.series.append(_series(name, [*points, last]))
         return progress
 
-    def latest(self) -> dict[str, pb.Progress]:
-        """By job, the last point of each series."""
-        found: dict[str, pb.Progress] = {}
+    def latest(self, job: str, most: int = -1) -> pb.Progress:
+        """The last point of each series, or of the first `most`."""
         with self._changed, self._explained():
-            query = "SELECT job, name, time, value FROM series ORDER BY rowid"
-            for job, name, *last in self._db.execute(query):
-                found.setdefault(job, pb.Progress()).series.append(_series(name, [last]))
-        return found
+            query = "SELECT name, time, value FROM series WHERE job = ? ORDER BY rowid LIMIT ?"
+            rows = self._db.execute(query, (job, most))
+            return pb.Progress(series=[_series(name, [last]) for name, *last in rows])
 
     def remove(self, job: str) -> None:
         with self._writing() as db:

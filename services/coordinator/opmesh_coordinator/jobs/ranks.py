@@ -24,16 +24,15 @@ def slots_of(tasks: Sequence[TaskInfo], on_gpus: bool = False) -> Counter[str]:
     return count("GPU") or count("GPU" if on_gpus else "CPU")
 
 
-def neighbours(job: JobRecord, holding: Holding) -> list[Holding]:
-    """The job's workers on that one's machine. The first starts the ranks of all."""
-    return [each for each in job.holdings if each.machine.id == holding.machine.id]
+def running_nodes(job: JobRecord) -> dict[str, list[Holding]]:
+    """By machine, the job's workers on those whose ranks have yet to end."""
+    running = {h.machine.id for h in job.holdings if h.claim.script and not h.exited}
+    return {id: holdings for id, holdings in _by_machine(job).items() if id in running}
 
 
 def lay_out(job: JobRecord) -> Iterator[tuple[Holding, Node]]:
-    """Each node, with the worker that starts it."""
-    machines: dict[str, list[Holding]] = {}
-    for holding in job.holdings:
-        machines.setdefault(holding.machine.id, []).append(holding)
+    """Each node, with the worker that starts it: the first on its machine."""
+    machines = _by_machine(job)
     # Workers on one machine may offer the same GPU.
     gpus = [
         list(dict.fromkeys(g for h in each for g in h.machine.gpus)) for each in machines.values()
@@ -59,3 +58,10 @@ def lay_out(job: JobRecord) -> Iterator[tuple[Holding, Node]]:
             max_restarts=job.spec.restarts,
         )
         yield holdings[0], node
+
+
+def _by_machine(job: JobRecord) -> dict[str, list[Holding]]:
+    machines: dict[str, list[Holding]] = {}
+    for holding in job.holdings:
+        machines.setdefault(holding.machine.id, []).append(holding)
+    return machines

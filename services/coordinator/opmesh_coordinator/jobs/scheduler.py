@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from opmesh_coordinator.jobs.allocation import (
     WAITING,
     Allocation,
     counted,
-    kept,
     name_of,
 )
 from opmesh_protos.v1.coordinator_pb2 import Claim, Task
@@ -83,6 +83,10 @@ class Fence:
 
 JobAction = StoreJobs | AnnounceClaim | Note | EndContexts | Fence
 
+# A round goes through all jobs and workers. For each of them, news waits this many seconds after
+# one, so that n changes at once take a few rounds, and not n.
+_REST_FOR_EACH, _LONGEST_REST = 0.0005, 0.5
+
 
 class Scheduler:
     """The state machine of jobs.
@@ -96,9 +100,15 @@ class Scheduler:
 
     A worker has one claim at most, and gets the next only once it has released that.
 
+    News of workers, from `tasks_changed`, `report` and `fenced`, changes nothing until the next
+    round. `catch_up` makes one, as `submit` and `cancel` do.
+
     Args:
         tasks: The cluster's, as they change. `tasks_changed` must follow each change.
         lease: As in `Claim`.
+
+    Attributes:
+        rest: How many seconds should pass between the last `catch_up` and the next.
     """
 
     def __init__(
@@ -113,12 +123,24 @@ class Scheduler:
         self._active = {id: job for id, job in self.records.items() if job.phase != ENDED}
         self._tasks, self._lease, self._new_id = tasks, lease, new_id
         # As of the last event's actions.
-        self._stored = {id: job.SerializeToString() for id, job in self._active.items()}
+        self._stored = {id: _stored_part(job) for id, job in self._active.items()}
         self._announced: dict[str, bytes] = {}
         self._holdings = _by_claim(self._active.values())
         self._pending: list[JobAction] = [
             _fence(job, worker) for job in self._active.values() for worker in job.unfenced
         ]
+        self.rest = 0.0
+        # The news since the last round. The last two are by workers' incarnations.
+        self._stale = True
+        self._reports: list[ClaimReport] = []
+        self._reasons: dict[int, str] = {}
+        self._fenced: set[tuple[str, int]] = set()
+        # Within a round: by job and machine, the workers of the nodes whose ranks still run.
+        self._nodes: dict[str, dict[str, list[Holding]]] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return self._stale or bool(self._reports)
 
     @property
     def workers_wanted(self) -> int:
@@ -138,7 +160,9 @@ class Scheduler:
         return self.records[id]
 
     def holding(self, of: ClaimRequest) -> Holding:
-        if (holding := self._holdings.get((of.job, of.claim))) is None:
+        """A lost worker has none, even before the next round."""
+        holding = self._holdings.get((of.job, of.claim))
+        if holding is None or self._why_lost(holding) is not None:
             raise FailedPreconditionError(f"Job {of.job[:40]} no longer has this worker.")
         return holding
 
@@ -181,33 +205,58 @@ class Scheduler:
         del self.records[id]
         return [StoreJobs((), (id,))]
 
-    def tasks_changed(self, now: float) -> list[JobAction]:
+    def tasks_changed(self, changed: Iterable[TaskInfo]) -> None:
+        if self._active:
+            self._stale = True
+            self._reasons.update((t.incarnation, t.reason) for t in changed if not t.alive)
+
+    def report(self, report: ClaimReport) -> None:
+        """One of a claim that has ended is dropped."""
+        with contextlib.suppress(FailedPreconditionError):
+            self.holding(report.of)
+            self._reports.append(report)
+
+    def fenced(self, id: str, incarnation: int) -> None:
+        self._stale = True
+        self._fenced.add((id, incarnation))
+
+    def catch_up(self, now: float) -> list[JobAction]:
+        self.rest = 0.0
+        self._take_reports(now)
+        return self._advance(now) if self._stale else []
+
+    def _take_reports(self, now: float) -> None:
+        reports, self._reports = self._reports, []
+        for report in reports:
+            self._stale |= self._apply(report, now)
+
+    def _take_news(self, now: float) -> None:
+        """Reports come first, since each was made before its worker was lost."""
+        self._take_reports(now)
+        for key, holding in list(self._holdings.items()):
+            if (reason := self._why_lost(holding)) is not None:
+                self._lose(self.records[key[0]], self._holdings.pop(key), reason, now)
         for job in self._active.values():
-            for holding in list(job.holdings):
-                task = self._tasks.get(holding.worker.task)
-                if task is None or task.incarnation != holding.worker.incarnation:
-                    self._lose(job, holding, "it was removed or replaced", now)
-                elif not task.alive:
-                    self._lose(job, holding, task.reason, now)
-        return self._advance(now)
+            for at in reversed(range(len(job.holdings))):
+                if (job.id, job.holdings[at].claim.id) not in self._holdings:
+                    del job.holdings[at]
+            for at in reversed(range(len(job.unfenced))):
+                if (job.id, job.unfenced[at].endpoint.incarnation) in self._fenced:
+                    del job.unfenced[at]
+        self._stale, self._reasons, self._fenced, self._nodes = False, {}, set(), {}
 
-    def report(self, reports: Iterable[ClaimReport], now: float) -> list[JobAction]:
-        """Takes several at once, since a round costs as much for one. It skips ended claims'."""
-        changed = [self._apply(report, now) for report in reports]
-        return self._advance(now) if any(changed) else []
-
-    def fenced(self, id: str, incarnation: int, now: float) -> list[JobAction]:
-        unfenced = self._active[id].unfenced if id in self._active else []
-        for worker in [each for each in unfenced if each.endpoint.incarnation == incarnation]:
-            unfenced.remove(worker)
-        return self._advance(now)
+    def _why_lost(self, holding: Holding) -> str | None:
+        task, incarnation = self._tasks.get(holding.worker.task), holding.worker.incarnation
+        if task is None or task.incarnation != incarnation:
+            return self._reasons.get(incarnation, "it was removed or replaced")
+        return None if task.alive else task.reason
 
     def _apply(self, report: ClaimReport, now: float) -> bool:
         """Says whether anything has changed. Most reports only renew a lease."""
         if (holding := self._holdings.get(key := (report.of.job, report.of.claim))) is None:
             return False
         job, claim, name = self.records[report.of.job], holding.claim, name_of(holding)
-        before = holding.SerializeToString(), job.phase, len(job.holdings)
+        before = holding.SerializeToString(), job.phase, len(self._holdings)
         helps = not claim.script and claim.stage != Claim.STAGE_ENDING
         if report.failure and (helps or claim.stage == Claim.STAGE_PREPARING):
             self._fail_to_prepare(job, holding, report.failure)
@@ -228,8 +277,8 @@ class Scheduler:
         if report.released and (job.phase == ENDING or not claim.script):
             if claim.stage == Claim.STAGE_RECALLED:
                 self._note(job, "departure", f"{name} has gone to another job.")
-            job.holdings.remove(self._holdings.pop(key))
-        return before != (holding.SerializeToString(), job.phase, len(job.holdings))
+            del self._holdings[key]
+        return before != (holding.SerializeToString(), job.phase, len(self._holdings))
 
     def _lose(self, job: JobRecord, holding: Holding, reason: str, now: float) -> None:
         name, left, spec = name_of(holding), reason == TOLD_TO_STOP, job.spec
@@ -246,11 +295,8 @@ class Scheduler:
             if runs_script:
                 worker = job.unfenced.add(endpoint=holding.worker, process=holding.process)
                 self._pending.append(_fence(job, worker))
-        elif job.phase == PREPARING and (
-            runs_script or spec.min_ranks or len(kept(job)) <= spec.min_workers
-        ):
+        elif job.phase == PREPARING and (runs_script or spec.min_ranks):
             self._end_attempt(job, JobRecord.OUTCOME_NONE, f"{name} {fate} before the job began.")
-        job.holdings.remove(holding)
 
     def _fail_to_prepare(self, job: JobRecord, holding: Holding, failure: str) -> None:
         text = f"{name_of(holding)} cannot take the job's project. {failure}"
@@ -285,7 +331,9 @@ class Scheduler:
         """The attempt ends with its last node, since any of them may have the first cause."""
         if holding.exited:
             return
-        for each in ranks.neighbours(job, holding):
+        if job.id not in self._nodes:
+            self._nodes[job.id] = ranks.running_nodes(job)
+        for each in self._nodes[job.id].pop(holding.machine.id):
             each.exited = True
         if exit.HasField("failure"):
             _fail_ranks(job, exit.failure)
@@ -293,7 +341,7 @@ class Scheduler:
             _fail_ranks(job, RankFailure(text=f"Its script {exit.loss}.", time=now))
         if job.cancelling and exit.code:
             job.exit_code = exit.code
-        if any(each.claim.script and not each.exited for each in job.holdings):
+        if self._nodes[job.id]:
             return
         failure, most = job.failure, job.spec.restarts
         first, newline, details = failure.text.partition("\n")
@@ -326,6 +374,7 @@ class Scheduler:
         self._pending.append(Note(job.id, kind, text, logged))
 
     def _advance(self, now: float) -> list[JobAction]:
+        self._take_news(now)
         jobs = list(self._active.values())
         for job in jobs:
             if job.phase != ENDING or job.holdings:
@@ -344,11 +393,13 @@ class Scheduler:
             if job.phase == PREPARING:
                 self._start_if_ready(job, now)
         self._holdings = _by_claim(jobs)
+        size = len(self._active) + len(self._tasks) if self._active else 0
+        self.rest = min(size * _REST_FOR_EACH, _LONGEST_REST)
         actions, self._pending = self._pending, []
         return [*self._changes(jobs), *actions]
 
     def _changes(self, jobs: list[JobRecord]) -> Iterator[JobAction]:
-        stored, self._stored = self._stored, {job.id: job.SerializeToString() for job in jobs}
+        stored, self._stored = self._stored, {job.id: _stored_part(job) for job in jobs}
         if changed := tuple(job for job in jobs if stored.get(job.id) != self._stored[job.id]):
             yield StoreJobs(changed)
         claims = {each.worker.task: each.claim for job in jobs for each in job.holdings}
@@ -361,7 +412,11 @@ class Scheduler:
 
     def _start_if_ready(self, job: JobRecord, now: float) -> None:
         staying = [each for each in job.holdings if each.claim.stage != Claim.STAGE_ENDING]
-        if slow := [name_of(each) for each in staying if each.claim.stage == Claim.STAGE_PREPARING]:
+        if not job.spec.min_ranks and len(staying) < job.spec.min_workers:
+            self._end_attempt(job, JobRecord.OUTCOME_NONE, "It lost workers before it began.")
+        elif slow := [
+            name_of(each) for each in staying if each.claim.stage == Claim.STAGE_PREPARING
+        ]:
             job.reason = f"Its files and packages are being installed on {listing(slow)}."
         elif job.unfenced:
             tasks = listing([short_task(each.endpoint.task) for each in job.unfenced])
@@ -412,6 +467,11 @@ def _by_claim(jobs: Iterable[JobRecord]) -> dict[tuple[str, int], Holding]:
     return {(job.id, each.claim.id): each for job in jobs for each in job.holdings}
 
 
+def _stored_part(job: JobRecord) -> object:
+    """It differs if the job must be stored again. Each round finds anew why a queued job waits."""
+    return (job.attempt, len(job.unfenced)) if job.phase == WAITING else job.SerializeToString()
+
+
 def _fence(job: JobRecord, worker: Task) -> Fence:
     return Fence(job.id, Task(endpoint=worker.endpoint, process=worker.process))
 
@@ -423,9 +483,10 @@ def _stop_scripts(job: JobRecord) -> None:
 
 
 def _fail_ranks(job: JobRecord, failure: RankFailure) -> None:
+    if not job.HasField("failure"):
+        _stop_scripts(job)
     if not job.HasField("failure") or first_cause([job.failure, failure]) is failure:
         job.failure.CopyFrom(failure)
     if not job.cancelling:
         cause = job.failure.text.partition("\n")[0]
         job.reason = f"Its ranks are being stopped. {cause}"
-    _stop_scripts(job)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
 import re
 import time
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from grpc import ServicerContext
 from opmesh_coordinator.cluster import Cluster
 from opmesh_coordinator.jobs import folders
 from opmesh_coordinator.jobs.fencing import Fencing
-from opmesh_coordinator.jobs.scheduler import JobAction, Scheduler
+from opmesh_coordinator.jobs.scheduler import Scheduler
 from opmesh_coordinator.jobs.storage import JobStorage
 from opmesh_protos.v1 import jobs_pb2 as pb
 from opmesh_protos.v1 import jobs_pb2_grpc, project_pb2
@@ -34,14 +34,15 @@ _log = logging.getLogger(__name__)
 _JOB_ID = re.compile(r"[0-9a-f]{12}")
 _FOLLOW_SECONDS = 0.1
 _FAILURE_CHARACTERS = 20_000
+# So many jobs fit in a message, even with commands, failures and series of the greatest size.
+_PAGE_JOBS = 250
+_BRIEF_SERIES = 3
 
 
 class JobsServicer(jobs_pb2_grpc.JobsServicer):
     def __init__(self, cluster: Cluster, storage: JobStorage, fencing: Fencing) -> None:
         self._cluster, self._storage, self._fencing = cluster, storage, fencing
         self._folders, self._history = storage.folders, storage.history
-        # Any thread adds to it, and whichever has the cluster's lock takes all that have come.
-        self._reports: deque[pb.ClaimReport] = deque()
 
     def add_to_server(self, server: grpc.Server) -> None:
         # The first handler wins. Streams of requests stay bytes until they have been checked.
@@ -55,10 +56,12 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
         jobs_pb2_grpc.add_JobsServicer_to_server(self, server)
 
     def ListJobs(self, request: pb.ListJobsRequest, rpc: ServicerContext) -> pb.ListJobsResponse:
-        response = self._cluster.read_jobs(lambda s: pb.ListJobsResponse(jobs=s.records.values()))
+        page = self._cluster.read_jobs(lambda s: _page(s, request), caught_up=True)
         with contextlib.suppress(OpmeshError):  # A full disk must not keep jobs from being deleted.
-            response.MergeFrom(pb.ListJobsResponse(latest=self._history.latest()))
-        return response
+            for job in page.jobs:
+                latest = self._history.latest(job.id, _BRIEF_SERIES if request.brief else -1)
+                page.latest[job.id].CopyFrom(latest)
+        return page
 
     def GetJob(self, request: pb.JobRequest, rpc: ServicerContext) -> pb.GetJobResponse:
         job = self._find(request.job)
@@ -106,16 +109,9 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
     def ReportClaim(self, request: pb.ClaimReport, rpc: ServicerContext) -> pb.JobResponse:
         of = request.of
         request.objection = request.objection[:MAX_NAME_CHARACTERS]
+        request.failure = request.failure[:_FAILURE_CHARACTERS]
         if len(request.exit.failure.text) > _FAILURE_CHARACTERS:
             request.exit.failure.text = request.exit.failure.text[:_FAILURE_CHARACTERS]
-
-        def take(scheduler: Scheduler) -> list[JobAction]:
-            waiting = [self._reports.popleft() for _ in range(len(self._reports))]
-            return scheduler.report(waiting, time.time())
-
-        def renew(scheduler: Scheduler) -> None:
-            if scheduler.holding(of).claim.script:
-                self._fencing.renew(of.job)
 
         if request.log:
             self._cluster.read_jobs(lambda s: s.holding(of).claim.id)
@@ -123,11 +119,7 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
                 self._history.append(of.job, of.claim, request.log_offset, request.log)
             except OpmeshError as error:  # The log will say how much is missing.
                 _log.warning("%s", error)
-        self._reports.append(request)
-        self._cluster.change_jobs(take)
-        if not request.released:
-            # Under the cluster's lock, so that no lease is renewed once its fencing has begun.
-            self._cluster.read_jobs(renew)
+        self._cluster.report_claim(request)
         return pb.JobResponse()
 
     def GetProject(self, request: pb.ClaimRequest, rpc: ServicerContext) -> pb.GetProjectResponse:
@@ -207,7 +199,24 @@ class JobsServicer(jobs_pb2_grpc.JobsServicer):
 
     def _find(self, id: str) -> pb.JobRecord:
         """A copy."""
-        return self._cluster.read_jobs(lambda s: pb.GetJobResponse(job=s.find(id))).job
+        return self._cluster.read_jobs(lambda s: copy.deepcopy(s.find(id)), caught_up=True)
+
+
+def _page(scheduler: Scheduler, request: pb.ListJobsRequest) -> pb.ListJobsResponse:
+    later = [job for job in scheduler.records.values() if job.number > request.after]
+    jobs = later[:_PAGE_JOBS]
+    return pb.ListJobsResponse(
+        jobs=map(_without_command, jobs) if request.brief else jobs,
+        next=jobs[-1].number if len(later) > len(jobs) else 0,
+    )
+
+
+def _without_command(job: pb.JobRecord) -> pb.JobRecord:
+    """Field by field, so that the command is not even copied."""
+    record, spec = ({f.name: value for f, value in each.ListFields()} for each in (job, job.spec))
+    spec.pop("command", None)
+    record["spec"] = pb.JobSpec(**spec)
+    return pb.JobRecord(**record)
 
 
 def _parts(requests: Iterator[bytes], kind: type[Any]) -> Iterator[bytes]:

@@ -378,7 +378,7 @@ class ContextTable:
             context.crashed = dict(list(context.crashed.items())[-EXITS_ANNOUNCED:])
             context.crashes += 1
             self._detach(context)
-            self._exits[id] = Exits(id, context.crashes, reason)
+            self._exits[id] = Exits(id, context.crashes, reason, context.description.namespace)
         return True
 
     def _close(self, id: int, error: OpmeshError, orderly: bool) -> Promise[Path | None]:
@@ -409,13 +409,14 @@ class ContextTable:
 
     def _note_closed(self, context: OpenContext, had_process: bool) -> None:
         """Other clients' groups may have its process as a member, and must let go of it."""
-        id, shared = context.description.id, had_process and context.description.namespace
+        id, namespace = context.description.id, context.description.namespace
+        shared = had_process and namespace
         if shared:
             time.sleep(_NAMESPACE_GRACE)
         with self._lock:
             changed = self._exits.pop(id, None) or shared
             if shared:
-                self._exits[id] = Exits(id, context.crashes + 1, CLIENT_CLOSED)
+                self._exits[id] = Exits(id, context.crashes + 1, CLIENT_CLOSED, namespace)
             closed = [each for each in self._exits.values() if each.reason == CLIENT_CLOSED]
             for each in closed[:-_CLOSED_LISTED]:
                 del self._exits[each.context]
