@@ -108,9 +108,7 @@ class AutoBackend:
             return
         chosen = self.chosen = shared or self._over_sockets()
         self._closed.on_done(lambda _: chosen.close())
-        chosen.ready.on_done(
-            lambda ready: self.ready.fail(ready.error) if ready.error else self.ready.resolve(None)
-        )
+        self.ready.follow(chosen.ready, lambda _: None)
 
     def _try_sharing(self) -> SharedMemoryBackend | None:
         store, rank, size = self._store, self._rank, self._size

@@ -13,7 +13,12 @@ from opmesh_runtime.base import threads
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
-from opmesh_runtime.collectives.control.backend import CollectiveWork, PromisedWork, TransportError
+from opmesh_runtime.collectives.control.backend import (
+    CLOSED,
+    CollectiveWork,
+    PromisedWork,
+    TransportError,
+)
 
 
 class InstanceQueue:
@@ -40,7 +45,7 @@ class InstanceQueue:
 
         with self._lock:
             if self._closed:
-                raise TransportError("the communicator was closed")
+                raise TransportError(CLOSED)
             if not self._started:
                 threads.spawn(self._serve, self._name)
                 self._started = True

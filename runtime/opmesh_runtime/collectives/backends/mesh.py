@@ -19,14 +19,13 @@ from opmesh_runtime.base import threads
 from opmesh_runtime.base.device_spec import short_task
 from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise
-from opmesh_runtime.collectives.control.backend import BorrowedBuffer, TransportError
+from opmesh_runtime.collectives.control.backend import CLOSED, BorrowedBuffer, TransportError
 from opmesh_runtime.tensors.raw import memory_of
 from opmesh_runtime.transport.peer_sockets import CONNECT_SECONDS, PeerSockets
-from opmesh_runtime.transport.rank_sockets import hang_up as hang_up
+from opmesh_runtime.transport.rank_sockets import hang_up
 
 #: What a socket raises if it would have to wait.
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-CLOSED = "the communicator was closed"
 
 
 #: Told now and then which ranks a wait is for. It raises to end the wait.

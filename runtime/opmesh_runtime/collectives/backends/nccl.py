@@ -25,6 +25,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.backends.exit_guard import exit_guard
 from opmesh_runtime.collectives.backends.store import CONNECT_TIMEOUT, CommunicatorStore
 from opmesh_runtime.collectives.control.backend import (
+    CLOSED,
     BorrowedBuffer,
     CollectiveWork,
     TransportError,
@@ -187,7 +188,7 @@ class NcclBackend:
 
     def _check_open(self) -> None:
         if self._closed.done:
-            raise TransportError("the communicator was closed")
+            raise TransportError(CLOSED)
 
     def _form(self) -> Any:
         nccl: Any = vars(dist)["ProcessGroupNCCL"]  # Only CUDA builds have it.

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from opmesh_runtime.base import threads
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, current_token
-from opmesh_runtime.collectives.backends.mesh import WOULD_BLOCK, hang_up
+from opmesh_runtime.collectives.backends.mesh import WOULD_BLOCK
 from opmesh_runtime.collectives.control.backend import (
     FAST_PATH_BYTES,
     PEER_TIMEOUT,
@@ -34,14 +34,13 @@ from opmesh_runtime.collectives.control.backend import (
     TransportError,
 )
 from opmesh_runtime.tensors.raw import memory_of
+from opmesh_runtime.transport.rank_sockets import hang_up
 
 # A message is its kind, then for an offer whether it is the source's, and the sizes of its
 # signature and its data, which follow.
 _HEADER = struct.Struct("!BBHI")
 _OFFER, _REFUSAL, _RETRACTION, _AT_THE_LEADER, _BACK, _LEAVING = range(6)
 _LONGEST_SIGNATURE = 1024
-# With several others to send it to, going to the leader is faster for less.
-_SENT_BYTES = FAST_PATH_BYTES
 _READ_BYTES = 64 << 10
 # Waking a sleeping process takes longer than most waits for one that is running.
 _SPIN_SECONDS = 0.0003
@@ -174,7 +173,8 @@ class SocketFastPath:
     """A `FastPath` over one socket to each other process. Nothing waits while it holds `_lock`."""
 
     def __init__(self, sockets: Mapping[int, socket.socket], rank: int) -> None:
-        self._rank, self._limit = rank, _SENT_BYTES // len(sockets)
+        # With several others to send it to, going to the leader is faster for less.
+        self._rank, self._limit = rank, FAST_PATH_BYTES // len(sockets)
         self._peers = [_Peer(*entry) for entry in sorted(sockets.items())]
         self._look = threading.Event()  # Has the thread look now.
         # Guards the peers and the fields below. Cancelling may take it inside a signal's handler.

@@ -25,6 +25,7 @@ from opmesh_runtime.collectives.backends.in_order import InstanceQueue
 from opmesh_runtime.collectives.backends.mesh import Connector, Lent, Mesh
 from opmesh_runtime.collectives.backends.socket_fast_path import SocketFastPath
 from opmesh_runtime.collectives.control.backend import (
+    CLOSED,
     BorrowedBuffer,
     CollectiveWork,
     TransportError,
@@ -233,7 +234,7 @@ class SocketBackend(SocketCollectives):
     def _launch(self, move: Callable[[], Tensor]) -> CollectiveWork:
         def move_all() -> Tensor:
             if self._connector.closed.done:
-                raise TransportError("the communicator was closed")
+                raise TransportError(CLOSED)
             result = move()
             self._mesh.flush()
             return result

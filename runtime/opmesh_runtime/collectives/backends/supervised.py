@@ -21,6 +21,7 @@ from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.base.promise import WAIT_SLICE, Promise, after_all
 from opmesh_runtime.collectives.backends.nccl import NcclBackend
 from opmesh_runtime.collectives.control.backend import (
+    CLOSED,
     Backend,
     BorrowedBuffer,
     CollectiveWork,
@@ -89,7 +90,7 @@ class SupervisedBackend:
         return self._add(lambda: self._barrier(timeout), timeout)
 
     def close(self) -> None:
-        self._stop("the communicator was closed")
+        self._stop(CLOSED)
 
     def _barrier(self, timeout: float) -> CollectiveWork:
         return self._hosts.all_gather(torch.zeros(1, dtype=torch.uint8, device="cpu"), timeout)
@@ -141,7 +142,7 @@ class SupervisedBackend:
             result = work.wait(WAIT_SLICE)
             # It comes before any abort here, so a result that has passed this is not an abort's.
             if self._failure.done:
-                raise TransportError("the communicator was closed")
+                raise TransportError(CLOSED)
             if result is not None:
                 return result
             if time.monotonic() >= deadline:

@@ -22,6 +22,7 @@ from opmesh_runtime.devices.device import Device
 FAST_PATH_BYTES = (1 << 20) + 4096
 #: How long a process waits on a fast path for the others, in seconds.
 PEER_TIMEOUT = 0.05
+CLOSED = "the communicator was closed"
 
 
 class TransportError(Exception):

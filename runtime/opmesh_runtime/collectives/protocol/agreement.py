@@ -150,11 +150,8 @@ class Agreement:
         if retirement.breaks and group.id not in self._broken:
             responses = self._break(group.id, retirement.error)
             told = list(self._processes_of(group).values())
-        for key, communicator in self._communicators.items():
-            if communicator.id == retirement.communicator:
-                del self._communicators[key]
-                told = communicator.processes
-                break
+        if (communicator := self._take(retirement.communicator)) is not None:
+            told = communicator.processes
         notice = Retirement()
         notice.CopyFrom(retirement)
         del notice.group.members[1:]
@@ -162,12 +159,10 @@ class Agreement:
 
     def release(self, identity: int) -> list[Action]:
         """Lets a communicator finish what it has been given. Later instances get a new one."""
-        for key, communicator in self._communicators.items():
-            if communicator.id == identity:
-                del self._communicators[key]
-                last = Retirement(communicator=identity, instances=communicator.next_sequence)
-                return [RetirementNotice(communicator.processes, last)]
-        return []
+        if (communicator := self._take(identity)) is None:
+            return []
+        last = Retirement(communicator=identity, instances=communicator.next_sequence)
+        return [RetirementNotice(communicator.processes, last)]
 
     def forget(self, group_id: int) -> list[Action]:
         """For a group that is of no more use: its failed instances wait for nobody any longer."""
@@ -224,6 +219,10 @@ class Agreement:
         )
         communicator.next_sequence += 1
         return [AgreementResponse(self._release(instance), answer)]
+
+    def _take(self, identity: int) -> _CommunicatorRecord | None:
+        key = next((key for key, each in self._communicators.items() if each.id == identity), None)
+        return None if key is None else self._communicators.pop(key)
 
     def _processes_of(self, group: Group) -> dict[int, common_pb2.Endpoint]:
         if self._latest[0] is not group:

@@ -21,7 +21,6 @@ from opmesh_runtime.base.collective_errors import (
 from opmesh_runtime.base.errors import (
     CancelledError,
     InternalError,
-    InvalidArgumentError,
     OpmeshError,
     UnavailableError,
 )
@@ -123,10 +122,6 @@ class Formation:
 
     def join(self, request: JoinRequest) -> list[JoinResult]:
         spec, ticket = request.spec, request.ticket
-        if spec.group_size < 1 or not request.member.device:
-            problem = "Joining a group needs a device, and a group size of at least 1."
-            return [JoinResult(ticket, InvalidArgumentError(problem))]
-
         if ticket in self._waiting:
             return []
         if request.HasField("formed"):
