@@ -205,11 +205,13 @@ def shares_of(column: Sequence[Addend], rows: Sequence[float]) -> list[float]:
     counts = [addend.over for addend in column]
     usable = all(count is not None and 0 <= count < math.inf for count in counts)
     if usable and all(floors := [addend.floored for addend in column]):
-        return [each / max(sum(counts), min(floors)) for each in floors]
+        total = max(sum(counts), min(floors))
+        return [each / total for each in floors]
     usable = usable and any(counts)
     if not usable or (len(set(counts)) == 1 and not all(addend.sure for addend in column)):
         counts = list(rows)
-    return [count / sum(counts) for count in counts]
+    total = sum(counts)
+    return [count / total for count in counts]
 
 
 def alike(means: Sequence[Addends | None]) -> bool:

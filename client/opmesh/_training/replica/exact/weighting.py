@@ -116,7 +116,8 @@ class ReportTable:
             return weights
         if weight.by is WeightBy.TERM_UNLESS_ZERO:
             own = self.weights(weight._replace(by=WeightBy.TERM))
-            return [each / (sum(weights) or max(own) or 1) for each in own]
+            total = sum(weights) or max(own) or 1
+            return [each / total for each in own]
         by_rows = _normalized(self.rows)
         shares = _normalized(weights) if any(weights) else by_rows
         return by_rows if _close(shares, by_rows) else shares
@@ -164,13 +165,11 @@ class ReportTable:
     def most_different(self) -> int:
         """The replica whose loss is the least like that of the first one with rows."""
         first, *others = (rank for rank, count in enumerate(self.rows) if count)
+        columns = [self.weights(FIRST), self.weights(Weight(WeightBy.COUNT))]
 
         def difference(rank: int) -> tuple[bool, float, int]:
             a, b = self.reports[first], self.reports[rank]
-            columns = [FIRST, Weight(WeightBy.COUNT)]
-            each = [
-                [w[i] / self.rows[i] for i in (first, rank)] for w in map(self.weights, columns)
-            ]
+            each = [[column[i] / self.rows[i] for i in (first, rank)] for column in columns]
             unlike = (a.code, a.zero, a.kinds) != (b.code, b.zero, b.kinds)
             return unlike, sum(abs(x - y) for x, y in each), abs(self.rows[first] - self.rows[rank])
 
