@@ -25,6 +25,9 @@ NAMES = (
     "checkpoint_folders",
     "weights",
     "input_states",
+    "rendezvous",
+    "control_sockets",
+    "archives",
 )
 
 

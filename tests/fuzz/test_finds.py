@@ -114,6 +114,10 @@ def test_a_tensor_in_parts_must_be_what_the_index_says(layout, dtype, parts):
         ("job_folders", b"\x0172Q"),
         ("job_folders", b"\2\xe5j\x8e\xe4\xa5*"),
         ("weights", rb'{"index": {"weight_map": {"bias": "\ud800"}}}'),
+        ("rendezvous", b'{"own": 0, "card": ["of", "another", "version"]}'),
+        ("control_sockets", b"\3\x80\0\0\0"),
+        ("archives", b"\2\1\6\3\2\1\0\3\0"),
+        ("archives", b"\0\x08\0\xc3\1\0\0\x09\0"),
     ],
     ids=lambda value: repr(value[:20]),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import re
 import warnings
@@ -14,6 +15,8 @@ import pathspec
 
 from opmesh_runtime.base.errors import InvalidArgumentError
 
+_log = logging.getLogger("opmesh")
+
 _NEVER = frozenset((".git", "__pycache__", ".env", ".envrc"))
 _ENV_TEMPLATES = (".example", ".sample", ".template", ".dist")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -21,6 +24,8 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # path and each pattern gets a last part that no real file can have, which also tells its kind.
 _FILE, _FOLDER, _EITHER = "/\0f", "/\0d", "/\0?"
 _TRAILING_SPACES = re.compile(r"(?<![\\ ]) +$|(?<=\\ ) +$")
+# macOS has a file whose name ends in one, so patterns such as "Icon[\r]" are meant.
+_LONE_RETURN = re.compile(r"\r[^\r\n\]]")
 _WILDCARDS = re.compile(r"\\.|\[[^]]+\]|[*?]{2,}")
 # Git knows these in brackets, and pathspec does not.
 _CLASSES = {
@@ -65,8 +70,14 @@ class IgnoreRules:
                 f"{folder / file} begins as {error.encoding} text, but does not go on so. Save it "
                 "as UTF-8."
             ) from None
+        if "\n" not in text.strip() and _LONE_RETURN.search(text):
+            _log.warning(
+                "The lines of %s end in carriage returns alone, so git and opmesh read it as one "
+                "line, and what it names is sent. Save it with line feeds.",
+                folder / file,
+            )
         patterns: list[Any] = []
-        for line in re.split(r"\r?\n", _bytewise(text)):
+        for line in re.split(r"\r?\n", _bytewise(text) + "\n"):
             # Git skips a bad pattern too.
             with (
                 contextlib.suppress(ValueError, re.error),

@@ -77,6 +77,15 @@ def test_a_gitignore_from_windows_counts_outside_a_repository_too(tmp_path, enco
     assert set(sent(tmp_path)) == {".gitignore"}
 
 
+@pytest.mark.parametrize("rules", ["*.pt\rdata/\r", "*.pt\rdata/\n", "*.pt\r", "Icon[\r]\n"])
+def test_a_carriage_return_alone_ends_no_line_as_in_git(tmp_path, caplog, rules):
+    git(tmp_path, "init", "--template=")
+    write(tmp_path, {".gitignore": rules.encode(), "a.pt": "", "data/b": "", "Icon\r": ""})
+    kept = set(git(tmp_path, "ls-files", "-z", "-o", "--exclude-standard").split("\0")) - {""}
+    assert set(sent(tmp_path)) == kept
+    assert ("end in carriage returns alone" in caplog.text) == ("data" in rules)
+
+
 def test_a_folder_that_its_repository_ignores_is_sent_when_asked_for(tmp_path):
     write(tmp_path, {".git": None, ".gitignore": "*\n", "build/main.py": "1"})
     assert sent(tmp_path / "build") == {"main.py": b"1"}

@@ -10,12 +10,13 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import torch.distributed as dist
 
@@ -39,6 +40,9 @@ from opmesh_runtime.transport.rank_sockets import Location, RankSockets
 _CALL = "init_process_group"
 _JOB = "opmesh/job"
 _ADVICE = "Check that every rank has started and makes this call"
+# Of the name that a job is given, and of a card's nonce.
+_RANDOM_NAME = re.compile("[0-9a-f]{32}")
+_UNIX_NAME = re.compile("[!-~]{0,64}")
 
 
 class Meeting(NamedTuple):
@@ -58,6 +62,16 @@ class _Card(NamedTuple):
     shares_memory: bool
     #: All must have the same.
     settings: str
+
+
+class _Failure(NamedTuple):
+    """Why a rank could not dial another."""
+
+    refused: bool
+    message: str
+
+
+_Record = TypeVar("_Record", _Card, Location, _Failure)
 
 
 def meet(store: Any, members: Sequence[int], own: int, timeout: float) -> Meeting:
@@ -109,7 +123,9 @@ class _Rendezvous:
         with contextlib.ExitStack() as undo:
             undo.callback(sockets.close)
             self._set(f"location/{own}", sockets.location)
-            locations = (Location(*each) for each in self._from_all("location"))
+            locations = self._from_all("location", Location)
+            if not all(_can_dial(sockets.location, other) for other in locations):
+                raise _unreadable("location")
             sockets.locations = dict(zip(self._members, locations, strict=True))
             connections = self._connect(sockets, undo)
             undo.pop_all()
@@ -119,18 +135,23 @@ class _Rendezvous:
         self._job = secrets.token_hex(16)
         self._set(f"card/{self._own}", card)
         self._store.set(_JOB, self._job)
-        cards = [_Card(*each) for each in self._from_all("card")]
+        cards = self._from_all("card", _Card)
         self._set("cards", cards)
         return cards
 
     def _follow(self, card: _Card) -> list[_Card]:
         """It answers whichever job it finds. An earlier one's list will never have its card."""
         for _ in self._polling(lambda: self._lacking("card") or self._members[:1]):
-            if self._store.check([_JOB]) and (job := self._store.get(_JOB).decode()) != self._job:
+            job = self._store.get(_JOB).decode("latin-1") if self._store.check([_JOB]) else ""
+            if job != self._job and _RANDOM_NAME.fullmatch(job):
                 self._job = job
                 self._set(f"card/{self._own}", card)
-            if self._has("cards") and card in (cards := [_Card(*c) for c in self._get("cards")]):
+            listed = self._get("cards") if self._job and self._has("cards") else None
+            if isinstance(listed, list) and list(card) in listed:
                 break
+        cards = [_read(each, _Card, "cards") for each in listed or ()]
+        if len(cards) != len(self._members) or not _RANDOM_NAME.fullmatch(cards[0].nonce):
+            raise _unreadable("cards")
         return cards
 
     def _connect(
@@ -151,7 +172,7 @@ class _Rendezvous:
         return {rank: each.result() for rank, each in wanted.items()}
 
     def _failure(self) -> OpmeshError:
-        refused, message = self._get("failure")
+        refused, message = _read(self._get("failure"), _Failure, "failure")
         self._outlast_readers()
         kind = UnauthenticatedError if refused else UnavailableError
         return kind(f"{_CALL} cannot go on, because {message}.")
@@ -174,12 +195,12 @@ class _Rendezvous:
                     return ip
         return outward_ip(allow_ipv6=True)
 
-    def _from_all(self, kind: str) -> list[Any]:
+    def _from_all(self, kind: str, shape: type[_Record]) -> list[_Record]:
         keys = [f"{kind}/{rank}" for rank in self._members]
         for _ in self._polling(lambda: self._lacking(kind)):
             if self._has(*keys):
                 break
-        return [self._get(key) for key in keys]
+        return [_read(self._get(key), shape, key) for key in keys]
 
     def _polling(self, absent: Callable[[], Sequence[int]]) -> Iterator[None]:
         """The store's own waits ignore Ctrl-C, and log their timeouts."""
@@ -202,10 +223,37 @@ class _Rendezvous:
         return bool(self._store.check([f"opmesh/{self._job}/{key}" for key in keys]))
 
     def _get(self, key: str) -> Any:
-        return json.loads(self._store.get(f"opmesh/{self._job}/{key}"))
+        """None if it is not JSON."""
+        try:
+            return json.loads(self._store.get(f"opmesh/{self._job}/{key}"))
+        except (ValueError, RecursionError):
+            return None
 
     def _set(self, key: str, value: object) -> None:
         self._store.set(f"opmesh/{self._job}/{key}", json.dumps(value))
+
+
+def _read(value: object, shape: type[_Record], key: str) -> _Record:
+    if not isinstance(value, list) or list(map(type, value)) != [*get_type_hints(shape).values()]:
+        raise _unreadable(key)
+    return shape(*value)
+
+
+def _can_dial(own: Location, other: Location) -> bool:
+    if other.host and other.host == own.host:
+        return bool(_UNIX_NAME.fullmatch(other.unix_name))
+    try:
+        Address.parse(other.address)
+    except ValueError:
+        return False
+    return True
+
+
+def _unreadable(key: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{_CALL} cannot read what another rank has put in the store as {key!r}. Give every rank "
+        "the same version of opmesh and the same world size, and each job a store of its own."
+    )
 
 
 def _host() -> str:

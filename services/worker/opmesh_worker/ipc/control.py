@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import os
 import pickle
 import socket
 from collections.abc import Callable, Sequence
@@ -42,6 +43,11 @@ def send_datagram(channel: socket.socket, message: object, fds: Sequence[int] = 
 
 def receive_datagram(channel: socket.socket) -> tuple[Any, list[int]]:
     """Raises OSError once the other end has closed."""
+    data, fds = _receive_bytes(channel)
+    return pickle.loads(data), fds
+
+
+def _receive_bytes(channel: socket.socket) -> tuple[bytes, list[int]]:
     fds = array.array("i")
     room = socket.CMSG_SPACE(_MOST_DESCRIPTORS * fds.itemsize)
     data, rights, _, _ = channel.recvmsg(_LARGEST_DATAGRAM, room, socket.MSG_CMSG_CLOEXEC)
@@ -49,7 +55,7 @@ def receive_datagram(channel: socket.socket) -> tuple[Any, list[int]]:
         raise ConnectionError("the other process has ended")
     for _, _, packed in rights:
         fds.frombytes(packed)
-    return pickle.loads(data), list(fds)
+    return data, list(fds)
 
 
 class Request:
@@ -59,15 +65,19 @@ class Request:
         self._line = FrameSocket(socket.socket(fileno=fds[0]))
         #: The socket that came with it, if any. Its handler must close it.
         self.attached = socket.socket(fileno=fds[1]) if fds[1:] else None
+        for surplus in fds[2:]:
+            os.close(surplus)
 
     def __enter__(self) -> Any:
         """Gives the message, or raises OSError if the caller has hung up before it was sent."""
         try:
             return pickle.loads(self._line.receive(_LARGEST_PICKLE))
-        except BaseException:
+        except BaseException as error:
             self._line.close()
             if self.attached is not None:
                 self.attached.close()
+            if isinstance(error, Finished):
+                raise ConnectionError("the caller has hung up") from None
             raise
 
     def __exit__(self, *failure: object) -> None:
@@ -114,16 +124,18 @@ class ControlSocket:
             try:
                 return pickle.loads(line.receive(_LARGEST_PICKLE))
             except Finished as end:
-                assert end.error is not None
-                raise end.error from None
+                raise end.error or ConnectionError("the other process has hung up") from None
             except OSError:
                 if token is not None:
                     token.check()
                 raise
 
     def accept(self) -> Request | None:
-        """None if its descriptors were lost, because this process has too many open."""
-        _, fds = receive_datagram(self.channel)
+        """None if its descriptors were lost, because this process has too many open.
+
+        It reads no bytes, since a function may have written to a descriptor that is not its own.
+        """
+        _, fds = _receive_bytes(self.channel)
         return Request(fds) if fds else None
 
     def _open(self, message: object, attached: socket.socket | None) -> FrameSocket:
