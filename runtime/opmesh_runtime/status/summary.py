@@ -18,6 +18,7 @@ from opmesh_protos.v1.report_pb2 import (
 from opmesh_runtime.base.collective_errors import kind_name, spec_name
 from opmesh_runtime.base.device_spec import DeviceSpec, short_task
 from opmesh_runtime.membership.attachment import lease_of
+from opmesh_runtime.membership.view import namespace_of
 
 _STAGES = {
     WaitReport.STAGE_FORMING: "forming",
@@ -204,7 +205,7 @@ def _contexts(status: GetStatusResponse) -> list[ContextSummary]:
             ContextSummary(
                 id=f"{id:x}",
                 client=None if attached is None else attached.client,
-                namespace=description.namespace or f"{id:x}",
+                namespace=namespace_of(id, description.namespace),
                 state=state,
                 lease=lease_of(description),
                 expires_in=expires_in,

@@ -17,7 +17,6 @@ from opmesh_coordinator.jobs import scheduler as jobs
 from opmesh_coordinator.jobs.fencing import Fencing
 from opmesh_coordinator.jobs.storage import JobStorage
 from opmesh_coordinator.membership import (
-    STOPPED,
     AnnounceTask,
     AssignTask,
     Commit,
@@ -41,6 +40,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.jobs.records import state_of
 from opmesh_runtime.membership.view import (
     CLIENT_CLOSED,
+    TOLD_TO_STOP,
     Exits,
     TaskInfo,
     filters_to_proto,
@@ -181,7 +181,7 @@ class Cluster:
             if self._subscribers.workers.pop(queue.stream, None):
                 self._perform(self._members.disconnect(queue.stream))
             if self._subscribers.clients.pop(queue.stream, None):
-                self._perform(self._contexts.disconnect(queue.stream, self._clock.now))
+                self._contexts.disconnect(queue.stream, self._clock.now)
                 self._lock.notify()
 
     def detach(self, id: int) -> None:
@@ -345,7 +345,7 @@ class Cluster:
             case AssignTask(task=TaskInfo() as task):
                 _log.info("%s has registered from %s", task.name, task.address)
             case MarkLost(task):
-                fate = "has left" if task.reason == STOPPED else "is lost"
+                fate = "has left" if task.reason == TOLD_TO_STOP else "is lost"
                 _log.info("%s %s: %s", task.name, fate, task.reason)
                 self._losses[task.reason] += 1
                 self._groups.task_lost(task.name, task.incarnation)

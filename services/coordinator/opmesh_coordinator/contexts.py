@@ -93,11 +93,10 @@ class Contexts:
         context.stream, context.expires, context.lease = stream, math.inf, lease
         return [*actions, ConfirmAttach(stream)]
 
-    def disconnect(self, stream: int, now: float) -> list[Action]:
+    def disconnect(self, stream: int, now: float) -> None:
         for context in self.records.values():
             if context.stream == stream:
                 context.stream, context.expires = None, now + context.lease
-        return []
 
     def detach(self, id: int) -> list[Action]:
         # Workers are told even of an unknown one, which an earlier coordinator may have listed.

@@ -34,14 +34,13 @@ DISCONNECTED = "its connection to the coordinator closed or went silent"
 OVERDUE = "it did not come back after the coordinator had been away"
 REPLACED = "another process took its address"
 REMOVED = "the server_def was changed"
-STOPPED = TOLD_TO_STOP
 
 CAUSE_LABELS = {
     DISCONNECTED: "disconnected",
     OVERDUE: "overdue",
     REPLACED: "replaced",
     REMOVED: "removed",
-    STOPPED: "stopped",
+    TOLD_TO_STOP: "stopped",
 }
 
 UNCHANGED = "The server_def was not changed."
@@ -313,7 +312,7 @@ class Membership:
         task = self.task_of(caller.process)
         if task is None or (self._stalled and not caller.leaving):
             return []
-        return self._lose([task], STOPPED if caller.leaving else DISCONNECTED)
+        return self._lose([task], TOLD_TO_STOP if caller.leaving else DISCONNECTED)
 
     def stall(self, recovery_ends: float) -> None:
         """The coordinator was out of touch for a while, so a broken stream may be its own fault."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 from opmesh_coordinator import contexts
@@ -21,7 +21,6 @@ from opmesh_coordinator.message_queue import MessageQueue
 from opmesh_coordinator.watchers import Watcher, Watchers
 from opmesh_protos.v1 import coordinator_pb2 as pb
 from opmesh_runtime.base.errors import CancelledError, OpmeshError
-from opmesh_runtime.membership.view import TaskInfo
 
 T = TypeVar("T")
 
@@ -61,17 +60,17 @@ class Subscribers:
                 self.watchers.announced(action)
             case MarkLost(task):
                 self.watchers.lost(task)
-            case AssignTask(stream, None):
-                live = self._contexts.live
-                self.workers[stream].put(pb.RegisterResponse(spare=True, live_contexts=live))
-            case AssignTask(stream, TaskInfo(endpoint=endpoint)):
-                live = self._contexts.live
-                self.workers[stream].put(pb.RegisterResponse(endpoint=endpoint, live_contexts=live))
+            case AssignTask(stream, task):
+                place = pb.RegisterResponse(spare=True, live_contexts=self._contexts.live)
+                if task is not None:
+                    place.endpoint.CopyFrom(task.endpoint)
+                self.workers[stream].put(place)
             case Supersede(stream):
                 self.workers.pop(stream).end(CancelledError(_SUPERSEDED))
             case contexts.AnnounceContexts(live, ended):
                 news = pb.RegisterResponse(live_contexts=live, ended_contexts=ended)
-                _put(self.workers.values(), news)
+                for queue in self.workers.values():
+                    queue.put(news)
             case contexts.ConfirmAttach(stream):
                 self.clients[stream].put(pb.AttachResponse())
             case contexts.EndStream(stream, superseded):
@@ -81,11 +80,6 @@ class Subscribers:
         for queues in (self.workers.values(), self.watchers.queues(), self.clients.values()):
             for queue in queues:
                 queue.end(error)
-
-
-def _put(queues: Iterable[MessageQueue[T]], message: T) -> None:
-    for queue in queues:
-        queue.put(message)
 
 
 def coalesce_register(batch: list[pb.RegisterResponse]) -> pb.RegisterResponse:

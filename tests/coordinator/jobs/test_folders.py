@@ -2,9 +2,11 @@
 
 import hashlib
 from pathlib import PurePath
+from unittest import mock
 
 import pytest
 
+from opmesh_coordinator.jobs import folders as module
 from opmesh_coordinator.jobs.folders import JobFolders
 from opmesh_protos.v1.project_pb2 import FileEntry, FileTree, ProjectManifest
 from opmesh_runtime.jobs.manifest import check_tree
@@ -61,3 +63,17 @@ def test_each_attempt_has_the_latest_of_what_every_node_wrote_and_nothing_that_w
     assert start(3) == start(4) == sent | written
     assert read(folders, folders.outputs("j")) == written
     assert [text.partition(". ")[0] for text in said] == ["Several nodes wrote 'log'"]
+
+
+def test_many_workers_folders_are_not_all_read_for_each_and_old_files_still_go(folders, tmp_path):
+    copy = FileTree(entries=[FileEntry(path=b"out", folder=True)])
+    for index in range(160):
+        (tmp_path / f"j/worker-{index}").write_bytes(copy.SerializeToString())
+    keep(folders, "script", {"model": "old"})
+    keep(folders, "script", {"model": "new"})
+    with mock.patch.object(module, "_read_tree", wraps=module._read_tree) as read_tree:
+        for _ in range(11):
+            with folders.in_use("j"):
+                pass
+    assert read_tree.call_count == 161
+    assert {path.read_text() for path in tmp_path.glob("j/files/*")} == {"code", "new"}

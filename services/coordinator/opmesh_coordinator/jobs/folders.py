@@ -33,6 +33,8 @@ SCRIPT = "script"
 _RESERVE_BYTES = 128 << 20
 # A new job's files are looked for in so many of the latest jobs.
 _RECENT = 16
+# A sweep reads the tree of each of a job's workers. It skips a turn for each so many of them.
+_TREES_FOR_A_TURN = 16
 
 
 class JobFolders:
@@ -40,8 +42,9 @@ class JobFolders:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._lock = threading.Lock()  # Guards `_in_use`, and the removal of files.
+        self._lock = threading.Lock()  # Guards the next two, and the removal of files.
         self._in_use: Counter[str] = Counter()
+        self._turns_to_skip: Counter[str] = Counter()
         self._gathering = threading.Lock()  # Guards the step from one attempt's trees to the next.
 
     @contextlib.contextmanager
@@ -49,8 +52,10 @@ class JobFolders:
         """A scope in which no content of the job is removed. Those that no tree names go after."""
         with self._lock:
             self._in_use[job] += 1
+        failed = True  # A failure may leave files, or come from a lack of room.
         try:
             yield
+            failed = False
         except OSError as cause:
             raise ResourceExhaustedError(
                 f"The coordinator cannot keep files in {self._root}: {cause.strerror}. Check its "
@@ -59,7 +64,9 @@ class JobFolders:
         finally:
             with self._lock:
                 self._in_use -= Counter([job])
-                if job not in self._in_use:
+                if self._turns_to_skip[job] and not failed:
+                    self._turns_to_skip[job] -= 1
+                elif job not in self._in_use:
                     with contextlib.suppress(OSError, DataLossError):
                         self._sweep(job)
 
@@ -151,6 +158,7 @@ class JobFolders:
             yield part
 
     def remove(self, job: str) -> None:
+        self._turns_to_skip.pop(job, None)
         shutil.rmtree(self._root / job, ignore_errors=True)
 
     def _trees(self, job: str) -> dict[str, pb.FileTree]:
@@ -177,6 +185,7 @@ class JobFolders:
         project = self.project(job)
         of_ranks = (*(self._root / job).glob("start-*"), *(self._root / job).glob("node-*"))
         copies = (*self._trees(job).values(), *map(_read_tree, of_ranks))
+        self._turns_to_skip[job] = len(copies) // _TREES_FOR_A_TURN
         every = (project.working_dir, project.pip_files, *copies)
         named = {entry.digest.hex() for tree in every for entry in tree.entries}
         for path in (self._root / job / "files").iterdir():
