@@ -52,7 +52,7 @@ class Network:
 
         async def follow() -> None:
             async for response in open_call():
-                self._loop.post(owner, functools.partial(take, response))
+                self._loop.post(owner, functools.partial(take, response), first=True)
 
         def start() -> None:
             if not calls:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import queue
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
 
 PATIENCE = 300.0
 
@@ -36,16 +43,39 @@ class Loop:
 
     def __init__(self) -> None:
         self.coordinator, self.current = Cost(), Cost()
-        self._events: queue.SimpleQueue[tuple[Cost, Callable[[], object]]] = queue.SimpleQueue()
+        self._events = queue.PriorityQueue[tuple[bool, int, Cost, Callable[[], object]]]()
+        self._order = itertools.count()
 
-    def post(self, owner: Cost, event: Callable[[], object]) -> None:
-        """From any thread."""
-        self._events.put((owner, event))
+    def post(self, owner: Cost, event: Callable[[], object], first: bool = False) -> None:
+        """From any thread. The coordinator's news comes `first`, since it has a real clock."""
+        self._events.put((not first, next(self._order), owner, event))
 
     def run(self, owner: Cost, event: Callable[[], object]) -> None:
         self.current, start = owner, time.thread_time()
         event()
         owner.seconds += time.thread_time() - start
+
+    def spawn(self, owner: Cost, work: Callable[[], T]) -> Future[T]:
+        """For work that blocks, which only the client has."""
+        done = Future[T]()
+
+        def end(value: T, seconds: float) -> None:
+            owner.seconds += seconds
+            done.set_result(value)
+
+        def run() -> None:
+            try:
+                self.post(Cost(), functools.partial(end, work(), time.thread_time()))
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return done
+
+    def await_thread(self, owner: Cost, work: Callable[[], T]) -> T:
+        done = self.spawn(owner, work)
+        self.run_until(done.done)
+        return done.result()
 
     def run_until(self, condition: Callable[[], object]) -> None:
         """It looks only when nothing is left to do."""
@@ -54,6 +84,6 @@ class Loop:
             if time.monotonic() > deadline:
                 raise TimeoutError("The simulation is stuck.")
             try:
-                self.run(*self._events.get(timeout=0.05))
+                self.run(*self._events.get(timeout=0.05)[2:])
             except queue.Empty:
                 continue

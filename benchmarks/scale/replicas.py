@@ -1,6 +1,7 @@
 """A simulated worker with one replica. It has no model, and its collectives move no data.
 
-It registers, watches, joins groups, agrees on collectives and elects a step with the real code.
+It registers, watches, passes bundles on, joins groups, agrees on collectives and elects a step with
+the real code.
 """
 
 from __future__ import annotations
@@ -8,15 +9,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-import types
 from collections.abc import Callable, Generator
 from typing import Any, cast
 
 from benchmarks.scale.metering import Cost, Loop
+from benchmarks.scale.wires import Process, Wire
+from opmesh._serialization.pickling import PayloadUnpickler
 from opmesh._training.protocol.messages import RankAssignment, StepDone, StepRequest, StepStopped
 from opmesh._training.protocol.progress import ReplicaProgress, StepHistory, elect
-from opmesh_protos.v1 import common_pb2, worker_pb2
+from opmesh_protos.v1 import common_pb2
 from opmesh_protos.v1.collective_pb2 import CollectiveSpec, Proposal, Withdrawal
+from opmesh_protos.v1.tensor_pb2 import Parcel
+from opmesh_protos.v1.worker_pb2 import Item, Reply
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.ids import random_id
@@ -25,14 +29,24 @@ from opmesh_runtime.collectives.control import negotiation
 from opmesh_runtime.collectives.control.member_call import MemberCall
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.collectives.control.service import Collectives
+from opmesh_runtime.engine import fan_out
+from opmesh_runtime.engine.link_handler import answer_control
 from opmesh_runtime.membership.directory import Directory
 from opmesh_runtime.membership.registration import Registration, WorkerInfo
-from opmesh_runtime.membership.view import Interest, process_endpoint
+from opmesh_runtime.membership.view import (
+    Interest,
+    TaskInfo,
+    ends_with,
+    lost_error,
+    process_endpoint,
+)
 from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.versions import own_versions
 
 #: Those of a small model's step: the losses' weights, and one bucket of gradients.
 COLLECTIVES = 2
+_NO_RESULT = pickle.dumps(None)
 _STOPPED = UnavailableError("The run was stopped.")
 
 #: A body, which yields the promises that it waits for.
@@ -77,9 +91,13 @@ class Replica:
         self.directory = Directory(world.address, world.credentials, Interest())
         offer = WorkerInfo("worker", None, address, (("CPU", 1),), own_versions())
         self.registration = Registration(self.supervisor, offer, self)
+        #: Whether it dies as its next step begins.
+        self.doomed = False
         self.history = StepHistory[_Rollback](0)
-        self._waiting: tuple[Promise[None], Callable[[], object]] | None = None
+        self._waiting: tuple[Promise[Any], Callable[[], object]] | None = None
         self._interrupted = False
+        self._dialled: dict[int, Link] = {}  # By the other end's incarnation.
+        self._served: dict[int, Link] = {}  # By id.
         self.supervisor.start()
         self.registration.start()
 
@@ -88,6 +106,7 @@ class Replica:
         self.name = f"{endpoint.task}/device:CPU:0"
         self.directory.focus(self.world.context)
         self.directory.follow([endpoint.task])
+        self.directory.subscribe(self._on_lost)
         self.directory.start()
         self.collectives = Collectives(
             cast(Any, self), self.endpoint, self.directory, cast(Any, None), None
@@ -102,32 +121,67 @@ class Replica:
 
     registered_again = contexts_listed = context_ended = _ignore
 
-    def link_to(self, endpoint: common_pb2.Endpoint) -> _Link:
-        return _Link(self, self.world.replicas[endpoint.incarnation])
+    def link_to(self, endpoint: common_pb2.Endpoint) -> Link:
+        if endpoint.incarnation not in self._dialled:
+            link = self._dialled[endpoint.incarnation] = self._new_link(endpoint)
+            self.world.replicas[endpoint.incarnation].serve(self, self.endpoint, link)
+        return self._dialled[endpoint.incarnation]
+
+    def between(self, endpoint: common_pb2.Endpoint) -> Link:
+        served = (link for link in self._served.values() if link.peer == endpoint)
+        return next(served, None) or self.link_to(endpoint)
+
+    def served(self, id: int) -> Link | None:
+        return self._served.get(id)
+
+    def serve(self, caller: Process, endpoint: common_pb2.Endpoint, link: Link) -> None:
+        link.id = random_id()
+        own = self._served[link.id] = self._new_link(endpoint)
+        Wire(self.world.loop, (self, own), (caller, link))
+        Wire(self.world.loop, (caller, link), (self, own))
 
     def die(self) -> None:
         self.alive = False
         self.registration.close()
 
-    def call(self, data: bytes, reply: Callable[[bytes], None]) -> None:
-        """Takes one of the client's calls."""
-        if self.alive:
-            method, *args = pickle.loads(data)
-            self._resume(getattr(self, method)(*args), reply)
+    def _new_link(self, peer: common_pb2.Endpoint) -> Link:
+        link = Link(peer)
+        link.handler = functools.partial(self._take, link)
+        return link
 
-    def create(self) -> Work:
+    def _on_lost(self, task: TaskInfo, reason: str) -> None:
+        for link in (*self._dialled.values(), *self._served.values()):
+            if ends_with(link.peer, task.incarnation):
+                link.end(lost_error(task.name, reason))
+
+    def _take(self, link: Link, item: Item) -> None:
+        match item.WhichOneof("kind"):
+            case "bundle":
+                fan_out.pass_on(self, link, item)
+            case "collective_control":
+                answer = self.collectives.handle(item.collective_control)
+                answer.on_done(functools.partial(answer_control, link, item.request))
+            case "call":
+                parcel = item.call.arguments
+                args, _ = _Unpickler(parcel.pickle, []).unpack()
+                work = getattr(self, item.call.name.split()[-1])(*args)
+                self._resume(work, functools.partial(_answer, link, item.request))
+            case _:
+                link.reply(item.request)
+
+    def create(self, *_: object) -> Work:
         yield from ()
         return self.name
 
-    def interrupt(self, first: int) -> Work:
-        self._interrupted = True
-        if self._waiting is not None:
+    def interrupt(self, device: str, controller: int, key: int, first: int) -> Work:
+        self._interrupted |= key == self.assignment.key
+        if self._interrupted and self._waiting is not None:
             over, withdraw = self._waiting
             if over.fail(_STOPPED):
                 withdraw()
         yield from ()
 
-    def reconfigure(self, assignment: RankAssignment, committed: int) -> Work:
+    def reconfigure(self, _: int, assignment: RankAssignment, committed: int, cause: str) -> Work:
         self.assignment, self._interrupted, self.history.stopped = assignment, False, True
         everyone = self.world.progress.setdefault(assignment.key, {})
         own = everyone[assignment.rank] = self.history.progress(committed)
@@ -139,17 +193,20 @@ class Replica:
         self.history.resume()
         return resume.step
 
-    def execute(self, request: StepRequest) -> Work:
+    def step(self, request: StepRequest) -> Work:
         if not self.history.begin(request.number):
             return StepStopped(b"")
         self.history.open = _Rollback(request.number - 1)
         try:
+            if self.doomed:
+                self.die()
+                yield Promise()
             for place in range(COLLECTIVES):
                 yield from self._collective(request.number, place)
         except OpmeshError as error:
             return StepStopped(error_codec.to_proto(error).SerializeToString())
         self.history.finish(request.number, synchronized=True)
-        return StepDone(True, 1.0, b"", [], {}, 0.0)
+        return StepDone(True, 1.0, _NO_RESULT, [], {}, 0.0)
 
     def _collective(self, number: int, place: int) -> Work:
         if self._interrupted:
@@ -163,7 +220,9 @@ class Replica:
         )
         call = MemberCall(namespace, self.name, spec)
         if (formed := namespace.find_group(spec)) is None:
-            yield (joined := namespace.member_lists.join(negotiation.join_request(call)))
+            joined = namespace.member_lists.join(negotiation.join_request(call))
+            self._waiting = joined, bool
+            yield joined
             formed = namespace.joined(spec, joined.result())
         request = negotiation.AgreementRequest(
             call, formed, Proposal(dtype="float32", shape=[1000])
@@ -176,52 +235,24 @@ class Replica:
         over.result()
         request.agreed()
 
-    def _resume(self, work: Work, reply: Callable[[bytes], None]) -> None:
+    def _resume(self, work: Work, reply: Callable[[object], None]) -> None:
         try:
             awaited = next(work)
         except StopIteration as end:
-            reply(pickle.dumps(end.value))
+            reply(end.value)
         else:
             again = functools.partial(self._resume, work, reply)
             awaited.on_done(lambda _: self.world.loop.post(self.cost, again))
 
 
-class _Link:
-    """Carries items and replies between two replicas, as bytes."""
+class _Unpickler(PayloadUnpickler):
+    """It leaves out the tensors."""
 
-    error = down_since = None
-    outbox = types.SimpleNamespace(write_now=lambda: None)
-
-    def __init__(self, source: Replica, target: Replica) -> None:
-        self._source, self._target = source, target
-
-    def send(self, item: worker_pb2.Item, flush: bool) -> None:
-        _carry(item, self._source, self._target, self._target_takes)
-
-    def request(self, item: worker_pb2.Item, flush: bool | None = True) -> Promise[Any]:
-        reply = Promise[Any]()
-
-        def arrive(answer: worker_pb2.Item) -> None:
-            reply.resolve(types.SimpleNamespace(message=answer.reply))
-
-        def answer(response: Promise[Any]) -> None:
-            item = worker_pb2.Item(request=1, reply=worker_pb2.Reply(collective=response.result()))
-            _carry(item, self._target, self._source, arrive)
-
-        _carry(
-            item, self._source, self._target, lambda item: self._target_takes(item).on_done(answer)
-        )
-        return reply
-
-    def _target_takes(self, item: worker_pb2.Item) -> Promise[Any]:
-        return self._target.collectives.handle(item.collective_control)
+    def tensor(self, *_: Any) -> Any:
+        return None
 
 
-def _carry(
-    item: worker_pb2.Item, source: Replica, target: Replica, take: Callable[[Any], object]
-) -> None:
-    data = item.SerializeToString()
-    source.cost.count(len(data))
-    if target.alive:
-        target.cost.count(len(data))
-        source.world.loop.post(target.cost, lambda: take(worker_pb2.Item.FromString(data)))
+def _answer(link: Link, request: int, result: object) -> None:
+    reply = Reply(parcel=Parcel(pickle=pickle.dumps((result, {}, []))))
+    if not (isinstance(result, StepDone) and link.bundling.divert(request, reply)):
+        link.reply_at_once(request, reply)

@@ -1,39 +1,40 @@
-"""Drives simulated replicas with the real recovery machine, beside a real coordinator."""
+"""Drives simulated replicas with a real strategy, beside a real coordinator."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import math
-import pickle
+import gc
 import socket
 import time
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 from unittest import mock
+
+import torch
 
 import opmesh as om
 from benchmarks.measuring import check
 from benchmarks.scale.channels import Network
 from benchmarks.scale.metering import Cost, Loop, cpu_seconds
 from benchmarks.scale.replicas import Replica, World
+from opmesh._functions import internal
 from opmesh._session.ambient import current_client
-from opmesh._training.protocol import actions, run_lengths
-from opmesh._training.protocol.messages import RankAssignment, StepRequest, was_stopped
-from opmesh._training.protocol.recovery import RecoveryMachine, RecoveryPolicy
-from opmesh._training.protocol.run_log import LogEntry
-from opmesh._training.protocol.structure import even_counts
-from opmesh_runtime.base import error_codec
-from opmesh_runtime.base.ids import random_id
+from opmesh._training.controller import watchdog
+from opmesh_protos.v1.worker_pb2 import Hello
+from opmesh_runtime.base.errors import UnavailableError
 from opmesh_runtime.collectives.control import joining, relay, rendezvous
 from opmesh_runtime.collectives.protocol.formation import numerically
+from opmesh_runtime.engine import links
 from opmesh_runtime.membership import directory, registration
-from opmesh_runtime.membership.view import TaskInfo, lost_error
 from opmesh_runtime.rpc.credentials import Credentials
+from opmesh_runtime.transport import bundling
+from opmesh_runtime.transport.link import Link
 
-STEPS, ROWS = 10, 65_536
+#: Each replica's share has so many float32 rows and columns.
+STEPS, ROWS, COLUMNS = 10, 4, 16
 _IDLE_SECONDS = 5.0
 
 #: By whom it is borne.
@@ -48,131 +49,35 @@ class Figures(NamedTuple):
     idle: float
 
 
-class _Wait(NamedTuple):
-    over: Callable[[], object]
-    then: Callable[[], object]
+@dataclasses.dataclass
+class _Client:
+    cost: Cost = dataclasses.field(default_factory=Cost)
+    alive: bool = True
 
 
-class Client:
-    """Does for the machine what a `TrainingController` does, with plain pickles for its calls."""
-
-    def __init__(self, loop: Loop, cost: Cost, replicas: Sequence[Replica]) -> None:
-        self._loop, self._cost = loop, cost
-        self.machine = RecoveryMachine[LogEntry, Replica](RecoveryPolicy(elastic=True))
-        self.machine.replicas.offered = list(replicas)
-        self._stopped_at = math.inf
-
-    def step(self, meanwhile: Callable[[], object] = bool) -> None:
-        """`meanwhile` is called once the run has been issued, before any replica has it."""
-        run, machine = LogEntry("step"), self.machine
-        self._drive(actions.Goal.READY)
-        machine.log.prepare(run, [])
-        machine.submit(run)
-        self._drive(actions.Goal.ISSUED)
-        meanwhile()
-        self._drive(run)
-        check((run.failure, machine.log.committed), (None, run.number))
-
-    def on_lost(self, victim: Replica, task: TaskInfo, reason: str) -> None:
-        error, machine = lost_error(task.name, reason), self.machine
-        machine.replicas.on_parting(victim, error, lost=True, draining=False)
-        for run in machine.log:
-            run.calls[machine.replicas.ranks.index(victim)] = error_codec.to_proto(error)
-
-    def _drive(self, goal: actions.Goal | LogEntry) -> None:
-        waits: list[_Wait | None] = []
-
-        def act() -> None:
-            if (action := self.machine.poll(goal, time.monotonic())) is not None:
-                waits.append(self._perform(action))
-
-        while True:
-            self._loop.run(self._cost, act)
-            if not waits:
-                return
-            if (wait := waits.pop()) is not None:
-                self._loop.run_until(wait.over)
-                self._loop.run(self._cost, wait.then)
-
-    def _perform(self, action: actions.Action[LogEntry, Replica]) -> _Wait | None:
-        machine, ranks = self.machine, self.machine.replicas.ranks
-        match action:
-            case actions.Issue([run]):
-                rows = run_lengths.counts(even_counts(ROWS, len(ranks)))
-                request = StepRequest(random_id(), run.number, run.name, rows, b"", [], ())
-                run.calls = self._call(ranks, [("execute", request)] * len(ranks))
-                machine.on_issued()
-            case actions.AwaitAnswers(run, stop_from):
-                if stop_from is not None and stop_from < self._stopped_at:
-                    self._stopped_at = stop_from
-                    live = [replica for replica in ranks if replica.alive]
-                    self._call(live, [("interrupt", stop_from)] * len(live))
-                return _Wait(
-                    lambda: None not in run.calls or (stop_from is None and was_stopped(run.calls)),
-                    lambda: machine.on_answers(run, run.calls),
-                )
-            case actions.AskCoordinator():
-                machine.on_coordinator(True)
-            case actions.CreateReplicas(devices, _):
-                replies = self._call(devices, [("create",)] * len(devices))
-                return _Wait(
-                    lambda: None not in replies, lambda: machine.on_created(action, replies, 0)
-                )
-            case actions.Reconfigure(devices, committed, _, _):
-                key, names = random_id(), run_lengths.names(tuple(each.name for each in devices))
-                each = [
-                    ("reconfigure", RankAssignment(key, rank, names, False, 60, (name,)), committed)
-                    for rank, name in enumerate(names)
-                ]
-                self._stopped_at, replies = math.inf, self._call(devices, each)
-                return _Wait(lambda: None not in replies, lambda: machine.on_reconfigured(replies))
-            case _:
-                raise AssertionError(f"The machine has asked for {action}.")
-        return None
-
-    def _call(self, replicas: Sequence[Replica], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        replies: list[Any] = [None] * len(replicas)
-
-        def take(index: int, data: bytes) -> None:
-            replies[index] = pickle.loads(data)
-
-        def reply(index: int, data: bytes) -> None:
-            for cost in (self._cost, replicas[index].cost):
-                cost.count(len(data))
-            self._loop.post(self._cost, functools.partial(take, index, data))
-
-        for index, (replica, data) in enumerate(
-            zip(replicas, map(pickle.dumps, calls), strict=True)
-        ):
-            for cost in (self._cost, replica.cost):
-                cost.count(len(data))
-            arrive = functools.partial(replica.call, data, functools.partial(reply, index))
-            self._loop.post(replica.cost, arrive)
-        return replies
+def step(batch: torch.Tensor) -> None:
+    """The replicas have their own."""
 
 
 def simulate(count: int, idle_seconds: float = _IDLE_SECONDS) -> Figures:
-    loop, own = Loop(), Cost()
+    loop, client, batch = Loop(), _Client(), torch.zeros(ROWS * count, COLUMNS)
     with om.local_cluster(workers=0) as cluster, contextlib.ExitStack() as stack:
         context, coordinator = current_client().context.description, cluster.pid("coordinator")
-        stack.enter_context(_patched(stack.enter_context(contextlib.closing(Network(loop)))))
+        world = World(loop, cluster.address, Credentials(cluster.token), context)
+        stack.enter_context(_patched(world, client))
         # First, or it would tell each worker that every other has gone.
         stack.callback(cluster.kill, "coordinator")
-        world, loop.current = World(loop, cluster.address, Credentials(cluster.token), context), own
-        view = directory.Directory(world.address, world.credentials)
-        view.focus(context)
-        view.start()
+        stack.callback(_disconnect)
         replicas = [_start(world, stack) for _ in range(count)]
-        loop.run_until(lambda: len(view.tasks) == len(world.replicas) == count)
+        loop.run_until(lambda: len(world.replicas) == count)
         loop.run_until(lambda: all(replica.directory.tasks for replica in replicas))
         replicas.sort(key=lambda replica: numerically(replica.name))
-        client, victim = Client(loop, own, replicas), replicas[count // 2]
-        view.subscribe(functools.partial(client.on_lost, victim))
+        strategy = loop.await_thread(client.cost, om.MirroredStrategy)
 
         def measure(work: Callable[[], object], repeats: int = 1) -> Costs:
             def read() -> list[Cost]:
                 return [
-                    dataclasses.replace(own),
+                    dataclasses.replace(client.cost),
                     dataclasses.replace(loop.coordinator, seconds=cpu_seconds(coordinator)),
                     *(dataclasses.replace(replica.cost) for replica in replicas),
                 ]
@@ -189,21 +94,35 @@ def simulate(count: int, idle_seconds: float = _IDLE_SECONDS) -> Figures:
                 "other": busiest,
             }
 
+        def run() -> int:
+            (shares,) = strategy.distribute([batch], prefetch=0)
+            return len(strategy.run(step, shares).values)
+
+        def train() -> None:
+            check(loop.await_thread(client.cost, run), sum(replica.alive for replica in replicas))
+
         def recover() -> None:
-            client.step(victim.die)
+            victim = replicas[count // 2]
+            victim.doomed = True
+            train()
             lost = victim.endpoint.supervisor
             views = [view for r in replicas for view in (r.supervisor, r.directory)]
             loop.run_until(lambda: all(view.is_lost(lost) for view in views))
 
-        client.step()
+        train()
+        gc.freeze()  # Or each process would pay for looking through all the others' objects.
+        stack.callback(gc.unfreeze)
         until = time.monotonic() + idle_seconds
-        idle = (
-            measure(lambda: loop.run_until(lambda: time.monotonic() > until))["coordinator"].seconds
-            / idle_seconds
-        )
-        figures = Figures(measure(client.step, STEPS), measure(recover), idle)
+        idle = measure(lambda: loop.run_until(lambda: time.monotonic() > until))["coordinator"]
+        figures = Figures(measure(train, STEPS), measure(recover), idle.seconds / idle_seconds)
         check({replica.history.finished for replica in replicas if replica.alive}, {STEPS + 2})
     return figures
+
+
+def _disconnect() -> None:
+    """Or the client would wait for the replicas as it closes."""
+    for link in current_client().context.links.to_engines():
+        link.end(UnavailableError("The simulation is over."))
 
 
 def _start(world: World, stack: contextlib.ExitStack) -> Replica:
@@ -213,15 +132,29 @@ def _start(world: World, stack: contextlib.ExitStack) -> Replica:
 
 
 @contextlib.contextmanager
-def _patched(network: Network) -> Iterator[None]:
-    """The replicas take turns on one thread, so they get no timers, for which most are late."""
+def _patched(world: World, client: _Client) -> Iterator[None]:
+    """The replicas take turns on one thread, so nobody gets timers, for which most are late."""
+    loop, own_links = world.loop, current_client().context.links
     no_timers = types.SimpleNamespace(spawn=lambda *args, **options: None)
+    metered = types.SimpleNamespace(spawn=lambda work, name: loop.spawn(client.cost, work))
+
+    def as_client(function: Callable[..., object]) -> Callable[..., None]:
+        return lambda *args: loop.post(client.cost, functools.partial(function, *args))
+
+    def dial(link: Link, hello: Hello, *_: object) -> None:
+        world.replicas[link.peer.incarnation].serve(client, hello.sender, link)
+
     with (
+        contextlib.closing(Network(loop)) as network,
         mock.patch.object(directory, "open_channel", network.open_channel),
         mock.patch.object(rendezvous, "open_channel", network.open_channel),
         mock.patch.object(directory, "ReconnectingStream", network.stream),
         mock.patch.object(registration, "ReconnectingStream", network.stream),
-        mock.patch.object(relay, "threads", no_timers),
-        mock.patch.object(joining, "threads", no_timers),
+        mock.patch.object(links, "dial", as_client(dial)),
+        mock.patch.object(own_links, "lose", as_client(own_links.lose)),
+        mock.patch.object(internal, "threads", metered),
+        contextlib.ExitStack() as stack,
     ):
+        for module in (relay, joining, bundling, watchdog):
+            stack.enter_context(mock.patch.object(module, "threads", no_timers))
         yield

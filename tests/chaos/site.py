@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from opmesh._cluster.processes import ReapedProcesses, ServiceProcess
+from tests.bundles import use_a_chain
 from tests.chaos.program import Program
 from tests.chaos.usage import tidy
 from tests.coordinator.harness import environment, until
@@ -146,6 +147,8 @@ class Client(Node):
             self._site.callback(self._other.close)
             self.pid = self._process.pid
             self._run(lambda kept: os.nice(8))  # Like its processes on the workers.
+            if self._site.seed % 2:
+                self._run(lambda kept: use_a_chain())
         address, makers = self._site.coordinator.address, self._makers
         self._run(lambda kept: setattr(kept, "program", Program(address, makers)))
 

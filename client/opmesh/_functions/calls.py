@@ -46,6 +46,8 @@ class Call:
 
     #: Whether it runs beside its executor's calls on other devices, even if they share a tensor.
     concurrent = False
+    #: Whether such a call is left in its outbox, for its submitter to send with the others.
+    bundled = False
     #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
     cancelled_if_interrupted = True
     # If it was submitted: the remote tensors whose `.grad` it may set, and its result, once read.
@@ -89,6 +91,11 @@ class Call:
         """Whether it has a place in a lane, even if Ctrl-C came before `submit` had returned."""
         return self._position > 0
 
+    @property
+    def request(self) -> int:
+        """Its number on its link, once it has one."""
+        return self._request.id
+
     def repeatable(self) -> Call:
         """In `torch.utils.checkpoint`, has the body draw the same numbers when it is run again."""
         if may_be_recomputed():
@@ -101,7 +108,7 @@ class Call:
         self._graph.queue()
         try:
             self._in_lane(self._executor, queued=True)
-            if self.concurrent:
+            if self.concurrent and not self.bundled:
                 self.device.peer.outbox.write_now()
         except BaseException:
             self.device.peer.outbox.flush()

@@ -516,6 +516,8 @@ class Item(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     PAUSE_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    GO_DIRECT_FIELD_NUMBER: builtins.int
     lane: builtins.int
     """The lane to run in, or 0 to act on arrival. Each kind says which it allows."""
     request: builtins.int
@@ -592,6 +594,10 @@ class Item(google.protobuf.message.Message):
     def pause(self) -> global___Pause: ...
     @property
     def recall(self) -> global___Recall: ...
+    @property
+    def bundle(self) -> global___Bundle: ...
+    @property
+    def go_direct(self) -> global___GoDirect: ...
     def __init__(
         self,
         *,
@@ -628,10 +634,12 @@ class Item(google.protobuf.message.Message):
         leaving: global___Leaving | None = ...,
         pause: global___Pause | None = ...,
         recall: global___Recall | None = ...,
+        bundle: global___Bundle | None = ...,
+        go_direct: global___GoDirect | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "recall", b"recall", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "kind", b"kind", "lane", b"lane", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "recall", b"recall", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "request", b"request", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["reply", "open_lane", "close_lane", "operation", "run", "put", "fetch", "send", "receive", "collective", "replay", "call", "sync", "wait_for", "release", "seed", "signature", "function", "chunk", "delivery", "retain", "cancel", "reported", "output", "collective_control", "eras", "trace", "offer", "leaving", "pause", "recall"] | None: ...
+    def HasField(self, field_name: typing.Literal["bundle", b"bundle", "call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "go_direct", b"go_direct", "kind", b"kind", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "recall", b"recall", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "call", b"call", "cancel", b"cancel", "chunk", b"chunk", "close_lane", b"close_lane", "collective", b"collective", "collective_control", b"collective_control", "delivery", b"delivery", "eras", b"eras", "fetch", b"fetch", "function", b"function", "go_direct", b"go_direct", "kind", b"kind", "lane", b"lane", "leaving", b"leaving", "offer", b"offer", "open_lane", b"open_lane", "operation", b"operation", "output", b"output", "pause", b"pause", "put", b"put", "recall", b"recall", "receive", b"receive", "release", b"release", "replay", b"replay", "reply", b"reply", "reported", b"reported", "request", b"request", "retain", b"retain", "run", b"run", "seed", b"seed", "send", b"send", "signature", b"signature", "sync", b"sync", "trace", b"trace", "wait_for", b"wait_for"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["reply", "open_lane", "close_lane", "operation", "run", "put", "fetch", "send", "receive", "collective", "replay", "call", "sync", "wait_for", "release", "seed", "signature", "function", "chunk", "delivery", "retain", "cancel", "reported", "output", "collective_control", "eras", "trace", "offer", "leaving", "pause", "recall", "bundle", "go_direct"] | None: ...
 
 global___Item = Item
 
@@ -647,6 +655,7 @@ class Reply(google.protobuf.message.Message):
     COLLECTIVE_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     SETS_GRADIENTS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
     sets_gradients: builtins.bool
     """For `Call`: the body has set `.grad` on a tensor of its caller's."""
     @property
@@ -675,6 +684,10 @@ class Reply(google.protobuf.message.Message):
     def trace(self) -> opmesh_protos.v1.trace_pb2.TraceAnswer:
         """For `TraceControl`."""
 
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BundledFrame]:
+        """For `Bundle`."""
+
     def __init__(
         self,
         *,
@@ -686,9 +699,10 @@ class Reply(google.protobuf.message.Message):
         collective: opmesh_protos.v1.collective_pb2.CollectiveAnswer | None = ...,
         trace: opmesh_protos.v1.trace_pb2.TraceAnswer | None = ...,
         sets_gradients: builtins.bool = ...,
+        frames: collections.abc.Iterable[global___BundledFrame] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "parcel", b"parcel", "trace", b"trace", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "failures", b"failures", "parcel", b"parcel", "sets_gradients", b"sets_gradients", "trace", b"trace", "value", b"value", "written", b"written"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collective", b"collective", "error", b"error", "failures", b"failures", "frames", b"frames", "parcel", b"parcel", "sets_gradients", b"sets_gradients", "trace", b"trace", "value", b"value", "written", b"written"]) -> None: ...
 
 global___Reply = Reply
 
@@ -1259,6 +1273,86 @@ class Call(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["after", b"after", "arguments", b"arguments", "autocast", b"autocast", "autocast_by_type", b"autocast_by_type", "captures", b"captures", "compiles", b"compiles", "copy", b"copy", "device", b"device", "device_filters", b"device_filters", "era", b"era", "function", b"function", "gates", b"gates", "grad_enabled", b"grad_enabled", "inference_mode", b"inference_mode", "latest_crash", b"latest_crash", "log_levels", b"log_levels", "name", b"name", "no_autocast_cache", b"no_autocast_cache", "queued", b"queued", "seed", b"seed", "server_def_version", b"server_def_version", "settings", b"settings"]) -> None: ...
 
 global___Call = Call
+
+@typing.final
+class Bundle(google.protobuf.message.Message):
+    """Carries frames of one issuer's links down a tree of processes, and their replies back up.
+
+    The receiver sends each child its own bundle, and takes `frame` as if the link's stream had brought
+    it. Its reply comes once the requests of its whole branch are answered, and holds the frames of
+    those answers. An error or a large answer goes on its own link's stream instead.
+
+    Both ends keep a bundled frame until it is acknowledged, and write it ahead of any later frame on
+    the stream. A frame that comes before its turn is refused. The bundle then fails at once, as it does
+    if a child is lost, and the issuer sends `GoDirect`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    FRAME_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    REPLY_BYTES_FIELD_NUMBER: builtins.int
+    CHILDREN_FIELD_NUMBER: builtins.int
+    link: builtins.int
+    """The link's id, and a serialized `Frame` of it. That may be empty."""
+    frame: builtins.bytes
+    reply_bytes: builtins.int
+    @property
+    def process(self) -> opmesh_protos.v1.common_pb2.Endpoint:
+        """The receiver."""
+
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The calls in that frame whose replies are to be bundled, and how large each reply may be."""
+
+    @property
+    def children(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Bundle]: ...
+    def __init__(
+        self,
+        *,
+        process: opmesh_protos.v1.common_pb2.Endpoint | None = ...,
+        link: builtins.int = ...,
+        frame: builtins.bytes = ...,
+        requests: collections.abc.Iterable[builtins.int] | None = ...,
+        reply_bytes: builtins.int = ...,
+        children: collections.abc.Iterable[global___Bundle] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["children", b"children", "frame", b"frame", "link", b"link", "process", b"process", "reply_bytes", b"reply_bytes", "requests", b"requests"]) -> None: ...
+
+global___Bundle = Bundle
+
+@typing.final
+class BundledFrame(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LINK_FIELD_NUMBER: builtins.int
+    FRAME_FIELD_NUMBER: builtins.int
+    link: builtins.int
+    frame: builtins.bytes
+    def __init__(
+        self,
+        *,
+        link: builtins.int = ...,
+        frame: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "link", b"link"]) -> None: ...
+
+global___BundledFrame = BundledFrame
+
+@typing.final
+class GoDirect(google.protobuf.message.Message):
+    """No reply to an earlier call is to be bundled. The reply to this item follows those that have been."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GoDirect = GoDirect
 
 @typing.final
 class Sync(google.protobuf.message.Message):

@@ -86,6 +86,8 @@ class Invocation:
         self.holdings: Holdings | None = None
         #: Its reply must leave before the lane goes on.
         self.urgent = False
+        #: Its reply may wait for those of the other calls in its bundle.
+        self.routine = False
         #: Whether its reply has been given to the link.
         self.answered = False
         #: Called once, before the reply.
@@ -130,11 +132,17 @@ class Invocation:
             self._fail_lane(self.lane, reply.error)
         self._leave_lane()
         self.on_reply()
-        if self.lane is None or self.urgent:
-            self.link.reply_at_once(self.request, reply)
-        else:
-            self.lane.reply(self.link, self.request, reply)
+        self._send(reply)
         self.answered = True
+
+    def _send(self, reply: worker_pb2.Reply) -> None:
+        link, routine = self.link, self.routine and not reply.HasField("error")
+        if routine and link.bundling.owed and link.bundling.divert(self.request, reply):
+            return
+        if self.lane is None or self.urgent:
+            link.reply_at_once(self.request, reply)
+        else:
+            self.lane.reply(link, self.request, reply)
 
     def body(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
         """Runs the user's code, which a cancellation may interrupt."""

@@ -22,7 +22,7 @@ from opmesh_runtime.base.errors import (
 from opmesh_runtime.base.ids import random_id
 from opmesh_runtime.base.limits import MAX_CALLS_OUTSIDE_LANES, MAX_LANES, MAX_SIGNATURES
 from opmesh_runtime.base.promise import Promise, after_all, resolved
-from opmesh_runtime.engine import moves, ops, tracing
+from opmesh_runtime.engine import fan_out, moves, ops, tracing
 from opmesh_runtime.engine.failures import Failure
 from opmesh_runtime.engine.handles import Content, Holdings
 from opmesh_runtime.engine.invocation import Invocation, ReceivedFunction
@@ -271,6 +271,9 @@ class LinkHandler:
             self._outside_lanes.discard(call)
             call.cancel(error)
 
+    def _on_bundle(self, item: worker_pb2.Item) -> None:
+        fan_out.pass_on(self._context.links, self._link, item)
+
     def _on_cancel(self, item: worker_pb2.Item) -> None:
         with self._answered_once_effective(item):
             if (call := self._calls.get(item.cancel.request)) is not None:
@@ -375,13 +378,15 @@ class LinkHandler:
         self._context.tracing.handle(item.trace, lambda done: reply(worker_pb2.Reply(trace=done)))
 
     def _on_collective_control(self, item: worker_pb2.Item) -> None:
-        def answer(done: Promise[Any]) -> None:
-            if done.error is not None:
-                self._link.confirm(item.request, done.error)
-            else:
-                self._link.reply_at_once(item.request, worker_pb2.Reply(collective=done.value))
+        answer = self._context.engine.collectives.handle(item.collective_control)
+        answer.on_done(functools.partial(answer_control, self._link, item.request))
 
-        self._context.engine.collectives.handle(item.collective_control).on_done(answer)
+
+def answer_control(link: Link, request: int, answer: Promise[Any]) -> None:
+    if answer.error is not None:
+        link.confirm(request, answer.error)
+    else:
+        link.reply_at_once(request, worker_pb2.Reply(collective=answer.value))
 
 
 def _sync(lane: LaneRunner) -> worker_pb2.Reply:

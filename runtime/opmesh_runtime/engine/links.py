@@ -131,12 +131,19 @@ class LinkRegistry:
     def send_back(self, endpoint: common_pb2.Endpoint, item: worker_pb2.Item) -> None:
         """Sends it on a link that the other process has dialled, or on the next that it dials."""
         with self._lock:
-            links = reversed(self._served.values())
-            link = next((k for k in links if k.peer.incarnation == endpoint.incarnation), None)
-            if link is None:
+            if (link := self._dialled_by(endpoint)) is None:
                 self._to_send_back.append((endpoint.incarnation, item))
                 return
         link.send(item, flush=True)
+
+    def between(self, endpoint: common_pb2.Endpoint) -> Link:
+        """Like `to`, but a link that the other process has dialled will do."""
+        with self._lock:
+            link = self._dialled_by(endpoint)
+        return link or self.to(endpoint)
+
+    def served(self, id: int) -> Link | None:
+        return self._served.get(id)
 
     def hello(self) -> worker_pb2.Hello:
         """Introduces this engine to one that it dials."""
@@ -250,6 +257,10 @@ class LinkRegistry:
             links = list(self._handlers)
         for link in links:
             link.end(error)
+
+    def _dialled_by(self, peer: common_pb2.Endpoint) -> Link | None:
+        links = reversed(self._served.values())
+        return next((link for link in links if link.peer.incarnation == peer.incarnation), None)
 
     def _mismatch(self, directory: Directory, peer: common_pb2.Endpoint) -> OpmeshError | None:
         """It is logged too, since a strategy goes on without a worker that it cannot link to."""

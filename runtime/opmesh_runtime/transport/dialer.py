@@ -50,6 +50,7 @@ def dial(link: Link, hello: worker_pb2.Hello, directory: Directory, timeout: flo
     """Runs, as the link's reader, until the link ends or has been down for `timeout` seconds."""
     peer = link.peer
     hello.link, hello.incarnation = random_id(), peer.supervisor or peer.incarnation
+    link.id = hello.link
     if peer.context:
         hello.target.CopyFrom(peer)
     try:

@@ -24,6 +24,7 @@ from opmesh_runtime.compat.dispatch import no_dispatch, no_torch_function
 from opmesh_runtime.rpc import validation
 from opmesh_runtime.tensors import codec
 from opmesh_runtime.tensors.codec import Payload
+from opmesh_runtime.transport.bundling import Bundling, OwedReply
 from opmesh_runtime.transport.outbox import Outbox
 from opmesh_runtime.transport.reader import SharedReader
 from opmesh_runtime.transport.transfers import Transfers, discard
@@ -33,6 +34,8 @@ _log = logging.getLogger(__name__)
 _DONE = worker_pb2.Reply()
 # Whether one worker can be spared depends on which others are leaving.
 _recalling = threading.Lock()
+# How long a frame from a bundle waits for the link's own reader, in seconds.
+_READER_SECONDS = 0.05
 
 
 class DecodedReply(NamedTuple):
@@ -87,9 +90,12 @@ class Link:
 
     def __init__(self, peer: common_pb2.Endpoint) -> None:
         self.peer = peer
+        #: Its id in its `Hello`, if this end has dialled it.
+        self.id = 0
         self.peer_versions = common_pb2.Versions()
         self.outbox = Outbox()
         self.transfers = Transfers(self.outbox, self.request)
+        self.bundling = Bundling(self)
         #: None where the other end takes only inline values.
         self.ship: codec.Ship | None = self.transfers.ship
         #: Takes each incoming item that is not the link's own business. It must not block.
@@ -144,6 +150,8 @@ class Link:
     def reply(self, request: int, reply: worker_pb2.Reply | None = None) -> None:
         if request:
             self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), True)
+            if self.bundling.owed:
+                self.bundling.release(request)
 
     def confirm(self, request: int, refusal: OpmeshError | None) -> None:
         """Answers a request that returns nothing, with the reason if it was refused."""
@@ -155,6 +163,13 @@ class Link:
         if request:
             self.outbox.put(worker_pb2.Item(request=request, reply=reply or _DONE), None)
             self.outbox.write_now()
+            if self.bundling.owed:
+                self.bundling.release(request)
+
+    def wait_until_sent(self, timeout: float) -> None:
+        """Until what has been sent so far has left this process, in a bundle or otherwise."""
+        self.bundling.leaving.wait(timeout)
+        self.outbox.wait_until_written(timeout)
 
     def receive(self, data: bytes) -> None:
         """Takes a frame from a stream. One that breaks the protocol ends the link."""
@@ -178,6 +193,27 @@ class Link:
         except Exception as error:
             _log.exception("An item from %s could not be taken", self.peer.task)
             self.end(InternalError(f"An item from {self.peer.task} could not be taken: {error!r}"))
+
+    def receive_bundled(self, data: bytes, owed: dict[int, OwedReply]) -> bool:
+        """On another link's reader. False if the frame cannot be taken now, and must come again.
+
+        If the frame is new, the link takes over those of the `owed` replies that it asks for.
+        """
+        frame = validation.parse(data, worker_pb2.Frame)
+        if not self._reading.acquire(timeout=_READER_SECONDS):
+            return False
+        try:
+            if self.error is not None:
+                for item in frame.items:
+                    if item.HasField("reply"):
+                        self._take(item)
+            elif self.outbox.is_next(frame.sequence):
+                if owed:
+                    self.bundling.expect(frame, owed)
+                self.receive_frame(frame, len(data))
+            return self.outbox.has_received(frame.sequence)
+        finally:
+            self._reading.release()
 
     def receive_own_reply(self, frame: worker_pb2.Frame, size: int, request: PendingReply) -> None:
         """On the thread that made the request, whose modes are not for the reply's tensors."""
@@ -219,13 +255,18 @@ class Link:
             if self.error is not None:
                 return
             self.error = error
-            requests, self._requests = self._requests, {}
             self.outbox.close()
         self.transfers.clear()
-        for request in requests.values():
-            request.fail(error)
+        self.bundling.release()
+        self.bundling.last_replies().on_done(lambda _: self._fail_requests(error))
         self.ended.fail(error)
         self.handler = lambda item: None  # It refers back to this link.
+
+    def _fail_requests(self, error: OpmeshError) -> None:
+        with self.outbox.lock:
+            requests, self._requests = self._requests, {}
+        for request in requests.values():
+            request.fail(error)
 
     def disown(self, error: OpmeshError) -> None:
         """Ends a forked child's copy. It takes no lock, and leaves the parent's socket alone."""
@@ -257,6 +298,9 @@ class Link:
                 self.confirm(item.request, dropped)
         elif kind == "offer":
             self.confirm(item.request, self.transfers.accept_offer(item.offer))
+        elif kind == "go_direct":
+            self.bundling.release()
+            self.reply(item.request)
         elif kind == "output":
             request = self._requests.get(item.output.request)
             if request is not None and request.on_output is not None:

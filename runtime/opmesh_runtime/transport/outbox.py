@@ -134,6 +134,7 @@ class Outbox:
         self._written = 0  # Of `count`, how many a stream has taken.
         self._writing: Promise[None] | None = None
         self._sequence = 0
+        self._first_taken = 0  # The first frame that was taken for a bundle and not written, or 0.
         self._received = 0
         self._owed_bytes = 0
         self._urgent = False
@@ -172,7 +173,7 @@ class Outbox:
                 self._wake_writer(True)
                 return
             try:
-                frames = []
+                frames = self._take_back() if self._first_taken else []
                 while self._items:
                     frames.append(self._seal())
                 self.count_bytes(sum(map(len, frames)))
@@ -185,6 +186,24 @@ class Outbox:
                 self._wake_writer(True)
             else:
                 self._note_written(self.count)
+
+    def queued_bytes(self) -> int:
+        with self.lock:
+            self._close_run()
+            return sum(map(len, self._items))
+
+    def take_or_write(self, most_bytes: int) -> bytes:
+        """What is queued, as a frame for a bundle. If that cannot be, it is written instead."""
+        with self.lock:
+            fits = 0 < self.queued_bytes() <= min(most_bytes, _FRAME_BYTES)
+            if not (fits and self.numbered and all(type(each) is bytes for each in self._items)):
+                self.write_now()
+                return b""
+            self._first_taken = self._first_taken or self._sequence + 1
+            frame = self._seal()
+            assert isinstance(frame, bytes)
+            self._note_written(self.count - len(self._items))
+            return frame
 
     def put_framed(self, framed: bytes | BulkChunk, flush: bool | None) -> None:
         with self.lock:
@@ -227,6 +246,9 @@ class Outbox:
 
     def has_received(self, sequence: int) -> bool:
         return 0 < sequence <= self._received
+
+    def is_next(self, sequence: int) -> bool:
+        return sequence == self._received + 1
 
     def accept(self, sequence: int, acknowledged: int, size: int) -> bool:
         """Takes note of an incoming frame, and says whether its items are new."""
@@ -327,6 +349,9 @@ class Outbox:
                     writer.overtaken = False
                     writer.wait(blocking=False)
                     continue
+                self._close_run()
+                if self._first_taken and self._items:
+                    first = self._take_back()
                 frame = self._seal()
                 writer.wait(blocking=False)
                 self._woken = self._urgent = False
@@ -335,6 +360,8 @@ class Outbox:
                 last = self._finishing and not self._items
                 sealed = self.count - len(self._items)
                 writer.writing = bool(frame) or writer.unfinished
+            while first:
+                yield writer.encode(first.pop(0))
             if frame:
                 self.count_bytes(len(frame))
                 yield writer.encode(frame)
@@ -347,6 +374,11 @@ class Outbox:
                 self._note_written(sealed)
             if last:
                 return
+
+    def _take_back(self) -> list[bytes | BulkChunk]:
+        """The frames that bundles may not have delivered. None may be written ahead of them."""
+        first, self._first_taken = self._first_taken, 0
+        return [frame for sequence, frame in self._unacknowledged if sequence >= first]
 
     def _note_written(self, count: int) -> None:
         self._written, writing, self._writing = max(count, self._written), self._writing, None

@@ -31,7 +31,9 @@ from opmesh_protos.v1.common_pb2 import Error
 from opmesh_runtime.base import error_codec, threads
 from opmesh_runtime.base.device_spec import host_of
 from opmesh_runtime.base.errors import OpmeshError
+from opmesh_runtime.engine import fan_out
 from opmesh_runtime.engine.metrics import RecoveryCause
+from opmesh_runtime.transport.link import Link
 
 #: How often a wait looks at the answers so far, in seconds.
 POLL_SECONDS = 0.1
@@ -74,7 +76,7 @@ class ReplicaCalls:
             each = [_pending(call, len(runs), lambda at: group.stop(first + at)) for call in calls]
             for place, run in enumerate(runs):
                 run.calls = [pending[place] for pending in each]
-            self._send(calls, functools.partial(group.stop, first))
+            self._send(calls, functools.partial(group.stop, first), group.bundled)
 
     def reconfigure(
         self,
@@ -116,7 +118,14 @@ class ReplicaCalls:
         """Has each replica fail any collective that others begin in the last run that it ended."""
         self._group.notify(service.fail_extra_collectives)
 
-    def _send(self, calls: Iterable[Call | Error], on_failure: Callable[[], object]) -> None:
+    def go_direct(self) -> bool:
+        """Takes the runs in flight off the tree. False if none is on it."""
+        return self._group.go_direct()
+
+    def _send(
+        self, calls: Iterable[Call | Error], on_failure: Callable[[], object], bundled: bool = False
+    ) -> None:
+        requests: dict[Link, list[int]] = {}
         try:
             with scope.entered(None), executor_scope(self._executor):
                 for call in calls:
@@ -124,11 +133,18 @@ class ReplicaCalls:
                         on_failure()
                         continue
                     call.settled.on_done(lambda settled: on_failure() if settled.error else None)
+                    own = requests.setdefault(call.device.peer.link, [])
                     try:
+                        call.bundled = bundled
                         call.submit()
                     except OpmeshError as error:
                         call.cancel(error_codec.fresh(error))
+                    own.append(call.request)
+            if bundled:
+                fan_out.send(requests)
         except BaseException:  # Such as Ctrl-C. Those that were called would wait in vain.
+            for link in requests:
+                link.outbox.flush()
             on_failure()
             raise
 
@@ -165,6 +181,9 @@ class _GroupNotices:
 
     def __init__(self, controller: int, key: int, devices: Sequence[PeerDevice]) -> None:
         self.devices, self._group = devices, (controller, key)
+        self._links = {device.peer.link for device in devices}
+        #: Whether runs go to them through a tree.
+        self.bundled = len(self._links) >= fan_out.FEWEST
         self._lock = threading.Lock()  # Guards the fields below. Links' readers take it too.
         self._cancelled: set[int] = set()  # The managers that the replicas have been told of.
         self._first = math.inf  # The earliest run that they have been told to stop at.
@@ -173,7 +192,11 @@ class _GroupNotices:
         with self._lock:
             was, self._first = self._first, min(self._first, first)
         if first < was:
+            self.go_direct()
             self.notify(service.interrupt, first)
+
+    def go_direct(self) -> bool:
+        return self.bundled and sum(link.bundling.go_direct() for link in self._links) > 0
 
     def cancel(self, manager: int) -> None:
         with self._lock:

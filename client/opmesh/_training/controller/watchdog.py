@@ -72,7 +72,7 @@ class Watchdog:
             self._stalls.finished(run.name, done[0].seconds)
 
     def _watch(self) -> None:
-        watched, since, reported, suspected = None, 0.0, 0.0, 0.0
+        watched, since, reported, began, suspected = None, 0.0, 0.0, 0.0, 0.0
         while True:
             time.sleep(_TICK)
             with self._lock:
@@ -81,9 +81,11 @@ class Watchdog:
                     return
             if (key := (id(head[0]), head[0].number, id(head[1][0].settled))) != watched:
                 watched, since, reported = key, clock.now() - _TICK, 0.0
-                suspected = time.monotonic() - _TICK  # Waiters are freed in a debugger too.
+                began = suspected = time.monotonic() - _TICK  # Waiters are freed in a debugger too.
             waited = clock.now() - since
             try:
+                if self._unbundle(head[0], time.monotonic() - began):
+                    continue
                 if time.monotonic() > suspected + _SUSPICION_SECONDS and self._free_waiters(*head):
                     suspected = time.monotonic()
                 reported = self._look(*head, waited, reported)
@@ -91,7 +93,8 @@ class Watchdog:
                 with self._lock:
                     self._awake = False
                 raise
-            del head
+            finally:
+                del head
 
     def _head(self) -> tuple[Run, list[Call]] | None:
         """The oldest run in flight, with the calls of the replicas that have yet to answer."""
@@ -99,6 +102,14 @@ class Watchdog:
             if calls := run.awaited():
                 return run, calls
         return None
+
+    def _unbundle(self, run: Run, waited: float) -> bool:
+        """One late replica hides the answers of a whole branch, or keeps the run from it."""
+        late = max(_SUSPICION_SECONDS, _USUAL_DURATIONS * self._stalls.usual(run.name))
+        calls = self._calls()
+        return (
+            calls is not None and waited > min(late, self._limit(run) - _TICK) and calls.go_direct()
+        )
 
     def _free_waiters(self, run: Run, awaited: list[Call]) -> bool:
         """A replica that has ended the run leaves waiting any other that makes more collectives.
@@ -249,7 +260,7 @@ def stack_of(call: Call) -> str:
         calls = internal_calls.run(call.device, _list_calls, timeout=_ANSWER)
     except OpmeshError:
         return "  Its task does not answer: it may be frozen, or in C code that holds the GIL."
-    key = call.device.name, call._request.id
+    key = call.device.name, call.request
     its = (each.stack for each in calls if (each.device, each.request) == key)
     return next(its, "  It is not running there: it waits for earlier work, or has just ended.")
 

@@ -109,7 +109,7 @@ class Replica:
         if body.call is not None and group.size > 1:
             # If this run kills the process, the last one's results must not die with it.
             body.call.urgent = True
-            body.call.link.outbox.wait_until_written(_WRITE_SECONDS)
+            body.call.link.wait_until_sent(_WRITE_SECONDS)
         running = self.running = ActiveRun(request.number, group, body)
         try:
             done = self._run_step(function, request, running, place)

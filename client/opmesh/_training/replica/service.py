@@ -13,7 +13,7 @@ from opmesh._functions.function import ManagerToken
 from opmesh._functions.reference import Ref
 from opmesh._serialization import pickling
 from opmesh._session.ambient import current_client, home_name
-from opmesh._training.protocol.messages import RankAssignment, StepRequest, StepStatus
+from opmesh._training.protocol.messages import RankAssignment, StepDone, StepRequest, StepStatus
 from opmesh._training.replica import drift
 from opmesh._training.replica.current import current_replica
 from opmesh._training.replica.replica import Replica, replica_of
@@ -54,10 +54,15 @@ def reconfigure(
 
 def execute(function: Callable[..., Any], request: StepRequest, *more: StepRequest) -> Any:
     """The answer to one run, or a list of those to several."""
-    replica = replica_of(request.controller)
+    replica, call = replica_of(request.controller), present_body().call
+    assert call is not None
     if more:
-        return replica.execute_all(function, (request, *more))
-    return replica.execute(function, request)
+        answers = replica.execute_all(function, (request, *more))
+        call.routine = all(isinstance(answer, StepDone) for answer in answers)
+        return answers
+    answer = replica.execute(function, request)
+    call.routine = isinstance(answer, StepDone)
+    return answer
 
 
 def interrupt(device: str, controller: int, key: int, first: int) -> None:

@@ -1,0 +1,101 @@
+"""Runs that reach real workers through a tree, as they do in a large cluster."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import opmesh as om
+from opmesh._session.ambient import current_client
+from opmesh_runtime.transport.link import Link
+from tests.bundles import use_a_chain
+from tests.client.training.faults import check_training_through_kills
+from tests.client.training.oracle import (
+    assert_same_model,
+    batches,
+    network,
+    step,
+    train_here,
+    with_sgd,
+)
+from tests.support import W1, eventually
+
+
+@pytest.fixture(autouse=True)
+def chain(monkeypatch):
+    use_a_chain(monkeypatch.setattr)
+
+
+def rank():
+    return om.replica_context().replica_id
+
+
+def test_answers_come_back_in_bundles_and_the_model_is_right(cluster, monkeypatch):
+    data, strategy, bundled = batches(*[7, 5, 2, 6] * 3), om.MirroredStrategy(), set()
+    receive = Link.receive_bundled
+    monkeypatch.setattr(
+        Link, "receive_bundled", lambda link, *args: bundled.add(link) or receive(link, *args)
+    )
+    handles = strategy.replicate(*with_sgd(network()))
+    for batch in strategy.distribute(data):
+        strategy.run(step, *handles, batch)
+    assert_same_model(om.fetch(handles[0]), train_here(step, with_sgd(network()), data)[0][0])
+    eventually(lambda: strategy.run(rank).values == [0, 1, 2] and len(bundled) == 2)
+
+
+def test_output_large_results_and_errors_get_past_the_tree(cluster, capsys):
+    def speak():
+        print("from", rank())
+        return torch.full([(0, 100_000, 2_000_000)[rank()]], rank())
+
+    def fail():
+        if rank() == 2:
+            raise KeyError("its own")
+        return om.replica_context().all_reduce(torch.ones(1))
+
+    strategy = om.MirroredStrategy()
+    assert [int(each.sum()) for each in strategy.run(speak).values] == [0, 100_000, 4_000_000]
+    assert capsys.readouterr().out.count("from") == 3
+    with pytest.raises(KeyError, match="its own"):
+        strategy.run(fail).values  # noqa: B018
+    assert strategy.run(rank).values == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_stuck_replica_is_named_and_not_those_whose_answers_it_holds(cluster):
+    def stuck_at_the_end():
+        om.replica_context().all_reduce(torch.ones(1))
+        while rank() == 1:
+            time.sleep(0.01)
+
+    strategy = om.MirroredStrategy()
+    strategy.run(rank).values  # noqa: B018
+    strategy._controller._watchdog._timeout = 1
+    with pytest.raises(om.errors.DeadlineExceededError, match="Replica 1, on") as raised:
+        strategy.run(stuck_at_the_end).values  # noqa: B018
+    assert "The replica on" not in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_frozen_parent_keeps_no_run_from_its_child(cluster, tmp_path):
+    def begin():
+        (tmp_path / str(rank())).touch()
+
+    strategy = om.MirroredStrategy()
+    parent = om.remote_call(os.getpid, target=W1)
+    os.kill(parent, signal.SIGSTOP)
+    try:
+        result = strategy.run(begin)
+        eventually((tmp_path / "2").exists)
+    finally:
+        os.kill(parent, signal.SIGCONT)
+    assert result.values == [None] * 3
+    eventually(lambda: not any(peer.link.bundling.sent for peer in current_client().peers()))
+
+
+@pytest.mark.slow
+def test_training_is_exact_through_kills_and_a_join(fresh, tmp_path):
+    with om.local_cluster(workers=4) as cluster:
+        check_training_through_kills(cluster, tmp_path)
