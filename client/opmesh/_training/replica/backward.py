@@ -16,6 +16,7 @@ from opmesh._training.replica.exact import terms
 from opmesh._training.replica.exact.terms import TermKind, TermSource
 from opmesh._training.replica.exact.weighting import SUM, LossReport, ReportTable, Rule, WeightBy
 from opmesh._training.replica.gradients import plainly
+from opmesh._training.replica.overflow import HalfGradients, loss_overflows
 from opmesh._training.replica.state import BackwardPass, GradientSync
 from opmesh_runtime.base.errors import InvalidArgumentError
 from opmesh_runtime.compat.dispatch import only_function_modes
@@ -33,8 +34,11 @@ RuleFinder = Callable[["RunContext", ReportTable, Sequence[Any]], Rule]
 class BackwardPasses:
     """The backward passes of one run. Its thread owns it."""
 
-    def __init__(self, gradients: GradientSync, find_rule: RuleFinder) -> None:
-        self.gradients, self._find_rule = gradients, find_rule
+    def __init__(
+        self, gradients: GradientSync, find_rule: RuleFinder, scaled: bool = False
+    ) -> None:
+        """With `scaled`, a `GradScaler` may act on whether the gradients overflow."""
+        self.gradients, self._find_rule, self._scaled = gradients, find_rule, scaled
         #: How many have ended, and how many had when an optimizer last stepped.
         self.count = self.count_at_update = 0
         #: Whether the replicas' losses were added up in the last, instead of averaged.
@@ -43,6 +47,8 @@ class BackwardPasses:
         self.whole_loss: float | None = None
         #: Whether the step has been through microbatches whose losses it may have kept for later.
         self.after_bare_loop = False
+        #: Makes a scope for autograd's own part of each pass. A trial comes before that.
+        self.scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._inside = False
 
     def run(
@@ -58,7 +64,7 @@ class BackwardPasses:
 
         def call(roots: Sequence[Any], seeds: Sequence[Any]) -> Any:
             # A checkpoint computes layers again, which must be as they were the first time.
-            with only_function_modes([run.mode, *outer]):
+            with only_function_modes([run.mode, *outer]), self.scope():
                 return users_code(engine, (tuple(roots), tuple(seeds), *options), keywords)
 
         with only_function_modes(outer):
@@ -123,6 +129,8 @@ class BackwardPasses:
                 run.means.note_loss(loss, None if self.summed else weight)
             if run.means.operands is not None and loss is not None:
                 self.whole_loss = _whole_loss(run, loss, sources, shares)
+            if self._scaled and loss_overflows(roots, sources):
+                shares = [share and math.inf for share in shares]
         else:
             shares = [1.0]
             run.rollback.before_backward()
@@ -134,10 +142,22 @@ class BackwardPasses:
         if run.trial is not None:
             run.trial.backward(backward, self, weightless=not scale)
         else:
-            self.gradients.backward(backward, describe_pass(run, scale))
-            if run.syncing and not self.gradients.unsynchronized:
-                run.after_summing()
+            self._sum(run, backward, roots, scale)
         self.count += 1
+
+    def _sum(
+        self, run: RunContext, backward: Callable[[], object], roots: Sequence[Any], scale: float
+    ) -> None:
+        # A sharded replica has no room for the parts.
+        whole = self._scaled and run.group.traffic is None
+        halves = HalfGradients(self.gradients.parameters) if whole else None
+        if halves is not None and scale:
+            backward = functools.partial(halves.collect, backward, roots)
+        self.gradients.backward(backward, describe_pass(run, scale))
+        if halves is not None:
+            halves.overflow(run, WHAT)
+        if run.syncing and not self.gradients.unsynchronized:
+            run.after_summing()
 
 
 def describe_pass(run: RunContext, scale: float) -> BackwardPass:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from opmesh._execution.body import present_body
@@ -93,7 +94,9 @@ class Step:
             return
         run.buffers = Buffers(state_index.modules)
         self.gradients.begin_run(state_index)
-        run.passes = BackwardPasses(self.gradients, self.cache.trials.rule)
+        scalers = (each for each in state_index.schedulers if isinstance(each, GradScaler))
+        scaled = run.exact and any(each.is_enabled() for each in scalers)
+        run.passes = BackwardPasses(self.gradients, self.cache.trials.rule, scaled)
         if run.exact and run.has_batch:
             self.start = start or StateSnapshot(state_index, self.cache.stream)
 
