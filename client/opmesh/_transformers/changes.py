@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -74,59 +73,6 @@ class SharedVariables:
                     "the Trainer or the model that __init__ sets, or pass the value to self.log. "
                     "If it only hands values on within a step, empty it before the loss returns."
                 )
-
-
-class RowCounts:
-    """Finds a count of rows, on which workers with as many rows each agree though it is wrong.
-
-    A trial also runs the step on several workers' rows at once. A count then grows that much more.
-
-    Args:
-        owners: Gives the attributes to look at, each set with what a message puts before a name.
-    """
-
-    def __init__(self, owners: Callable[[], list[tuple[str, dict[str, Any]]]]) -> None:
-        self._owners = owners
-        self._rows = 0
-        # By an owner's place and a name: what a number was before the trial, and what it gained.
-        self._grown: dict[tuple[int, str], tuple[float, float]] = {}
-
-    @contextlib.contextmanager
-    def tried(self, rows: int) -> Iterator[None]:
-        """The scope of a trial in which one replica has all of those rows."""
-        before = self._numbers()
-        try:
-            yield
-        finally:
-            after = self._numbers().items()
-            changed = ((key, now) for key, now in after if before.get(key, now) != now)
-            self._grown = {key: (before[key], now - before[key]) for key, now in changed}
-            self._rows = rows
-
-    def check(self, rows: int) -> None:
-        """After the real step, on that many rows, if it has used nothing of the others'."""
-        numbers = self._numbers() if self._grown and rows != self._rows else {}
-        for (place, name), (before, gain) in self._grown.items():
-            if (numbers.get((place, name), before) - before) * self._rows == gain * rows:
-                raise InvalidArgumentError(
-                    f"A step has counted one worker's own rows in {self._owners()[place][0]}{name}."
-                    ' Add om.replica_context().all_reduce(n, op="sum") instead, or keep '
-                    "the number in a local variable."
-                )
-
-    def _numbers(self) -> dict[tuple[int, str], float]:
-        return {
-            (place, name): value.item() if isinstance(value, Tensor | np.generic) else value
-            for place, (_, owner) in enumerate(self._owners())
-            for name, value in owner.items()
-            if _is_number(value)
-        }
-
-
-def _is_number(value: Any) -> bool:
-    if type(value) is Tensor:
-        return value.numel() == 1 and not (value.is_complex() or value.is_meta)
-    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
 
 
 def _variables(code: Any) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class _Digester(pickle.Pickler):
             state = list(obj)
         elif isinstance(obj, torch.device):
             state = str(obj)
-        elif _is_record(obj):
+        elif is_record(obj):
             state = vars(obj)
         return tuple, (), state
 
@@ -96,7 +96,7 @@ def is_small(value: Any) -> bool:
             if len(pending) + len(part) > LONGEST:
                 return False
             pending += part.values() if isinstance(part, dict) else part
-        elif _is_record(part):
+        elif is_record(part):
             pending.append(vars(part))
     return size <= _SMALL_BYTES and is_data(value, objects=True)
 
@@ -114,7 +114,7 @@ def is_data(value: Any, objects: bool = False, most: float = _SMALL_BYTES, depth
         parts = [*value, *value.values()]
     elif isinstance(value, _SEQUENCES):
         parts = list(value)
-    elif objects and _is_record(value):
+    elif objects and is_record(value):
         parts = list(vars(value).values())
     else:
         return False
@@ -144,7 +144,7 @@ def leaves_of(value: Any, depth: int = 6) -> Iterator[Any]:
     if depth and isinstance(value, CONTAINERS):
         for part in value.values() if isinstance(value, dict) else value:
             yield from leaves_of(part, depth - 1)
-    elif depth and (_is_record(value) or isinstance(value, torch.distributions.Distribution)):
+    elif depth and (is_record(value) or isinstance(value, torch.distributions.Distribution)):
         yield from leaves_of(vars(value), depth)
     else:
         yield value
@@ -155,7 +155,7 @@ def is_holder(value: Any) -> bool:
     return _has_named_parts(type(value))  # type: ignore[arg-type]
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     """Whether it is a holder that only holds values."""
     return is_holder(value) and not (
         callable(value) or isinstance(value, Optimizer | torch.utils.data.Dataset)

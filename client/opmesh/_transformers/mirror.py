@@ -24,7 +24,7 @@ from opmesh._training.controller.per_replica import PerReplica
 from opmesh._training.replica.tensor_bytes import checksum
 from opmesh._training.strategies.handles import Replicated
 from opmesh._training.strategies.strategy import Strategy
-from opmesh._transformers import transfers
+from opmesh._transformers import activations, transfers
 from opmesh._transformers.changes import Change, assign
 from opmesh._transformers.inventory import Edit, Inventory, attributes, code_of
 from opmesh._transformers.transfers import Objects, Place
@@ -67,12 +67,13 @@ class Mirror:
         self.has_gradients = False
         #: It grows whenever the client has changed something.
         self.revision = 0
+        #: How often it has sent everything.
+        self.copies = 0
         #: The attributes in which a step has left each replica tensors from its own rows.
         self.partial: set[tuple[int, str]] = set()
         self._edits: list[Edit] = []
         self._unsettled: set[tuple[int, str]] = set()  # Attributes that differ among replicas.
         self._handles: list[Any] | None = None
-        self._copies = 0
         self._stale = False
         self._moving: set[int] = set()  # The parameters that the replicas change.
         self._checksums: dict[int, int] = {}  # Of the other parameters, as they are here.
@@ -149,6 +150,8 @@ class Mirror:
             for (index, name), change in changes.items():
                 assign(attributes(self.known.holders[index]), name, fetch(change))
                 self.known.accept(index, name)
+                if everywhere and (index, name) in self.partial:
+                    activations.note_adopted(self.known.holders[index], name)
             if changes and not everywhere:
                 self.unsettle(changes)
                 self.revision += 1
@@ -204,14 +207,14 @@ class Mirror:
         self.end_evaluation()
         self.pull()
         self._let_go()
-        self._copies, self.revision = self._copies + 1, self.revision + 1
-        if self._copies == _MANY_COPIES:
+        self.copies, self.revision = self.copies + 1, self.revision + 1
+        if self.copies == _MANY_COPIES:
             _log.warning(
                 "The Trainer has copied the whole model to the workers %d times, which is slow. "
                 "Something keeps changing its modules, hooks or frozen parameters, the optimizer's "
                 "state, or a variable that the loss has captured. Keep a value that changes often "
                 "in an attribute of the model or of the Trainer.",
-                self._copies,
+                self.copies,
             )
         known = self.known = Inventory(self._roots())
         with self._packed(known) as root:
@@ -221,6 +224,7 @@ class Mirror:
             # `replicate` would also watch the user's classes, and send one that has changed with
             # each run. If its methods name the model, they would then use a copy of that.
             self._handles = self._strategy._install((objects, {}), Replicated)
+        self.partial = activations.adopted_in(known.holders)
         self._moving = {i for i, each in enumerate(known.parameters) if each.requires_grad}
         self._states = {i: _state_mark(each) for i, each in known.optimizers.items()}
         self._watch_again([tensor for _, tensor in self._tensors()])
@@ -321,8 +325,11 @@ class Mirror:
                         _set_parameter(known.parameters[index], *pair)
                 for place, value in buffers.items():
                     self._set_buffer(place, value)
-                for edit in edits:
-                    known.adopt(*edit)
+                for index, name, value in edits:
+                    known.adopt(index, name, value)
+                    holder = known.holders[index]
+                    if (index, name) in self.partial and attributes(holder).get(name) is value:
+                        activations.note_adopted(holder, name)
                 with no_subclass_torch_function():
                     self._used = {id(each): _tensor_mark(each) for each in self._aliased}
         except BaseException:

@@ -19,14 +19,14 @@ from opmesh._training.controller.per_replica import PerReplica
 from opmesh._training.data.batch import Batch, Destination, FunctionSplitter, RowSplitter, Splitter
 from opmesh._training.data.row_inference import LoaderHints
 from opmesh._training.strategies.strategy import Strategy
-from opmesh._transformers import steps
+from opmesh._transformers import activations, steps
 from opmesh._transformers.changes import Change, assign
 from opmesh._transformers.comparing import are_equal, digest, leaves_of
+from opmesh._transformers.counts import Counts, Key, Pattern
 from opmesh._transformers.lookahead import Dealt, Lookahead, PendingBatch
 from opmesh._transformers.mirror import Mirror
 from opmesh._transformers.stand_in import StandIn, bare
 from opmesh._transformers.steps import SETTINGS, Call, Effects
-from opmesh._transformers.users_code import is_users
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.compat.dispatch import no_subclass_torch_function
 from opmesh_runtime.compat.modules import WRAPPED_BY_SCHEDULER, mark_stepped
@@ -65,6 +65,8 @@ class Session:
         self._tries: Counter[int] = Counter()  # How often each of its batches has been predicted.
         self._driven: Any = None  # The optimizer whose steps it has taken over.
         self._passes = 0  # Since the last update.
+        self._tried: dict[Key, set[Pattern]] = {}
+        self._copies = 0  # As the mirror's were, when those were tried.
         self._has_trained = self._has_warned = False
         self._undo.enter_context(self._mirror.watching())
 
@@ -108,9 +110,10 @@ class Session:
             result = mirror.run(steps.training_step, call, self._split(inputs), items, syncing)
             mirror.has_gradients = self._has_trained = True
             self._passes += 1
-            losses, effects = zip(*_answers(result), strict=True)
+            losses, effects, counts = zip(*_answers(result), strict=True)
             self._check_alike(effects)
             self._note_partial(effects)
+            self._check_counts(counts, effects[0])
             mirror.adopt(effects[0].held, everywhere=True)
         self._repeat(effects[0])
         return losses[0].to(trainer.args.device)  # type: ignore[no-any-return]
@@ -238,8 +241,10 @@ class Session:
         if not any(model is each for each in (self._trainer.model, *self._models)):
             self._models.append(model)
         self._mirror.push()
+        if self._mirror.copies != self._copies:  # The holders have other indexes.
+            self._copies, self._tried = self._mirror.copies, {}
         index, partial = self._mirror.known.index_of(model), sorted(self._mirror.partial)
-        return Call(index, self._stand_in.values(), position, partial)
+        return Call(index, self._stand_in.values(), position, partial, self._tried)
 
     def _check_alike(self, effects: Sequence[Effects]) -> None:
         first, *others = map(self._to_agree_on, effects)
@@ -255,19 +260,50 @@ class Session:
 
     def _note_partial(self, effects: Sequence[Effects]) -> None:
         mirror, changes = self._mirror, [each.held | each.stayed for each in effects]
-        for key in changes[0].keys() - mirror.partial:
-            if is_users(type(mirror.known.holders[key[0]])):
-                first, *others = fetch([each.get(key) for each in changes])
-                if not all(are_equal(first, other) for other in others):
-                    mirror.partial.add(key)
+        for key in {key for each in effects for key in each.installed} - mirror.partial:
+            if activations.differ(
+                [each.installed[key] for each in effects if key in each.installed]
+            ):
+                mirror.partial.add(key)
+        for key in changes[0].keys() - mirror.partial - effects[0].installed.keys():
+            first, *others = fetch([each.get(key) for each in changes])
+            if not all(are_equal(first, other) for other in others):
+                mirror.partial.add(key)
+
+    def _check_counts(self, counts: Sequence[Counts], effects: Effects) -> None:
+        """What would differ among unequal shares is treated as if it did."""
+        own = {path[0] for path, _ in set.intersection(*(each.own for each in counts))}
+        for key in sorted(own, key=str):
+            if isinstance(key, str):
+                name = f"self.{key}"
+            elif self._is_scratch(key, effects):
+                self._mirror.partial.add(key)
+                continue
+            else:
+                name = f"{type(self._mirror.known.holders[key[0]]).__name__}.{key[1]}"
+            raise InvalidArgumentError(
+                f"A step has counted one worker's own rows in {name}. Add "
+                'om.replica_context().all_reduce(n, op="sum") instead, or keep the number in a '
+                "local variable."
+            )
+        for key, pattern in counts[0].tried.items():
+            self._tried.setdefault(key, set()).add(pattern)
+
+    def _is_scratch(self, key: tuple[int, str], effects: Effects) -> bool:
+        """Modules hand tensors on within a step in attributes, and installed ones keep caches."""
+        if not isinstance(self._mirror.known.holders[key[0]], nn.Module):
+            return False
+        return key in effects.installed or _has_new_tensors(
+            effects.held.get(key) or effects.stayed[key]
+        )
 
     def _to_agree_on(self, effects: Effects) -> dict[tuple[str, int], Any]:
         """By what a message calls each, and a number that tells apart those of one name."""
         found = {(f"self.{path}", 0): each.value for path, each in effects.values.items()}
         stayed = {key: each for key, each in effects.stayed.items() if not _has_new_tensors(each)}
         for (index, name), change in (effects.held | stayed).items():
-            holder = self._mirror.known.holders[index]
-            if not (isinstance(holder, nn.Module) and _is_scratch(holder, change)):
+            if not self._is_scratch((index, name), effects):
+                holder = self._mirror.known.holders[index]
                 found[f"{type(holder).__name__}.{name}", index] = change.value
         for index, logs in enumerate(effects.logs):
             # Floats are means over the replicas already.
@@ -305,11 +341,6 @@ def _hears_of_updates(callback: Any) -> bool:
     """If so, it may look at the gradients after the update."""
     method = getattr(callback.on_optimizer_step, "__func__", None)
     return method is not TrainerCallback.on_optimizer_step
-
-
-def _is_scratch(module: nn.Module, change: Change) -> bool:
-    """Modules hand tensors on within a step in attributes, and installed ones keep caches there."""
-    return not is_users(type(module)) or _has_new_tensors(change)
 
 
 def _has_new_tensors(change: Change) -> bool:

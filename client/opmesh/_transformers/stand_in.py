@@ -11,7 +11,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from opmesh._execution.body import present_body
 from opmesh._training.strategies.strategy import Strategy
 from opmesh._transformers.comparing import is_data, is_small
 from opmesh._transformers.inventory import Inventory
-from opmesh._transformers.users_code import captured_by, is_users
+from opmesh._transformers.users_code import captured_by, is_users, names_in
 from opmesh_runtime.compat.transformers import UNWRAPPED_FORWARD
 
 _STEPS = ("training_step", "prediction_step")
@@ -110,7 +110,7 @@ class StandIn:
             if function in self._functions:
                 continue
             self._functions[function] = None
-            for name in sorted(set(_names_in(function.__code__)) - self._names - _NEVER_SENT):
+            for name in sorted(set(names_in(function.__code__)) - self._names - _NEVER_SENT):
                 self._names.add(name)
                 for owner in (self._trainer, *self._classes) if name not in _REPLACED else ():
                     self._read(vars(owner).get(name))
@@ -170,16 +170,6 @@ def _functions_in(member: Any) -> Iterator[FunctionType]:
         yield from _functions_in(member.func)
     elif isinstance(member, staticmethod | classmethod | MethodType):
         yield from _functions_in(member.__func__)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """With its strings, for `getattr(self, "name")`."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
 
 
 def _named(function: FunctionType) -> Iterator[Any]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import random
 import zlib
-from collections.abc import Container, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +21,21 @@ from opmesh._training.replica import interception
 from opmesh._training.replica.context import replica_context
 from opmesh._training.replica.current import current_run
 from opmesh._training.replica.tensor_bytes import checksum
-from opmesh._transformers.changes import Change, RowCounts, SharedVariables, Snapshot
+from opmesh._transformers import activations
+from opmesh._transformers.activations import Outline
+from opmesh._transformers.changes import Change, SharedVariables, Snapshot
 from opmesh._transformers.comparing import ATOMS, are_equal, is_data, leaves_of
+from opmesh._transformers.counts import Counts, Key, Pattern, RowCounter, rows_of_the_batch
 from opmesh._transformers.inventory import OPTIMIZERS_OWN, Edit, attributes
 from opmesh._transformers.transfers import Objects, is_activation, takes_edits
-from opmesh._transformers.users_code import is_users
-from opmesh._transformers.watching import TensorWatch
 from opmesh_runtime.base.errors import InvalidArgumentError, UnimplementedError
 from opmesh_runtime.compat.dispatch import only_function_modes
-from opmesh_runtime.compat.modules import own_buffers
 from opmesh_runtime.compat.transformers import set_device
 from opmesh_runtime.tensors.trees import tree_map
 
 #: The Trainer's attributes whose own attributes go to the replicas, and come back, one by one.
 SETTINGS = ("args", "state")
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
-# That of the real step, within which a trial runs.
-_row_counts: ContextVar[RowCounts] = ContextVar("opmesh_row_counts")
 
 
 class Call(NamedTuple):
@@ -51,6 +49,8 @@ class Call(NamedTuple):
     position: tuple[int, ...]
     #: The attributes in which an earlier step has left tensors from one replica's rows.
     partial: list[tuple[int, str]]
+    #: The changes to numbers that earlier steps have found to be no counts of one replica's rows.
+    tried: dict[Key, set[Pattern]]
 
 
 class Effects(NamedTuple):
@@ -60,8 +60,10 @@ class Effects(NamedTuple):
     values: dict[str, Change]
     #: Those of the model and the other holders, by the holder's index and their name.
     held: dict[tuple[int, str], Change]
-    #: Those of the user's holders whose values stay on the replica, each as an outline.
+    #: Those of the user's own whose values stay on the replica, each as an outline.
     stayed: dict[tuple[int, str], Change]
+    #: Those that installed code keeps for itself, whether they are `held` or stay.
+    installed: dict[tuple[int, str], list[Outline]]
     #: What it has given to `self.log`.
     logs: list[dict[str, Any]]
 
@@ -107,23 +109,28 @@ class _Accelerator:
 @takes_edits
 def training_step(
     objects: Objects, call: Call, inputs: Any, items: Any, syncing: bool
-) -> tuple[Tensor, Effects]:
+) -> tuple[Tensor, Effects, Counts]:
     """Returns the whole batch's loss."""
     run, context = current_run(), replica_context()
-    if items is not None and run.num_replicas > 1:
+    rows, whole_rows = max(run.rows[run.group.rank], 1), rows_of_the_batch()
+    if items is not None and rows != whole_rows:
         # A sum over the batch, divided by its items, so becomes a mean over the rows. Such a term
         # then weighs as the loss's other terms do, with or without a trial.
-        items = items * (max(run.rows[run.group.rank], 1) / sum(run.rows))
+        items = items * (rows / whole_rows)
     if run.passes is not None and run.trial is None:
         run.means.operands = {}
     accumulation = contextlib.nullcontext() if syncing else context.no_sync()
-    with accumulation, _acting(objects, call, run.replica_id) as effects:
+    counter = RowCounter(functools.partial(_value_of, objects), call.tried)
+    with accumulation, _acting(objects, call, run.replica_id) as effects, counter.reading():
         model = objects["holders"][call.model]
         loss = objects["root"]._opmesh_stock().training_step(model, inputs, items)
     if run.passes is not None:
         whole = run.passes.whole_loss
         loss = context.all_reduce(loss, op="mean") if whole is None else loss.new_tensor(whole)
-    return loss, effects
+    changed: dict[Key, Any] = {path: change.value for path, change in effects.values.items()}
+    own = (effects.held.keys() | effects.stayed.keys()) - effects.installed.keys()
+    changed |= {key: _value_of(objects, key) for key in own.difference(call.partial)}
+    return loss, effects, counter.check(changed)
 
 
 @takes_edits
@@ -185,7 +192,7 @@ def _acting(objects: Objects, call: Call, stream: Any) -> Iterator[Effects]:
     set_device(args, device)
     if run.trial is None:
         _seed(zlib.crc32(repr((args.seed, call.position, stream)).encode()))
-    effects, kept = Effects({}, {}, {}, []), dict(own)
+    effects, kept = Effects({}, {}, {}, {}, []), dict(own)
 
     def log(logs: dict[str, Any], start_time: float | None = None) -> None:
         has_combined = run.has_combined
@@ -199,78 +206,31 @@ def _acting(objects: Objects, call: Call, stream: Any) -> Iterator[Effects]:
     own.update(values | given)
     try:
         if run.trial is not None:
-            alone = run.group.size == 1
-            with _row_counts.get().tried(run.rows[0]) if alone else contextlib.nullcontext():
-                yield effects
+            yield effects
             return
-        noting = _noting(objects, kept, call, effects)
-        with _refusing_counts(objects), noting, accelerator.forward as forward:
-            # A trial, which begins in the backward pass, copies every tensor.
-            lasting = _lasting(objects, set(call.partial)) if call.partial else set()
-            for index, name in call.partial:
-                forward.enter_context(_unread(objects["holders"][index], name, lasting))
+        unread = activations.unread(objects["holders"], call.partial)
+        with _noting(objects, kept, call, effects), accelerator.forward as forward:
+            # Between the two passes there may be a trial, which copies every tensor.
+            forward.enter_context(unread())
+            if run.passes is not None:
+                run.passes.scope = unread
             yield effects
     finally:
         own.clear()
         own.update(kept)
 
 
-@contextlib.contextmanager
-def _refusing_counts(objects: Objects) -> Iterator[None]:
-    def owners() -> list[tuple[str, dict[str, Any]]]:
-        holders = (each for each in objects["holders"] if is_users(type(each)))
-        return [
-            *((f"self.{prefix}", owner) for prefix, owner in _trainers_own(objects).items()),
-            *((f"{type(each).__name__}.", attributes(each)) for each in holders),
-        ]
-
-    run, token = current_run(), _row_counts.set(counts := RowCounts(owners))
-    try:
-        yield
-    finally:
-        _row_counts.reset(token)
-    if not run.has_combined:
-        counts.check(run.rows[run.group.rank])
+def _value_of(objects: Objects, key: Key) -> Any:
+    if isinstance(key, tuple):
+        return attributes(objects["holders"][key[0]]).get(key[1])
+    owner, dot, name = key.rpartition(".")
+    return _trainers_own(objects)[owner + dot].get(name)
 
 
 def _trainers_own(objects: Objects) -> dict[str, dict[str, Any]]:
     """Its attributes and those of its settings, by how their paths begin."""
     own = vars(objects["root"])
     return {"": own} | {f"{name}.": vars(own[name]) for name in SETTINGS}
-
-
-def _lasting(objects: Objects, partial: Container[tuple[int, str]]) -> set[int]:
-    """The ids of buffers and other constants, which a step may store beside its activations."""
-    found: set[int] = set()
-    for index, holder in enumerate(objects["holders"]):
-        held = attributes(holder).items()
-        found |= {id(v) for name, v in held if type(v) is Tensor and (index, name) not in partial}
-        if isinstance(holder, nn.Module):
-            found.update(map(id, own_buffers(holder).values()))
-    return found
-
-
-@contextlib.contextmanager
-def _unread(holder: Any, name: str, lasting: Container[int]) -> Iterator[None]:
-    """Refuses to compute from the tensors that are in that attribute now, but for the `lasting`."""
-
-    def refuse(tensor: Tensor) -> None:
-        raise InvalidArgumentError(
-            f"A step has used {type(holder).__name__}.{name}, which an earlier step made from one "
-            "worker's rows. Make it from the whole batch, with "
-            'om.replica_context().all_reduce(x, op="mean") or all_gather(x).'
-        )
-
-    watch = TensorWatch(refuse, lambda: False)
-    leaves = leaves_of(attributes(holder).get(name))
-    tensors = [leaf for leaf in leaves if type(leaf) is Tensor and id(leaf) not in lasting]
-    for tensor in tensors:
-        watch.watch(tensor)
-    try:
-        yield
-    finally:
-        for tensor in tensors:
-            watch.release(tensor)
 
 
 @contextlib.contextmanager
@@ -307,6 +267,7 @@ def _noting(
                     "keep it in a local variable."
                 )
             effects.values[prefix + name] = tree_map(_detached, change)
+    authorship = activations.Authorship(objects["code"])
     for index, snapshot in of_holders.items():
         for name, change in snapshot.changes(attributes(holders[index])).items():
             if change.in_place and _is_large_array(change.value):
@@ -316,9 +277,12 @@ def _noting(
                     "too large to come back from the workers. Assign it a new value instead, or "
                     "keep it in a buffer of the model."
                 )
+            outlines = authorship.outlines(holders[index], name, change)
+            if outlines is not None:
+                effects.installed[index, name] = outlines
             if _can_be_sent(change.value) and not any(map(is_activation, leaves_of(change.value))):
                 effects.held[index, name] = tree_map(_detached, change)
-            elif is_users(type(holders[index])) and (index, name) not in call.partial:
+            elif outlines is None and (index, name) not in call.partial:
                 effects.stayed[index, name] = change._replace(value=_outline(change.value))
 
 

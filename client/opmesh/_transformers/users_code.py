@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from opmesh._session import user_code
@@ -41,6 +41,16 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
     defaults = reversed(function.__defaults__ or ())
     found |= zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False)
     return found | (function.__kwdefaults__ or {}) | vars(function)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """With its strings, for `getattr(self, "name")`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
 
 
 def members_of(cls: type) -> dict[str, Any]:

@@ -326,35 +326,6 @@ def test_constructors_get_the_trained_values(args):
     compare(program)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [r"self\.seen", pytest.param(r"Net\.seen", marks=long), pytest.param(None, marks=long)]
-)
-def test_a_count_of_rows_is_refused_though_equal_shares_agree_on_it(args, name):
-    def program(base):
-        class Counting(base):
-            def compute_loss(self, model, inputs, **kwargs):
-                rows = len(inputs["x"])
-                self.log({"mean": inputs["x"].mean().item()})
-                self.twos += 2
-                if name is None:
-                    self.seen += int(om.replica_context().all_reduce(rows))
-                else:
-                    (model if "Net" in name else self).seen += rows
-                return super().compute_loss(model, inputs, **kwargs)
-
-        trainer = Counting(Net(), args(per_device_train_batch_size=6), train_dataset=points(12))
-        trainer.twos, trainer.seen, trainer.model.seen = 0, 0, torch.tensor(100)
-        trainer.train()
-        return trainer.twos, trainer.seen
-
-    if name is None:
-        assert compare(program) == (4, 12)
-    else:
-        with pytest.raises(om.errors.InvalidArgumentError, match=f"own rows in {name}"):
-            program(Trainer)
-
-
 class Keeping(Net):
     """It stores something of each step, and `beside` that a buffer, which later steps may use."""
 
