@@ -90,7 +90,7 @@ def spmd(
 
 
 class _RankCall(Call):
-    concurrent = True
+    concurrent = contained = True
 
 
 def _await_all(world: World, calls: Sequence[Call]) -> list[Any]:

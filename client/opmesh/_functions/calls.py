@@ -19,7 +19,7 @@ from opmesh._session.ambient import current_executor
 from opmesh._session.call_context import end_any_trial
 from opmesh._session.executor import Executor
 from opmesh._session.lane import Lane
-from opmesh._session.peer import Handle, PeerDevice, Use
+from opmesh._session.peer import Handle, Peer, PeerDevice, Use
 from opmesh._session.settings import log_placement, settings
 from opmesh._tensor import remote
 from opmesh_protos.v1 import common_pb2, worker_pb2
@@ -46,7 +46,10 @@ class Call:
 
     #: Whether it runs beside its executor's calls on other devices, even if they share a tensor.
     concurrent = False
-    #: Whether such a call is left in its outbox, for its submitter to send with the others.
+    #: Whether no op follows it in its lane, and no call takes it as a future. Then its own failure
+    #: cannot spread, and n calls that fail need not each be reported to n engines.
+    contained = False
+    #: Whether a concurrent call is left in its outbox, for its submitter to send with the others.
     bundled = False
     #: Whether an exception that keeps `submit` from returning cancels it, since nobody has it.
     cancelled_if_interrupted = True
@@ -149,7 +152,7 @@ class Call:
         if self.settled.value is not None:
             return self._value(self.settled.value)
         if (refusal := self._refusal()) is not None:
-            raise self.device.peer.client.report([refusal])
+            raise self.device.peer.client.report([refusal], self._sole_witness(refusal.failure))
         return self.settled.result()
 
     def _value(self, result: results.CallResult) -> Any:
@@ -205,8 +208,12 @@ class Call:
         if (refusal := self._refusal()) is None:
             assert self.settled.error is not None
             return error_codec.to_proto(self.settled.error)
-        self.device.peer.client.dismiss([refusal.failure] if refusal.failure else [])
+        if refusal.failure:
+            self.device.peer.client.dismiss([refusal.failure], self._sole_witness(refusal.failure))
         return refusal
+
+    def _sole_witness(self, failure: int) -> Peer | None:
+        return self.device.peer if self.contained and failure == self._request.id else None
 
     def _refusal(self) -> common_pb2.Error | None:
         return self._request.refusal if self.settled.error is self._request.error else None
@@ -226,8 +233,8 @@ class Call:
             if self._request.id:
                 cancel = worker_pb2.Cancel(request=self._request.id)
                 peer.client.notify(peer, worker_pb2.Item(cancel=cancel))
-                if self._executor is not None:
-                    peer.client.dismiss([self._request.id])  # It may have failed meanwhile.
+                if self._executor is not None:  # It may have failed meanwhile.
+                    peer.client.dismiss([self.request], self._sole_witness(self.request))
             self._arrived.fail(error)
             return self.settled.fail(error)
 

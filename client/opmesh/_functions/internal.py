@@ -100,6 +100,7 @@ class InternalCalls:
                         results[index] = function(*args)
                     else:
                         call = Call(self.serialized(function), args, {}, device)
+                        call.contained = True
                         with executor_scope(Executor()):  # One failure must not skip the rest.
                             call.submit()
                         calls[index] = call
@@ -125,7 +126,7 @@ class ReplicaCall(Call):
     Its maker stores it before submitting it, so that Ctrl-C cannot lose its result.
     """
 
-    concurrent = True
+    concurrent = contained = True
     cancelled_if_interrupted = False  # A cancellation could tear an optimizer's step.
 
 

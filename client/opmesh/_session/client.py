@@ -67,7 +67,7 @@ class Client:
         self.context = context
         self.engine = context.engine
         self._own = DeviceSpec.from_string(self.engine.endpoint.task)
-        self._lock = threading.Lock()  # Guards changes to `_peers`, which is replaced whole.
+        self._lock = threading.Lock()  # Guards additions to `_peers`. Each access is atomic.
         self._peers: dict[Link, Peer] = {}
         # Each is valid for one view. Any thread may replace either pair, or add to the first.
         self._resolved: tuple[object, dict[DeviceSpec, PeerDevice]] = (None, {})
@@ -94,28 +94,28 @@ class Client:
         return self._closing.done
 
     def peers(self) -> list[Peer]:
-        return [peer for peer in self._peers.values() if peer.link.error is None]
+        return [peer for peer in self._peers.copy().values() if peer.link.error is None]
 
     def peer(self, endpoint: common_pb2.Endpoint) -> Peer:
         link = self.context.link_to(endpoint)
         if (peer := self._peers.get(link)) is not None:
             return peer
         with self._lock:
-            peers = {peer.link: peer for peer in self.peers()}
-            if link not in peers:
-                peers[link] = Peer(self, link)
+            if (peer := self._peers.get(link)) is None:
+                peer = Peer(self, link)
                 if self.context.seed is not None and not self.context.links.is_foreign(link):
                     link.send(worker_pb2.Item(seed=self.context.seed))
                 for id, serial, left in clock.pauses():
                     pause = worker_pb2.Pause(client=id, serial=serial, seconds=round(left))
                     pause.namespace = self.context.namespace
                     link.send(worker_pb2.Item(pause=pause))
-            self._peers = peers
+                self._peers[link] = peer
+                link.ended.on_done(lambda _: self._peers.pop(link))
             self._forget_heard_losses()
             start, self._sweeping = not self._sweeping, True
         if start:
             threads.spawn(self._sweep, "opmesh-releases")
-        return peers[link]
+        return peer
 
     def tasks(self) -> Mapping[str, TaskInfo]:
         """The tasks and devices that this task's filter lets it see."""
@@ -172,22 +172,24 @@ class Client:
         handle.storage.shared = True
         return handle
 
-    def report(self, errors: Sequence[common_pb2.Error]) -> BaseException:
+    def report(self, errors: Sequence[common_pb2.Error], only: Peer | None = None) -> BaseException:
         """Tells every engine that the user has these failures, and returns what to raise.
 
         A function is not the user. A failure that it only inherited goes on with its exception.
+        `only` is as for `dismiss`.
         """
         body = current_body.get()
         failures = [error for error in errors if error.failure]
-        self.dismiss([e.failure for e in failures if body is None or body.owns(e.lane)])
+        self.dismiss([e.failure for e in failures if body is None or body.owns(e.lane)], only)
         exception = exception_for(errors)
         if body is not None and errors[0].failure and not body.owns(errors[0].lane):
             vars(exception)[INHERITED] = (errors[0].failure, errors[0].lane)
         return exception
 
-    def dismiss(self, failures: Sequence[int]) -> None:
+    def dismiss(self, failures: Sequence[int], only: Peer | None = None) -> None:
+        """`only` is the one engine that can know of them, if there is such a one."""
         if failures:
-            for peer in self.peers():
+            for peer in [only] if only else self.peers():
                 self.notify(peer, worker_pb2.Item(reported=worker_pb2.Reported(failures=failures)))
 
     def notify(self, peer: Peer, item: worker_pb2.Item) -> None:

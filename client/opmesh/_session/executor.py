@@ -16,6 +16,9 @@ from opmesh_runtime.base.errors import OpmeshError
 from opmesh_runtime.base.promise import check_cancelled
 from opmesh_runtime.transport.link import PendingReply
 
+# How many other lanes are looked at for each that is opened, on average.
+_LOOKS_PER_LANE = 16
+
 _serials = itertools.count()
 
 
@@ -39,6 +42,7 @@ class Executor:
         self._pending_work: Collection[PendingWork] = ()
         self._lock = threading.RLock()  # Guards changes to the fields below.
         self._lanes: dict[PeerDevice, Lane] = {}
+        self._opened = 0  # How many, since it last dropped those of lost devices.
         self._latest: Sequence[Lane] = ()  # With streaming off, where the last item went.
         # Of calls, until they are reported or their context closes.
         self._cancellations: dict[object, tuple[PeerDevice, OpmeshError]] = {}
@@ -130,7 +134,9 @@ class Executor:
         with self._lock:
             if self._abandoned:
                 raise closed_error()
-            lanes = {d: lane for d, lane in self._lanes.items() if not _finished(lane)}
+            lanes, self._opened = self._lanes.copy(), self._opened + 1
+            if self._opened * _LOOKS_PER_LANE >= len(lanes):
+                lanes, self._opened = {d: one for d, one in lanes.items() if not _finished(one)}, 0
             if device not in lanes:
                 lanes[device] = Lane(device, self._serial, self._wait_limit)
             self._lanes = lanes

@@ -34,12 +34,13 @@ class Links(Protocol):
 def send(requests: Mapping[Link, Sequence[int]]) -> None:
     """Writes what those links have queued, in rank order. The requests are those of the calls."""
     links = list(requests)
+    # No worker can dial a client, or find a link that is yet to be dialled.
+    if not all(link.peer.address and link.id for link in links):
+        for link in links:
+            link.outbox.write_now()
+        return
     sizes = (min(link.outbox.queued_bytes(), _FRAME_BYTES) for link in links)
-    ends = [0, *itertools.accumulate(sizes)]
-    # A client's own process, and one that has not been dialled yet, have no id to be found by.
-    trees = [range(len(links))] if all(link.id for link in links) else []
-    for link in () if trees else links:
-        link.outbox.write_now()
+    ends, trees = [0, *itertools.accumulate(sizes)], [range(len(links))]
     while trees:
         tree = trees.pop(0)
         if len(tree) >= FEWEST and ends[tree.stop] - ends[tree.start] <= _BUNDLE_BYTES:

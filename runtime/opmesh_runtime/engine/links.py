@@ -50,6 +50,8 @@ class LinkRegistry:
         self._refused = RecentIds()  # Incarnations of another release.
         self._lock = threading.Lock()  # Guards the fields below.
         self._handlers: dict[Link, LinkHandler] = {}
+        # By the incarnation of the other end, and by that of its worker.
+        self._ending_with: dict[int, list[Link]] = {}
         # The links on which this engine issues work, by the other end's incarnation.
         self._outgoing: dict[int, Link] = {}
         # The links that others dialled, by id, and since when some have had no stream.
@@ -198,7 +200,7 @@ class LinkRegistry:
             if from_client:
                 self._outgoing[hello.context.id] = link
             if hello.link:
-                self._served[hello.link] = link
+                self._served[hello.link], link.id = link, hello.link
             else:
                 link.outbox.numbered, link.ship = False, None
             link.peer_versions = hello.versions
@@ -242,7 +244,7 @@ class LinkRegistry:
 
     def lose(self, incarnation: int, error: UnavailableError) -> None:
         with self._lock:
-            links = [link for link in self._handlers if ends_with(link.peer, incarnation)]
+            links = list(self._ending_with.get(incarnation, ()))
         for link in links:
             link.end(error)
         with self._holders_lock:
@@ -259,8 +261,10 @@ class LinkRegistry:
             link.end(error)
 
     def _dialled_by(self, peer: common_pb2.Endpoint) -> Link | None:
-        links = reversed(self._served.values())
-        return next((link for link in links if link.peer.incarnation == peer.incarnation), None)
+        for link in reversed(self._ending_with.get(peer.incarnation, ())):
+            if link.peer.incarnation == peer.incarnation and self._served.get(link.id) is link:
+                return link
+        return None
 
     def _mismatch(self, directory: Directory, peer: common_pb2.Endpoint) -> OpmeshError | None:
         """It is logged too, since a strategy goes on without a worker that it cannot link to."""
@@ -283,6 +287,8 @@ class LinkRegistry:
         link.count_bytes = self._context.engine.metrics.received_bytes.inc
         link.outbox.count_bytes = self._context.engine.metrics.sent_bytes.inc
         self._handlers[link] = LinkHandler(self._context, link)
+        for incarnation in {peer.incarnation, peer.supervisor} - {0}:
+            self._ending_with.setdefault(incarnation, []).append(link)
         if (directory := self._context.engine.directory) is not None:
             directory.meet(peer)
         return link
@@ -291,8 +297,15 @@ class LinkRegistry:
         with self._lock:
             handler = self._handlers.pop(link)
             self._idle_since.pop(link, None)
-            self._outgoing = {k: v for k, v in self._outgoing.items() if v is not link}
-            self._served = {k: v for k, v in self._served.items() if v is not link}
+            for incarnation in {link.peer.incarnation, link.peer.supervisor} - {0}:
+                self._ending_with[incarnation].remove(link)
+                if not self._ending_with[incarnation]:
+                    del self._ending_with[incarnation]
+            for key in (link.peer.incarnation, link.peer.context, self._context.id):
+                if self._outgoing.get(key) is link:
+                    del self._outgoing[key]
+            if self._served.get(link.id) is link:
+                del self._served[link.id]
         assert link.error is not None
         handler.close(link.error)
 

@@ -34,10 +34,12 @@ class SentBundle:
         self.links = links
         #: Resolves once the frames that came back in it have been taken.
         self.over: Promise[None] = Promise()
+        self._direct = False  # Threads may race to set it, which only costs a look at each link.
 
     def go_direct(self) -> None:
-        for link in self.links:
+        for link in () if self._direct else self.links:
             link.bundling.go_direct()
+        self._direct = True
 
     def end(self) -> None:
         for link in self.links:

@@ -90,7 +90,7 @@ class Link:
 
     def __init__(self, peer: common_pb2.Endpoint) -> None:
         self.peer = peer
-        #: Its id in its `Hello`, if this end has dialled it.
+        #: As in its `Hello`, once one has been sent.
         self.id = 0
         self.peer_versions = common_pb2.Versions()
         self.outbox = Outbox()

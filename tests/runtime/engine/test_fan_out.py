@@ -48,7 +48,7 @@ class Network:
 class Process:
     def __init__(self, network, everyone):
         self.network, self.cost, self.alive, self.lost = network, Cost(), True, False
-        self.endpoint, self.everyone = Endpoint(incarnation=len(everyone)), everyone
+        self.endpoint, self.everyone = Endpoint(address="a", incarnation=len(everyone)), everyone
         self.links, self.by_id, self.seen = {}, {}, []
         everyone.append(self)
 

@@ -131,7 +131,8 @@ def _explained(error: Error, answers: Sequence[Any], first: int) -> Error:
         r: Activity(ENDING, "") for r, a in enumerate(answers, first) if isinstance(a, StepDone)
     }
     forms = [each.buffers for each in doing.values() if each.buffers is not None]
-    names = [name for form in forms for name in form if len({f.get(name) for f in forms}) > 1]
+    known = dict.fromkeys(name for form in forms for name in form)
+    names = [name for name in known if len({form.get(name) for form in forms}) > 1]
     deeds: dict[str, list[int]] = {}
     for rank, each in sorted(doing.items()):
         deeds.setdefault(_deed(each), []).append(rank)

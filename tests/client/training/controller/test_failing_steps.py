@@ -3,6 +3,7 @@ import torch
 
 import opmesh as om
 from opmesh._execution.inputs import Inputs
+from opmesh._session.client import Client
 from opmesh._training.protocol.run_log import WINDOW
 from tests.client.training.oracle import (
     assert_in_step,
@@ -193,3 +194,20 @@ def test_a_call_that_fails_after_its_run_halts_the_replica(fresh, monkeypatch, t
     with pytest.raises(Boom):
         strategy.barrier()
     assert om.fetch(log) == []
+
+
+def test_a_failure_on_every_replica_is_reported_to_its_own_worker_alone(cluster, monkeypatch):
+    def fail():
+        raise KeyError(om.replica_context().replica_id)
+
+    strategy, told, notify = om.MirroredStrategy(), [], Client.notify
+
+    def count(client, peer, item):
+        told.extend(item.reported.failures)
+        notify(client, peer, item)
+
+    monkeypatch.setattr(Client, "notify", count)
+    with pytest.raises(KeyError):
+        strategy.reduce(strategy.run(fail))
+    om.async_wait()
+    assert 0 < len(told) == len(set(told))
