@@ -9,7 +9,7 @@ instance to it, and it answers them all with one verdict. Data then moves throug
 *communicator*, which joins the members' processes and runs instances in the leader's order.
 
 A group of more than nine processes has a *tree*, with the leader at its root, down which comes
-the list of members. If its keys are private, each process also announces to its parent, which
+the list of members. If its keys are used once, each process also announces to its parent, which
 passes on all of its branch's announcements as one.
 
 A context's collectives fall into *eras*, numbered from 0. A reset begins the next, in which
@@ -82,6 +82,7 @@ class CollectiveSpec(google.protobuf.message.Message):
     INCARNATIONS_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     SHIFT_FIELD_NUMBER: builtins.int
+    KEYS_USED_ONCE_FIELD_NUMBER: builtins.int
     kind: global___CollectiveSpec.Kind.ValueType
     group_size: builtins.int
     """From 1 to 1,048,576."""
@@ -113,6 +114,8 @@ class CollectiveSpec(google.protobuf.message.Message):
     """
     shift: builtins.int
     """For KIND_SHIFT. Members must agree."""
+    keys_used_once: builtins.bool
+    """No member uses an instance key of this group twice, as with `private_keys`. Members must agree."""
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
         """The default is 300 seconds."""
@@ -149,9 +152,10 @@ class CollectiveSpec(google.protobuf.message.Message):
         incarnations: collections.abc.Iterable[builtins.int] | None = ...,
         label: builtins.str = ...,
         shift: builtins.int = ...,
+        keys_used_once: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "era", b"era", "group_key", b"group_key", "group_size", b"group_size", "implementation", b"implementation", "incarnations", b"incarnations", "instance_key", b"instance_key", "is_source", b"is_source", "kind", b"kind", "label", b"label", "no_timeout", b"no_timeout", "op", b"op", "ordering_token", b"ordering_token", "private_keys", b"private_keys", "shift", b"shift", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "era", b"era", "group_key", b"group_key", "group_size", b"group_size", "implementation", b"implementation", "incarnations", b"incarnations", "instance_key", b"instance_key", "is_source", b"is_source", "keys_used_once", b"keys_used_once", "kind", b"kind", "label", b"label", "no_timeout", b"no_timeout", "op", b"op", "ordering_token", b"ordering_token", "private_keys", b"private_keys", "shift", b"shift", "timeout", b"timeout"]) -> None: ...
 
 global___CollectiveSpec = CollectiveSpec
 

@@ -84,6 +84,7 @@ class ReplicaGroup:
         keys = (self.size, assignment.key, 0)
         self._shared_fields = make_spec(ALL_REDUCE, keys, timeout=assignment.timeout)
         self._shared_fields.private_keys = not assignment.shared
+        self._shared_fields.keys_used_once = assignment.shared
         #: Whether the run's own thread is in a collective. Any thread may read it.
         self.waits = False
         #: For how many seconds of the present run it has been.

@@ -33,7 +33,7 @@ KEY_CLASSES = 4093
 class FormedGroup:
     """A group that has formed, as one process sees it."""
 
-    def __init__(self, group: Group, incarnation: int) -> None:
+    def __init__(self, group: Group, incarnation: int, keys_used_once: bool) -> None:
         self.group, self.id, tree = group, group.id, Tree(group)
         #: By incarnation, in rank order.
         self.processes = dict(zip(tree.index, tree.processes, strict=True))
@@ -48,7 +48,7 @@ class FormedGroup:
         self.has_tree = place is not None
         #: None unless announcements go up that tree. They do only if keys are used once, since
         #: others are paired by their order.
-        self.place = place if group.private_keys else None
+        self.place = place if keys_used_once else None
         # Any thread may set these three, and nothing clears them. Waiting members poll them.
         #: A task that was lost, and why.
         self.lost: tuple[str, str] | None = None

@@ -110,7 +110,8 @@ class Namespace:
             eras = self._groups.get(key, {})
             known = eras.get(spec.era)
             if known is None or known.group.id != group.id:
-                known = self.by_id[group.id] = FormedGroup(group, self.process.incarnation)
+                once = spec.private_keys or spec.keys_used_once
+                known = self.by_id[group.id] = FormedGroup(group, self.process.incarnation, once)
                 kept = {era: eras[era] for era in sorted(eras)[1 - ERAS_KEPT :]}
                 self._groups[key] = {**kept, spec.era: known}
                 self._endpoints.update(known.processes)

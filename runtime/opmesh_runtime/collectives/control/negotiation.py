@@ -2,7 +2,7 @@
 
 The coordinator forms a group once. After that, each member announces every instance to the leader,
 which is the process of rank 0, and gets one response. A large group's members come down a tree,
-and announcements go up it if its keys are private.
+and announcements go up it if its keys are used once.
 """
 
 from __future__ import annotations

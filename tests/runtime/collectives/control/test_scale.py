@@ -15,6 +15,7 @@ from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.control import joining, negotiation, process, relay
 from opmesh_runtime.collectives.control.member_call import MemberCall
 from opmesh_runtime.collectives.control.service import Collectives
+from opmesh_runtime.collectives.protocol.topology import FAN_OUT
 from tests.counting import lines_run
 
 TROUBLE = errors.InvalidArgumentError("It has no input.")
@@ -131,6 +132,16 @@ def test_no_process_handles_more_bytes_than_the_size_times_a_constant(private, f
 
     for small, large in zip(costs(20), costs(80), strict=True):
         assert large < 4.5 * small
+
+
+def test_the_leader_of_many_clients_hears_only_from_its_children_if_keys_are_used_once():
+    world, leader = World(80, private=False), []
+    world.spec.keys_used_once = True
+    world.cost(Member.join)
+    handle = (collectives := world.members[0].collectives).handle
+    collectives.handle = lambda control: leader.append(control) or handle(control)
+    world.cost(Member.announce)
+    assert len(leader) == FAN_OUT
 
 
 def test_the_verdict_on_gpus_is_as_short_for_many_as_for_few():

@@ -91,6 +91,18 @@ def test_a_users_keys_can_be_used_again_and_a_timeout_breaks_their_group(devices
     assert reduce(devices, ONES, era=1) == [SIZE] * SIZE
 
 
+def test_a_timeout_at_a_leaf_breaks_a_users_group_whose_keys_are_used_once(devices):
+    assert reduce(devices, ONES, keys_used_once=True) == [SIZE] * SIZE
+    assert devices[LEAF].engine.state.find_group(CollectiveSpec(group_key=1)).place
+    futures = [device.start(ONES[0], SIZE, instance=2) for device in devices[1:LEAF]]
+    await_at_the_leader(devices, SIZE - 2)
+    futures.append(devices[LEAF].start(ONES[0], SIZE, instance=2, timeout=0.01))
+    futures[-1].exception()
+    for future in futures + start_all(devices, ONES, instance=3):
+        with pytest.raises(errors.DeadlineExceededError, match=r"for \S*task:0\S*, which is alive"):
+            future.result()
+
+
 def test_many_groups_can_await_their_members_at_once(devices, monkeypatch):
     monkeypatch.setattr(joining, "_LISTS_KEPT", 1)
     leader = devices[0].engine
