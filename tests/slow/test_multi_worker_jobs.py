@@ -58,6 +58,12 @@ def test_a_chief_job_trains_until_a_peer_is_killed(tmp_path):
         assert list(map(outcome, others)) == [(0, "lost /job:worker/task:1\npassed\n")] * 2
 
 
+def test_a_process_that_leaves_waits_until_its_last_collective_has_ended_everywhere(tmp_path):
+    with Launcher(tmp_path, worker=2) as launcher:
+        scripts = [launcher.task("worker", index, "chief_leaves_first") for index in (0, 1)]
+        assert list(map(outcome, scripts)) == [(0, "passed\n")] * 2
+
+
 def test_the_chief_is_killed(tmp_path):
     with Launcher(tmp_path, worker=2) as launcher:
         chief, peer = [launcher.task("worker", index, "chief_is_killed") for index in (0, 1)]

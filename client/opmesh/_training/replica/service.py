@@ -20,11 +20,9 @@ from opmesh._training.replica.replica import Replica, replica_of
 from opmesh._training.replica.replica_group import ReplicaGroup
 from opmesh._training.replica.state import ReplicaState
 from opmesh_protos.v1.common_pb2 import Error
-from opmesh_protos.v1.report_pb2 import EngineReport, WaitReport
 from opmesh_runtime.base import error_codec
 from opmesh_runtime.base.errors import FailedPreconditionError
 from opmesh_runtime.base.promise import CancelToken, current_token
-from opmesh_runtime.base.retry import Backoff
 from opmesh_runtime.engine.context import Context
 from opmesh_runtime.engine.invocation import users_code
 from opmesh_runtime.engine.metrics import RecoveryCause
@@ -134,21 +132,6 @@ def exchange(assignment: RankAssignment, number: int, data: bytes) -> list[bytes
     group = ReplicaGroup(assignment, body)
     group.begin(number, body.era)
     return group.gather_bytes(data)
-
-
-def finish_moving() -> None:
-    """Waits for the collectives whose data is on its way to this worker now."""
-    awaited = _moving()
-    for _ in Backoff(0.01):
-        if not (awaited := awaited & _moving()):
-            return
-
-
-def _moving() -> set[tuple[int, int]]:
-    report = EngineReport()
-    current_client().engine.collectives.report(report)
-    moving = (wait.spec for wait in report.waits if wait.stage == WaitReport.STAGE_MOVING)
-    return {(spec.group_key, spec.instance_key) for spec in moving}
 
 
 def run_under(keys: list[int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

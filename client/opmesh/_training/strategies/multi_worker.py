@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import pickle
-import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -31,7 +30,12 @@ from opmesh._training.strategies.strategy import H, Strategy, options_for
 from opmesh_protos.v1 import common_pb2
 from opmesh_runtime.base.collective_errors import who_said_what, without_advice
 from opmesh_runtime.base.device_spec import host_of, short_task
-from opmesh_runtime.base.errors import CancelledError, FailedPreconditionError, OpmeshError
+from opmesh_runtime.base.errors import (
+    CancelledError,
+    FailedPreconditionError,
+    OpmeshError,
+)
+from opmesh_runtime.base.retry import Backoff
 
 #: What a loss means for a multi-worker script.
 LOSS = (
@@ -160,7 +164,7 @@ class PeerProcesses:
     """One client's way to the job's other processes. The user's thread owns it."""
 
     def __init__(self, job: MultiWorkerProcess, client: Client, key: int) -> None:
-        self._tasks, self._client = job.tasks, client
+        self._tasks = job.tasks
         hosts = tuple(host_of(task.name) for task in job.tasks)
         rank = job.role.process
         self._assignment = RankAssignment(
@@ -219,15 +223,8 @@ class PeerProcesses:
             controller.keep_up(drain=True)
         if self._lost or any(controller.failed_for_good for controller in controllers):
             return
-        deadline = time.monotonic() + _EXIT_SECONDS
-        for task, host in zip(self._tasks, self._assignment.devices, strict=True):
-            if host != self._host.name and (left := deadline - time.monotonic()) > 0:
-                peer = self._client.peer(task.endpoint)
-                with contextlib.suppress(OpmeshError):
-                    internal_calls.run(peer.device(host), service.finish_moving, timeout=left)
-                # Closing would otherwise wait for it, though it may be lost with the coordinator.
-                if time.monotonic() >= deadline:
-                    peer.link.end(CancelledError(f"{short_task(task.name)} does not answer."))
+        with contextlib.suppress(OpmeshError):
+            internal_calls.run(self._host, _await_partners, timeout=_EXIT_SECONDS)
 
     def _explain(self, error: common_pb2.Error) -> BaseException:
         if error.code == UNAVAILABLE:
@@ -235,6 +232,23 @@ class PeerProcesses:
             error.message = f"{LOSS} {without_advice(error.message)}"
             error.ClearField("pickled_exception")
         return exception_for([error])
+
+
+def _await_partners() -> None:
+    """On a script's worker. Waits for the others to end the collectives that have ended here."""
+    client = current_client()
+    latest = set(client.engine.collectives.latest.copy())
+    for endpoint in client.engine.collectives.partners():
+        if endpoint.context != client.context.id:
+            with contextlib.suppress(OpmeshError):  # It may have left already.
+                host = client.peer(endpoint).device(host_of(endpoint.task))
+                internal_calls.run(host, _finish, latest)
+
+
+def _finish(keys: set[tuple[int, int]]) -> None:
+    for _ in Backoff(0.01):
+        if not current_client().engine.collectives.is_in_any(keys):
+            return
 
 
 def _dump(value: Any) -> bytes:

@@ -88,6 +88,10 @@ class Namespace:
         earlier = self._losses.get(_key(spec)) if len(spec.devices) < spec.group_size else None
         return earlier or self.process.lost_member(spec)
 
+    def endpoints(self) -> list[Endpoint]:
+        with self._lock:
+            return list(self._endpoints.values())
+
     def forget(self, group_key: int) -> None:
         self._forgotten.append(_GroupKey(True, group_key))
 

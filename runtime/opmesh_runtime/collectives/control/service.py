@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -38,6 +39,7 @@ from opmesh_runtime.membership.view import TaskInfo
 from opmesh_runtime.service.metrics import BUCKETS
 from opmesh_runtime.tracing.recorder import short_device, tensor_bytes
 
+_LATEST_KEPT = 64
 _GROUPS_REPORTED = 256
 
 _CODES = (OpmeshError.code, *(error.code for error in OpmeshError.__subclasses__()))
@@ -62,6 +64,8 @@ class Collectives:
         self._metrics = metrics
         self._queues = OrderingQueues()
         self._calls: set[MemberCall] = set()  # It has no lock, since each access is atomic.
+        #: The keys of the latest instances that have ended here, of those that are used once.
+        self.latest: deque[tuple[int, int]] = deque(maxlen=_LATEST_KEPT)
         self._unsubscribe = None if directory is None else directory.subscribe(self._task_lost)
 
     def reserve(self, device: str, spec: CollectiveSpec) -> OrderingSlot | None:
@@ -127,6 +131,8 @@ class Collectives:
             self._calls.discard(call)
             if slot is not None:
                 slot.leave()
+        if spec.keys_used_once:
+            self.latest.append((spec.group_key, spec.instance_key))
         if self._metrics is not None:
             self._metrics.succeeded(spec, time.perf_counter() - started, input.nbytes)
         return result
@@ -168,6 +174,15 @@ class Collectives:
         except OpmeshError as error:
             return failed(error)
         return resolved(CollectiveAnswer())
+
+    def partners(self) -> list[common_pb2.Endpoint]:
+        """The live processes of its groups, this one included."""
+        return self._namespace.endpoints()
+
+    def is_in_any(self, keys: Collection[tuple[int, int]]) -> bool:
+        """Whether a member is in any of those instances, by its group's key and its own."""
+        specs = (call.spec for call in self._calls.copy())
+        return any((spec.group_key, spec.instance_key) in keys for spec in specs)
 
     def report(self, report: EngineReport) -> None:
         """Fills in `groups` and `waits`."""

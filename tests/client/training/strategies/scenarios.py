@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import opmesh as om
 from opmesh._cluster import multi_worker
+from opmesh_runtime.collectives.control import member
 from tests.client.training.oracle import (
     assert_same_model,
     batches,
@@ -305,6 +307,25 @@ def chief_crashes():
 
     train_until_lost(om.MultiWorkerMirroredStrategy(), end)
     eventually((FOLDER / "chief has exited").exists)
+
+
+def chief_leaves_first():
+    def slow_down(chief):
+        def run(*args):
+            result = plain(*args)
+            time.sleep(2)
+            (FOLDER / "chief was there").write_text(str(Path(f"/proc/{chief}/fd/0").exists()))
+            return result
+
+        plain, member.run = member.run, run
+
+    strategy = om.MultiWorkerMirroredStrategy()
+    chief, _ = strategy.gather(strategy.run(os.getpid)).tolist()
+    if not RESOLVER.is_chief:
+        om.remote_call(slow_down, chief, target=strategy.devices[0])
+    strategy.barrier()
+    if not RESOLVER.is_chief:
+        assert (FOLDER / "chief was there").read_text() == "True"
 
 
 def peer_never_comes():
