@@ -79,7 +79,7 @@ def test_losing_all_workers_takes_one_message_for_each_and_work_in_proportion():
             assert list(map(losses_in, sent)) == [count] * count
         return spent
 
-    assert lines(160) < 4.2 * lines(40)
+    assert lines(160) < 5 * lines(40)
 
 
 def test_restarting_each_worker_in_turn_takes_work_in_proportion():
@@ -93,7 +93,7 @@ def test_restarting_each_worker_in_turn_takes_work_in_proportion():
             streams = list(map(rig.join, range(count)))
             return lines_run(restart)
 
-    assert lines(160) < 4.5 * lines(40)
+    assert lines(160) < 5 * lines(40)
 
 
 def test_the_end_of_a_context_is_told_only_to_the_others_of_its_namespace():

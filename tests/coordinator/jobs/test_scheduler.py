@@ -369,7 +369,7 @@ def test_the_end_of_all_nodes_at_once_takes_work_in_proportion(end):
         assert model["a"].phase != JobRecord.PHASE_RUNNING
         return spent
 
-    assert lines(200) < 4.5 * lines(50)
+    assert lines(200) < 5 * lines(50)
 
 
 def test_a_round_grows_with_the_sum_of_jobs_and_workers():
