@@ -3,6 +3,7 @@
 It runs on a real engine that has no cluster. `_tame` keeps it to harmless ops on small tensors.
 """
 
+import contextlib
 import itertools
 import logging
 import struct
@@ -38,6 +39,8 @@ _LEFT_OUT = ("send", "receive", "wait_for", "collective", "offer")
 _UNANSWERED = ("reply", "output", "collective_control")
 _LARGEST_SIZE, _MOST_DIMENSIONS = 8, 3
 _PATIENCE = 60.0
+# The frame's own link has no id, as a bare stub's has none. Its bundles may bring this one frames.
+_OTHER_LINK = 7
 
 _MATRIX = {"dtype": "float32", "shape": [2, 2]}
 _VALUE = {"meta": _MATRIX, "data": struct.pack("<4f", 1, 2, 3, 4)}
@@ -54,6 +57,13 @@ def _signature(id, name, *args, outputs=1, **counts):
     operation = {"name": f"aten::{name}", "args": [{"tensor_operand": 0}, *args]}
     fields = {"operation": operation, "tensors": 1, "outputs": [_MATRIX] * outputs, **counts}
     return pb.Item(signature={"id": id, **fields})
+
+
+def _bundle(sequence, *children):
+    call = pb.Item(lane=1, call={"function": b"f"})
+    frame = pb.Frame(sequence=sequence, items=[*_START, pb.Item(function={"digest": b"f"}), call])
+    fields = {"link": _OTHER_LINK, "requests": [4], "reply_bytes": 99, "children": children}
+    return pb.Bundle(process={"incarnation": 1}, frame=frame.SerializeToString(), **fields)
 
 
 SEEDS = [
@@ -107,6 +117,8 @@ SEEDS = [
             pb.Item(collective_control={"withdrawal": {"ticket": 3, "waited": {"seconds": 1}}}),
             pb.Item(collective_control={"retirement": {"group": _GROUP, "breaks": True}}),
         ],
+        [pb.Item(bundle=_bundle(1)), pb.Item(bundle=_bundle(1)), pb.Item(go_direct={})],
+        [pb.Item(bundle=_bundle(3, _bundle(1, _bundle(2)), pb.Bundle(process={"incarnation": 2})))],
     )
 ]
 mutate = mutation.of_message(
@@ -157,6 +169,7 @@ def check(data):
 
 
 def _exchange(context, frame, count):
+    context.links.serve(pb.Hello(link=_OTHER_LINK))
     link, answered, done = context.links.serve(pb.Hello()), [], Promise()
 
     def take(item, flush=False):
@@ -172,10 +185,10 @@ def _exchange(context, frame, count):
     return link, answered
 
 
-def _tame(frame):
+def _tame(frame, sequence=0):
     """Returns the numbers of the requests that must be answered."""
     items = [item for item in frame.items if item.WhichOneof("kind") not in _LEFT_OUT]
-    frame.CopyFrom(pb.Frame(items=[*items, pb.Item(sync={})]))
+    frame.CopyFrom(pb.Frame(sequence=sequence, items=[*items, pb.Item(sync={})]))
     for number, item in enumerate(frame.items, 1):
         item.request = 0 if item.WhichOneof("kind") in _UNANSWERED else number
     for part in list(mutation.parts(frame)):
@@ -189,6 +202,11 @@ def _tame(frame):
                 part.ClearField("after")
                 if isinstance(part, pb.Call):
                     part.ClearField("gates")
+            case pb.Bundle() if part.frame:
+                with contextlib.suppress(DecodeError):
+                    inner = pb.Frame.FromString(part.frame)
+                    _tame(inner, inner.sequence)
+                    part.frame = inner.SerializeToString()
             case common_pb2.Endpoint():
                 part.address = ""
     return [item.request for item in frame.items if item.request]

@@ -5,6 +5,7 @@ The tree is the one through which a group of those processes agrees, so it needs
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -17,7 +18,7 @@ from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.protocol import topology
 from opmesh_runtime.transport.bundling import OwedReply, SentBundle
-from opmesh_runtime.transport.link import DecodedReply, Link
+from opmesh_runtime.transport.link import DecodedReply, Link, PendingReply
 
 #: How many processes it takes for a bundle to be worth its hops.
 FEWEST = topology.FAN_OUT + 2
@@ -52,7 +53,9 @@ def send(requests: Mapping[Link, Sequence[int]]) -> None:
 
 def _send_bundle(links: Sequence[Link], requests: Mapping[Link, Sequence[int]]) -> None:
     """The first is the root, whose own calls and replies need no bundle."""
-    sent, item = SentBundle(links[1:]), Item()
+    sent, item, reply = SentBundle(links[1:]), Item(), PendingReply()
+    # Before it is sent, so that the replies are not taken on a thread that Ctrl-C can stop.
+    reply.on_done(functools.partial(_take_replies, sent))
     reply_bytes = min(_BUNDLE_BYTES // len(links), _FRAME_BYTES)
 
     def fill(bundle: Bundle, tree: range) -> None:
@@ -70,23 +73,22 @@ def _send_bundle(links: Sequence[Link], requests: Mapping[Link, Sequence[int]]) 
 
     try:
         fill(item.bundle, range(len(links)))
-        links[0].request(item, flush=None).on_done(functools.partial(_take_replies, sent))
+        links[0].request(item, reply, flush=None)
     except BaseException:  # Such as Ctrl-C.
-        sent.go_direct()
-        sent.end()
+        sent.end(whole=False)
         raise
 
 
 def _take_replies(sent: SentBundle, reply: Promise[DecodedReply]) -> None:
+    links, whole = {link.id: link for link in sent.links}, False
     try:
-        links = {link.id: link for link in sent.links}
-        for each in reply.result().message.frames:
-            if not links[each.link].receive_bundled(each.frame, {}):
-                links[each.link].bundling.go_direct()
-    except OpmeshError:
-        sent.go_direct()
+        with contextlib.suppress(OpmeshError):
+            for each in reply.result().message.frames:
+                if not links[each.link].receive_bundled(each.frame, {}):
+                    links[each.link].bundling.go_direct()
+            whole = True
     finally:
-        sent.end()
+        sent.end(whole)
 
 
 def pass_on(links: Links, parent: Link, item: Item) -> None:
@@ -155,7 +157,7 @@ class _Branch:
             reply, self._reply = self._reply, None
         if reply is not None:
             self._parent.confirm(self._request, error)
-            self._sent.resolve(None)
+            self._sent.fail(error)
 
     def _await(self, promise: Promise[Any], take: Callable[[object], None]) -> None:
         with self._lock:

@@ -138,8 +138,9 @@ class Invocation:
     def _send(self, reply: worker_pb2.Reply) -> None:
         link, routine = self.link, self.routine and not reply.HasField("error")
         if routine and link.bundling.owed and link.bundling.divert(self.request, reply):
-            return
-        if self.lane is None or self.urgent:
+            if self.lane:
+                self.lane.bundled = True
+        elif self.lane is None or self.urgent:
             link.reply_at_once(self.request, reply)
         else:
             self.lane.reply(link, self.request, reply)

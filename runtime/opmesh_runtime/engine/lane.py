@@ -29,7 +29,7 @@ _MAX_FAILURES = 64
 class LaneRunner:
     """The engine's end of a lane: an ordered queue that borrows a thread while it has work.
 
-    That thread alone changes `position` and `failures`.
+    That thread alone changes `position`, `failures` and `bundled`.
     """
 
     def __init__(self, id: int, context: Context, device: Device, link: Link) -> None:
@@ -47,6 +47,8 @@ class LaneRunner:
         self.position: float = 0
         #: Those that it has met and that are in force, oldest first.
         self.failures: dict[int, Failure] = {}
+        #: Whether its latest call came in a bundle. Its link's socket will not bring the next.
+        self.bundled = False
         self._queue: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Guards the two fields below.
         self._has_thread = False
@@ -132,7 +134,9 @@ class LaneRunner:
                 pass
 
     def _run_next(self) -> bool:
-        if self._queue.empty() and self.device.plain and (reader := self._link.reader):
+        if self.bundled:
+            self.bundled = False
+        elif self._queue.empty() and self.device.plain and (reader := self._link.reader):
             reader.read_until(self._queue.qsize)
         try:
             work = self._queue.get(self.position != math.inf, _IDLE_SECONDS)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # How long the requests of a link that has ended wait for replies that are still in bundles.
 _LAST_REPLY_SECONDS = 1.0
+# How long a reply that must leave its process waits for the others of its branch.
+_BRANCH_SECONDS = 0.1
 
 
 class OwedReply(NamedTuple):
@@ -34,15 +36,19 @@ class SentBundle:
         self.links = links
         #: Resolves once the frames that came back in it have been taken.
         self.over: Promise[None] = Promise()
-        self._direct = False  # Threads may race to set it, which only costs a look at each link.
+        self._hurried = False  # Threads may race to set it, which only costs a look at each link.
 
-    def go_direct(self) -> None:
-        for link in () if self._direct else self.links:
+    def hurry(self) -> None:
+        """Has it come back without the replies that it waits for. Many links may ask at once."""
+        for link in () if self._hurried else self.links:
             link.bundling.go_direct()
-        self._direct = True
+        self._hurried = True
 
-    def end(self) -> None:
+    def end(self, whole: bool) -> None:
+        """Unless it has come back `whole`, the links have to write what it held."""
         for link in self.links:
+            if not whole:
+                link.bundling.go_direct()
             link.bundling.sent.discard(self)
         self.over.resolve(None)
 
@@ -57,7 +63,7 @@ class Bundling:
         self._diverting = False  # Whether the other end has been asked to bundle any reply.
         #: At the other end: the replies that bundles wait for, by request.
         self.owed: dict[int, OwedReply] = {}
-        #: Resolves once the last reply that was bundled has left this process.
+        #: Resolves once the last reply that was bundled has left this process, or else fails.
         self.leaving: Promise[None] = resolved(None)
 
     def take(self, bundle: SentBundle, most_bytes: int) -> bytes:
@@ -69,6 +75,10 @@ class Bundling:
 
     def go_direct(self) -> bool:
         """Has both ends write what they have bundled. False if that is nothing."""
+        if (
+            self._link.error is not None
+        ):  # Its lock's holder may be failing a call, and be here too.
+            return False
         with self._outbox.lock:
             if not (self._diverting and self.sent):
                 return False
@@ -81,7 +91,7 @@ class Bundling:
         if not (sent := self.sent.copy()):
             return resolved(None)
         for bundle in sent:
-            bundle.go_direct()
+            bundle.hurry()
         over: Promise[None] = Promise()
         after_all([bundle.over for bundle in sent], lambda: over.resolve(None))
 
@@ -110,6 +120,15 @@ class Bundling:
             frame = self._outbox.take_or_write(room)
         owed.frame.resolve(frame)
         return True
+
+    def send_off(self) -> None:
+        """Waits a moment for the last bundled reply to leave, and else has the link write it."""
+        leaving = self.leaving
+        if not leaving.wait(_BRANCH_SECONDS) or leaving.error is not None:
+            self.leaving = resolved(None)
+            # It asks nothing of an issuer, but the stream takes the bundled frames ahead of it.
+            self._outbox.put(Item(go_direct=GoDirect()), None)
+            self._outbox.write_now()
 
     def release(self, request: int | None = None) -> None:
         """That request's reply, or every one, is to go on the link's own stream."""

@@ -168,7 +168,7 @@ class Link:
 
     def wait_until_sent(self, timeout: float) -> None:
         """Until what has been sent so far has left this process, in a bundle or otherwise."""
-        self.bundling.leaving.wait(timeout)
+        self.bundling.send_off()
         self.outbox.wait_until_written(timeout)
 
     def receive(self, data: bytes) -> None:
@@ -200,7 +200,8 @@ class Link:
         If the frame is new, the link takes over those of the `owed` replies that it asks for.
         """
         frame = validation.parse(data, worker_pb2.Frame)
-        if not self._reading.acquire(timeout=_READER_SECONDS):
+        nests = any(item.bundle.frame for item in frame.items)  # That could go on to any depth.
+        if nests or not self._reading.acquire(timeout=_READER_SECONDS):
             return False
         try:
             if self.error is not None:

@@ -3,7 +3,10 @@
 import collections
 import functools
 import random
+import sys
+import threading
 import types
+from traceback import walk_stack
 
 import pytest
 
@@ -11,7 +14,7 @@ from benchmarks.scale.metering import Cost
 from benchmarks.scale.wires import Wire
 from opmesh_protos.v1.common_pb2 import Endpoint
 from opmesh_protos.v1.tensor_pb2 import Parcel
-from opmesh_protos.v1.worker_pb2 import Bundle, Call, Cancel, Item, Reply
+from opmesh_protos.v1.worker_pb2 import Bundle, Call, Cancel, Frame, Item, Reply
 from opmesh_runtime.base.errors import InvalidArgumentError, UnavailableError
 from opmesh_runtime.engine import fan_out
 from opmesh_runtime.transport import bundling
@@ -182,6 +185,85 @@ def test_going_direct_gets_past_a_process_that_is_frozen():
     assert [link.bundling.go_direct() for link in cluster.links] == [False] + [True] * 29
     cluster.network.run()
     assert [reply.done for reply in replies] == [True, False] + [True] * 28
+
+
+def test_a_parent_that_is_lost_while_the_bundle_is_packed_keeps_nothing_from_its_children():
+    cluster = Cluster(30)
+    take = cluster.links[2].bundling.take
+
+    def lose_the_parent(*args):
+        cluster.workers[1].lose()
+        cluster.links[1].end(LOST)
+        return take(*args)
+
+    cluster.links[2].bundling.take = lose_the_parent
+    replies = cluster.issue(1)
+    cluster.network.run()
+    assert [reply.value is not None for reply in replies] == [True, False] + [True] * 28
+
+
+def test_ctrl_c_in_any_call_of_the_sending_loses_and_repeats_nothing():
+    def interrupt(frame, event, _):
+        nonlocal left
+        writing = any(each.f_code.co_name == "write_now" for each, _ in walk_stack(frame))
+        if event in ("call", "c_return") and not writing and (left := left - 1) == 0:
+            raise KeyboardInterrupt
+
+    left, place = 0, 0
+    while left <= 0:
+        cluster, left = Cluster(10, place), (place := place + 7)
+        replies = [link.request(Item(call=Call(seed=1)), flush=None) for link in cluster.links]
+        requests = {link: [each.id] for link, each in zip(cluster.links, replies, strict=True)}
+        try:
+            sys.setprofile(interrupt)
+            fan_out.send(requests)
+        except KeyboardInterrupt:
+            for link in cluster.links:
+                link.outbox.flush()
+        finally:
+            sys.setprofile(None)
+        cluster.network.run()
+        assert all(reply.value is not None for reply in replies)
+        assert [worker.seen for worker in cluster.workers] == [[1]] * 10
+        assert not any(link.bundling.sent for link in cluster.links)
+
+
+def test_going_direct_needs_no_lock_of_a_link_that_has_ended():
+    """Its holder may be failing a call of another strategy, and so be going direct too."""
+    cluster = Cluster(10)
+    cluster.issue(1)
+    cluster.links[1].end(LOST)
+    with cluster.links[1].outbox.lock:
+        (other := threading.Thread(target=cluster.links[1].bundling.go_direct)).start()
+        other.join(10)
+        assert not other.is_alive()
+
+
+@pytest.mark.parametrize("child", ["late", "cut off"])
+def test_a_reply_that_must_leave_is_not_kept_by_a_child(child):
+    cluster = Cluster(30)
+    parent = cluster.workers[1]
+    cluster.workers[2].answer = lambda link, item: None
+    replies = cluster.issue(1)
+    cluster.network.run()
+    if child == "cut off":
+        parent.between(cluster.workers[2].endpoint).end(LOST)
+    parent.links[0].wait_until_sent(1.0)
+    assert parent.links[0].bundling.leaving.done  # So later runs do not wait for it again.
+    parent.lose()
+    cluster.network.run()
+    assert replies[1].value.payload.pickle == b"x"
+
+
+def test_bundles_within_bundled_frames_are_not_taken_to_any_depth():
+    cluster, item = Cluster(1), Item()
+    for sequence in range(400, 1, -1):
+        frame = Frame(sequence=sequence, items=[item]).SerializeToString()
+        item = Item(bundle=Bundle(link=cluster.links[0].id, frame=frame))
+    reply = cluster.links[0].request(item)
+    cluster.network.run()
+    assert isinstance(reply.error, UnavailableError)
+    assert cluster.workers[0].links[0].error is None
 
 
 @pytest.mark.parametrize("frame", [b"\xff", b"\x10\x09"], ids=["malformed", "out of turn"])

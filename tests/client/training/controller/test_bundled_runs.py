@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 import opmesh as om
 from opmesh._session.ambient import current_client
 from opmesh_runtime.transport.link import Link
+from opmesh_runtime.transport.reader import SharedReader
 from tests.bundles import use_a_chain
 from tests.client.training.faults import check_training_through_kills
 from tests.client.training.oracle import (
@@ -61,6 +64,60 @@ def test_output_large_results_and_errors_get_past_the_tree(cluster, capsys):
     with pytest.raises(KeyError, match="its own"):
         strategy.run(fail).values  # noqa: B018
     assert strategy.run(rank).values == [0, 1, 2]
+
+
+def test_a_lane_does_not_sleep_on_the_clients_socket_while_its_runs_come_in_bundles(cluster):
+    def times_listened():
+        if not hasattr(SharedReader, "listeners"):
+            read, SharedReader.listeners = SharedReader.read_until, []
+
+            def counted(*args):
+                SharedReader.listeners.append(threading.get_ident())
+                read(*args)
+
+            SharedReader.read_until = counted
+        return SharedReader.listeners.count(threading.get_ident())
+
+    def only_the_root_listens():
+        counts = [strategy.run(times_listened).values for _ in range(4)]
+        return counts[0][0] < counts[-1][0] and counts[0][1:] == counts[-1][1:]
+
+    strategy = om.MirroredStrategy()
+    eventually(only_the_root_listens)
+
+
+@pytest.mark.slow
+def test_two_strategies_share_workers_in_opposite_orders(cluster):
+    data, names = batches(*[7, 5, 2, 6] * 3), om.MirroredStrategy().devices
+    strategies = om.MirroredStrategy(names), om.MirroredStrategy(names[::-1])
+    strategies[1]._controller.options.steps_per_run = 3
+    models = [strategy.replicate(*with_sgd(network())) for strategy in strategies]
+
+    def train(strategy, handles):
+        for batch in strategy.distribute(data):
+            strategy.run(step, *handles, batch)
+        return om.fetch(handles[0])
+
+    with ThreadPoolExecutor() as pool:
+        for model in pool.map(train, strategies, models):
+            assert_same_model(model, train_here(step, with_sgd(network()), data)[0][0])
+    eventually(lambda: not any(peer.link.bundling.sent for peer in current_client().peers()))
+
+
+@pytest.mark.slow
+def test_a_function_on_a_worker_sends_bundles_of_its_own(cluster):
+    def train(names, data):
+        use_a_chain()
+        strategy = om.MirroredStrategy(names)
+        handles = strategy.replicate(*with_sgd(network()))
+        for batch in strategy.distribute(data):
+            strategy.run(step, *handles, batch)
+        return om.fetch(handles[0])
+
+    data, names = batches(7, 5, 2, 6), om.MirroredStrategy().devices
+    for devices in (names, names[::2]):
+        model = om.fetch(om.remote_call(train, devices, data, target=W1))
+        assert_same_model(model, train_here(step, with_sgd(network()), data)[0][0])
 
 
 @pytest.mark.slow
