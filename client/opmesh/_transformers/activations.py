@@ -123,7 +123,7 @@ def unread(
 
     @contextlib.contextmanager
     def scope() -> Iterator[None]:
-        watch = TensorWatch(refuse, lambda: False)
+        watch = TensorWatch(refuse, lambda: False, lambda tensor: stored.pop(id(tensor)))
         with contextlib.ExitStack() as watched:
             for tensor, _ in stored.values():
                 watch.watch(tensor)

@@ -22,8 +22,10 @@ _METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "is_com
 _WITHOUT_VALUES = frozenset(
     {getattr(Tensor, name).__get__ for name in (*_PROPERTIES, *_PLACES)}
     | {getattr(Tensor, name) for name in _METHODS}
-    | {torch.numel}
+    | {torch.numel, torch.empty_like, torch.zeros_like, torch.ones_like}
+    | {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones}
 )
+_OVERWRITING = frozenset({Tensor.copy_, Tensor.fill_, Tensor.zero_})
 #: These take any data, and so do not ask a tensor's class.
 _CONSTRUCTORS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 
@@ -48,8 +50,15 @@ class TensorWatch:
     thread and through any reference, and other tensors pay nothing.
     """
 
-    def __init__(self, on_use: Callable[[Tensor], None], has_gradients: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        on_use: Callable[[Tensor], None],
+        has_gradients: Callable[[], bool],
+        on_overwrite: Callable[[Tensor], object] | None = None,
+    ) -> None:
+        """`on_overwrite` stands in for `on_use` where all the values are replaced unread."""
         self._on_use, self._has_gradients = on_use, has_gradients
+        self._on_overwrite = on_overwrite
         self._classes: dict[type, type] = {}
         self._originals: dict[type, type] = {}
 
@@ -79,6 +88,10 @@ class TensorWatch:
             if func not in _WITHOUT_VALUES and (func != get_grad or self._has_gradients()):
                 found = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in types]
                 if watched := [leaf for leaf in found if type(leaf) in self._originals]:
+                    target = args[0] if func in _OVERWRITING else kwargs.get("out")
+                    if self._on_overwrite and sum(each is target for each in watched) == 1:
+                        self._on_overwrite(target)
+                        self.release(target)
                     for tensor in watched:
                         self._use(tensor)
                     return func(*args, **kwargs)

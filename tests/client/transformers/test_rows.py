@@ -156,6 +156,39 @@ def test_an_installed_modules_caches_last_but_not_its_activations(args, rows):
         program(Trainer, earlier=True)
 
 
+@installed
+class Reusing(nn.Module):
+    """Nothing that it has stored reaches a later step."""
+
+    copied = doubled = last = None
+
+    def forward(self, x):
+        rows = x.detach()
+        if self.last is None:
+            self.copied, self.doubled, self.last = (torch.empty_like(rows) for _ in range(3))
+        self.copied.copy_(rows)
+        torch.mul(rows, 2, out=self.doubled)
+        self.last = torch.zeros_like(self.last) + self.last.new_ones(6) * rows
+        return x + self.copied * self.doubled - self.last
+
+
+@installed
+class Doubling(nn.Module):
+    def forward(self, x):
+        self.level = getattr(self, "level", x.detach().clone())
+        return x + torch.mul(self.level, 2, out=self.level)
+
+
+def test_a_step_may_overwrite_what_the_last_has_left_unless_it_reads_that_too(args):
+    def program(base, module=Reusing):
+        (model := Net()).norm = module()
+        return outcome(fit(base, args, model))
+
+    compare(program)
+    with pytest.raises(om.errors.InvalidArgumentError, match=r"used Doubling\.level"):
+        program(Trainer, Doubling)
+
+
 def counting(base, count):
     class Counting(base):
         def compute_loss(self, model, inputs, num_items_in_batch=None, **kwargs):
