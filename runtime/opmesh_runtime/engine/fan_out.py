@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from opmesh_protos.v1.common_pb2 import Endpoint
-from opmesh_protos.v1.worker_pb2 import Bundle, BundledFrame, Item, Reply
+from opmesh_protos.v1.worker_pb2 import BundledFrame, Item, Reply
 from opmesh_runtime.base.errors import OpmeshError, UnavailableError
 from opmesh_runtime.base.promise import Promise
 from opmesh_runtime.collectives.protocol import topology
@@ -57,22 +57,20 @@ def _send_bundle(links: Sequence[Link], requests: Mapping[Link, Sequence[int]]) 
     # Before it is sent, so that the replies are not taken on a thread that Ctrl-C can stop.
     reply.on_done(functools.partial(_take_replies, sent))
     reply_bytes = min(_BUNDLE_BYTES // len(links), _FRAME_BYTES)
-
-    def fill(bundle: Bundle, tree: range) -> None:
-        for branch in topology.branches(tree):
-            link = links[branch.start]
-            child = bundle.children.add(
-                process=link.peer,
-                link=link.id,
-                frame=link.bundling.take(sent, _FRAME_BYTES),
-                requests=requests[link],
-                reply_bytes=reply_bytes,
-            )
-            if len(branch) > 1:
-                fill(child, branch)
-
+    trees = [(item.bundle, range(len(links)))]
     try:
-        fill(item.bundle, range(len(links)))
+        for bundle, tree in trees:  # It grows.
+            for branch in topology.branches(tree):
+                link = links[branch.start]
+                child = bundle.children.add(
+                    process=link.peer,
+                    link=link.id,
+                    frame=link.bundling.take(sent, _FRAME_BYTES),
+                    requests=requests[link],
+                    reply_bytes=reply_bytes,
+                )
+                if len(branch) > 1:
+                    trees.append((child, branch))
         links[0].request(item, reply, flush=None)
     except BaseException:  # Such as Ctrl-C.
         sent.end(whole=False)

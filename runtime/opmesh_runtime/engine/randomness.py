@@ -55,6 +55,10 @@ class RandomStream:
         stream.seed(seed)
         return stream
 
+    @property
+    def _serves_functions(self) -> bool:
+        return self.seeded or self.is_process_stream
+
     def copy(self) -> RandomStream:
         """A stream that will draw what this one would from now on."""
         stream = RandomStream(self._device, is_process_stream=False)
@@ -68,7 +72,7 @@ class RandomStream:
 
     def state(self) -> tuple[torch.Tensor, bool]:
         """Its generator's, and whether functions draw from that one as ops do."""
-        return self._generator.get_state(), self.seeded or self.is_process_stream
+        return self._generator.get_state(), self._serves_functions
 
     def restore(self, state: torch.Tensor, own: bool) -> None:
         """Goes on from a `state`."""
@@ -77,7 +81,7 @@ class RandomStream:
 
     def mark(self) -> torch.Tensor | None:
         """For `rewind`. None while functions share the process's generator with other devices."""
-        return self._generator.get_state() if self.seeded or self.is_process_stream else None
+        return self._generator.get_state() if self._serves_functions else None
 
     def rewind(self, mark: torch.Tensor | None) -> None:
         if mark is not None:
@@ -85,7 +89,7 @@ class RandomStream:
 
     def fork(self, seed: int) -> None:
         """Has functions draw from that seed, if they draw from it at all. `mark` it first."""
-        if self.seeded or self.is_process_stream:
+        if self._serves_functions:
             self._generator.manual_seed(seed)
 
     def prepare(self, ticket: int, again: bool) -> None:

@@ -62,6 +62,11 @@ class _Incoming:
     #: What has come before the buffer was asked for. None afterwards.
     early: bytearray | None = None
 
+    @staticmethod
+    def begun_by(chunk: worker_pb2.Chunk) -> _Incoming:
+        early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
+        return _Incoming(chunk.size, early=early)
+
 
 class Transfers:
     """One link's large values. Its reader owns those that arrive, and any thread may ship."""
@@ -129,9 +134,7 @@ class Transfers:
             self._complete.pop(chunk.transfer, None)
             return None
         incoming = self._complete.get(chunk.transfer) or self._unfinished.pop(chunk.transfer, None)
-        if incoming is None:
-            early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
-            incoming = _Incoming(chunk.size, early=early)
+        incoming = incoming or _Incoming.begun_by(chunk)
         data, shared, peer_ring = chunk.data, chunk.HasField("shared"), self._peer_ring
         start, size = incoming.filled, chunk.shared.size if shared else len(data)
         if shared and (peer_ring is None or not size):
@@ -167,10 +170,7 @@ class Transfers:
         self, chunk: worker_pb2.Chunk, size: int, read_into: Callable[[memoryview], None]
     ) -> None:
         """Reads a chunk's bare bytes into their place. If that fails, it may come again."""
-        incoming = self._unfinished.get(chunk.transfer)
-        if incoming is None:
-            early = bytearray() if chunk.size <= MAX_TRANSFER_BYTES else None
-            incoming = _Incoming(chunk.size, early=early)
+        incoming = self._unfinished.get(chunk.transfer) or _Incoming.begun_by(chunk)
         if not min(_BUFFERED_FROM, left := incoming.size - incoming.filled) <= size <= left:
             raise InvalidArgumentError(f"A transfer of {incoming.size} bytes has no such part.")
         if incoming.early is not None:

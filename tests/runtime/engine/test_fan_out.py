@@ -202,6 +202,7 @@ def test_a_parent_that_is_lost_while_the_bundle_is_packed_keeps_nothing_from_its
     assert [reply.value is not None for reply in replies] == [True, False] + [True] * 28
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_any_call_of_the_sending_loses_and_repeats_nothing():
     def interrupt(frame, event, _):
         nonlocal left
@@ -211,7 +212,7 @@ def test_ctrl_c_in_any_call_of_the_sending_loses_and_repeats_nothing():
 
     left, place = 0, 0
     while left <= 0:
-        cluster, left = Cluster(10, place), (place := place + 7)
+        cluster, left = Cluster(10, place), (place := place + 1)
         replies = [link.request(Item(call=Call(seed=1)), flush=None) for link in cluster.links]
         requests = {link: [each.id] for link, each in zip(cluster.links, replies, strict=True)}
         try:

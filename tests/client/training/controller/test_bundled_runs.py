@@ -1,6 +1,7 @@
 """Runs that reach real workers through a tree, as they do in a large cluster."""
 
 import os
+import random
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ import torch
 
 import opmesh as om
 from opmesh._session.ambient import current_client
+from opmesh_runtime.transport import direct
 from opmesh_runtime.transport.link import Link
 from opmesh_runtime.transport.reader import SharedReader
 from tests.bundles import use_a_chain
@@ -66,6 +68,7 @@ def test_output_large_results_and_errors_get_past_the_tree(cluster, capsys):
     assert strategy.run(rank).values == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_lane_does_not_sleep_on_the_clients_socket_while_its_runs_come_in_bundles(cluster):
     def times_listened():
         if not hasattr(SharedReader, "listeners"):
@@ -118,6 +121,32 @@ def test_a_function_on_a_worker_sends_bundles_of_its_own(cluster):
     for devices in (names, names[::2]):
         model = om.fetch(om.remote_call(train, devices, data, target=W1))
         assert_same_model(model, train_here(step, with_sgd(network()), data)[0][0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sockets", [1.0, 0.5, 0.0], ids=["sockets", "either", "gRPC"])
+def test_each_run_is_applied_once_however_the_clients_streams_break(cluster, monkeypatch, sockets):
+    chance, connect = random.Random(0), direct.connect
+
+    def connect_sometimes(*args):
+        if chance.random() >= sockets:
+            raise ConnectionError("There is no socket.")
+        return connect(*args)
+
+    monkeypatch.setattr(direct, "connect", connect_sometimes)
+    strategy = om.MirroredStrategy()
+    log, results = strategy.replicate([]), []
+    outboxes = [device.peer.link.outbox for device in strategy._controller.replicas()]
+    for number in range(150):
+        results.append(strategy.run(lambda log, n: log.append(n) or len(log), log, number))
+        writer = chance.choice(outboxes)._writer
+        if chance.random() < 0.1 and writer is not None and writer.connection is not None:
+            writer.connection.shutdown()
+        if chance.random() < 0.2:
+            results[-1].values  # noqa: B018
+    assert [result.values for result in results] == [[n + 1] * 3 for n in range(150)]
+    assert om.fetch(log) == list(range(150))
+    eventually(lambda: not any(peer.link.bundling.sent for peer in current_client().peers()))
 
 
 @pytest.mark.slow
