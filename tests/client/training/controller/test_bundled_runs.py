@@ -185,3 +185,15 @@ def test_a_frozen_parent_keeps_no_run_from_its_child(cluster, tmp_path):
 def test_training_is_exact_through_kills_and_a_join(fresh, tmp_path):
     with om.local_cluster(workers=4) as cluster:
         check_training_through_kills(cluster, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_worker_with_several_devices_bundles_all_their_answers(fresh):
+    with om.local_cluster(workers=2, devices="cpu:2"):
+        data, strategy = batches(*[7, 5, 2, 6] * 3), om.MirroredStrategy()
+        handles = strategy.replicate(*with_sgd(network()))
+        for batch in strategy.distribute(data):
+            strategy.run(step, *handles, batch)
+        assert_same_model(om.fetch(handles[0]), train_here(step, with_sgd(network()), data)[0][0])
+        assert strategy.run(rank).values == [0, 1, 2, 3]
+        eventually(lambda: not any(peer.link.bundling.sent for peer in current_client().peers()))
