@@ -101,3 +101,19 @@ def test_a_scaler_skips_the_steps_that_it_skips_in_one_process(strategy):
     assert [result.values for result in results] == [[scale] * 3 for scale in scales]
     assert_same_model(om.fetch(handles[0]), expected, rtol=1e-3, atol=1e-4)
     assert_in_step(strategy, handles[0])
+
+
+def test_a_replica_of_no_weight_takes_part_in_finding_an_overflow(strategy):
+    def weightless(model, x, y):
+        context = om.replica_context()
+        context.set_weight(len(x) * (context.replica_id != 1))
+        return plain(model, x, y)
+
+    objects = strategy.replicate(network().float(), torch.amp.GradScaler("cpu"))
+    [batch] = strategy.distribute([rows(12)])
+    found = [
+        set(strategy.run(is_finite, weightless, *objects, 2 ** (power / 4), 2, batch).values)
+        for power in range(56, 76)
+    ]
+    assert found == [{True}] * found.count({True}) + [{False}] * found.count({False})
+    assert found[0] != found[-1]
