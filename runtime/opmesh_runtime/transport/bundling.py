@@ -75,9 +75,8 @@ class Bundling:
 
     def go_direct(self) -> bool:
         """Has both ends write what they have bundled. False if that is nothing."""
-        if (
-            self._link.error is not None
-        ):  # Its lock's holder may be failing a call, and be here too.
+        # The holder of an ended link's lock may be failing a call, and so be here too.
+        if self._link.error is not None:
             return False
         with self._outbox.lock:
             if not (self._diverting and self.sent):
