@@ -153,6 +153,9 @@ class Knowledge:
     def _new_exits(self, worker: TaskInfo, exits: Iterable[Exits]) -> list[Loss]:
         losses = []
         for context, ended, reason, _ in exits:
+            if context == self._context and worker.incarnation not in self.lost:
+                known = self._crashes.get(worker.incarnation, 0)
+                self._crashes[worker.incarnation] = max(known, ended)
             for number in range(ended)[-EXITS_ANNOUNCED:]:
                 info = worker.of_context(context, number)
                 if info.incarnation not in self.lost:

@@ -29,6 +29,8 @@ EXITS_ANNOUNCED = 16
 #: A process that uses more tasks than this follows them all.
 MOST_FOLLOWED = 256
 
+# How the incarnations of a context's processes on one worker follow each other.
+_INCARNATIONS, _NEXT_PROCESS, _MOST_CRASHES = 1 << 62, 0xC2B2AE3D27D4EB4F, 1 << 24
 _AFTER_A_CRASH = (
     "and all that the client held there with it. A fresh process takes its place: make the values "
     "again."
@@ -44,11 +46,11 @@ def process_endpoint(worker: common_pb2.Endpoint, context: int, number: int) -> 
 
     Everyone can work it out, so the coordinator need not hear of a process until it dies.
     """
-    mixed = worker.incarnation + context * 0x9E3779B97F4A7C15 + (number + 1) * 0xC2B2AE3D27D4EB4F
+    mixed = worker.incarnation + context * 0x9E3779B97F4A7C15 + (number + 1) * _NEXT_PROCESS
     return common_pb2.Endpoint(
         task=worker.task,
         address=worker.address,
-        incarnation=mixed % (1 << 62) + 1,
+        incarnation=mixed % _INCARNATIONS + 1,
         context=context,
         supervisor=worker.incarnation,
     )
@@ -125,6 +127,11 @@ class TaskInfo:
     def recalled(self) -> bool:
         """Whether its job has been asked to give it up."""
         return self.claim is not None and self.claim.stage == self.claim.STAGE_RECALLED
+
+    def is_or_precedes(self, incarnation: int) -> bool:
+        """Whether that is this process, or one that its worker starts after some crashes."""
+        crashes = (incarnation - self.incarnation) * pow(_NEXT_PROCESS, -1, _INCARNATIONS)
+        return crashes % _INCARNATIONS < (_MOST_CRASHES if self.context else 1)
 
     def serves(self, job: common_pb2.JobAttempt) -> bool:
         """Whether that submitted job may use it. All jobs share the tasks that are no workers."""

@@ -18,7 +18,7 @@ from opmesh_runtime.base.promise import Promise, current_token
 from opmesh_runtime.collectives.backends.factory import make_backend
 from opmesh_runtime.collectives.control.process import EraTracker
 from opmesh_runtime.collectives.control.service import CollectiveMetrics, Collectives
-from opmesh_runtime.membership.view import TaskInfo
+from opmesh_runtime.membership.view import ClusterView, TaskInfo
 from opmesh_runtime.rpc.address import Address
 from opmesh_runtime.rpc.credentials import Credentials
 from opmesh_runtime.rpc.server import Server
@@ -39,6 +39,7 @@ class Directory:
     def __init__(self, address, credentials):
         self.address, self.credentials = address, credentials
         self.tasks, self.lost, self.subscribers = {}, set(), []
+        self.view = ClusterView()
 
     def subscribe(self, on_lost):
         self.subscribers.append(on_lost)

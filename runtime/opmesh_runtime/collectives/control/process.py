@@ -98,13 +98,15 @@ class LocalProcess:
             incarnations = itertools.chain(spec.incarnations, itertools.repeat(None))
             for name, incarnation in zip(names, incarnations, strict=False):
                 known, task = directory.knows(name), directory.tasks.get(name)
-                there = task and task.alive and incarnation in (None, task.incarnation)
+                # The client may have heard of a crash before the coordinator has.
+                there = task and task.alive and task.is_or_precedes(incarnation or task.incarnation)
                 if known and not there and name != LOCAL_TASK:
                     return name
             return None
 
-        # This process may just be the last to hear that the task has started.
-        return missing() if missing() and directory.refresh() else None
+        # This process, or a coordinator that is recovering, may have yet to hear of the task.
+        sure = missing() and directory.refresh() and not directory.view.recovering
+        return missing() if sure else None
 
     def connect(
         self,
