@@ -53,10 +53,11 @@ class Route:
         may_relay: bool,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self._peer, self._ended, self._directory, self._cleanup = peer, ended, directory, cleanup
+        self._peer, self._ended, self._directory = peer, ended, directory
         self._may_relay = may_relay
-        self._direct = self._open(peer.address)
+        self._direct = cleanup.enter_context(open_channel(peer.address, directory.credentials))
         self._relay: grpc.Channel | None = None
+        cleanup.callback(self._close_relay)
         self._probe: Promise[str] | None = None  # A probe that has not been acted on.
         self._direct_error = ""  # Why the latest stream was not direct.
 
@@ -70,13 +71,15 @@ class Route:
         if probe.done:
             self._direct_error, self._probe = probe.value or "", None
         if not self._direct_error:
+            self._close_relay()
             yield StreamTarget(self._direct, metadata, Promise())
             return
         task = self._peer.task
         _log.debug(
             "Relaying to %s, which is out of reach (%s)", short_task(task), self._direct_error
         )
-        self._relay = self._relay or self._open(self._directory.address)
+        if self._relay is None:
+            self._relay = open_channel(self._directory.address, self._directory.credentials)
         superseded = Promise[None]()
         threads.spawn(lambda: self._retry_direct(probe, superseded), "opmesh-link")
         try:
@@ -91,8 +94,10 @@ class Route:
             return reason
         return f"directly: {self._direct_error}; through the coordinator: {reason}"
 
-    def _open(self, address: str) -> grpc.Channel:
-        return self._cleanup.enter_context(open_channel(address, self._directory.credentials))
+    def _close_relay(self) -> None:
+        relay, self._relay = self._relay, None
+        if relay is not None:
+            relay.close()
 
     def _retry_direct(self, probe: Promise[str], superseded: Promise[None]) -> None:
         backoff = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE, stop=superseded)

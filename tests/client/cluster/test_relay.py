@@ -1,6 +1,7 @@
 """A client for which the workers' addresses lead nowhere, or to some other program."""
 
 import contextlib
+from unittest import mock
 
 import grpc
 import pytest
@@ -76,6 +77,14 @@ def test_a_stranger_at_a_workers_address_never_sees_the_token(cluster, monkeypat
 
 
 def test_a_link_leaves_the_relay_once_the_worker_answers_and_loses_nothing(cluster, monkeypatch):
+    def spied_on(address, credentials):
+        channel = open_channel(address, credentials)
+        channel.close = mock.Mock(wraps=channel.close)
+        relays.extend([channel] * (address == cluster.address))
+        return channel
+
+    relays = []
+    monkeypatch.setattr(route, "open_channel", spied_on)
     with monkeypatch.context() as unreachable:
         unreachable.setattr(route, "health_name", lambda process: "nobody")
         count, added = om.to(torch.zeros(1), W0), 0
@@ -89,6 +98,7 @@ def test_a_link_leaves_the_relay_once_the_worker_answers_and_loses_nothing(clust
 
     eventually(direct_after_one_more)
     assert count.item() == added
+    eventually(lambda: relays and all(channel.close.called for channel in relays))
 
 
 def test_a_worker_that_first_answers_late_is_not_given_up(cluster, stage, monkeypatch):
