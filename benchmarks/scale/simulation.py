@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 import socket
 import time
 import types
@@ -30,7 +31,7 @@ from opmesh_runtime.collectives.protocol.formation import numerically
 from opmesh_runtime.engine import links
 from opmesh_runtime.membership import directory, registration
 from opmesh_runtime.rpc.credentials import Credentials
-from opmesh_runtime.transport import bundling
+from opmesh_runtime.transport import bundling, outbox
 from opmesh_runtime.transport.link import Link
 
 #: Each replica's share has so many float32 rows and columns.
@@ -153,6 +154,8 @@ def _patched(world: World, client: _Client) -> Iterator[None]:
         mock.patch.object(links, "dial", as_client(dial)),
         mock.patch.object(own_links, "lose", as_client(own_links.lose)),
         mock.patch.object(internal, "threads", metered),
+        # No thread would write what is too much to write at once.
+        mock.patch.multiple(outbox, _ITEMS_AT_ONCE=math.inf, _BYTES_AT_ONCE=math.inf),
         contextlib.ExitStack() as stack,
     ):
         for module in (relay, joining, bundling, watchdog):
